@@ -1,0 +1,131 @@
+"""Rows of different lengths in one flat array, and copying them with no Python per row."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# From this many bytes on, one Python slice per run is cheaper than NumPy's copy through a temporary.
+_LONG_RUN = 4096
+_TEMPORARY_BYTES = 1 << 18
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """`[0, l0, l0 + l1, ...]` as int64."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    """The array's bytes as a flat uint8 array; a view if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def cells(buffer: np.ndarray, width: int) -> np.ndarray:
+    """A view of a byte array whose element `i` is the `width` bytes from byte `i` on."""
+    return np.ndarray((max(len(buffer) - width + 1, 0),), f"V{width}", buffer.data, strides=(1,))
+
+
+def copy_runs(
+    source: np.ndarray, source_at: np.ndarray, target: np.ndarray, target_at: np.ndarray, sizes: np.ndarray
+) -> None:
+    """Copies `sizes[i]` bytes from `source[source_at[i]:]` to `target[target_at[i]:]`, for every `i`."""
+    if not len(sizes):
+        return
+    smallest, largest = int(sizes.min()), int(sizes.max())
+    if largest < _LONG_RUN and largest <= 2 * smallest:
+        _copy_similar(source, source_at, target, target_at, sizes, smallest, smallest < largest)
+        return
+    classes = np.frexp(np.minimum(sizes, _LONG_RUN))[1]
+    for bits in np.flatnonzero(np.bincount(classes)).tolist():
+        rows = np.flatnonzero(classes == bits)
+        width = (1 << bits) >> 1
+        if width < _LONG_RUN:
+            _copy_similar(source, source_at[rows], target, target_at[rows], sizes[rows], width, True)
+            continue
+        reading, writing = source.data, target.data
+        for i, j, size in zip(source_at[rows].tolist(), target_at[rows].tolist(), sizes[rows].tolist()):
+            writing[j : j + size] = reading[i : i + size]
+
+
+def _copy_similar(
+    source: np.ndarray,
+    source_at: np.ndarray,
+    target: np.ndarray,
+    target_at: np.ndarray,
+    sizes: np.ndarray,
+    width: int,
+    has_tails: bool,
+) -> None:
+    """A run of `width` to `2 * width` bytes is covered by its first and its last `width` bytes."""
+    if not width:
+        return
+    reading, writing = cells(source, width), cells(target, width)
+    step = _TEMPORARY_BYTES // width
+    for start in range(0, len(sizes), step):
+        i, j = source_at[start : start + step], target_at[start : start + step]
+        writing[j] = reading[i]
+        if has_tails:
+            extra = sizes[start : start + step] - width
+            writing[j + extra] = reading[i + extra]
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. The offsets run from 0 to `len(values)`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of_bytes(cls, rows: Sequence[bytes]) -> "Ragged":
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return cls(np.frombuffer(b"".join(rows), np.uint8), offsets_of(lengths))
+
+    @classmethod
+    def of_arrays(cls, rows: Sequence[np.ndarray]) -> "Ragged":
+        return cls(np.concatenate(rows), offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+    @classmethod
+    def of_matrix(cls, matrix: np.ndarray) -> "Ragged":
+        rows, length, *inner = matrix.shape
+        return cls(matrix.reshape(rows * length, *inner), np.arange(rows + 1, dtype=np.int64) * length)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def rows(self) -> list[np.ndarray]:
+        edges = self.offsets.tolist()
+        return [self.values[start:stop] for start, stop in itertools.pairwise(edges)]
+
+    def byte_rows(self) -> list[bytes]:
+        return [row.tobytes() for row in self.rows()]
+
+    def __getitem__(self, rows: np.ndarray) -> "Ragged":
+        """The rows chosen by an index or mask array."""
+        return self._gather(self.offsets[:-1][rows], self.lengths[rows])
+
+    def cut(self, lengths: np.ndarray) -> "Ragged":
+        """The first `lengths[i]` positions of each row."""
+        return self._gather(self.offsets[:-1], lengths)
+
+    def _gather(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
+        offsets = offsets_of(lengths)
+        values = np.empty((offsets[-1], *self.values.shape[1:]), self.values.dtype)
+        unit = values[:1].nbytes
+        copy_runs(bytes_of(self.values), starts * unit, bytes_of(values), offsets[:-1] * unit, lengths * unit)
+        return Ragged(values, offsets)
+
+
+Column = np.ndarray | Ragged
+"""One field of several records: `[records, ...]`, or ragged if it is text or of variable length."""

@@ -1,0 +1,1 @@
+"""Running the conversion graph: here, on worker processes, or on a cluster."""

@@ -1,0 +1,59 @@
+"""Importing Beam quietly, and checking its options, of which Beam itself would only warn."""
+
+import argparse
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from datapipe._checks import nearest
+from datapipe.errors import UsageError
+
+OWN_FLAGS = (
+    *("--output", "--field", "--split", "--num-shards", "--workers", "--seed", "--no-shuffle", "--overwrite"),
+    *(
+        "--skip-bad-records",
+        "--runner",
+        "--length-field",
+        "--holdout",
+        "--group-by",
+        "--preset",
+        "--base-order",
+    ),
+    *("--scratch", "--quiet", "--json"),
+)
+
+
+@contextlib.contextmanager
+def quiet_beam() -> Iterator[None]:
+    """Beam logs a great deal, and configures the root logger when it is imported."""
+    root = logging.getLogger()
+    handlers, level, disabled = root.handlers[:], root.level, root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        root.handlers[:] = handlers
+        root.setLevel(level)
+        logging.disable(disabled)
+
+
+def parse_options(flags: Sequence[str]) -> Any:
+    """PipelineOptions of exactly these flags. Import a runner first if it has options of its own."""
+    from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
+
+    class Strict(_BeamArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise UsageError(f"In the Beam options: {message}.")
+
+    parser: argparse.ArgumentParser = Strict(allow_abbrev=False, conflict_handler="resolve")
+    for options in PipelineOptions.__subclasses__():
+        options._add_argparse_args(parser)
+    if unknown := parser.parse_known_args(list(flags))[1]:
+        word = unknown[0].partition("=")[0]
+        hint = nearest(word, OWN_FLAGS) or nearest(word, parser._option_string_actions)
+        raise UsageError(f"{word} is no option of datapipe-gen or of Beam.{hint} See datapipe-gen --help.")
+    return PipelineOptions(list(flags))

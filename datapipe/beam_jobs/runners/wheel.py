@@ -1,0 +1,48 @@
+"""A wheel of the running datapipe, for remote workers.
+
+It is made from the imported files, so it is the same code however that was installed, and needs neither a
+source tree nor a build tool nor the network.
+"""
+
+import base64
+import hashlib
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import datapipe
+from datapipe._version import VERSION
+from datapipe.errors import UsageError
+
+_NAME = "datapipe_tfrecord"
+
+
+def build_wheel(folder: str) -> str:
+    try:
+        requirements = metadata.requires(_NAME) or []
+    except metadata.PackageNotFoundError:
+        raise UsageError(
+            "datapipe must be installed to be sent to workers. In its checkout: pip install ."
+        ) from None
+    package = Path(datapipe.__file__).parent
+    files = {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for path in sorted(package.rglob("*.py"))
+    }
+    info = f"{_NAME}-{VERSION}.dist-info"
+    heading = ["Metadata-Version: 2.1", "Name: datapipe-tfrecord", f"Version: {VERSION}"]
+    needs = [f"Requires-Dist: {requirement}" for requirement in requirements if "extra ==" not in requirement]
+    files[f"{info}/METADATA"] = "\n".join([*heading, *needs, ""]).encode()
+    files[f"{info}/WHEEL"] = (
+        b"Wheel-Version: 1.0\nGenerator: datapipe\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    )
+    record = [
+        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}"
+        for name, data in files.items()
+    ]
+    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,", ""]).encode()
+    path = Path(folder, f"{_NAME}-{VERSION}-py3-none-any.whl")
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, data in files.items():
+            wheel.writestr(name, data)
+    return str(path)

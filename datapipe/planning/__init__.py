@@ -1,0 +1,1 @@
+"""Which records form which step. Needs only the lengths, and only NumPy."""

@@ -1,0 +1,1 @@
+"""Reading source files: the field syntax, HDF5 layouts, FASTA and FASTQ, and inspection."""

@@ -1,0 +1,137 @@
+"""Reading rows in order, so that each chunk is decompressed about once."""
+
+import itertools
+import math
+
+import deflate
+import h5py
+import numpy as np
+
+from datapipe.sources.hdf5.files import filters_of
+from datapipe.storage import is_remote
+from datapipe.storage.blocks import open_binary
+
+_MOST_BAND_BYTES = 512 << 20
+_LEAST_DIRECT_BYTES = 16 << 10  # below this, Python per chunk costs more than libdeflate saves
+_GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
+
+
+class RowReader:
+    """Reads ranges along one axis of a dataset or an array, and moves that axis to the front.
+
+    Attributes:
+        band_rows: the rows that share their compressed chunks, or as many of them as memory allows.
+        band_bytes: their decompressed size; 0 if nothing is compressed.
+        passes: how often each chunk must be decompressed.
+    """
+
+    def __init__(self, data: h5py.Dataset | np.ndarray, path: str, axis: int) -> None:
+        self.data, self._path, self._axis = data, path, axis
+        self.count = data.shape[axis]
+        self.row_shape = data.shape[:axis] + data.shape[axis + 1 :]
+        self.row_bytes = math.prod(self.row_shape) * data.dtype.itemsize
+        self._chunks = getattr(data, "chunks", None)
+        self._filters = filters_of(data) if self._chunks else []
+        self._inflatable = all(code in (_GZIP, _SHUFFLE) for code, *_ in self._filters)
+        self.band_rows, self.band_bytes, self.passes = 1, 0, 1
+        self._direct = False
+        # Variable-length values lie outside the chunks, so a band of them has no bound on its size.
+        if self._chunks and self._filters and not data.dtype.hasobject:
+            chunk_bytes = math.prod(self._chunks) * data.dtype.itemsize
+            rows = min(self._chunks[axis], max(self.count, 1))
+            self.passes = max(-(-rows * self.row_bytes // max(_MOST_BAND_BYTES, chunk_bytes)), 1)
+            self.band_rows = -(-rows // self.passes)
+            self.band_bytes = self.band_rows * self.row_bytes
+            plain = data.dtype.kind in "biuf" and data.id.get_type() == h5py.h5t.py_create(
+                data.dtype, logical=True
+            )
+            self._direct = plain and self._inflatable and chunk_bytes >= _LEAST_DIRECT_BYTES
+        self._held_from, self._held = 0, np.empty(0)
+
+    def read(self, start: int, stop: int, limit: int | None = None) -> np.ndarray:
+        """Rows from `start` to `stop`. The rest of their last band, up to `limit`, is kept for the next call."""
+        first, end = self._held_from, self._held_from + len(self._held)
+        if first <= start < stop <= end:
+            return self._held[start - first : stop - first]
+        ahead = min(-(-stop // self.band_rows) * self.band_rows, self.count if limit is None else limit)
+        resume = end if first <= start < end else start
+        kept = self._held[start - first :].copy() if resume > start else None
+        self._held = np.empty(0)
+        self._held_from, self._held = resume, self._fetch(resume, max(ahead, stop))
+        wanted = self._held[: stop - resume]
+        return wanted if kept is None else np.concatenate([kept, wanted], dtype=wanted.dtype)
+
+    def _fetch(self, start: int, stop: int) -> np.ndarray:
+        block = self._inflate_rows(start, stop) if self._direct and stop > start else None
+        if block is None:
+            block = self.data[(slice(None),) * self._axis + (slice(start, stop),)]
+        return np.moveaxis(block, self._axis, 0)
+
+    def _inflate_rows(self, start: int, stop: int) -> np.ndarray | None:
+        """libdeflate is several times as fast as the zlib inside HDF5."""
+        assert self._chunks
+        spans = [
+            (start, stop) if axis == self._axis else (0, size) for axis, size in enumerate(self.data.shape)
+        ]
+        block = np.empty([high - low for low, high in spans], self.data.dtype)
+        grid = [range(low // size * size, high, size) for (low, high), size in zip(spans, self._chunks)]
+        for corner in itertools.product(*grid):
+            chunk = self._chunk(corner, block.itemsize)
+            if chunk is None:
+                return None
+            inside, target = [], []
+            for at, size, (low, high) in zip(corner, self._chunks, spans):
+                begin, end = max(at, low), min(at + size, high)
+                inside.append(slice(begin - at, end - at))
+                target.append(slice(begin - low, end - low))
+            block[tuple(target)] = chunk.view(block.dtype).reshape(self._chunks)[tuple(inside)]
+        return block
+
+    def _chunk(self, corner: tuple[int, ...], item_bytes: int) -> np.ndarray | None:
+        """A chunk's bytes. None leaves it to HDF5, which knows fill values and explains damage."""
+        size = math.prod(self._chunks or ()) * item_bytes
+        try:
+            skipped, data = self.data.id.read_direct_chunk(corner)  # type: ignore[union-attr]
+            for number, (code, _, parameters, _) in reversed(list(enumerate(self._filters))):
+                if skipped >> number & 1:
+                    continue
+                if code == _GZIP:
+                    data = deflate.zlib_decompress(data, size)
+                elif parameters[0] > 1:
+                    data = _unshuffle(np.frombuffer(data, np.uint8), parameters[0])
+        except (OSError, RuntimeError, ValueError, IndexError, deflate.DeflateError):
+            return None
+        return np.frombuffer(data, np.uint8) if len(data) == size else None
+
+    def run_lengths(self, start: int, stop: int) -> np.ndarray | None:
+        """The lengths of variable-length rows, without reading them; None where the storage hides them.
+
+        On disk each row is a 4-byte length, the address of a heap and a 4-byte place in it.
+        """
+        data = self.data
+        if isinstance(data, np.ndarray) or data.ndim != 1 or h5py.check_vlen_dtype(data.dtype) is None:
+            return None
+        width = 8 + data.file.id.get_create_plist().get_sizes()[0]
+        if self._chunks and self._inflatable:
+            rows = self._chunks[0]
+            chunks = [self._chunk((at,), width) for at in range(start // rows * rows, stop, rows)]
+            if any(chunk is None for chunk in chunks):
+                return None
+            raw = b"".join(chunk.data for chunk in chunks if chunk is not None)[start % rows * width :]
+        elif not self._chunks and not data.is_virtual and (offset := data.id.get_offset()) is not None:
+            with open_binary(self._path if is_remote(self._path) else data.file.filename) as file:
+                file.seek(offset + start * width)
+                raw = file.read((stop - start) * width)
+        else:
+            return None
+        if len(raw) < (stop - start) * width:
+            return None
+        return np.ndarray(stop - start, "<u4", raw, strides=(width,)).astype(np.int64)
+
+
+def _unshuffle(data: np.ndarray, item_bytes: int) -> np.ndarray:
+    planes = data.reshape(item_bytes, -1)
+    items = np.empty(planes.shape[::-1], np.uint8)
+    for byte, plane in enumerate(planes):
+        items[:, byte] = plane
+    return items.reshape(-1)

@@ -1,0 +1,208 @@
+"""Opening HDF5 files and finding datasets in them, with errors that say what to do."""
+
+import contextlib
+import errno
+import importlib
+import os
+import posixpath
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import h5py
+
+from datapipe._checks import nearest
+from datapipe.errors import DataError
+from datapipe.storage import is_remote, store_for
+from datapipe.storage.blocks import BlockFile
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_VBZ = 32020
+_PHYSICAL = ("scale_factor", "add_offset", "_FillValue", "missing_value", "valid_range", "slope", "intercept")
+READ_ERRORS = (OSError, RuntimeError, KeyError)  # what h5py makes of the library's failures
+
+
+def is_hdf5(path: str, size: int) -> bool:
+    """The signature stands at byte 0 or after a user block of 512 bytes times a power of two."""
+    at = 0
+    while at < size:
+        if store_for(path).read(path, at, len(_SIGNATURE)) == _SIGNATURE:
+            return True
+        at = max(512, at * 2)
+    return False
+
+
+@contextlib.contextmanager
+def open_hdf5(path: str) -> Iterator[h5py.File]:
+    try:
+        file = h5py.File(BlockFile(path) if is_remote(path) else path, "r", rdcc_nbytes=16 << 20)
+    except OSError as error:
+        raise DataError(f"{path} {_why_closed(error)}") from error
+    with file:
+        try:
+            yield file
+        except READ_ERRORS as error:
+            raise damaged(path, "its structure", error) from error
+
+
+def _why_closed(error: OSError) -> str:
+    text = str(error)
+    if error.errno in (errno.EAGAIN, errno.ENOLCK, errno.ENOSYS) or "unable to lock" in text:
+        return (
+            "is locked: another program has it open for writing. Close that program; or, if nothing is "
+            "writing to the file, set HDF5_USE_FILE_LOCKING=FALSE."
+        )
+    if "already open for" in text:
+        return "is being written, or its writer crashed. Wait for the writer, or clear the mark: h5clear -s FILE."
+    if "truncated file" in text:
+        return "is cut short: it is smaller than its header says. Copy or download it again."
+    return f"cannot be opened as HDF5: {text}. Check the file, or copy it again."
+
+
+def damaged(path: str, what: str, error: Exception) -> Exception:
+    if isinstance(error, OSError) and is_remote(path) and path in str(error):
+        return OSError(str(error))  # the store's own failure, which a rerun may get past
+    return DataError(
+        f"{path}: {what} cannot be read ({error}). The file seems damaged: copy or write it again."
+    )
+
+
+def lookup(file: h5py.File, path: str, name: str) -> Any:
+    """The object at `name`, or None if there is none or a link leads nowhere."""
+    node = file
+    if is_remote(path):
+        # Through a file object, HDF5 would follow an external link into the same file.
+        for part in filter(None, name.split("/")):
+            if not isinstance(node, h5py.Group):
+                return None
+            if isinstance(link := node.get(part, getlink=True), h5py.ExternalLink):
+                raise DataError(
+                    f"{path}: /{name} lies in {link.filename}. Copy both files to a local folder."
+                )
+            node = node.get(part)
+        return node
+    try:
+        return file[name or "/"]
+    except (KeyError, RuntimeError):
+        return None
+
+
+def find(file: h5py.File, path: str, name: str) -> Any:
+    """Like `lookup`, but explains what is missing."""
+    if (found := lookup(file, path, name)) is not None:
+        return found
+    group, child = file, posixpath.basename(name)
+    for part in name.split("/"):
+        link = group.get(part, getlink=True) if isinstance(group, h5py.Group) else None
+        try:
+            group = group[part] if link is not None else None
+        except (KeyError, RuntimeError):
+            break
+    if isinstance(link, h5py.SoftLink | h5py.ExternalLink):
+        target = f"{getattr(link, 'filename', '')}:{link.path}".lstrip(":")
+        raise DataError(f"{path}: /{name} is a link to {target}, which cannot be opened. Restore its target.")
+    names = list(islice(_paths(file), 5000))
+    same_end = [other for other in names if posixpath.basename(other) == child]
+    hint = f" Did you mean {same_end[0]}?" if same_end else nearest(name, names)
+    raise DataError(f"{path} has no /{name}.{hint} `datapipe inspect` shows what it holds.")
+
+
+def _paths(file: h5py.File) -> Iterator[str]:
+    """Breadth first, along hard links."""
+    queue = [""]
+    for prefix in queue:
+        group = file[prefix or "/"]
+        for name in islice(group, 1000):
+            yield prefix + name
+            if isinstance(group.get(name, getlink=True), h5py.HardLink) and isinstance(
+                group[name], h5py.Group
+            ):
+                queue.append(f"{prefix}{name}/")
+
+
+def filters_of(dataset: h5py.Dataset) -> list[tuple[int, int, tuple[int, ...], bytes]]:
+    """`(id, flags, parameters, name)` in the order in which they were applied."""
+    properties = dataset.id.get_create_plist()
+    return [properties.get_filter(i) for i in range(properties.get_nfilters())]
+
+
+def check_readable(dataset: h5py.Dataset, path: str) -> set[str]:
+    """Loads the filters that a dataset needs, and returns the other files that hold its data."""
+    for code, _, _, name in filters_of(dataset):
+        package = "vbz_h5py_plugin" if code == _VBZ else "hdf5plugin"
+        if not h5py.h5z.filter_avail(code):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(package)
+        if not h5py.h5z.filter_avail(code):
+            remedy = (
+                "Run: pip install vbz-h5py-plugin" if code == _VBZ else "Put its plugin on HDF5_PLUGIN_PATH"
+            )
+            raise DataError(
+                f"{path}: {dataset.name} needs the HDF5 filter {code} ({name.decode(errors='replace')[:40]}), "
+                f"which neither h5py nor hdf5plugin has. {remedy}."
+            )
+    if is_remote(path):
+        if dataset.external or (
+            dataset.is_virtual and any(s.file_name != "." for s in dataset.virtual_sources())
+        ):
+            raise DataError(f"{path}: {dataset.name} lies in other files. Copy them all to a local folder.")
+        return set()
+    home = os.path.abspath(dataset.file.filename)
+    linked = {home, *(os.path.abspath(name) for name, _, _ in dataset.external or ())}
+    if dataset.is_virtual:
+        for name, inner in {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}:
+            linked |= _check_virtual_source(dataset, home, name, inner)
+    return linked - {path}
+
+
+def _check_virtual_source(dataset: h5py.Dataset, home: str, name: str, inner: str) -> set[str]:
+    """HDF5 reads a source that is missing as fill values, without a word."""
+    if "%b" in name + inner:
+        return set()  # a numbered series, which ends where its files do
+    folder = os.path.dirname(home)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    places = [name] * os.path.isabs(name) + [
+        os.path.join(p, relative) for p in (*filter(None, prefixes), folder, "")
+    ]
+    other = home if name == "." else next(filter(os.path.isfile, places), None)
+    if other is None:
+        raise DataError(
+            f"{home}: the virtual dataset {dataset.name} needs {name}, which is missing. Restore it."
+        )
+    other = os.path.abspath(other)
+    with open_hdf5(other) as file:
+        return {other} | check_readable(find(file, other, inner.strip("/")), other)
+
+
+def notices_for(dataset: h5py.Dataset, place: str) -> list[str]:
+    """What a user should know before taking the stored values at face value."""
+    notices = []
+    # Only the names are looked at: some producers keep pickles in attributes.
+    if physical := [name for name in _PHYSICAL if name in dataset.attrs]:
+        notices.append(
+            f"{place} has the attributes {', '.join(physical)}: its stored values, which are kept as they are, "
+            "may not be the physical ones."
+        )
+    if dataset.name.endswith("/Signal") and any(
+        "channel_id" in dataset.file.get(p, ()) for p in _homes(dataset)
+    ):
+        notices.append(f"{place} is in digitiser units; channel_id@offset, @range and @digitisation give pA.")
+    if "MATLAB_class" in dataset.attrs and dataset.attrs["MATLAB_class"] == b"char":
+        notices.append(f"{place} is a MATLAB char array, stored as its character codes.")
+    unwritten = dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED
+    if dataset.size and not dataset.is_virtual and unwritten and _lacks_chunks(dataset):
+        notices.append(f"Parts of {place} were never written, and read as its fill value.")
+    return notices
+
+
+def _homes(dataset: h5py.Dataset) -> tuple[str, str]:
+    """Where multi-read and single-read FAST5 files keep a signal's calibration."""
+    return posixpath.dirname(posixpath.dirname(dataset.name)), "/UniqueGlobalKey"
+
+
+def _lacks_chunks(dataset: h5py.Dataset) -> bool:
+    wanted = 1
+    for size, chunk in zip(dataset.shape, dataset.chunks or ()):
+        wanted *= -(-size // chunk)
+    return dataset.chunks is None or dataset.id.get_num_chunks() < wanted

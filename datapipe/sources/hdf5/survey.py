@@ -1,0 +1,181 @@
+"""A quick look at what a file holds. It reads structure and a few values, and folds repeated groups."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+
+from datapipe.errors import DataError
+from datapipe.sources.hdf5 import files
+from datapipe.sources.syntax import escape, natural_key
+
+_SAMPLES = 24  # of a folded pattern's members, this many are opened
+_MOST_OBJECTS = 20_000
+_MOST_DEPTH = 16
+_MANY = 32
+_NUMBER = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|[0-9]+")
+
+
+@dataclass
+class Entry:
+    """A dataset or an attribute, or all those that one pattern stands for.
+
+    Attributes:
+        pattern: its path in the field syntax.
+        example: the real path of the first, without any attribute.
+        shape: None along an axis in which the members differ.
+        members: how many the pattern stands for, if it has a wildcard.
+        presence: the share of the opened groups that have it.
+    """
+
+    pattern: str
+    example: str
+    dtype: np.dtype
+    shape: tuple[Any, ...]
+    size: int
+    members: int | None
+    presence: float
+    attribute: str | None = None
+    storage: str = ""
+    problem: str | None = None
+
+
+@dataclass
+class Survey:
+    entries: list[Entry] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    complete: bool = True
+    matlab: bool = False
+
+
+def survey(file: h5py.File, path: str) -> Survey:
+    walker = _Walker(file, path)
+    walker.visit("", [("", file)], None, 1, ())
+    return walker.result
+
+
+@dataclass
+class _Walker:
+    file: h5py.File
+    path: str
+    result: Survey = field(default_factory=Survey)
+    opened: int = 0
+
+    def visit(
+        self,
+        pattern: str,
+        nodes: list[tuple[str, Any]],
+        members: int | None,
+        sampled: int,
+        above: tuple[Any, ...],
+    ) -> None:
+        """`nodes` are the objects at `pattern` in `sampled` of the `members` places where it may be."""
+        name, first = nodes[0]
+        nodes = [(own, node) for own, node in nodes if type(node) is type(first)]
+        if isinstance(first, h5py.Dataset):
+            self.result.matlab |= "MATLAB_class" in first.attrs
+            self._add(pattern, name, [node for _, node in nodes], members, sampled)
+        for attribute in dict.fromkeys(attribute for _, node in nodes for attribute in node.attrs):
+            found = [node.attrs.get_id(attribute) for _, node in nodes if attribute in node.attrs]
+            self._add(f"{pattern}@{escape(attribute)}", name, found, members, sampled, attribute)
+        if not isinstance(first, h5py.Group) or pattern in ("#refs#", "#subsystem#"):
+            return
+        if first.id in above or len(above) >= _MOST_DEPTH:
+            self.result.remarks.append(f"/{name} leads back to a group above it, or too deep; not followed.")
+            return
+        children: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+        counts: Counter[str] = Counter()
+        for own, group in nodes:
+            for part, names in self._fold(own, group).items():
+                counts[part] += len(names)
+                most = max(_SAMPLES // len(nodes), 1)
+                chosen = [names[i] for i in np.unique(np.linspace(0, len(names) - 1, most).astype(int))]
+                children[part] += filter(None, (self._open(own, child) for child in chosen))
+        for part, found in children.items():
+            if not found:
+                continue
+            folded = "*" in part.replace("\\*", "")
+            count = (members or 1) * counts[part] // len(nodes) if folded else members
+            inner = f"{pattern}/{part}".lstrip("/")
+            self.visit(inner, found, count, len(found) if folded else sampled, (*above, first.id))
+
+    def _open(self, parent: str, child: str) -> tuple[str, Any] | None:
+        name = f"{parent}/{child}".lstrip("/")
+        self.opened += 1
+        if self.opened > _MOST_OBJECTS:
+            self.result.complete = False
+            return None
+        try:
+            return name, files.find(self.file, self.path, name)
+        except DataError as error:
+            if (remark := str(error).removeprefix(f"{self.path}: ")) not in self.result.remarks:
+                self.result.remarks.append(remark)
+            return None
+
+    def _fold(self, name: str, group: h5py.Group) -> dict[str, list[str]]:
+        """A group's children by the pattern that stands for them."""
+        families: dict[str, list[str]] = defaultdict(list)
+        names = [child for child in group if isinstance(child, str)]
+        for child in names:
+            families[_NUMBER.sub("\0", child)].append(child)
+        if len(families) > _MANY and self._repeat(name, names, alike=True):
+            return {"*": names}
+        parts = {}
+        for family, members in sorted(families.items(), key=lambda item: natural_key(item[0])):
+            if self._repeat(name, members, alike=False):
+                literals = family.split("\0")
+                parts[f"{escape(literals[0])}*{escape(literals[-1])}"] = members
+            else:
+                parts.update({escape(member): [member] for member in sorted(members, key=natural_key)})
+        return parts
+
+    def _repeat(self, parent: str, names: list[str], alike: bool) -> bool:
+        """Whether siblings are records: numbered groups, many datasets, or datasets of differing lengths."""
+        if len(names) == 1 and not (_NUMBER.search(names[0]) and names[0].lower().startswith("read_")):
+            return False
+        found = [self._open(parent, child) for child in names[:: max(len(names) // 8, 1)]]
+        nodes = [item[1] for item in found if item]
+        if nodes and all(isinstance(node, h5py.Group) for node in nodes):
+            return not alike or len({tuple(node) for node in nodes}) <= 2
+        if not all(isinstance(node, h5py.Dataset) and node.shape is not None for node in nodes):
+            return False
+        if len({(node.dtype.kind, node.ndim) for node in nodes}) != 1:
+            return False
+        columns = nodes[0].ndim == 1 and len({node.shape for node in nodes}) == 1
+        if alike:
+            return not columns
+        return len(names) > _MANY or (len(names) > 2 and len({node.shape[:1] for node in nodes}) > 1)
+
+    def _add(
+        self,
+        pattern: str,
+        example: str,
+        found: list[Any],
+        members: int | None,
+        sampled: int,
+        attribute: str | None = None,
+    ) -> None:
+        shapes = [item.shape for item in found if item.shape is not None]
+        shapes = [shape for shape in shapes if len(shape) == len(shapes[0])]
+        shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes))
+        entry = Entry(pattern, example, np.dtype("V1"), shape, 0, members, len(found) / sampled, attribute)
+        try:
+            entry.dtype = found[0].dtype
+            mean = sum(int(np.prod(shape)) for shape in shapes) * entry.dtype.itemsize // len(found)
+            entry.size = mean * (members or 1)
+        except (TypeError, ValueError) as error:
+            entry.problem = f"its type cannot be read ({error})"
+        if not shapes:
+            entry.problem = "it has no value"
+        if attribute is None and found[0].chunks:
+            names = [
+                name.decode(errors="replace").split()[:1] or [str(code)]
+                for code, *_, name in files.filters_of(found[0])
+            ]
+            entry.storage = " ".join(
+                ["chunks " + "x".join(map(str, found[0].chunks)), *(n[0] for n in names)]
+            )
+        self.result.entries.append(entry)

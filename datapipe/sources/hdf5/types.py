@@ -1,0 +1,116 @@
+"""HDF5's types as datapipe's: numbers, text and variable-length runs."""
+
+import functools
+import io
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+
+from datapipe._checks import nearest
+from datapipe._ragged import Column, Ragged
+from datapipe.sources.findings import Unsuitable
+from datapipe.sources.values import TEXT, RawType
+
+
+def column_path(dtype: np.dtype, column: str | None) -> list[str]:
+    """The names that lead to a column, which is `outer.inner` in a nested table."""
+    steps: list[str] = []
+    while column is not None:
+        names = dtype.base.names
+        if not names:
+            raise Unsuitable(f"is not a table, so it has no column {column}. Leave out column")
+        name, _, rest = (column, "", "") if column in names else column.partition(".")
+        if name not in names:
+            raise Unsuitable(f"is not there.{nearest(column, names)} The columns are {', '.join(names)}")
+        steps.append(name)
+        dtype, column = dtype.base[name], rest or None
+    return steps
+
+
+def raw_type(dtype: np.dtype, shape: tuple[Any, ...], column: str | None) -> RawType:
+    """The type of a record that is `shape` elements of an h5py dtype."""
+    element = h5py.check_vlen_dtype(dtype.base)
+    if element not in (None, str, bytes):
+        if math.prod(size or 2 for size in (*shape, *dtype.shape)) != 1:
+            raise Unsuitable("has several variable-length values in a record. Only one axis may vary")
+        return raw_type(np.dtype(element), (None,), column)
+    if steps := column_path(dtype, column):
+        return raw_type(dtype.base[steps[0]], (*shape, *dtype.shape), ".".join(steps[1:]) or None)
+    shape, dtype = (*shape, *dtype.shape), dtype.base
+    if dtype.names:
+        raise Unsuitable(
+            f"is a table. Choose a column, such as column={dtype.names[0]}, of {', '.join(dtype.names)}"
+        )
+    if h5py.check_ref_dtype(dtype):
+        raise Unsuitable(
+            "holds object references (such as a MATLAB cell array), which are not supported. Save its values "
+            "as a plain or variable-length dataset"
+        )
+    if h5py.check_string_dtype(dtype):
+        axes = [size for size in shape if size != 1]
+        if len(axes) > (dtype.kind == "S" and dtype.itemsize == 1):
+            raise Unsuitable(
+                "has several strings in a record, which is not supported. Join them, or leave it out"
+            )
+        return TEXT
+    if dtype.kind not in "biufc":
+        raise Unsuitable(f"holds {dtype}, which is neither numbers nor text. Leave it out")
+    members = h5py.check_enum_dtype(dtype)
+    enum = members and tuple(
+        sorted(((name, int(value)) for name, value in members.items()), key=lambda m: m[1])
+    )
+    return RawType(np.dtype(dtype.name), shape, enum=enum or None)
+
+
+def to_column(rows: Column, column: str | None) -> Column:
+    """What h5py read, as the values that `raw_type` describes."""
+    array = rows.values if isinstance(rows, Ragged) else rows
+    element = h5py.check_vlen_dtype(array.dtype)
+    if element in (str, bytes):
+        return Ragged.of_bytes(array.reshape(-1).tolist())
+    if element is not None:
+        return to_column(_join_runs(array.reshape(-1).tolist(), np.dtype(element)), column)
+    if steps := column_path(array.dtype, column):
+        array = array[steps[0]]
+        inner = Ragged(array, rows.offsets) if isinstance(rows, Ragged) else array
+        return to_column(inner, ".".join(steps[1:]) or None)
+    if array.dtype.kind != "S":
+        return rows
+    letters = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if isinstance(rows, Ragged):
+        return Ragged(letters, rows.offsets)
+    matrix = letters.reshape(len(array), -1)
+    return Ragged.of_matrix(matrix).cut(np.char.str_len(matrix.view(f"S{matrix.shape[1]}")[:, 0]))
+
+
+def _join_runs(runs: list[np.ndarray], element: np.dtype) -> Ragged:
+    joined = Ragged.of_arrays(runs)
+    if not element.isnative and not element.names and _h5py_forgets_to_swap():
+        return Ragged(joined.values.view(element), joined.offsets)
+    return joined
+
+
+@functools.cache
+def _h5py_forgets_to_swap() -> bool:
+    """h5py 3.14 labels the bytes of big-endian variable-length numbers as little-endian."""
+    with h5py.File(io.BytesIO(), "w") as file:
+        probe = file.create_dataset("probe", (1,), h5py.vlen_dtype(np.dtype(">i2")))
+        probe[0] = np.array([1, 1], ">i2")
+        return bool(probe[:][0][0] != 1)
+
+
+def attribute_array(value: Any) -> np.ndarray:
+    """An attribute's value in the form in which h5py gives a dataset's."""
+    if isinstance(value, h5py.Empty):
+        raise Unsuitable("is empty. Give it a value")
+    if isinstance(value, h5py.Reference):
+        return np.array(value, h5py.ref_dtype)
+    array = np.asarray(value, object if isinstance(value, str | bytes) else None)
+    if array.dtype.kind == "O" and all(isinstance(item, str | bytes) for item in array.flat):
+        encoded = [
+            s.encode("utf-8", "surrogateescape") if isinstance(s, str) else bytes(s) for s in array.flat
+        ]
+        return np.array(encoded, h5py.string_dtype()).reshape(array.shape)
+    return array

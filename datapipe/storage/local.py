@@ -1,0 +1,68 @@
+"""Local and mounted file systems."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from datapipe.storage.base import Stat, Store
+
+
+class LocalStore(Store):
+    def stat(self, path: str) -> Stat | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Stat(status.st_size, str(status.st_mtime_ns))
+
+    def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def read_into(self, path: str, start: int, target: np.ndarray) -> int:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            done = 0
+            while done < len(target) and (count := os.preadv(descriptor, [target.data[done:]], start + done)):
+                done += count
+            return done
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
+    def create(self, path: str) -> Iterator[IO[bytes]]:
+        folder, name = os.path.split(path)
+        os.makedirs(folder, exist_ok=True)
+        partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex}")
+        try:
+            with open(partial, "wb") as file:
+                yield file
+            os.replace(partial, path)
+        except OSError as error:
+            if error.errno and not error.filename:
+                error.filename = path
+            raise
+        finally:
+            self.delete(partial)
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def delete(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+
+    def delete_tree(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def move(self, source: str, target: str) -> None:
+        os.replace(source, target)
