@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from datapipe.beam_jobs.convert import convert
     from datapipe.inputs.distributed import distribute
     from datapipe.inputs.estimator import make_input_fn
-    from datapipe.inputs.foreign import Feature
+    from datapipe.inputs.features import Feature
     from datapipe.inputs.loading import load
     from datapipe.inputs.numpy_reader import numpy_batches
     from datapipe.inputs.streaming import stream
@@ -44,7 +44,7 @@ __all__ = [
 
 _HOMES = {
     "Buckets": "batching",
-    "Feature": "inputs.foreign",
+    "Feature": "inputs.features",
     "Packing": "batching",
     "convert": "beam_jobs.convert",
     "distribute": "inputs.distributed",

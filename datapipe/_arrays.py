@@ -6,12 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from datapipe.errors import UsageError
+
+
+def _exactly(value: float, dtype: np.dtype) -> Any:
+    with np.errstate(all="ignore"):
+        number = np.array(value).astype(dtype)
+    if dtype.kind in "biu" and number.item() != value:
+        raise UsageError(
+            f"{value!r} is not a value of {dtype.name}. Choose another, or convert with a wider dtype."
+        )
+    return number[()]
+
 
 class _NumPy:
     where = staticmethod(np.where)
-    reshape = staticmethod(np.reshape)
     clip = staticmethod(np.clip)
-    zeros_like = staticmethod(np.zeros_like)
     pad = staticmethod(np.pad)
 
     def array(self, x: Any) -> Any:
@@ -21,7 +31,7 @@ class _NumPy:
         return np.asarray(x).astype(dtype, copy=False)
 
     def scalar(self, value: float, like: Any) -> Any:
-        return like.dtype.type(value)
+        return _exactly(value, like.dtype)
 
     def size(self, x: Any, axis: int) -> Any:
         return x.shape[axis]
@@ -41,15 +51,13 @@ class _TensorFlow:
     def __init__(self, tf: Any) -> None:
         self.tf = tf
         self.where = tf.where
-        self.reshape = tf.reshape
         self.clip = tf.clip_by_value
-        self.zeros_like = tf.zeros_like
         self.pad = tf.pad
         self.cast = tf.cast
         self.array = tf.convert_to_tensor
 
     def scalar(self, value: float, like: Any) -> Any:
-        return self.tf.constant(like.dtype.as_numpy_dtype(value))
+        return self.tf.constant(_exactly(value, np.dtype(like.dtype.as_numpy_dtype)))
 
     def size(self, x: Any, axis: int) -> Any:
         return self.tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]

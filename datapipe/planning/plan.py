@@ -90,20 +90,20 @@ class Plan:
         self._shuffle, self._seed, self._lanes = shuffle, seed, lanes
         self._lane_count = lanes.count if lanes else 1
         self._lane_of_block = lanes.lane_of_block if lanes else np.zeros(1, np.int64)
-        self._blocks = np.zeros(len(self.pieces), np.uint8)
+        self.blocks = np.zeros(len(self.pieces), np.uint8)
         if lanes and positions is not None:
-            self._blocks = lanes.block_of(self.pieces.by_piece(positions)).astype(np.uint32)
+            self.blocks = lanes.block_of(self.pieces.by_piece(positions)).astype(np.uint32)
         self._packers: list[Packer] = []
         self.members: list[np.ndarray] = []
         if isinstance(batching, Packing):
-            blocks = group_by(self._blocks, len(self._lane_of_block))
+            blocks = group_by(self.blocks, len(self._lane_of_block))
             self._packers = [packer_for(block, self.pieces.lengths, batching, alignment) for block in blocks]
             self.members = [np.concatenate(blocks)]
             rows = [packer.row_count for packer in self._packers]
             counts = np.bincount(self._lane_of_block, rows, self._lane_count).astype(np.int64)[:, None]
         else:
             self.members = group_by(np.searchsorted(batching.lengths, self.pieces.lengths), len(self.shapes))
-            counts = np.stack([self._per_lane(self._blocks[members]) for members in self.members], axis=1)
+            counts = np.stack([self._per_lane(self.blocks[members]) for members in self.members], axis=1)
         self.slots = max((packer.slots for packer in self._packers), default=None)
         self.items = counts.sum(axis=0)
         self.batches = batches_for(counts, np.array(self.shapes)[:, 0] // self._lane_count, drop_remainder)
@@ -140,7 +140,7 @@ class Plan:
             return self._epochs[number]
 
     def _lay_out(self, key: int | None) -> _Epoch:
-        packed, members, blocks = None, self.members, self._blocks
+        packed, members, blocks = None, self.members, self.blocks
         if self._packers:
             packed, blocks = self._pack(key)
             members = [np.arange(len(packed), dtype=packed.values.dtype)]

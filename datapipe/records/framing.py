@@ -54,6 +54,10 @@ def _masked(checksums: np.ndarray) -> np.ndarray:
     return (((checksums >> 15) | (checksums << 17)) + np.uint32(0xA282EAD8)).astype("<u4")
 
 
+def is_frame_header(head: bytes) -> bool:
+    return _masked(np.array([crc32c(head[:8])], np.uint32)).tobytes() == head[8:_HEADER]
+
+
 def _scatter(target: np.ndarray, at: np.ndarray, rows: np.ndarray) -> None:
     """Writes row `i` of an array to `target[at[i]:]`."""
     width = rows[:1].nbytes

@@ -1,0 +1,181 @@
+"""`make_input_fn`: input for `Estimator` and `TPUEstimator` (TensorFlow 2.15, the last that has them)."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from datapipe.batching import Buckets
+from datapipe.errors import UsageError
+from datapipe.inputs.distributed import in_pieces, whole_batch
+from datapipe.inputs.form import Batching, Request
+from datapipe.inputs.loading import load
+from datapipe.inputs.planned import PlannedReader
+from datapipe.inputs.rounds import StoredRounds
+from datapipe.inputs.streaming import stream
+from datapipe.inputs.tensors import plain, tf, traced_specs
+from datapipe.tpu_padding import Folding, to_infeed_dtypes
+
+_PER_HOST_V2 = 3  # of tpu.InputPipelineConfig: each of a host's replicas takes a batch of its own
+
+
+def make_input_fn(
+    path: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    label: str | None = None,
+    batching: Batching | None = None,
+    tpu: bool | None = None,
+    **options: Any,
+) -> "InputFn":
+    """An `input_fn` that reads `split` in every mode, as `(features, labels)` or, without `label`, features.
+
+    Training shuffles and repeats, going on from the checkpoint's global step. Evaluation and prediction make
+    one exact pass; mask with `features["row_mask"]`.
+
+    Args:
+        batching: by default one shape, of `params["batch_size"]` rows.
+        tpu: read with `stream`, in one static shape of infeed dtypes; several buckets are then folded into
+            `params["batch_size"]` pieces, see `InputFn.folding`. By default, so under `TPUEstimator`.
+        **options: those of `load`. `transforms` apply in every mode.
+    """
+    if unknown := options.keys() - Request.__dataclass_fields__.keys() | options.keys() & {
+        "host_index",
+        "host_count",
+    }:
+        raise UsageError(
+            f"make_input_fn takes no {', '.join(sorted(unknown))}; see datapipe.load for its options."
+        )
+    return InputFn(path, split, batching, tpu, {"label": label, **options})
+
+
+class _Place(NamedTuple):
+    host: int
+    hosts: int
+    batches: int  # how many consecutive batches one step takes from this host
+
+
+class InputFn:
+    """Call it as an estimator does, with any of `mode`, `params`, `config` and `input_context`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        split: str,
+        batching: Batching | None,
+        tpu: bool | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._path, self._split, self._batching, self._tpu, self._options = (
+            path,
+            split,
+            batching,
+            tpu,
+            options,
+        )
+        self._training_calls: Counter[int] = Counter()
+        self._folding: Folding | None = None
+
+    @property
+    def folding(self) -> Folding:
+        """For `model_fn`, to unfold buckets: `input_fn.folding.run(step, (features, labels))`."""
+        if self._folding is None:
+            raise UsageError(
+                "Nothing is folded until TPUEstimator has called this input_fn with several buckets."
+            )
+        return self._folding
+
+    def evaluation_steps(self, batch_size: int | None = None, host_count: int = 1) -> int:
+        """The steps that cover the split once, as `TPUEstimator.evaluate` wants to be told.
+
+        Args:
+            batch_size: the global `eval_batch_size`; needed if `batching` was not given.
+            host_count: how often `input_fn` is called for one evaluation; it matters to buckets and packing.
+        """
+        options = self._options | self._one_pass() | {"host_count": host_count}
+        request = Request(self._batching or _batch_size(batch_size), **options)
+        if self._tpu is False:
+            return PlannedReader(self._path, self._split, request).plan.steps_per_epoch
+        return StoredRounds(self._path, self._split, request).steps_per_epoch
+
+    @staticmethod
+    def _one_pass() -> dict[str, Any]:
+        return {"shuffle": False, "epochs": 1, "start_step": 0, "drop_remainder": False}
+
+    def __call__(
+        self,
+        mode: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        config: Any = None,
+        input_context: Any = None,
+    ) -> Any:
+        params = params or {}
+        place = _place(params, config, input_context)
+        tpu = self._tpu
+        if tpu is None:
+            sized_by_params = config is None and input_context is None and self._batching is None
+            tpu = "context" in params or hasattr(config, "tpu_config") or sized_by_params
+        batching = self._batching
+        if batching is None:
+            # TPUEstimator has divided the global size already; under a strategy nobody has.
+            batching = _batch_size(params.get("batch_size")) * (
+                place.hosts * place.batches if "context" in params else 1
+            )
+        training = mode in (None, "train")
+        options = self._training(place.host, config) if training else self._options | self._one_pass()
+        dataset = (stream if tpu else load)(
+            self._path,
+            self._split,
+            batching=batching,
+            host_index=place.host,
+            host_count=place.hosts,
+            **options,
+        )
+
+        def for_estimator(*batch: Any) -> Any:
+            pair = whole_batch(batch[:2])
+            return to_infeed_dtypes(pair) if tpu else pair
+
+        if not (tpu and isinstance(batching, Buckets) and len(batching.lengths) > 1):
+            return in_pieces(dataset.map(plain(for_estimator)), place.batches)
+        specs = [traced_specs(for_estimator, spec) for spec in dataset._datapipe_bucket_specs()]
+        self._folding = folding = Folding(specs)
+        pieces = params.get("batch_size", 1) * place.batches
+        return in_pieces(
+            dataset.map(plain(lambda *batch: folding.fold(for_estimator(*batch), pieces))), place.batches
+        )
+
+    def _training(self, host: int, config: Any) -> dict[str, Any]:
+        options = {"epochs": None, **self._options}
+        checkpoint = getattr(config, "model_dir", None) and tf.train.latest_checkpoint(config.model_dir)
+        if checkpoint and options["epochs"] is None:
+            step = int(tf.train.load_variable(checkpoint, "global_step"))
+            options["start_step"] = options.get("start_step", 0) + step
+        else:
+            # With no step to go on from, a later call gets another order.
+            options["seed"] = options.get("seed", 0) + self._training_calls[host]
+        self._training_calls[host] += 1
+        return options
+
+
+def _batch_size(size: int | None) -> int:
+    if size is None:
+        raise UsageError(
+            'Give make_input_fn a batching, or a batch size as params["batch_size"] or batch_size.'
+        )
+    return size
+
+
+def _place(params: Mapping[str, Any], config: Any, input_context: Any) -> _Place:
+    if (context := params.get("context")) is not None:
+        if not hasattr(context, "current_input_fn_deployment"):
+            return _Place(context.current_host, context.num_hosts, 1)
+        _, call, calls, replicas = context.current_input_fn_deployment()
+        style = getattr(getattr(config, "tpu_config", None), "per_host_input_for_training", None)
+        return _Place(call, calls, replicas if style == _PER_HOST_V2 else 1)
+    if input_context is not None:
+        hosts = input_context.num_input_pipelines
+        return _Place(
+            input_context.input_pipeline_id, hosts, max(input_context.num_replicas_in_sync // hosts, 1)
+        )
+    return _Place(0, 1, 1)

@@ -1,0 +1,69 @@
+"""`load`: the planned batches as a `tf.data.Dataset`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from datapipe.inputs.form import Batching, Request, Transforms
+from datapipe.inputs.planned import PlannedReader
+from datapipe.inputs.tensors import counter, finished, plain, tf, with_specs
+
+_AHEAD = 4
+
+
+def load(
+    path: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    batching: Batching,
+    fields: Sequence[str] | None = None,
+    label: str | None = None,
+    transforms: Transforms = (),
+    shuffle: bool = True,
+    shuffle_window: int | None = None,
+    seed: int = 0,
+    epochs: int | None = 1,
+    start_step: int = 0,
+    drop_remainder: bool = False,
+    host_index: int = 0,
+    host_count: int = 1,
+) -> Any:
+    """Padded batches of a few static shapes, with each record once per epoch, as a `tf.data.Dataset`.
+
+    A batch is a dict of each field, `<field>_length` for the variable-length ones, `record_id` and `row_mask`.
+    It is read by Python inside the pipeline; where that cannot run, use `stream`.
+
+    Args:
+        batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
+        fields: those to read; by default all.
+        label: gives `(features, label, weight)` for Keras, with weight 0 on filler rows and padding.
+        transforms: from `datapipe.transforms`, or functions from a batch's dict to a dict.
+        shuffle_window: mix only about this many shards at a time and read them in large blocks, for object
+            stores and slow disks.
+        epochs: counted from step 0; None has no end.
+        start_step: resumes there at once, on any number of hosts.
+        drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
+        host_index: batch sizes are global, and this host gets this one of `host_count` equal runs of rows.
+    """
+    reader = PlannedReader(path, split, Request.of(locals()))
+    form, specs = reader.form, reader.form.specs(0)
+
+    def read(step: np.int64) -> list[np.ndarray]:
+        batch = reader.batch(int(step))
+        return [batch[key] for key in specs]
+
+    def fetch(step: Any) -> Any:
+        tensors = tf.numpy_function(
+            read, [step], [tf.as_dtype(spec.dtype) for spec in specs.values()], stateful=False
+        )
+        return dict(zip(specs, tensors)), step // reader.plan.steps_per_epoch
+
+    steps = counter(start_step, None if reader.steps is None else reader.steps.stop)
+    dataset = steps.map(plain(fetch), num_parallel_calls=reader.threads if reader.threads > 1 else None)
+    parallel = tf.data.AUTOTUNE if form.request.transforms else None
+    dataset = dataset.map(
+        plain(lambda batch, epoch: finished(batch, form, epoch)), num_parallel_calls=parallel
+    )
+    return with_specs(dataset.prefetch(_AHEAD), form)

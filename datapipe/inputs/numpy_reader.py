@@ -1,0 +1,71 @@
+"""`numpy_batches`: the batches of `load`, with neither TensorFlow nor Beam."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from datapipe.inputs.finishing import finish
+from datapipe.inputs.form import Batching, Request, Transforms
+from datapipe.inputs.planned import PlannedReader
+
+_AHEAD = 4
+
+
+def numpy_batches(
+    path: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    batching: Batching,
+    fields: Sequence[str] | None = None,
+    label: str | None = None,
+    transforms: Transforms = (),
+    shuffle: bool = True,
+    shuffle_window: int | None = None,
+    seed: int = 0,
+    epochs: int | None = 1,
+    start_step: int = 0,
+    drop_remainder: bool = False,
+    host_index: int = 0,
+    host_count: int = 1,
+) -> "NumpyBatches":
+    """The batches of `datapipe.load` as NumPy arrays, read ahead in the background. Text is arrays of bytes."""
+    return NumpyBatches(PlannedReader(path, split, Request.of(locals())))
+
+
+class NumpyBatches:
+    """Each `for` loop starts again from `start_step`; `next` goes through the batches once."""
+
+    def __init__(self, reader: PlannedReader) -> None:
+        self._reader = reader
+        self._pass: Generator[Any, None, None] | None = None
+
+    def __len__(self) -> int:
+        if self._reader.steps is None:
+            raise TypeError("With epochs=None the batches have no end, and so no length.")
+        return len(self._reader.steps)
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return _read_ahead(self._reader)
+
+    def __next__(self) -> Any:
+        self._pass = self._pass or iter(self)
+        return next(self._pass)
+
+
+def _read_ahead(reader: PlannedReader) -> Generator[Any, None, None]:
+    def read(step: int) -> Any:
+        return finish(reader.batch(step), reader.form, reader.epoch(step))
+
+    steps = itertools.count(reader.form.request.start_step) if reader.steps is None else iter(reader.steps)
+    pool = ThreadPoolExecutor(reader.threads, "datapipe-read")
+    try:
+        waiting = deque(pool.submit(read, step) for step in itertools.islice(steps, _AHEAD))
+        while waiting:
+            batch = waiting.popleft().result()
+            waiting.extend(pool.submit(read, step) for step in itertools.islice(steps, 1))
+            yield batch
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
