@@ -104,6 +104,10 @@ class Ragged:
     def nbytes(self) -> int:
         return self.values.nbytes
 
+    def nonzero_positions(self) -> np.ndarray:
+        """A flat mask: whether each position holds anything but zeros."""
+        return np.asarray(self.values.any(axis=tuple(range(1, self.values.ndim))))
+
     def rows(self) -> list[np.ndarray]:
         edges = self.offsets.tolist()
         return [self.values[start:stop] for start, stop in itertools.pairwise(edges)]

@@ -67,13 +67,13 @@ def convert(
         if not quiet:
             print(line, flush=True)
 
-    output, scratch = locate(output), scratch and locate(scratch)
+    output, elsewhere = locate(output), None if scratch is None else locate(scratch)
     settings = writing_settings(num_shards, seed, shuffle and not no_shuffle)
     workers = None if workers is None else whole("workers", workers)
     shares = parse_shares(holdout, group_by)
     flags, remote = as_list(beam_options), None
     if runner != "local":
-        paths = [*map(locate, as_list(inputs)), output, *filter(None, [scratch])]
+        paths = [*map(locate, as_list(inputs)), output, *filter(None, [elsewhere])]
         remote = RemoteRunner(runner, flags, paths, workers)
     elif flags:
         with quiet_beam():
@@ -108,7 +108,7 @@ def convert(
                     cluster.run(job, tasks, workers or local.core_count(), flags)
             return True
 
-    place = os.fspath(scratch) if scratch else staging.default_scratch(output, one_machine=remote is None)
+    place = elsewhere or staging.default_scratch(output, one_machine=remote is None)
     if not _supervise(output, lambda: staging.begin(output, settings, place, overwrite, say), run):
         say("The job is prepared, and was not submitted.")
         return {"path": output}

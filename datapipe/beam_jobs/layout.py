@@ -45,7 +45,7 @@ def lay_out(names: Iterable[str], job: Job) -> int:
         return 0
     parts = sorted(set(names) - {""})
     runs: dict[str, list[tuple[str, int, int]]] = defaultdict(list)
-    schema, skipped = None, []
+    schema = skipped = None
     files: dict[int, str] = {}
     for name, note in zip(parts, notes_of(job, parts)):
         schema, skipped = schema or note["schema"], skipped or note["skipped"]

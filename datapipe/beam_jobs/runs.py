@@ -57,8 +57,7 @@ def write_run(path: str, block: Block) -> None:
         directory[name] = checksums
     head = directory.tobytes()
     with store_for(path).create(path) as file:
-        for data in (head, crc32c(head).to_bytes(4, "little"), table.data, block.frames.data):
-            file.write(data)
+        file.writelines([head, crc32c(head).to_bytes(4, "little"), table.data, block.frames.data])
 
 
 def open_runs(job: Job, entries: Sequence[tuple[str, int]]) -> list[Run]:

@@ -44,7 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    args, args.beam_options = parser.parse_known_intermixed_args(argv)
+    args, others = parser.parse_known_intermixed_args(argv)
+    args.beam_options = others
     return args
 
 

@@ -92,7 +92,7 @@ class InputFn:
             batch_size: the global `eval_batch_size`; needed if `batching` was not given.
             host_count: how often `input_fn` is called for one evaluation; it matters to buckets and packing.
         """
-        options = self._options | self._one_pass() | {"host_count": host_count}
+        options: dict[str, Any] = self._options | self._one_pass() | {"host_count": host_count}
         request = Request(self._batching or _batch_size(batch_size), **options)
         if self._tpu is False:
             return PlannedReader(self._path, self._split, request).plan.steps_per_epoch
@@ -146,7 +146,7 @@ class InputFn:
         )
 
     def _training(self, host: int, config: Any) -> dict[str, Any]:
-        options = {"epochs": None, **self._options}
+        options: dict[str, Any] = {"epochs": None, **self._options}
         checkpoint = getattr(config, "model_dir", None) and tf.train.latest_checkpoint(config.model_dir)
         if checkpoint and options["epochs"] is None:
             step = int(tf.train.load_variable(checkpoint, "global_step"))

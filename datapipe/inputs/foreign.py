@@ -6,6 +6,7 @@ batches and keeps its own rows: more reading, but the same shapes and step count
 
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -59,10 +60,20 @@ def _compression(path: str) -> str:
 
 
 def _first_example(files: list[str], compressions: list[str]) -> bytes:
+    """Read in Python, since this may run while a graph is being built."""
     for path, compression in zip(files, compressions):
-        # This reader also works while a graph is being built, as inside an input_fn.
-        for example in tf.compat.v1.io.tf_record_iterator(path, tf.io.TFRecordOptions(compression)):
-            return example
+        inflate = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress if compression else bytes
+        data, end = bytearray(), 12
+        with tf.io.gfile.GFile(path, "rb") as file:
+            while len(data) < end and (block := file.read(1 << 16)):
+                data += inflate(block)
+                end = 12 + (int.from_bytes(data[:8], "little") if is_frame_header(bytes(data[:12])) else 0)
+        if data and (len(data) < end or not is_frame_header(bytes(data[:12]))):
+            raise DataError(
+                f"{path} is cut short, or is not a TFRecord file. Copy it again, or narrow the pattern."
+            )
+        if data:
+            return bytes(data[12:end])
     raise DataError(f"{files[0]} and the files with it hold no records. Check the pattern.")
 
 

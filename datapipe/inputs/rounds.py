@@ -122,7 +122,8 @@ class StoredRounds:
         edges = self._records._index.shard_starts
         path = tf.gather([self._records._fetcher.path(stretch.shard) for stretch in self._own], number)
         spans = np.array([(s.start - edges[s.shard], s.stop - s.start) for s in self._own], np.int64)
-        skip, count = tf.unstack(tf.gather(spans, number))
+        # Not tf.unstack: tf.data's optimizer crashes on a count that is an op's second output.
+        skip, count = tf.gather(spans[:, 0], number), tf.gather(spans[:, 1], number)
         shard = (
             tf.data.TFRecordDataset(path, buffer_size=4 << 20)
             .skip(skip)

@@ -157,23 +157,32 @@ def make_catalog(
             f"The splits {', '.join(splits)} would hold the same records. Write {{split}} in the fields' paths "
             "or in every input's name, or divide the records with --holdout."
         )
+    named = {
+        split: paths.expand([pattern.replace("{split}", split) for pattern in patterns]) for split in splits
+    }
+    return catalog_of([(path, split) for split in splits for path in named[split]], fields, say, length_field)
+
+
+def catalog_of(
+    inputs: Sequence[tuple[str, str]], fields: list[str], say: Callable[[str], None], length_field: str | None
+) -> Catalog:
+    """For these fields of these `(path, split)`."""
+    specs = [parse_field(text) for text in fields]
     files, descriptions = [], []
-    for split in splits:
-        found = paths.expand([pattern.replace("{split}", split) for pattern in patterns])
-        for path in found:
-            kind = paths.format_of(path)
-            about = SOURCES[kind].describe(path, [spec.in_split(split) for spec in specs])
-            stamps = {name: _stamp(name) for name in (path, *sorted(about.linked))}
-            files.append(
-                SourceFile(
-                    path, split, kind, about.count, about.size, about.chunk_rows, about.least_rows, stamps
-                )
-            )
-            descriptions.append(about)
-        _check_count(split, files[-len(found) :], say)
+    for path, split in inputs:
+        kind = paths.format_of(path)
+        about = SOURCES[kind].describe(path, [spec.in_split(split) for spec in specs])
+        stamps = {name: _stamp(name) for name in (path, *sorted(about.linked))}
+        files.append(
+            SourceFile(path, split, kind, about.count, about.size, about.chunk_rows, about.least_rows, stamps)
+        )
+        descriptions.append(about)
+    catalog = Catalog(fields, _schema(specs, files, descriptions, length_field), files)
+    for split in catalog.splits:
+        _check_count(split, [file for file in files if file.split == split], say)
     for notice in dict.fromkeys(notice for about in descriptions for notice in about.notices):
         say(notice)
-    return Catalog(fields, _schema(specs, files, descriptions, length_field), files)
+    return catalog
 
 
 def _check_count(split: str, files: list[SourceFile], say: Callable[[str], None]) -> None:

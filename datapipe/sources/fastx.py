@@ -28,6 +28,7 @@ from datapipe.storage import store_for
 from datapipe.storage.blocks import open_binary
 
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_DAMAGE: Any = (EOFError, UnicodeError, isal_zlib.error, igzip.BadGzipFile, lzma.LZMAError)
 _SPACE = b" \t\n\v\f"
 _NO_BREAK_SPACE = "\u00a0".encode()
 _PHRED = values.RawType(np.dtype(np.uint8), (None,))
@@ -62,7 +63,7 @@ def _text(path: str, size: int = SLAB_BYTES) -> Iterator[bytes]:
                 # Files that were joined with `cat` have byte-order marks inside, too.
                 yield block if block.isascii() else block.replace(codecs.BOM_UTF8, b"")
             yield held.replace(b"\r", b"") + b"\n"
-        except (EOFError, UnicodeError, isal_zlib.error, igzip.BadGzipFile, lzma.LZMAError) as error:
+        except _DAMAGE as error:
             raise DataError(
                 f"{path} is cut short or damaged ({error}). Copy or download it again."
             ) from error
@@ -154,7 +155,8 @@ def _four_line_records(lines: list[bytes], line: int) -> tuple[_Records, int] | 
 
 def _any_records(path: str, lines: list[bytes], line: int, final: bool) -> tuple[_Records, int]:
     """Wrapped records, blank lines and stray spaces. Also returns how many lines the whole records took."""
-    records = _Records({"name": [], "sequence": [], "quality": []}, starts := [])
+    starts: list[int] = []
+    records = _Records({"name": [], "sequence": [], "quality": []}, starts)
     rows = [_squeezed(row) for row in lines]
     at = 0
     while at < len(rows):
@@ -198,6 +200,10 @@ def _begins_record(rows: list[bytes], at: int, missing: int) -> bool:
     return following[0].isalpha() and following[1] in (b"+", b"+" + rows[at][1:])
 
 
+def records_of(path: str) -> Iterator[_Records]:
+    return (_fastq if format_of(path) == "FASTQ" else _fasta)(path)
+
+
 def _raw_type(spec: FieldSpec) -> values.RawType:
     return _PHRED if spec.path == "quality" else values.TEXT
 
@@ -227,7 +233,7 @@ def read(
     path: str, specs: Sequence[FieldSpec], schema: Schema, start: int, stop: int | None
 ) -> Iterator[Reading]:
     """Reads the whole file: where a record begins is known only from all before it."""
-    for records in (_fastq if format_of(path) == "FASTQ" else _fasta)(path):
+    for records in records_of(path):
         parts = {name: Ragged.of_bytes(rows) for name, rows in records.parts.items()}
         findings = {spec.name: Findings() for spec in specs}
         if "quality" in parts:

@@ -81,9 +81,10 @@ def _align(reading: Reading, field: Field) -> None:
             )
     runs = column if isinstance(column, Ragged) else Ragged.of_matrix(column)
     if (have > wanted).any():
-        filled = runs.values.any(axis=tuple(range(1, runs.values.ndim)))
         edges = np.stack([runs.offsets[:-1] + np.minimum(have, wanted), runs.offsets[1:]], axis=1).reshape(-1)
-        findings.changes["non-zero rows cut with the padding"] = count_in_each(filled, edges)[::2]
+        findings.changes["non-zero rows cut with the padding"] = count_in_each(
+            runs.nonzero_positions(), edges
+        )[::2]
         runs = runs.cut(np.minimum(have, wanted))
     reading.columns[field.name] = runs
 

@@ -161,7 +161,7 @@ def _channels_last(column: Column, channels: int) -> Column:
 
 def _filled_lengths(runs: Ragged) -> np.ndarray:
     """Each record's length without its trailing all-zero positions."""
-    filled = runs.values.any(axis=tuple(range(1, runs.values.ndim)))
+    filled = runs.nonzero_positions()
     # Only where a filled stretch ends can a record's values end, unless they reach its last position.
     ends = np.concatenate([[0], np.flatnonzero(filled[:-1] & ~filled[1:]) + 1])
     starts, stops = runs.offsets[:-1], runs.offsets[1:]

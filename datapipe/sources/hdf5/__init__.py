@@ -39,8 +39,10 @@ def describe(path: str, specs: Sequence[FieldSpec]) -> Description:
                 + ". Leave out what is not per record, or add axis=-1 where records lie along the last axis."
             )
         description = Description([], next(iter(counts.values())), 0)
-        for part in (*rows, *filter(None, [groups])):
-            part.describe(description)
+        for field in rows:
+            field.describe(description)
+        if groups:
+            groups.describe(description)
         if rows and groups:
             description.notices.append(
                 f"Rows of {rows[0].spec.place} are paired with groups in natural order: "

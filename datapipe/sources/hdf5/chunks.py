@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import deflate
 import h5py
@@ -25,7 +26,7 @@ class RowReader:
         passes: how often each chunk must be decompressed.
     """
 
-    def __init__(self, data: h5py.Dataset | np.ndarray, path: str, axis: int) -> None:
+    def __init__(self, data: Any, path: str, axis: int) -> None:
         self.data, self._path, self._axis = data, path, axis
         self.count = data.shape[axis]
         self.row_shape = data.shape[:axis] + data.shape[axis + 1 :]
@@ -91,7 +92,7 @@ class RowReader:
         """A chunk's bytes. None leaves it to HDF5, which knows fill values and explains damage."""
         size = math.prod(self._chunks or ()) * item_bytes
         try:
-            skipped, data = self.data.id.read_direct_chunk(corner)  # type: ignore[union-attr]
+            skipped, data = self.data.id.read_direct_chunk(corner)
             for number, (code, _, parameters, _) in reversed(list(enumerate(self._filters))):
                 if skipped >> number & 1:
                     continue

@@ -1,0 +1,86 @@
+"""Shows what a source file holds and the command that converts it, or what a dataset holds."""
+
+import argparse
+import os
+from typing import Any
+
+from datapipe.cli.output import add_json_flag, print_json, print_table
+
+_MOST_ROWS, _MOST_ATTRIBUTES = 200, 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="FILE|DIR")
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from datapipe.storage import is_remote, locate, store_for
+
+    path = locate(args.path)
+    if os.path.isdir(path) or (is_remote(path) and store_for(path).names(path)):
+        from datapipe.records.inspection import inspect_dataset
+
+        report, show = inspect_dataset(path), _show_dataset
+    else:
+        from datapipe.sources.inspection import inspect_source
+        from datapipe.sources.paths import expand
+
+        report, show = inspect_source(expand([path])[0], args.path), _show_source
+    (print_json if args.json else show)(report)
+
+
+def _show_source(report: dict[str, Any]) -> None:
+    print(f"{report['path']}: {report['format']}")
+    rows: list[list[Any]] = []
+    attributes: dict[str, list[str]] = {}
+    for entry in report["entries"]:
+        if entry["attribute"]:
+            owner, _, name = entry["path"].rpartition("@")
+            attributes.setdefault(owner or "/", []).append(name)
+        else:
+            shape = " x ".join("*" if size is None else f"{size:,}" for size in entry["shape"]) or "scalar"
+            rows.append([entry["path"], entry["members"], shape, entry["type"], entry["storage"]])
+    if rows:
+        print_table(["dataset", "matches", "shape", "type", "storage"], rows[:_MOST_ROWS])
+    if attributes:
+        print()
+        listed = [[owner, _some(names)] for owner, names in attributes.items()]
+        print_table(["path", "attributes (PATH@NAME)"], listed[:_MOST_ROWS])
+    if max(len(rows), len(attributes)) > _MOST_ROWS:
+        print(f"Only the first {_MOST_ROWS} are shown; --json gives all.")
+    print("", *report["notes"], sep="\n")
+    if report["ambiguous"]:
+        print(f"Check the fields below: {report['ambiguous']}.")
+    print(f"\n{report['command']}")
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_ATTRIBUTES
+    return ", ".join(names[:_MOST_ATTRIBUTES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _show_dataset(report: dict[str, Any]) -> None:
+    splits, record = report["splits"], report["record"]
+    print(
+        f"{report['path']}: a dataset of format {report['format_version']}, {report['counts']['skipped']:,} skipped"
+    )
+    print_table(
+        ["split", "records", "shards", "bytes"], ([name, *list(s.values())[:3]] for name, s in splits.items())
+    )
+    lengths = [
+        [name, field, *marks.values()] for name, s in splits.items() for field, marks in s["lengths"].items()
+    ]
+    if lengths:
+        print()
+        print_table(["split", "lengths of", "least", "median", "99%", "most", "total"], lengths)
+    print()
+    print_table(
+        ["field", "type", f"record 0 of {record['split']}"],
+        ([name, kind, record["values"][name]] for name, kind in report["fields"].items()),
+    )
+    print(
+        "\nThat record is from "
+        + ", ".join(f"{key} {value}" for key, value in record["source"].items())
+        + "."
+    )

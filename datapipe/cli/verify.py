@@ -1,0 +1,46 @@
+"""Reads a whole dataset, and names each file that is missing, truncated, swapped or altered."""
+
+import argparse
+
+from datapipe.cli.output import add_json_flag, print_json
+from datapipe.errors import DataError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="DIR")
+    parser.add_argument("--source", action="store_true", help="also compare every record with its source")
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from datapipe.records.manifest import MANIFEST, read_manifest
+    from datapipe.records.verifying import find_damage
+    from datapipe.storage import locate
+
+    folder = locate(args.dataset)
+    try:
+        manifest = read_manifest(folder)
+    except DataError as error:
+        if args.json:
+            print_json({"ok": False, "problems": [{"file": MANIFEST, "problem": str(error)}]})
+        raise
+    problems = list(find_damage(folder, manifest))
+    remedy = "Copy these files again, or convert the dataset anew."
+    if args.source and not problems:
+        from datapipe.sources.comparing import find_differences
+
+        problems = list(find_differences(folder, manifest))
+        remedy = "The source has changed since the conversion: convert it again with --overwrite."
+    records, files = sum(split.records for split in manifest.splits.values()), len(list(manifest.files()))
+    if args.json:
+        listed = [{"file": file, "problem": problem} for file, problem in problems]
+        print_json({"ok": not problems, "records": records, "files": files, "problems": listed})
+    else:
+        for _, problem in problems:
+            print(f"{problem}.")
+    if problems:
+        raise DataError(f"{folder} fails verification. {remedy}")
+    if not args.json:
+        print(
+            f"{folder} is sound: {records:,} records in {files:,} files{', equal to their source' * args.source}."
+        )
