@@ -1,0 +1,58 @@
+"""`RUN/run.json`: all that is needed, beside a checkpoint, to build a run's model and find its batches."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from datapipe._version import VERSION
+from datapipe.batching import Buckets
+from datapipe.errors import DataError
+from datapipe.storage import join, store_for
+from datapipe.training.checkpoints import FORMAT, check_format
+from datapipe.training.settings import check_options, with_defaults
+from datapipe.training.subject import Subject
+
+FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    """How a run of a built-in model was set up.
+
+    Attributes:
+        options: Every option of the model, defaults included, so that new defaults change no old run.
+        fingerprint: Of the split's records.
+        batching: The buckets, or the rows of a global batch.
+    """
+
+    model: str
+    options: dict[str, Any]
+    subject: Subject
+    dataset: str
+    split: str
+    fingerprint: str
+    batching: Buckets | int
+
+    def write(self, run: str) -> None:
+        content = {"format": FORMAT, "written_by": VERSION, **asdict(self)}
+        store_for(run).write(join(run, FILE), json.dumps(content, indent=1).encode() + b"\n")
+
+    @classmethod
+    def read(cls, run: str) -> "Description | None":
+        """None if the folder holds no run."""
+        path, store = join(run, FILE), store_for(run)
+        if store.stat(path) is None:
+            return None
+        try:
+            content = json.loads(store.read(path))
+            check_format(path, content.pop("format"))
+            del content["written_by"]
+            model, batching = content["model"], content["batching"]
+            content["options"] = with_defaults(model, check_options(model, content["options"]))
+            content["subject"] = Subject(**content["subject"])
+            content["batching"] = batching if isinstance(batching, int) else Buckets(**batching)
+            return cls(**content)
+        except DataError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(f"{path} is damaged ({error!r}). Restore a copy, or train afresh.") from error

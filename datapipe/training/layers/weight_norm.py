@@ -1,0 +1,177 @@
+"""Weight-normalised layers, and their initialisation from a batch of data."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from datapipe._checks import whole
+from datapipe.errors import UsageError
+from datapipe.training.layers.base import MaskingLayer, resize_mask, serializable, zero_padding
+from datapipe.training.layers.batch_norm import masked_moments
+
+_initializing = contextvars.ContextVar("initializing", default=False)
+
+
+def initialize_from_data(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls `model` once, eagerly, and sets each weight-normalised layer in it from the values it meets.
+
+    A layer's scale and bias are set so that every channel of its output has mean 0 and standard deviation
+    `init_scale` over the real positions of this batch. A layer is set only once, and remembers that when
+    saved. A `Trainer` does this by itself on its first batch.
+
+    Returns:
+        What `model(*args, **kwargs)` returns.
+    """
+    with initializing():
+        return model(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def initializing() -> Iterator[None]:
+    """Within this block, eager calls set the layers that have not been set."""
+    token = _initializing.set(True)
+    try:
+        yield
+    finally:
+        _initializing.reset(token)
+
+
+def awaiting_data(layers: Iterable[keras.Layer]) -> list[Any]:
+    """Those of `layers` that can be set from data."""
+    return [layer for layer in layers if isinstance(layer, _WeightNorm) and layer.built]
+
+
+class _WeightNorm(MaskingLayer):
+    """A linear map whose kernel is `scale * direction / |direction|` for each output channel, plus a bias."""
+
+    _output_axis = -1
+
+    def __init__(self, init_scale: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not init_scale >= 0:
+            raise UsageError(f"init_scale must be at least 0, not {init_scale}.")
+        self.init_scale = init_scale
+
+    def _add_weights(self, kernel_shape: tuple[int, ...]) -> None:
+        channels = [kernel_shape[self._output_axis]]
+        self.direction = self._float32_weight("direction", kernel_shape, keras.initializers.RandomNormal())
+        self.scale = self._float32_weight("scale", channels, keras.initializers.Constant(self.init_scale))
+        self.bias = self._float32_weight("bias", channels, "zeros")
+        self.initialized = self._float32_weight("initialized", (), "zeros", trainable=False)
+
+    def _linear(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _kernel(self, scale: Any) -> tf.Tensor:
+        rank = len(self.direction.shape)
+        others = [axis for axis in range(rank) if axis != self._output_axis % rank]
+        unit = tf.math.l2_normalize(tf.convert_to_tensor(self.direction), others)
+        return unit * tf.reshape(scale, [1 if axis in others else -1 for axis in range(rank)])
+
+    def call(self, x: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+        x = zero_padding(x, mask)
+        mask = self.compute_mask(x, mask)
+        if _initializing.get() and tf.executing_eagerly() and not tf.convert_to_tensor(self.initialized):
+            plain = self._linear(tf.cast(x, tf.float32), self._kernel(tf.ones_like(self.scale)))
+            mean, variance, _ = masked_moments(plain, mask)
+            # A channel that is constant on this batch says nothing about its scale.
+            scale = self.init_scale * tf.where(variance > 1e-10, tf.math.rsqrt(variance), 1.0)
+            self.scale.assign(scale)
+            self.bias.assign(-mean * scale)
+            self.initialized.assign(1.0)
+        result = self._linear(x, tf.cast(self._kernel(self.scale), x.dtype))
+        return zero_padding(result + tf.cast(tf.convert_to_tensor(self.bias), x.dtype), mask)
+
+
+@serializable
+class WeightNormDense(_WeightNorm):
+    """A weight-normalised dense layer on the last axis. On a feature map it is a network-in-network layer.
+
+    Args:
+        units: Output channels.
+        init_scale: The standard deviation of the output after `initialize_from_data`.
+    """
+
+    _options = ("units", "init_scale")
+
+    def __init__(self, units: int, init_scale: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(init_scale, **kwargs)
+        self.units = whole("units", units)
+
+    def build(self, input_shape: Any) -> None:
+        self._add_weights((input_shape[-1], self.units))
+
+    def _linear(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.tensordot(x, kernel, 1)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (*input_shape[:-1], self.units)
+
+
+class _WeightNormWindow(_WeightNorm):
+    _options = ("filters", "kernel_size", "strides", "init_scale")
+
+    def __init__(
+        self, filters: int, kernel_size: int = 3, strides: int = 1, init_scale: float = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(init_scale, **kwargs)
+        self.filters = whole("filters", filters)
+        self.kernel_size = whole("kernel_size", kernel_size)
+        self.strides = whole("strides", strides)
+
+    def _window(self, input_shape: Any) -> tuple[int, ...]:
+        return (self.kernel_size,) * self._spatial_rank(input_shape)
+
+
+@serializable
+class WeightNormConv(_WeightNormWindow):
+    """A weight-normalised 1-D or 2-D convolution with "same" padding, which keeps its mask.
+
+    Masked positions count as zeros and come out as zeros. With `strides`, padded lengths must be multiples
+    of it for the result to be the same in every bucket.
+
+    Args:
+        filters: Output channels.
+        kernel_size: The window along each spatial axis.
+        strides: Divides each spatial size, rounding up.
+        init_scale: The standard deviation of the output after `initialize_from_data`.
+    """
+
+    def build(self, input_shape: Any) -> None:
+        self._add_weights((*self._window(input_shape), input_shape[-1], self.filters))
+
+    def _linear(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return keras.ops.conv(x, kernel, self.strides, "same", "channels_last")
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return resize_mask(previous_mask, down=self.strides)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        sizes = [size and -(-size // self.strides) for size in input_shape[1:-1]]
+        return (input_shape[0], *sizes, self.filters)
+
+
+@serializable
+class WeightNormConvTranspose(_WeightNormWindow):
+    """A weight-normalised 1-D or 2-D transposed convolution, which multiplies each spatial size by `strides`.
+
+    The arguments and the treatment of masks are those of `WeightNormConv`.
+    """
+
+    _output_axis = -2
+
+    def build(self, input_shape: Any) -> None:
+        self._add_weights((*self._window(input_shape), self.filters, input_shape[-1]))
+
+    def _linear(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return keras.ops.conv_transpose(x, kernel, self.strides, "same", data_format="channels_last")
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return resize_mask(previous_mask, up=self.strides)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (input_shape[0], *[size and size * self.strides for size in input_shape[1:-1]], self.filters)

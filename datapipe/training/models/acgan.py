@@ -1,0 +1,184 @@
+"""An auxiliary-classifier GAN for small images."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from datapipe.training.layers import MaskedBatchNorm
+from datapipe.training.models.base import Model
+from datapipe.training.noise import Noise
+from datapipe.training.objective import Batch, Update
+from datapipe.training.schedule import DISCRIMINATOR, GENERATOR, roles
+from datapipe.training.subject import Subject
+
+
+def _levels(height: int, width: int) -> int:
+    """How many halvings bring the longer side to at most 7; at least two."""
+    return max(2, math.ceil(math.log2(max(height, width) / 7)))
+
+
+def _small_normal() -> keras.Initializer:
+    return keras.initializers.RandomNormal(stddev=0.02)
+
+
+class Normed(keras.layers.Layer):
+    """A layer, batch norm over the real rows, and a ReLU."""
+
+    def __init__(self, layer: keras.Layer, negative_slope: float = 0.0) -> None:
+        super().__init__()
+        self.layer = layer
+        self.norm = MaskedBatchNorm()
+        self.negative_slope = negative_slope
+
+    def build(self, x_shape: Any) -> None:
+        self.layer.build(x_shape)
+        self.norm.build(self.layer.compute_output_shape(x_shape))
+
+    def call(self, x: tf.Tensor, real: tf.Tensor | None, training: bool) -> tf.Tensor:
+        return tf.nn.leaky_relu(self.norm(self.layer(x), mask=real, training=training), self.negative_slope)
+
+
+class Generator(keras.Model):
+    """Noise and class to an image from -1 to 1."""
+
+    def __init__(self, shape: list[int], width: int) -> None:
+        super().__init__()
+        self.image_shape = shape
+        levels = _levels(*shape[:2])
+        channels = [width * 2 ** min(level, 3) for level in range(levels, 0, -1)]
+        self.seed_shape = [-(-size // 2**levels) for size in shape[:2]] + channels[:1]
+        plain = {"use_bias": False}
+        window = {"kernel_size": 4, "strides": 2, "padding": "same", "data_format": "channels_last"}
+        self.dense = [
+            Normed(keras.layers.Dense(units, kernel_initializer=_small_normal(), **plain))
+            for units in (8 * width, math.prod(self.seed_shape))
+        ]
+        self.ups = [
+            Normed(
+                keras.layers.Conv2DTranspose(filters, kernel_initializer=_small_normal(), **window, **plain)
+            )
+            for filters in channels[1:]
+        ]
+        self.last = keras.layers.Conv2DTranspose(shape[2], kernel_initializer=_small_normal(), **window)
+
+    def call(self, x: tf.Tensor, real: tf.Tensor | None = None, training: bool = False) -> tf.Tensor:
+        for layer in self.dense:
+            x = layer(x, real=real, training=training)
+        x = tf.reshape(x, [-1, *self.seed_shape])
+        for layer in self.ups:
+            x = layer(x, real=real, training=training)
+        return tf.tanh(tf.cast(self.last(x)[:, : self.image_shape[0], : self.image_shape[1]], tf.float32))
+
+
+class Discriminator(keras.Model):
+    """An image to float32 logits: `[rows]` that it is real, and `[rows, classes]`."""
+
+    def __init__(self, shape: list[int], width: int, classes: int) -> None:
+        super().__init__()
+        window = {"kernel_size": 4, "strides": 2, "padding": "same", "data_format": "channels_last"}
+        self.first = keras.layers.Conv2D(width, kernel_initializer=_small_normal(), **window)
+        self.downs = [
+            Normed(
+                keras.layers.Conv2D(
+                    width * 2 ** min(level, 3), kernel_initializer=_small_normal(), use_bias=False, **window
+                ),
+                negative_slope=0.2,
+            )
+            for level in range(1, _levels(*shape[:2]))
+        ]
+        self.dense = Normed(
+            keras.layers.Dense(8 * width, kernel_initializer=_small_normal(), use_bias=False), 0.2
+        )
+        self.heads = keras.layers.Dense(1 + classes, kernel_initializer=_small_normal(), dtype="float32")
+
+    def call(self, x: tf.Tensor, real: tf.Tensor | None = None, training: bool = False) -> Any:
+        x = tf.nn.leaky_relu(self.first(x), 0.2)
+        for layer in self.downs:
+            x = layer(x, real=real, training=training)
+        x = tf.reshape(x, [-1, math.prod(x.shape[1:])])
+        logits = self.heads(self.dense(x, real=real, training=training))
+        return logits[:, 0], logits[:, 1:]
+
+
+class ACGAN(Model):
+    """Three updates: the discriminator's, the generator's and, in the generator's substep, the classes'.
+
+    In the last, the discriminator learns classes from real images only and the generator from its own. If
+    the discriminator learnt from fakes too, the two could agree on marks that are no part of the data.
+    """
+
+    def __init__(self, subject: Subject, options: Mapping[str, Any]) -> None:
+        self.subject, self.options = subject, options
+        assert subject.image_shape is not None
+        self._shape = subject.image_shape
+        low, high = options["pixel_range"] or (subject.low, subject.high)
+        self._middle, self._radius = (high + low) / 2, (high - low) / 2 or 1.0
+        generator = Generator(self._shape, options["width"])
+        discriminator = Discriminator(self._shape, options["width"], len(subject.classes))
+        discriminator(generator(tf.zeros([1, options["noise_size"] + len(subject.classes)])))
+        slow, fast = options["discriminator_learning_rate"], options["learning_rate"]
+        updates = {
+            "discriminator": Update(DISCRIMINATOR, self.adam(slow, 0.5), {DISCRIMINATOR: "discriminator"}),
+            "generator": Update(GENERATOR, self.adam(fast, 0.5), {GENERATOR: "generator"}),
+            "classification": Update(
+                GENERATOR, self.adam(slow, 0.5), {DISCRIMINATOR: "class_of_real", GENERATOR: "class_of_fake"}
+            ),
+        }
+        super().__init__(generator, discriminator, updates)
+
+    def losses(self, batch: Batch, noise: Noise, substep: str) -> Mapping[str, tf.Tensor]:
+        real, classes, smoothing = batch["row_mask"], self.classes(batch), self.options["label_smoothing"]
+        (real_logit, real_classes), (fake_logit, fake_classes) = (
+            self.discriminator(self._jitter(images, noise), real=real, training=True)
+            for images in (self._images(batch), self._generate(noise, classes, real, training=True))
+        )
+        losses = {}
+        if DISCRIMINATOR in roles(substep):
+            # Only real targets are smoothed: one above 0 would reward fakes where there is no data.
+            losses["discriminator"] = _logistic(real_logit, 1 - smoothing) + _logistic(fake_logit, 0)
+        if GENERATOR in roles(substep):
+            losses["generator"] = _logistic(fake_logit, 1)
+            targets = classes * (1 - smoothing) + smoothing / classes.shape[1]
+            losses["class_of_real"] = tf.nn.softmax_cross_entropy_with_logits(targets, real_classes)
+            losses["class_of_fake"] = tf.nn.softmax_cross_entropy_with_logits(targets, fake_classes)
+        return losses
+
+    def sample(self, noise: Noise, classes: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
+        images = self._middle + self._radius * self._generate(noise, classes, None, training=False)
+        images = tf.reshape(images, [-1, *self.subject.sizes])
+        return tf.round(images) if self.subject.whole_numbers else images
+
+    def scores(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
+        classes = self.classes(batch)
+        fakes = self._generate(noise, classes, None, training=False)
+        scores = {}
+        for name, images in (("real", self._images(batch)), ("fake", fakes)):
+            guesses = tf.one_hot(tf.argmax(self.discriminator(images)[1], 1), classes.shape[1])
+            scores[f"class_accuracy_{name}"] = tf.reduce_sum(guesses * classes, 1)
+        return scores
+
+    def _images(self, batch: Batch) -> tf.Tensor:
+        images = tf.reshape(tf.cast(batch[self.subject.field], tf.float32), [-1, *self._shape])
+        return tf.clip_by_value((images - self._middle) / self._radius, -1, 1)
+
+    def _generate(
+        self, noise: Noise, classes: tf.Tensor, real: tf.Tensor | None, training: bool
+    ) -> tf.Tensor:
+        inputs = tf.concat([self.latent(noise, [self.options["noise_size"]]), classes], 1)
+        return self.generator(inputs, real=real, training=training)
+
+    def _jitter(self, images: tf.Tensor, noise: Noise) -> tf.Tensor:
+        """Fakes are jittered like real images, so that the generator does not learn the jitter."""
+        if contrast := self.options["contrast"]:
+            mean = tf.reduce_mean(images, [1, 2], keepdims=True)
+            images = mean + (images - mean) * noise.uniform([1, 1, 1], 1 - contrast, 1 + contrast)
+        if brightness := self.options["brightness"]:
+            images += noise.uniform([1, 1, 1], -2 * brightness, 2 * brightness)
+        return images
+
+
+def _logistic(logits: tf.Tensor, target: float) -> tf.Tensor:
+    return tf.nn.sigmoid_cross_entropy_with_logits(target * tf.ones_like(logits), logits)

@@ -1,0 +1,95 @@
+"""From stored values to the real numbers that a flow models, and back.
+
+`encode` returns, beside the real values, a term in nats for each of them. Added to the flow's log density,
+these terms give the log density of floats in their own units, or a lower bound on the log probability of
+whole numbers and bases.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from datapipe.training.noise import Noise
+
+
+def normal_log_density(z: tf.Tensor) -> tf.Tensor:
+    """Of each value under a standard normal, in nats."""
+    return -0.5 * (tf.square(z) + math.log(2 * math.pi))
+
+
+class Numbers:
+    """Floats as they are, or whole numbers with uniform noise from 0 to 1 added."""
+
+    def __init__(self, whole_numbers: bool) -> None:
+        self._whole_numbers = whole_numbers
+
+    def encode(self, values: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        values = tf.cast(values, tf.float32)
+        if self._whole_numbers:
+            values += noise.uniform(values.shape[1:])
+        return values, tf.zeros_like(values)
+
+    def decode(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.floor(x) if self._whole_numbers else x
+
+
+class Levels(Numbers):
+    """Whole numbers of a narrow range, such as pixels: dequantised, and stretched over the line by a logit.
+
+    Beyond the range the logit goes on straight, so that a held-out value there has a finite cost.
+    """
+
+    _MARGIN = 0.01
+
+    def __init__(self, low: float, high: float) -> None:
+        super().__init__(whole_numbers=True)
+        self._low, self._high = low, high
+        self._step = (1 - 2 * self._MARGIN) / (high - low + 1)
+
+    def encode(self, values: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        above, _ = super().encode(tf.cast(values, tf.float32) - self._low, noise)
+        unit = self._MARGIN + above * self._step
+        inside = tf.clip_by_value(unit, self._MARGIN, 1 - self._MARGIN)
+        slope = 1 / (inside * (1 - inside))
+        return tf.math.log(inside / (1 - inside)) + (unit - inside) * slope, tf.math.log(slope * self._step)
+
+    def decode(self, x: tf.Tensor) -> tf.Tensor:
+        values = self._low + tf.floor((tf.sigmoid(x) - self._MARGIN) / self._step)
+        return tf.clip_by_value(values, self._low, self._high)
+
+
+class Bases:
+    """Each base as a point of the plane, `[rows, length, 2]`.
+
+    The unit square is cut into a rectangle for each letter whose area is that letter's frequency: purines on
+    the left, pyrimidines on the right and N between them. A base becomes a uniform point of its rectangle,
+    sent through the normal quantile function. So a flow that does nothing scores the entropy of the base
+    composition, which is at most 2 bits without Ns, and whatever it learns is a gain on that.
+    """
+
+    _RAREST = 1e-5
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        shares = np.maximum(np.array(counts) / max(sum(counts), 1), self._RAREST)
+        a, c, g, t, n = shares / shares.sum()
+        self._has_n = counts[4] > 0
+        self._cuts = (a + g, a + g + n, a / (a + g), c / (c + t))
+        left, right, a_top, c_top = self._cuts
+        # By base id, from padding to N: where its rectangle starts and ends on each axis.
+        self._starts = np.array([[0, 0], [0, 0], [right, 0], [0, a_top], [right, c_top], [left, 0]], "f4")
+        self._ends = np.array([[1, 1], [left, a_top], [1, c_top], [left, 1], [1, 1], [right, 1]], "f4")
+
+    def encode(self, values: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
+        ids = tf.cast(values, tf.int32)
+        sides = tf.gather(self._ends - self._starts, ids)
+        unit = tf.gather(self._starts, ids) + sides * noise.uniform([ids.shape[1], 2])
+        x = tf.math.ndtri(tf.clip_by_value(unit, 2.0**-24, 1 - 2.0**-24))
+        return x, tf.math.log(sides) - normal_log_density(x)
+
+    def decode(self, x: tf.Tensor) -> tf.Tensor:
+        across, up = tf.unstack(0.5 * tf.math.erfc(-x / math.sqrt(2)), axis=-1)
+        left, right, a_top, c_top = self._cuts
+        ids = tf.where(across < left, tf.where(up < a_top, 1, 3), tf.where(up < c_top, 2, 4))
+        return tf.where((across >= left) & (across < right) & self._has_n, 5, ids)

@@ -1,0 +1,86 @@
+"""Random values that depend on the seed and the row, and not on replicas, padding or XLA."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_active: contextvars.ContextVar["Noise | None"] = contextvars.ContextVar("noise", default=None)
+
+
+class Noise:
+    """A source of random `float32` tensors with one row for each row of a batch.
+
+    A value is a hash of the seed, the number of draws before it, its row's number and its place in the row.
+    So a row gets the same values on whichever replica it lands and however far its first axis is padded.
+    TensorFlow's stateless generators cannot give that without drawing the whole global batch on every
+    replica, and their streams change under XLA.
+
+    Args:
+        seed: Integers or integer scalar tensors, such as (seed, step, substep).
+        rows: Integer `[rows]`: a number for each row, such as its place in the global batch.
+    """
+
+    def __init__(self, seed: Sequence[Any], rows: Any) -> None:
+        self._key = (_word(0x243F6A88), _word(0x85A308D3))
+        for part in seed:
+            self._key = _fold(self._key, part)
+        self._rows = tf.convert_to_tensor(rows)
+        self._draws = 0
+
+    def uniform(self, shape: Sequence[Any] = (), low: float = 0.0, high: float = 1.0) -> tf.Tensor:
+        """`[rows, *shape]`, uniform between `low` and `high`. By default neither 0 nor 1 occurs."""
+        self._draws += 1
+        first, second = _fold(_fold(self._key, self._draws), self._rows)
+        places = tf.cast(tf.range(math.prod(shape)), tf.uint32)
+        bits = _mix(_mix(places[None] + first[:, None]) ^ second[:, None])
+        # 23 bits, so that the middle of each interval is exact in float32.
+        unit = (tf.cast(tf.cast(_shift(bits, 9), tf.int32), tf.float32) + 0.5) * 2.0**-23
+        return tf.reshape(low + (high - low) * unit, [tf.size(self._rows), *shape])
+
+    def normal(self, shape: Sequence[Any] = ()) -> tf.Tensor:
+        """`[rows, *shape]`, standard normal."""
+        return tf.math.ndtri(self.uniform(shape))
+
+
+def active_noise(rows: int | None) -> Noise | None:
+    """The noise of the substep being traced, if there is one and it has this many rows."""
+    noise = _active.get()
+    return noise if noise is not None and rows is not None and noise._rows.shape[0] == rows else None
+
+
+@contextlib.contextmanager
+def activate(noise: Noise) -> Iterator[None]:
+    """Lets the dropout layers called in this block draw from `noise`."""
+    token = _active.set(noise)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def _word(value: int) -> tf.Tensor:
+    return tf.constant(value, tf.uint32)
+
+
+def _shift(words: tf.Tensor, bits: int) -> tf.Tensor:
+    return tf.bitwise.right_shift(words, _word(bits))
+
+
+def _mix(words: tf.Tensor) -> tf.Tensor:
+    """MurmurHash3's finaliser: a permutation of the 32-bit words in which each bit affects all."""
+    words = (words ^ _shift(words, 16)) * _word(0x85EBCA6B)
+    words = (words ^ _shift(words, 13)) * _word(0xC2B2AE35)
+    return words ^ _shift(words, 16)
+
+
+def _fold(key: tuple[tf.Tensor, tf.Tensor], value: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """A new 64-bit key from an old one and an integer of up to 64 bits."""
+    value = tf.cast(value, tf.int64) if tf.is_tensor(value) else tf.constant(value, tf.int64)
+    low = tf.cast(tf.bitwise.bitwise_and(value, 0xFFFFFFFF), tf.uint32)
+    high = tf.cast(tf.bitwise.bitwise_and(tf.bitwise.right_shift(value, 32), 0xFFFFFFFF), tf.uint32)
+    first = _mix(key[0] + low) ^ key[1]
+    return first, _mix(first + high + _word(0x9E3779B9)) ^ key[0]

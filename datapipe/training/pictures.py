@@ -1,0 +1,24 @@
+"""Samples as one picture."""
+
+import numpy as np
+
+from datapipe.training.layers.joining import ImageGrid
+from datapipe.training.subject import Subject
+
+# Padding, A, C, G, T and N, in the colours of sequence logos.
+_BASE_COLOURS = np.array(
+    [[1, 1, 1], [0.06, 0.59, 0.28], [0.15, 0.36, 0.6], [0.97, 0.7, 0.17], [0.84, 0.16, 0.22], [0.5, 0.5, 0.5]]
+)
+
+
+def picture(samples: np.ndarray, subject: Subject, columns: int | None = None) -> np.ndarray:
+    """`float32 [height, width, 1 or 3]` from 0 to 1: a grid of images, or one line for each other record."""
+    if subject.dna:
+        return _BASE_COLOURS[samples.astype(int)].astype(np.float32)
+    unit = (samples.astype(np.float32) - subject.low) / ((subject.high - subject.low) or 1)
+    unit = np.clip(np.nan_to_num(unit), 0, 1)
+    if subject.image_shape is None:
+        return unit.reshape(len(unit), -1, 1)
+    images = unit.reshape(-1, *subject.image_shape)
+    shown = images[..., :3] if images.shape[-1] in (3, 4) else images.mean(-1, keepdims=True)
+    return ImageGrid(columns, fill=0.5, dtype="float32")(shown).numpy()

@@ -1,0 +1,146 @@
+"""Trains a built-in model on a field of a dataset: what `datapipe train` does."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+import datapipe
+from datapipe._checks import whole
+from datapipe.errors import DataError, UsageError
+from datapipe.storage import join, locate, store_for
+from datapipe.training import settings
+from datapipe.training.checkpoints import Checkpoints
+from datapipe.training.description import FILE, Description
+from datapipe.training.devices import is_chief
+from datapipe.training.loop import fit
+from datapipe.training.models import build_model
+from datapipe.training.sizing import training_batches
+from datapipe.training.survey import check_fields, survey
+from datapipe.training.trainer import Trainer
+
+_AFRESH = "or pass --overwrite or another -o to start afresh"
+
+
+def train(
+    model: str,
+    path: str | os.PathLike[str],
+    run: str | os.PathLike[str],
+    *,
+    field: str,
+    label: str | None = None,
+    split: str = "train",
+    steps: int | None = None,
+    strategy: tf.distribute.Strategy | None = None,
+    xla: bool = True,
+    overwrite: bool = False,
+    checkpoint_every: int = 100,
+    summary_every: int = 250,
+    progress: bool = True,
+    **options: Any,
+) -> dict[str, float]:
+    """Trains "acgan", "wgan" or "flow" on `field` of the dataset at `path`, into the folder `run`.
+
+    If `run` has a checkpoint, training goes on from there with the options stored beside it.
+
+    Args:
+        label: A field of classes to condition on. "acgan" needs one.
+        steps: The global step to stop at; by default the model's own number.
+        strategy: From `make_strategy`; by default the current one.
+        overwrite: Delete the run that is in the folder, and start afresh.
+        options: The model's flags of `datapipe train`, as keywords. None stands for the default.
+
+    For the other arguments and the result, see `Trainer` and `fit`.
+    """
+    given = settings.check_options(model, options)
+    steps = whole("steps", settings.DEFAULT_STEPS[model] if steps is None else steps)
+    for name, value in (("checkpoint_every", checkpoint_every), ("summary_every", summary_every)):
+        whole(name, value)
+    path, run, strategy = locate(path), locate(run), strategy or tf.distribute.get_strategy()
+    records = datapipe.open_records(path, split)
+    check_fields(model, records.schema, field, label)
+    store = store_for(run)
+    names = [name for name in store.names(run) if not name.startswith(".")]
+    if (names and FILE not in names) or os.path.isfile(run):
+        raise UsageError(f"{run} exists and is no training run. Name a new or an empty folder with -o.")
+
+    stored = None if overwrite or not Checkpoints(run).steps() else Description.read(run)
+    examples = None
+    if stored is None:
+        chosen = settings.with_defaults(model, given)
+        substeps = len(settings.schedule_of(chosen).substeps)
+        subject, examples = survey(path, split, field, label, chosen)
+        batching = training_batches(records, field, chosen, strategy.num_replicas_in_sync, substeps)
+        description = Description(model, chosen, subject, path, split, records.fingerprint, batching)
+    else:
+        _check_same(run, stored, {"model": model, "field": field, "label": label, "split": split, **given})
+        if stored.fingerprint != records.fingerprint:
+            raise DataError(
+                f"{path}: {split} is not the data that {run} was trained on. Name that, {_AFRESH}."
+            )
+        description = dataclasses.replace(stored, options=stored.options | given, dataset=path)
+    batching = description.batching
+    sizes = [batching] if isinstance(batching, int) else list(batching.batch_sizes)
+    _check_shares(run, sizes, description.options, strategy.num_replicas_in_sync)
+
+    if is_chief(strategy):
+        for folder in ("checkpoints", "tensorboard") if stored is None else ():
+            store.delete_tree(join(run, folder))
+        description.write(run)
+    return fit(
+        make_trainer(description, examples, strategy, xla),
+        path,
+        run,
+        steps=steps,
+        checkpoint_every=checkpoint_every,
+        summary_every=summary_every,
+        progress=progress,
+        split=split,
+        batching=batching,
+        fields=description.subject.fields,
+        # Batch statistics of the few records left at an epoch's end are poor. With several buckets the
+        # remainder stays, or a rare length would never be seen.
+        drop_remainder=len(sizes) == 1 and sizes[0] <= len(records),
+    )
+
+
+def make_trainer(
+    description: Description, examples: Any, strategy: tf.distribute.Strategy, xla: bool
+) -> Trainer:
+    """A trainer at step 0. `examples` is from `survey`, or None if a checkpoint is to be restored."""
+    options = description.options
+    with strategy.scope():
+        model = build_model(description.model, description.subject, options)
+    if examples is not None:
+        model.prepare(examples)
+    return Trainer(
+        model,
+        settings.schedule_of(options),
+        strategy=strategy,
+        seed=options["seed"],
+        average_decay=options["average_decay"],
+        xla=xla,
+    )
+
+
+def _check_same(run: str, stored: Description, asked: Mapping[str, Any]) -> None:
+    subject = stored.subject
+    known = {"model": stored.model, "field": subject.field, "label": subject.label, "split": stored.split}
+    for name, value in asked.items():
+        if name not in settings.ADJUSTABLE and (old := (known | stored.options)[name]) != value:
+            what = "the model" if name == "model" else settings.flag(name)
+            raise UsageError(
+                f"{run} was trained with {what} {old}, not {value}. Keep that to resume, {_AFRESH}."
+            )
+
+
+def _check_shares(run: str, sizes: list[int], options: Mapping[str, Any], replicas: int) -> None:
+    substeps = len(settings.schedule_of(options).substeps)
+    for size in sizes:
+        if size % (replicas * substeps):
+            raise UsageError(
+                f"{run} has {size // substeps} rows in a substep, which {replicas} replicas cannot share. "
+                f"Use a number of replicas that divides it, {_AFRESH}."
+            )

@@ -1,0 +1,166 @@
+"""The options of the built-in models: their meaning, limits and defaults. No TensorFlow here."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from datapipe._checks import nearest, whole
+from datapipe.errors import UsageError
+from datapipe.training.schedule import Schedule
+
+MODELS = ("acgan", "wgan", "flow")
+DEFAULT_STEPS = {"acgan": 2000, "wgan": 2000, "flow": 1000}
+
+# The options that a resumed run may change.
+ADJUSTABLE = ("learning_rate", "discriminator_learning_rate", "clip_norm")
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option that shapes a run, and so is stored with it.
+
+    Attributes:
+        help: What it means.
+        kind: `int`, `float`, `bool`, `tuple` for a pair of numbers, or the choices of a string.
+        defaults: By model. A model that is missing here does not take the option.
+        zero: Whether a number may be 0. None may be negative.
+        below: What a number must stay below.
+    """
+
+    help: str
+    kind: Any
+    defaults: Mapping[str, Any]
+    zero: bool = False
+    below: float = math.inf
+
+
+def _all(default: Any) -> dict[str, Any]:
+    return dict.fromkeys(MODELS, default)
+
+
+def _gans(default: Any) -> dict[str, Any]:
+    return {"acgan": default, "wgan": default}
+
+
+def _dna(default: Any) -> dict[str, Any]:
+    return {"wgan": default, "flow": default}
+
+
+OPTIONS = {
+    "seed": Option("of the initial weights, the order of records and all noise", int, _all(0), True, 2**63),
+    "precision": Option(
+        "of the networks' arithmetic", ("float32", "mixed_bfloat16", "mixed_float16"), _all("float32")
+    ),
+    "batch_size": Option(
+        "rows of each substep, over all replicas (default: 64; for DNA, by its length)", int, _all(None)
+    ),
+    "tokens_per_batch": Option("padded DNA positions of each substep, over all replicas", int, _dna(2048)),
+    "max_shapes": Option("the most buckets for variable-length DNA; 1 pads all to one shape", int, _dna(8)),
+    "max_length": Option(
+        "cut longer DNA to a random window of this length (default: whole records)", int, _dna(None)
+    ),
+    "width": Option("channels of the narrowest hidden layer", int, {"acgan": 32, "wgan": 32, "flow": 32}),
+    "depth": Option("residual blocks of each network, or couplings of the flow", int, {"wgan": 2, "flow": 6}),
+    "learning_rate": Option(
+        "Adam's, for the generator or the flow", float, {"acgan": 1e-3, "wgan": 4e-4, "flow": 2e-3}
+    ),
+    "discriminator_learning_rate": Option(
+        "Adam's, for the discriminator", float, {"acgan": 2e-4, "wgan": 2e-3}
+    ),
+    "clip_norm": Option(
+        "the largest norm of the whole batch's gradient; 0 for no limit",
+        float,
+        _gans(0.0) | {"flow": 1.0},
+        True,
+    ),
+    "average_decay": Option("how much of the averaged weights each step keeps", float, _all(0.99), True, 1),
+    "discriminator_steps": Option("the discriminator's substeps in a step", int, {"acgan": 1, "wgan": 3}),
+    "generator_steps": Option("the generator's substeps in a step", int, _gans(1)),
+    "joint": Option("pair substeps, taking both gradients from one forward pass", bool, _gans(False)),
+    "noise": Option("the distribution of the generator's noise", ("normal", "uniform"), _gans("normal")),
+    "noise_size": Option("noise values for each image, or for each base", int, {"acgan": 32, "wgan": 8}),
+    "landmarks": Option("random positions marked for the generator in each record", int, {"wgan": 1}, True),
+    "label_smoothing": Option(
+        "taken from the targets of real images and of classes", float, {"acgan": 0.0}, True, 1
+    ),
+    "pixel_range": Option("the darkest and brightest value (default: the data's)", tuple, {"acgan": None}),
+    "brightness": Option(
+        "the largest random shift, as a share of the pixel range", float, {"acgan": 0.0}, True, 1
+    ),
+    "contrast": Option("the largest random change of contrast, as a share", float, {"acgan": 0.0}, True, 1),
+    "penalty_weight": Option("of the gradient penalty", float, {"wgan": 10.0}, True),
+    "dropout": Option("the rate within the couplings' networks", float, {"flow": 0.3}, True, 1),
+}
+
+
+def flag(name: str) -> str:
+    """The command-line spelling of an option."""
+    return "--" + name.replace("_", "-")
+
+
+def check_options(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in `given` that are not None, in the form in which they are stored."""
+    if model not in MODELS:
+        raise UsageError(f"There is no model {model!r}.{nearest(model, MODELS)} Use {', '.join(MODELS)}.")
+    checked = {}
+    for name, value in given.items():
+        if name not in OPTIONS:
+            raise UsageError(
+                f"There is no option {name!r}.{nearest(name, OPTIONS)} See datapipe train --help."
+            )
+        if value is None:
+            continue
+        option = OPTIONS[name]
+        if model not in option.defaults:
+            raise UsageError(
+                f"{flag(name)} is for {' and '.join(option.defaults)}, not {model}. Leave it out."
+            )
+        checked[name] = _CHECKS.get(option.kind, _choice)(flag(name), option, value)
+    return checked
+
+
+def with_defaults(model: str, checked: Mapping[str, Any]) -> dict[str, Any]:
+    """Every option of the model."""
+    return {name: o.defaults[model] for name, o in OPTIONS.items() if model in o.defaults} | dict(checked)
+
+
+def schedule_of(options: Mapping[str, Any]) -> Schedule:
+    """The substeps that the options ask for."""
+    if "discriminator_steps" not in options:
+        return Schedule(discriminator=0)
+    return Schedule(options["discriminator_steps"], options["generator_steps"], options["joint"])
+
+
+def _number(name: str, option: Option, value: Any) -> float:
+    real = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (real and (value > 0 or (option.zero and value == 0)) and value < option.below):
+        upper = "finite" if option.below == math.inf else f"below {option.below}"
+        raise UsageError(
+            f"{name} must be {'at least' if option.zero else 'above'} 0 and {upper}, not {value!r}."
+        )
+    return option.kind(value)
+
+
+def _whole(name: str, option: Option, value: Any) -> float:
+    return _number(name, option, whole(name, value, minimum=0 if option.zero else 1))
+
+
+def _range(name: str, _: Option, value: Any) -> list[float]:
+    try:
+        low, high = map(float, value)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise UsageError(f"{name} must be two finite numbers, the lower first, not {value!r}.")
+    return [low, high]
+
+
+def _choice(name: str, option: Option, value: Any) -> Any:
+    choices = (False, True) if option.kind is bool else option.kind
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+    return value
+
+
+_CHECKS: dict[Any, Callable[[str, Option, Any], Any]] = {int: _whole, float: _number, tuple: _range}

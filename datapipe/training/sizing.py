@@ -1,0 +1,88 @@
+"""The shapes of the batches that the built-in models read."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from datapipe.batching import Buckets
+from datapipe.errors import UsageError
+from datapipe.records.access import Records
+
+_DEFAULT_ROWS = 64
+_VALUES_PER_READ = 1 << 16
+
+
+def training_batches(
+    records: Records, field: str, options: Mapping[str, Any], replicas: int, substeps: int
+) -> Buckets | int:
+    """Global batches that give each of `substeps` slices the size that the options ask for."""
+    rows = options["batch_size"]
+    if rows is not None and rows % replicas:
+        raise UsageError(
+            f"--batch-size {rows} cannot be shared among {replicas} replicas. Use a multiple of that."
+        )
+    # Even for one replica, so that a run sees the same batches on one and on two, and can move between them.
+    multiple = math.lcm(replicas, 2)
+    if records.schema[field].kind != "dna":
+        return substeps * (rows or _round_up(_DEFAULT_ROWS, multiple))
+
+    shapes = _dna_shapes(records, field, options, "crop")
+    sizes = []
+    for length, count in zip(shapes.lengths, _counts(records.lengths_of(field), shapes)):
+        fitting = max(options["tokens_per_batch"] // length // multiple, 1) * multiple
+        # More rows than a bucket has records would only be filler.
+        sizes.append(substeps * (rows or min(fitting, _round_up(count, multiple * substeps) // substeps)))
+    return _resized(records, field, shapes, sizes)
+
+
+def reading_batches(records: Records, field: str, options: Mapping[str, Any]) -> Buckets | int:
+    """Batches of a modest size that hold every value of `field` once."""
+    found = records.schema[field]
+    if found.kind != "dna":
+        return min(max(_VALUES_PER_READ // math.prod(found.unit_shape), 1), len(records))
+    shapes = _dna_shapes(records, field, {**options, "max_shapes": 8}, "split")
+    sizes = [min(max(_VALUES_PER_READ // length, 1), len(records)) for length in shapes.lengths]
+    return _resized(records, field, shapes, sizes)
+
+
+def _dna_shapes(records: Records, field: str, options: Mapping[str, Any], too_long: str) -> Buckets:
+    """The buckets' lengths; their batch sizes are still to be set."""
+    lengths, limit = records.lengths_of(field), options["max_length"]
+    if limit is not None and limit >= lengths.max():
+        limit = None
+    if limit is not None and not _plans_by(records, field):
+        raise UsageError(
+            f"--max-length cuts the dataset's length field, which {field} is not. Leave it out, or convert "
+            f"with --length-field {field}."
+        )
+    return Buckets.fit(
+        lengths,
+        max_shapes=options["max_shapes"] if _plans_by(records, field) else 1,
+        tokens_per_batch=int(lengths.max()) + 8,
+        length_multiple=8 if records.schema[field].variable else 1,
+        max_length=limit,
+        too_long="error" if limit is None else too_long,
+    )
+
+
+def _plans_by(records: Records, field: str) -> bool:
+    """Whether the reader sorts records into buckets by the lengths of `field`."""
+    schema = records.schema
+    return field == (schema.length_field or next(found.name for found in schema if found.kind == "dna"))
+
+
+def _resized(records: Records, field: str, shapes: Buckets, sizes: list[int]) -> Buckets | int:
+    if not _plans_by(records, field):
+        return sizes[0]
+    return Buckets(shapes.lengths, sizes, max_length=shapes.max_length, too_long=shapes.too_long)
+
+
+def _counts(lengths: np.ndarray, shapes: Buckets) -> list[int]:
+    buckets = np.searchsorted(shapes.lengths[:-1], lengths)
+    return np.maximum(np.bincount(buckets, minlength=len(shapes.lengths)), 1).tolist()
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,210 @@
+"""`datapipe train`, `sample` and `evaluate`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import datapipe
+from benchmarks.quality_data import dataset_of, planted_motif
+from datapipe.cli import main
+from datapipe.training import load_run, make_strategy, settings
+from datapipe.training.checkpoints import Checkpoints
+from datapipe.training.description import Description
+from datapipe.training.presets import make_trainer
+from datapipe.training.sizing import training_batches
+from datapipe.training.survey import survey
+from tests.training.formulas import normal
+
+STORED = Path(__file__).parent / "stored_runs"
+TINY = "--width 2 --no-xla --quiet"
+
+
+def command(words, status=0):
+    assert main(str(words).split()) == status
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    def split(count, seed):
+        return {
+            "image": 100 + 10 * normal(count, 6, 5, seed=seed),
+            "bases": planted_motif(count, seed),
+            "kind": np.resize([9, -2, 4], count),
+            "hot": np.eye(3, dtype=np.uint8)[np.arange(count) % 3],
+            "ratio": normal(count),
+            "holes": np.where(np.arange(count)[:, None] == 5, np.nan, normal(count, 2)),
+        }
+
+    return dataset_of(tmp_path_factory.mktemp("data"), {"train": split(40, 0), "test": split(9, 1)})
+
+
+@pytest.fixture(scope="module")
+def acgan(data, tf, tmp_path_factory):
+    run = tmp_path_factory.mktemp("acgan")
+    command(f"train acgan {data} -o {run} --field image --label kind --steps 3 --batch-size 8 {TINY}")
+    return run
+
+
+@pytest.mark.slow
+def test_samples_have_the_datas_units_and_labels(acgan, tmp_path):
+    command(f"sample {acgan} -n 7 -o {tmp_path}/a.npz")
+    command(f"sample {acgan} -n 3 -o {tmp_path}/b.npz --label 4")
+    command(f"sample {acgan} -n 7 -o {tmp_path}/c.npz --seed 1")
+    first, fours, other = (np.load(tmp_path / f"{name}.npz") for name in "abc")
+    assert (first["samples"].shape, first["samples"].dtype) == ((7, 6, 5), np.float32)
+    assert 60 < first["samples"].min() < first["samples"].max() < 140
+    assert first["labels"].tolist() == [-2, 4, 9, -2, 4, 9, -2]
+    assert_allclose(fours["samples"][1], first["samples"][1], rtol=1e-6)
+    assert not np.array_equal(other["samples"], first["samples"])
+
+    command(f"sample {acgan} -n 6 -o {tmp_path}/grid.png")
+    width, height = Image.open(tmp_path / "grid.png").size
+    assert width / height == (3 * 6 - 1) / (2 * 7 - 1)
+
+
+@pytest.mark.slow
+def test_tensorboard_gets_every_loss_histograms_and_a_grid(tf, acgan):
+    (events,) = (acgan / "tensorboard").iterdir()
+    kinds = {
+        value.tag: value.metadata.plugin_data.plugin_name
+        for event in tf.compat.v1.train.summary_iterator(str(events))
+        for value in event.summary.value
+    }
+    for tag in ("discriminator", "generator", "class_of_real", "class_of_fake"):
+        assert kinds[f"loss/{tag}"] == "scalars"
+    assert (kinds["speed/input_wait"], kinds["samples"]) == ("scalars", "images")
+    assert kinds["generator/000_kernel"] == kinds["discriminator/000_kernel"] == "histograms"
+
+
+@pytest.mark.slow
+def test_run_resumes_with_its_stored_options_and_refuses_others(data, acgan, tmp_path, capsys):
+    run = shutil.copytree(acgan, tmp_path / "run")
+    start = f"train acgan {data} -o {run} --field image --label kind --no-xla"
+    command(f"{start} --steps 2")
+    assert "already reached" in capsys.readouterr().out
+    command(f"{start} --width 3", 2)
+    assert "trained with --width 2, not 3" in capsys.readouterr().err
+    other = dataset_of(tmp_path, {"train": {"image": normal(4, 6, 5), "kind": np.arange(4)}})
+    command(start.replace(str(data), str(other)), 1)
+    assert "is not the data" in capsys.readouterr().err
+
+    command(f"{start} --steps 5 --learning-rate 1e-4")
+    assert "step 5/5" in capsys.readouterr().err
+    assert json.loads((run / "run.json").read_text())["options"]["learning_rate"] == 1e-4
+    command(f"train flow {data} -o {run} --field ratio --steps 1 --depth 1 --overwrite {TINY}")
+    assert (load_run(run).model, load_run(run).step) == ("flow", 1)
+
+
+@pytest.mark.slow
+def test_two_replicas_on_buckets_give_the_run_of_one(data, tmp_path):
+    for replicas in (1, 2):
+        command(
+            f"train wgan {data} -o {tmp_path}/{replicas} --field bases --label hot --steps 4 --depth 1 "
+            f"--max-shapes 2 --discriminator-steps 2 --joint --replicas {replicas} {TINY}"
+        )
+    one, two = (np.load(tmp_path / f"{replicas}/checkpoints/step-00000004.npz") for replicas in (1, 2))
+    # The last two biases of the critic cancel in its loss, so Adam moves them by rounding errors alone.
+    for name in [name for name in one if name.startswith("generator")] + ["discriminator/0"]:
+        assert_allclose(two[name], one[name], atol=1e-5, err_msg=name)
+
+    command(f"sample {tmp_path}/2 -n 20 -o {tmp_path}/samples.fa")
+    lines = (tmp_path / "samples.fa").read_text().splitlines()
+    assert lines[2] == ">sample_1 label=1"
+    assert set("".join(lines[1::2])) == set("ACGT")
+    assert {len(line) for line in lines[1::2]} <= set(datapipe.open_records(data).lengths.tolist())
+
+
+@pytest.mark.slow
+def test_evaluation_counts_every_base_once_however_records_are_cut(data, tmp_path, capsys):
+    # With so low a rate the flow stays the identity, which scores the training bases' composition.
+    command(
+        f"train flow {data} -o {tmp_path} --field bases --steps 1 --depth 1 --max-length 30 --max-shapes 1 "
+        f"--learning-rate 1e-12 {TINY}"
+    )
+    capsys.readouterr()
+    command(f"evaluate {tmp_path} --split test --json")
+    train, test = "".join(planted_motif(40, 0)), "".join(planted_motif(9, 1))
+    expected = -np.mean([np.log2(train.count(base) / len(train)) for base in test])
+    assert json.loads(capsys.readouterr().out) == {
+        "model": "flow",
+        "step": 1,
+        "split": "test",
+        "records": 9,
+        "bits_per_dim": pytest.approx(expected, abs=1e-4),
+    }
+
+
+@pytest.mark.parametrize(("replicas", "substeps"), [(1, 1), (2, 4), (3, 2), (8, 6)])
+def test_batches_are_multiples_of_replicas_times_substeps(data, replicas, substeps):
+    records, options = datapipe.open_records(data), settings.with_defaults("flow", {})
+    sizes = [training_batches(records, "image", options, replicas, substeps)]
+    sizes += training_batches(records, "bases", options, replicas, substeps).batch_sizes
+    assert len(sizes) == 9
+    assert not np.any(np.array(sizes) % (replicas * substeps))
+
+
+def test_survey_finds_the_range_and_the_classes(data):
+    subject, examples = survey(str(data), "train", "image", "kind", settings.with_defaults("acgan", {}))
+    images = 100 + 10 * normal(40, 6, 5)
+    assert (subject.low, subject.high, subject.classes) == (images.min(), images.max(), [-2, 4, 9])
+    assert_array_equal(np.sort(examples, None), np.sort(images, None))
+
+
+@pytest.mark.parametrize("model", settings.MODELS)
+def test_runs_of_the_first_format_still_give_their_samples(model):
+    expected = np.load(STORED / model / "samples.npz")
+    for name, values in load_run(STORED / model).sample(4).items():
+        assert_allclose(values, expected[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", settings.MODELS)
+def test_checkpoints_of_the_first_format_still_fit_a_trainer(model):
+    trainer = make_trainer(Description.read(str(STORED / model)), None, make_strategy(), xla=True)
+    checkpoints = Checkpoints(str(STORED / model))
+    checkpoints.assign(trainer.state(), checkpoints.read())
+    assert trainer.steps_done == 20
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ("train acgan DATA -o NEW --field imag --label kind", 2, "Did you mean image?"),
+        ("train acgan DATA -o NEW --field image", 2, "Pass --label"),
+        ("train acgan DATA -o NEW --field bases --label kind", 2, "acgan learns images"),
+        ("train acgan DATA -o NEW --field image --label bases", 2, "cannot label image"),
+        ("train acgan DATA -o NEW --field image --label ratio", 1, "ratio is not a whole number"),
+        ("train acgan DATA -o NEW --field image --label holes", 1, "holes is not a one-hot vector"),
+        ("train acgan DATA -o NEW --field image --label kind --pixel-range 3 1", 2, "the lower first"),
+        ("train wgan DATA -o NEW --field image", 2, "wgan learns DNA"),
+        ("train wgan DATA -o NEW --field bases --dropout 0.1", 2, "is for flow, not wgan"),
+        ("train flow DATA -o NEW --field holes", 1, "record 5: holes holds a non-finite value"),
+        ("train flow DATA -o NEW --field image --steps 0", 2, "at least 1"),
+        ("train flow DATA -o NEW --field image --learning-rate nan", 2, "above 0 and finite"),
+        ("train flow DATA -o NEW --field image --replicas 2 --batch-size 5", 2, "among 2 replicas"),
+        ("train flow DATA -o DATA --field image --overwrite", 2, "is no training run"),
+        ("sample DATA -o NEW.npz", 1, "is no training run"),
+        ("sample FLOW -o NEW.txt", 2, "End the name with"),
+        ("sample FLOW -o NEW.fa", 2, "FASTA holds DNA"),
+        ("sample FLOW -o NEW.npz -n 0", 2, "at least 1"),
+        ("sample FLOW -o NEW.npz --label 77", 2, "no class 77"),
+        ("evaluate FLOW --dataset DATA", 2, "There is no field"),
+    ],
+)
+def test_wrong_call_is_explained_and_writes_nothing(data, tmp_path, capsys, words, status, message):
+    for name, path in (("DATA", data), ("NEW", tmp_path / "new"), ("FLOW", STORED / "flow")):
+        words = words.replace(f" {name}", f" {path}")
+    command(words, status)
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "Upgrade datapipe"), ("{", "is damaged")])
+def test_later_or_damaged_description_is_refused(tmp_path, capsys, text, message):
+    (tmp_path / "run.json").write_text(text)
+    command(f"evaluate {tmp_path}", 1)
+    assert message in capsys.readouterr().err

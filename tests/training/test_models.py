@@ -1,0 +1,222 @@
+"""The built-in models on batches in memory."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from datapipe.training import Noise, Schedule, Trainer, settings
+from datapipe.training.models import build_model, dequantize
+from datapipe.training.models.couplings import CouplingStack
+from datapipe.training.noise import activate
+from datapipe.training.subject import Subject
+from tests.training.formulas import normal, randomize
+
+RNG = np.random.default_rng
+
+
+def subject_of(shape, dtype="uint8", low=0, high=16, classes=(), counts=()):
+    label = "y" if classes else None
+    return Subject("x", bool(counts), dtype, shape, low, high, list(counts), [8], label, list(classes), False)
+
+
+DNA = subject_of([None], high=5, counts=[30, 20, 20, 29, 1])
+
+
+def model_of(name, subject, **options):
+    small = {"width": 4} | ({} if name == "acgan" else {"depth": 2})
+    return build_model(name, subject, settings.with_defaults(name, small | options))
+
+
+def noise(rows):
+    return Noise([0], np.arange(rows))
+
+
+def reads(tf, lengths, padded):
+    ids = RNG(0).integers(1, 6, (len(lengths), 64))[:, :padded] * (np.arange(padded) < np.c_[lengths])
+    return {"x": tf.constant(ids, tf.uint8), "row_mask": tf.constant(np.array(lengths) > 0)}
+
+
+def images(tf, count=6, shape=(8, 8, 1)):
+    values = {"x": RNG(0).integers(0, 17, (count, *shape), np.uint8), "y": np.resize([3, 7], count)}
+    return {key: tf.constant(value) for key, value in (values | {"row_mask": np.ones(count, bool)}).items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "length"),
+    [([1], 0), ([5], 0), ([3, 2, 2], 0), ([9, 11, 3], 0), ([None, 2], 5)],
+    ids=["scalar", "vector", "small image", "large odd image", "masked sequence"],
+)
+def test_flow_inverts_and_its_log_determinant_is_the_jacobians(tf, shape, length):
+    x, classes = normal(1, *[size or 8 for size in shape]), tf.constant([[0.0, 1.0]])
+    real = tf.sequence_mask([length], 8) if length else None
+    x[:, length or 99 :] = 0
+    stack = CouplingStack(shape, depth=4, width=2, dropout=0.5)
+    stack(tf.constant(x), classes, real=real)
+    randomize(stack)
+    stack.deviation.assign(np.exp(0.3 * normal(*stack.deviation.shape)))
+    stack.mean.assign(normal(*stack.mean.shape))
+
+    z, log_determinant = stack(tf.constant(x), classes, real=real)
+    assert_allclose(stack.invert(z, classes, real), x, atol=2e-4)
+    # One copy of the record for each row of the Jacobian.
+    size = 2 * length or x.size
+    copies = tf.constant(x.repeat(size, 0))
+    with tf.GradientTape() as tape:
+        tape.watch(copies)
+        flat = tf.reshape(stack(copies, tf.repeat(classes, size, 0), real=real)[0], [size, -1])
+        diagonal = tf.linalg.diag_part(flat)
+    jacobian = tape.gradient(diagonal, copies).numpy().reshape(size, -1)[:, :size].astype(np.float64)
+    assert abs(float(log_determinant[0])) > 0.05
+    assert_allclose(log_determinant[0], np.linalg.slogdet(jacobian)[1], atol=2e-3)
+
+
+def test_flows_density_integrates_to_one_in_the_datas_own_units(tf):
+    flow = model_of("flow", subject_of([2], "float32"))
+    randomize(flow.generator)
+    flow.prepare(normal(500, 2) * [30, 0.1] + [1000, 0])
+    first, second = np.linspace(400, 1600, 500), np.linspace(-2, 2, 500)
+    grid = np.stack(np.meshgrid(first, second), -1).reshape(-1, 2)
+    batch = {"x": tf.constant(grid), "row_mask": tf.ones(len(grid), tf.bool)}
+    density = 2.0 ** (-2 * flow.scores(batch, noise(len(grid)))["bits_per_dim"].numpy())
+    assert_allclose(density.sum() * np.diff(first)[0] * np.diff(second)[0], 1, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("subject", "values"),
+    [(subject_of([1], low=3, high=6), range(-20, 30)), (DNA, range(1, 6))],
+    ids=["levels, in and out of range", "bases"],
+)
+def test_flows_probabilities_of_whole_values_sum_to_one(tf, subject, values):
+    flow = model_of("flow", subject, depth=1)
+    randomize(flow.generator)
+    x = np.repeat(values, 4000)[:, None]
+    bits = flow.scores({"x": tf.constant(x), "row_mask": tf.ones(len(x), tf.bool)}, noise(len(x)))
+    # The mean over the dequantising noise of a value's density is its probability.
+    assert_allclose(np.sum(2.0 ** -bits["bits_per_dim"].numpy()) / 4000, 1, atol=0.04)
+
+
+def test_dequantised_values_decode_to_themselves():
+    bases = RNG(0).integers(1, 6, (50, 20))
+    for coder in (dequantize.Bases([5, 1, 9, 3, 2]), dequantize.Levels(1, 5), dequantize.Numbers(True)):
+        assert_array_equal(coder.decode(coder.encode(bases, noise(50))[0]), bases)
+
+
+def test_flow_that_does_nothing_scores_the_base_composition(tf):
+    batch = reads(tf, [12, 7], 16)
+    shares = np.array([1, *DNA.base_counts]) / 100
+    expected = [-np.log2(shares[row[row > 0]]).mean() for row in batch["x"].numpy()]
+    assert_allclose(model_of("flow", DNA).scores(batch, noise(2))["bits_per_dim"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["wgan", "flow"])
+def test_a_records_losses_do_not_depend_on_its_bucket(tf, name):
+    model = model_of(name, DNA)
+    for network in filter(None, (model.generator, model.discriminator)):
+        randomize(network)
+
+    def losses(lengths, padded):
+        with activate(source := noise(len(lengths))):
+            return model.losses(reads(tf, lengths, padded), source, "joint")
+
+    short, long = losses([16, 3], 16), losses([16, 3, 0, 40], 40)
+    for loss, values in short.items():
+        assert_allclose(long[loss][:2], values, rtol=1e-4, atol=1e-5, err_msg=loss)
+        assert np.isfinite(long[loss]).all()
+
+
+def test_wgans_fakes_have_the_real_rows_lengths_and_look_like_bases(tf):
+    model, batch, shown = model_of("wgan", DNA), reads(tf, [9, 0, 16], 16), []
+    critic = model.discriminator
+    model.discriminator = lambda letters, *rest: shown.append(letters.numpy()) or critic(letters, *rest)
+    model.losses(batch, noise(3), "generator")
+    (fakes,) = shown
+    assert_allclose(fakes.sum(-1), batch["x"].numpy() > 0, atol=1e-6)
+    assert_allclose(fakes.max(-1), batch["x"].numpy() > 0, atol=1e-6)
+
+
+def test_wgans_penalty_is_that_of_the_critics_slope_at_any_length(tf):
+    model, real = model_of("wgan", DNA), tf.sequence_mask([2, 16], 16)
+    slope = np.float32([1, 2, 0, 2, 0])
+    model.discriminator = lambda letters, classes, real: (
+        (letters @ slope[:, None]) * tf.cast(real, "float32")[..., None]
+    )
+    assert_allclose(model.penalty(tf.constant(normal(2, 16, 5)), None, real), [(3 - 1) ** 2] * 2, rtol=1e-6)
+
+
+def test_acgans_losses_come_from_logits_with_smoothing(tf):
+    model = model_of("acgan", subject_of([8, 8, 1], classes=[3, 7]), label_smoothing=0.2)
+    # Far beyond where a probability would round to 0 or 1.
+    model.discriminator = lambda x, **_: (tf.fill([6], -200.0), tf.tile([[300.0, 0.0]], [6, 1]))
+    losses = model.losses(images(tf), noise(6), "joint")
+    assert_allclose(losses["discriminator"], 0.8 * 200)
+    assert_allclose(losses["generator"], 200)
+    assert_allclose(losses["class_of_real"], np.resize([0.1 * 300, 0.9 * 300], 6), rtol=1e-6)
+
+
+def shown_to_discriminator(tf, **options):
+    model, shown = model_of("acgan", subject_of([8, 8, 1], classes=[3, 7]), **options), []
+    network = model.discriminator
+    model.discriminator = lambda x, **rest: shown.append(x.numpy()) or network(x, **rest)
+    model.losses(images(tf, 200), noise(200), "discriminator")
+    return shown[0].reshape(200, -1)
+
+
+def test_pixel_range_comes_from_the_data_or_the_option(tf):
+    pixels = images(tf, 200)["x"].numpy().reshape(200, -1)
+    assert_allclose(shown_to_discriminator(tf), pixels / 8 - 1)
+    assert_allclose(shown_to_discriminator(tf, pixel_range=[0, 32]), pixels / 16 - 1)
+
+
+def test_jitter_shifts_and_stretches_each_image_within_its_limits(tf):
+    plain, jittered = shown_to_discriminator(tf), shown_to_discriminator(tf, brightness=0.1, contrast=0.3)
+    shifts, stretches = (jittered - plain).mean(1) / 2, jittered.std(1) / plain.std(1)
+    assert_allclose(
+        [shifts.min(), shifts.max(), stretches.min(), stretches.max()], [-0.1, 0.1, 0.7, 1.3], atol=0.02
+    )
+
+
+@pytest.mark.parametrize(("kind", "deviation"), [("normal", 1), ("uniform", 1 / math.sqrt(3))])
+def test_noise_is_normal_or_uniform(kind, deviation):
+    values = model_of("wgan", DNA, noise=kind).latent(noise(100), [100]).numpy()
+    assert_allclose([values.mean(), values.std()], [0, deviation], atol=0.03)
+
+
+@pytest.mark.parametrize("shape", [[5, 9], [28, 28, 3]])
+def test_acgan_is_sized_from_the_schema_and_its_grid_keeps_its_noise(tf, shape):
+    model = model_of("acgan", subject_of(shape, "float32", -3, 5, classes=[3, 7]))
+    samples = model.sample(noise(2), tf.eye(2), None).numpy()
+    assert samples.shape == (2, *shape)
+    assert -3 <= samples.min() < samples.max() <= 5
+    assert_array_equal(model.preview(), model.preview())
+
+
+@pytest.mark.slow
+def test_classes_are_learnt_by_both_networks_in_the_generators_substep_only(tf):
+    def changed(schedule):
+        trainer = Trainer(model_of("acgan", subject_of([8, 8, 1], classes=[3, 7])), schedule, xla=False)
+        networks = trainer.objective.generator, trainer.objective.discriminator
+        before = [network.get_weights() for network in networks]
+        trainer.step(images(tf))
+        class_head = networks[1].heads.kernel.numpy()[:, 1:] != before[1][-2][:, 1:]
+        return (networks[0].get_weights()[0] != before[0][0]).any(), class_head.any()
+
+    assert changed(Schedule(1, 0)) == (False, False)
+    assert changed(Schedule(0, 1)) == (True, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("name", settings.MODELS)
+def test_mixed_precision_keeps_weights_and_losses_in_float32_and_stays_close(tf, name, precision):
+    subject = subject_of([8, 8, 1], classes=[3, 7]) if name == "acgan" else DNA
+    batch = images(tf, 16) if name == "acgan" else reads(tf, [16, 9, 0, 12], 16)
+    mixed, plain = model_of(name, subject, precision=precision), model_of(name, subject)
+    assert mixed.generator.compute_dtype == precision.removeprefix("mixed_")
+    assert {weight.dtype for weight in mixed.generator.weights} == {"float32"}
+    expected = plain.losses(batch, noise(len(batch["x"])), "joint")
+    for loss, values in mixed.losses(batch, noise(len(batch["x"])), "joint").items():
+        assert values.dtype == tf.float32
+        assert_allclose(np.mean(values), np.mean(expected[loss]), rtol=0.05, atol=0.05, err_msg=loss)
