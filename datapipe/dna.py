@@ -112,7 +112,7 @@ def reverse_complement(ids: Any, lengths: Any = None) -> Any:
     if len(ids.shape) == 1:
         return reverse_complement(ids[None], None if lengths is None else xp.array(lengths)[None])[0]
     if lengths is None:
-        lengths = xp.tf.math.count_nonzero(ids != 0, axis=1) if is_tensor(ids) else (ids != 0).sum(axis=1)
+        lengths = xp.tf.math.count_nonzero(ids, axis=1) if is_tensor(ids) else np.count_nonzero(ids, axis=1)
     positions = xp.arange(xp.size(ids, 1))[None]
     mirrored = xp.cast(lengths, "int32")[:, None] - 1 - positions
     reverse = xp.take_in_rows(ids, xp.where(mirrored >= 0, mirrored, positions))

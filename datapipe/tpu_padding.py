@@ -53,7 +53,7 @@ def pad_to_batch_multiple(features: Mapping[str, Any], multiple: int) -> dict[st
     whole("multiple", multiple)
     if not isinstance(features, Mapping) or not features:
         raise UsageError("features must be a dict of tensors, to which row_mask can be added.")
-    features = _tf.nest.map_structure(_tf.convert_to_tensor, {key: _whole(v) for key, v in features.items()})
+    features = _as_tensors(features)
     tensors = _tf.nest.flatten(features)
     known = {tensor.shape[0] if tensor.shape.rank else -1 for tensor in tensors} - {None}
     if len(known) > 1 or -1 in known:
@@ -74,9 +74,11 @@ def pad_to_batch_multiple(features: Mapping[str, Any], multiple: int) -> dict[st
     }
 
 
-def _whole(value: Any) -> Any:
-    """A list of numbers is one tensor, not a nest of them."""
-    return _tf.convert_to_tensor(value) if isinstance(value, list) and not _tf.is_tensor(value[0]) else value
+def _as_tensors(value: Any) -> Any:
+    """Unlike in `tf.nest`, a list of numbers is one tensor."""
+    if isinstance(value, Mapping):
+        return {key: _as_tensors(item) for key, item in value.items()}
+    return tuple(map(_as_tensors, value)) if isinstance(value, tuple) else _tf.convert_to_tensor(value)
 
 
 def position_mask(lengths: Any, length: Any, dtype: Any = "bool") -> Any:

@@ -1,11 +1,29 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
 
+from tests.support import random_reads, write_h5
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# No library may look for a cloud's metadata server, in this process or in any that it starts.
+os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TFDS_DISABLE_GCS="1")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def checked(host, *arguments, **keywords):
+        assert host in (None, "localhost", "127.0.0.1", "::1", socket.gethostname()), (
+            f"a test reached for {host}"
+        )
+        return resolve(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", checked)
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +48,38 @@ def shared():
         return SHARED / name
 
     return find
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and gives its status and all that it printed."""
+    from datapipe.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return status, printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def reads(tmp_path_factory):
+    """A dataset of 600 reads in 5 shards, and the values that went into it. Tests must not change it."""
+    import datapipe
+
+    folder = tmp_path_factory.mktemp("reads")
+    values = random_reads(600)
+    fields = [
+        "x=x,dna",
+        "y=y",
+        "per_base=per_base,follows=x",
+        "binned=binned,follows=x,bin=4",
+        "own=own",
+        "name=name",
+    ]
+    datapipe.convert(
+        write_h5(folder / "reads.h5", values), folder / "dataset", fields, num_shards=5, quiet=True
+    )
+    return folder / "dataset", values

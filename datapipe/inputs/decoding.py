@@ -101,7 +101,7 @@ class StoredDecoder:
         sizes = round_up(tf.maximum(items.lengths, 1), form.alignment) + round_up(
             form.batching.gap, form.alignment
         )
-        return sizes * tf.cast(items.examples != "", tf.int32)
+        return sizes * tf.cast(tf.not_equal(items.examples, ""), tf.int32)
 
     @staticmethod
     def _packed(strings: Any, sizes: Any) -> Any:

@@ -102,7 +102,7 @@ class ForeignDecoder:
         size = 1 if dtype == "string" else np.dtype(dtype).itemsize
         sizes = tf.strings.length(strings)
         return strings, _checked(
-            sizes // size, sizes % size == 0, f"{name} has bytes that are no {dtype} values"
+            sizes // size, sizes % size < 1, f"{name} has bytes that are no {dtype} values"
         )
 
     def lengths(self, examples: Any) -> Any:
@@ -145,7 +145,7 @@ class ForeignDecoder:
             return dna.encode(stored) if feature.dna else stored, sizes
         unit_shape: Any = tuple(feature.shape[field.variable :])
         unit = math.prod(unit_shape)
-        fits = sizes % unit == 0 if field.variable else (sizes == unit) | ~real
+        fits = sizes % unit < 1 if field.variable else tf.equal(sizes, unit) | ~real
         counts = _checked(sizes // unit, fits, f"{field.name} does not have the shape {list(feature.shape)}")
         longest = tf.maximum(tf.reduce_max(counts), 1)
         if isinstance(stored, tf.RaggedTensor):
@@ -153,7 +153,7 @@ class ForeignDecoder:
                 stored.to_tensor(shape=[tf.size(counts), longest * unit]), [-1, longest, *unit_shape]
             )
             values = tf.cast(dense, feature.dtype)
-            exact = tf.cast(values, dense.dtype) == dense
+            exact = tf.equal(tf.cast(values, dense.dtype), dense)
             if np.dtype(feature.dtype).kind == "f":
                 exact = tf.math.is_finite(values) | ~tf.math.is_finite(tf.cast(dense, tf.float32))
             values = _checked(values, exact, f"{field.name} has values that do not fit {feature.dtype}")
@@ -180,9 +180,9 @@ def _base_ids(values: Any, feature: Feature, name: str) -> Any:
         codes = _checked(codes, (codes >= 0) & (codes <= 4), f"{name} has numbers that are not from 0 to 4")
         return tf.gather(np.array([*channels, dna._N], np.uint8), codes)
     values = tf.cast(values, tf.float32)
-    hot = tf.cast(values == 1, tf.int32)
-    single = (tf.reduce_sum(hot, -1) == 1) & (tf.math.count_nonzero(values, -1) == 1)
-    unknown = tf.reduce_all(values == 0, -1) | tf.reduce_all(values == 0.25, -1)
+    hot = tf.cast(tf.equal(values, 1), tf.int32)
+    single = tf.equal(tf.reduce_sum(hot, -1), 1) & tf.equal(tf.math.count_nonzero(values, -1), 1)
+    unknown = tf.reduce_all(tf.equal(values, 0), -1) | tf.reduce_all(tf.equal(values, 0.25), -1)
     ids = tf.cast(tf.where(single, tf.reduce_sum(hot * channels, -1), dna._N), tf.uint8)
     return _checked(ids, single | unknown, f"{name} has a position that is neither one-hot nor N")
 

@@ -124,7 +124,7 @@ class ForeignRounds:
             )
 
         def with_quota(turn: Any, items: Items) -> tuple[Items, Any]:
-            due = (turn + 1) % (request.shuffle_window or 1) == 0
+            due = tf.equal((turn + 1) % (request.shuffle_window or 1), 0)
             return items, tf.fill([len(self.form.rows)], -tf.cast(due, tf.int32))
 
         rounds = (
@@ -139,7 +139,7 @@ class ForeignRounds:
         long = tf.math.count_nonzero(lengths > form.limit)
         said = [path, "has", long, f"records longer than {form.limit:,};"]
         if form.batching.too_long == "error":
-            report = tf.Assert(long == 0, [*said, "allow a greater length, or set too_long."])
+            report = tf.Assert(long < 1, [*said, "allow a greater length, or set too_long."])
         else:
             report = tf.cond(
                 long > 0, lambda: tf.print(*said, f"too_long={form.batching.too_long}."), tf.no_op

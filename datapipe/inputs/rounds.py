@@ -134,7 +134,7 @@ class StoredRounds:
         nothing = tf.data.Dataset.from_tensors(tf.zeros([0], tf.string))
         examples = shard.ignore_errors(log_warning=True).concatenate(nothing).take(1).get_single_element()
         message = [path, f"is damaged, truncated or out of reach. {REMEDY}"]
-        with tf.control_dependencies([tf.Assert(tf.size(examples, tf.int64) == count, message)]):
+        with tf.control_dependencies([tf.Assert(tf.equal(tf.size(examples, tf.int64), count), message)]):
             examples = tf.identity(examples)
         items = cut_items(
             examples, tf.zeros_like(examples, tf.int64), self.decoder.lengths(examples), self.form

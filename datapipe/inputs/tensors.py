@@ -1,4 +1,7 @@
-"""What the `tf.data` readers share: TensorFlow itself, static shapes, and the end of the pipeline."""
+"""What the `tf.data` readers share: TensorFlow itself, static shapes, and the end of the pipeline.
+
+Estimators build input in TensorFlow 1 graphs, where `==` and `!=` compare tensors by identity. Use `tf.equal`.
+"""
 
 import functools
 from typing import Any

@@ -24,9 +24,9 @@ def _tensor(dtype: str, shape: tuple[int | None, ...], encoding: str) -> dict[st
 def _feature(field: Field) -> dict[str, Any]:
     if field.kind == "text":
         return {"pythonClassName": f"{_CLASSES}.text_feature.Text", "text": {}}
-    if field.dtype.startswith("complex"):
+    if field.dtype in ("uint32", "complex64", "complex128"):
         raise UsageError(
-            f"TFDS has no {field.dtype}, which {field.name} is. Convert the dataset without that field."
+            f"TFDS cannot decode {field.dtype}, which {field.name} is. Convert it with another dtype, or not at all."
         )
     return _tensor(field.dtype, field.shape, "bytes")
 

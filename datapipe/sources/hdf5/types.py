@@ -32,10 +32,10 @@ def column_path(dtype: np.dtype, column: str | None) -> list[str]:
 def raw_type(dtype: np.dtype, shape: tuple[Any, ...], column: str | None) -> RawType:
     """The type of a record that is `shape` elements of an h5py dtype."""
     element = h5py.check_vlen_dtype(dtype.base)
-    if element not in (None, str, bytes):
+    if isinstance(element, np.dtype):
         if math.prod(size or 2 for size in (*shape, *dtype.shape)) != 1:
             raise Unsuitable("has several variable-length values in a record. Only one axis may vary")
-        return raw_type(np.dtype(element), (None,), column)
+        return raw_type(element, (None,), column)
     if steps := column_path(dtype, column):
         return raw_type(dtype.base[steps[0]], (*shape, *dtype.shape), ".".join(steps[1:]) or None)
     shape, dtype = (*shape, *dtype.shape), dtype.base
@@ -68,10 +68,10 @@ def to_column(rows: Column, column: str | None) -> Column:
     """What h5py read, as the values that `raw_type` describes."""
     array = rows.values if isinstance(rows, Ragged) else rows
     element = h5py.check_vlen_dtype(array.dtype)
-    if element in (str, bytes):
-        return Ragged.of_bytes(array.reshape(-1).tolist())
+    if isinstance(element, np.dtype):
+        return to_column(_join_runs(array.reshape(-1).tolist(), element), column)
     if element is not None:
-        return to_column(_join_runs(array.reshape(-1).tolist(), np.dtype(element)), column)
+        return Ragged.of_bytes(array.reshape(-1).tolist())
     if steps := column_path(array.dtype, column):
         array = array[steps[0]]
         inner = Ragged(array, rows.offsets) if isinstance(rows, Ragged) else array

@@ -1,0 +1,197 @@
+"""Against the real estimators, which end with TensorFlow 2.15. `make test` runs these in that environment."""
+
+import collections
+import inspect
+import types
+
+import numpy as np
+import pytest
+
+import datapipe
+from datapipe import Buckets
+from tests.support import as_numpy, assert_batches_equal, convert, real_ids, write_h5
+
+pytest.importorskip(
+    "tensorflow_estimator", reason="estimators need TensorFlow 2.15: run `make test-estimators`"
+)
+
+BUCKETS = Buckets([24, 64, 200], [24, 16, 8])
+FIELDS = ["x", "per_base"]
+INFEED = {"bool", "int8", "uint8", "int32", "uint32", "int64", "bfloat16", "float32", "complex64"}
+
+
+def summed_loss(tf, table, features, labels):
+    mask = tf.cast(features["row_mask"], tf.float32)
+    logits = tf.reduce_mean(tf.one_hot(features["x"], 6) @ table, axis=1)
+    return tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits) * mask)
+
+
+def training(tf, loss):
+    return tf.compat.v1.train.GradientDescentOptimizer(0.01).minimize(
+        loss, tf.compat.v1.train.get_global_step()
+    )
+
+
+def test_an_estimator_trains_on_evaluates_and_predicts_each_record_once(tf, reads, tmp_path):
+    path, values = reads
+    seen = []
+
+    def model_fn(features, labels, mode):
+        table = tf.compat.v1.get_variable("table", [6, 3])
+        if mode == "infer":
+            return tf.estimator.EstimatorSpec(mode, {key: features[key] for key in ("record_id", "row_mask")})
+
+        class Recorder(tf.estimator.SessionRunHook):
+            def before_run(self, _):
+                return tf.estimator.SessionRunArgs(features["record_id"])
+
+            def after_run(self, _, run):
+                seen.append(run.results.tolist())
+
+        loss = summed_loss(tf, table, features, labels)
+        metrics = {"label": tf.compat.v1.metrics.mean(labels, features["row_mask"])}
+        return tf.estimator.EstimatorSpec(
+            mode, None, loss, training(tf, loss), metrics, training_hooks=[Recorder()]
+        )
+
+    for _ in range(2):
+        input_fn = datapipe.make_input_fn(path, label="y", batching=BUCKETS)
+        estimator = tf.estimator.Estimator(model_fn, tmp_path)
+        estimator.train(input_fn, steps=25)
+    planned = datapipe.numpy_batches(path, batching=BUCKETS, epochs=2)
+    assert seen == [batch["record_id"].tolist() for batch in planned][:50]
+    assert estimator.evaluate(input_fn)["label"] == pytest.approx(values["y"].mean())
+    assert sorted(row["record_id"] for row in estimator.predict(input_fn) if row["row_mask"]) == list(
+        range(600)
+    )
+
+
+def tpu_config(tf, folder):
+    tpu = tf.compat.v1.estimator.tpu
+    return tpu.RunConfig(model_dir=str(folder), tpu_config=tpu.TPUConfig(iterations_per_loop=2))
+
+
+@pytest.mark.parametrize("batching", [None, BUCKETS], ids=["one shape", "folded buckets"])
+def test_a_tpu_estimator_gets_one_static_shape_without_python(tf, reads, tmp_path, batching):
+    path, values = reads
+    input_fn = datapipe.make_input_fn(path, label="y", batching=batching, fields=FIELDS)
+
+    def model_fn(features, labels, mode, params):
+        for tensor in (*features.values(), labels):
+            assert tensor.shape.is_fully_defined()
+            assert (tensor.shape[0], tensor.dtype.name in INFEED) == (params["batch_size"], True)
+        assert "PyFunc" not in str(tf.compat.v1.get_default_graph().as_graph_def())
+        table = tf.compat.v1.get_variable("table", [6, 3], use_resource=True)
+
+        def step(batch):
+            bases = tf.cast(tf.math.count_nonzero(batch[0]["x"]), tf.float32)
+            return summed_loss(tf, table, *batch), bases
+
+        loss, bases = input_fn.folding.run(step, (features, labels)) if batching else step((features, labels))
+        metrics = (lambda bases: {"bases": tf.compat.v1.metrics.mean(bases)}, [bases[None]])
+        return tf.compat.v1.estimator.tpu.TPUEstimatorSpec(
+            mode, loss=loss, train_op=training(tf, loss), eval_metrics=metrics
+        )
+
+    estimator = tf.compat.v1.estimator.tpu.TPUEstimator(
+        model_fn, config=tpu_config(tf, tmp_path), use_tpu=False, train_batch_size=8, eval_batch_size=8
+    )
+    steps = input_fn.evaluation_steps(8)
+    before = estimator.train(input_fn, steps=1).evaluate(input_fn, steps=steps)
+    after = estimator.train(input_fn, steps=80).evaluate(input_fn, steps=steps)
+    assert after["bases"] * steps == pytest.approx(sum(map(len, values["x"])))
+    assert (after["global_step"], after["loss"] < before["loss"]) == (81, True)
+
+
+@pytest.mark.parametrize("style", ["PER_HOST_V1", "PER_HOST_V2"])
+@pytest.mark.parametrize("batching", [None, BUCKETS], ids=["one shape", "folded buckets"])
+def test_pod_hosts_follow_the_context(tf, reads, batching, style):
+    """No TPU is at hand, so the real TPUContext stands on a description of two hosts with two cores each."""
+    from tensorflow_estimator.python.estimator.tpu.tpu_context import TPUContext
+
+    tpu = tf.compat.v1.estimator.tpu
+    modes = ("is_input_sharded_per_core", "is_input_broadcast_with_iterators", "is_replica_across_hosts")
+    pod = types.SimpleNamespace(
+        num_hosts=2, num_of_replicas_per_host=2, **dict.fromkeys(modes, lambda: False)
+    )
+    config = tpu.RunConfig(
+        tpu_config=tpu.TPUConfig(per_host_input_for_training=getattr(tpu.InputPipelineConfig, style))
+    )
+    size, per_step = (4, 1) if style == "PER_HOST_V1" else (2, 2)
+    input_fn = datapipe.make_input_fn(reads[0], batching=batching, fields=FIELDS)
+    hosts = [
+        as_numpy(
+            input_fn(
+                "eval", {"batch_size": size, "context": TPUContext(pod, None, host, host_id=host)}, config
+            )
+        )
+        for host in range(2)
+    ]
+    assert len(hosts[0]) == len(hosts[1]) == per_step * input_fn.evaluation_steps(8, host_count=2)
+    assert {len(batch["x"]) for batch in hosts[0] + hosts[1]} == {size}
+    ids = [row for batch in hosts[0] + hosts[1] for row in batch["record_id"][batch["row_mask"]]]
+    assert sorted(ids) == list(range(600))
+
+
+def test_an_input_context_and_a_second_call_change_the_batches(tf, reads):
+    input_fn = datapipe.make_input_fn(reads[0], batching=BUCKETS)
+    assert real_ids(input_fn().take(2)) != real_ids(input_fn().take(2))
+    hosts = [
+        as_numpy(input_fn("eval", input_context=tf.distribute.InputContext(2, host, 4))) for host in range(2)
+    ]
+    assert sorted(real_ids(hosts[0] + hosts[1])) == list(range(600))
+    assert [b["x"].shape for b in hosts[0][::2]] == [b["x"].shape for b in hosts[1][1::2]]
+
+
+def test_tf_gan_trains_with_substeps(tf, tmp_path, monkeypatch):
+    Arguments = collections.namedtuple("Arguments", "args varargs keywords defaults")
+    monkeypatch.setattr(
+        inspect, "getargspec", lambda f: Arguments(*inspect.getfullargspec(f)[:4]), raising=False
+    )
+    import tensorflow_gan as tfgan
+
+    convert(
+        write_h5(
+            tmp_path / "points.h5", {"point": np.random.default_rng(0).normal(3, 1, (100, 2)).astype("f4")}
+        ),
+        "point=point",
+    )
+    points = datapipe.make_input_fn(tmp_path / "dataset", label="point", drop_remainder=True)
+    sizes = []
+
+    def input_fn(params, config):
+        sizes.append(params["batch_size"])
+        return points("train", params, config).map(lambda _, real: (tf.random.normal(real.shape), real))
+
+    dense, adam = tf.compat.v1.layers.dense, tf.compat.v1.train.AdamOptimizer
+    estimator = tfgan.estimator.TPUGANEstimator(
+        generator_fn=lambda noise: dense(noise, 2, name="out"),
+        discriminator_fn=lambda data, _: dense(data, 1),
+        generator_loss_fn=tfgan.losses.modified_generator_loss,
+        discriminator_loss_fn=tfgan.losses.modified_discriminator_loss,
+        generator_optimizer=adam(0.05),
+        discriminator_optimizer=adam(0.05),
+        gan_train_steps=tfgan.GANTrainSteps(1, 2),
+        train_batch_size=8,
+        use_tpu=False,
+        config=tpu_config(tf, tmp_path / "run"),
+    )
+    estimator.train(input_fn, steps=40)
+    assert (sizes, estimator.get_variable_value("global_step")) == ([24], 40)
+    assert (estimator.get_variable_value("Generator/out/bias") > 0.5).all()
+
+
+def test_a_graph_gives_the_batches_that_eager_execution_gives(tf, reads):
+    """In a TensorFlow 1 graph, `==` on tensors means something else."""
+    steps = [datapipe.transforms.ReverseComplement(), datapipe.transforms.Shift(2)]
+    schema = {"x": datapipe.Feature("uint8", [None]), "y": datapipe.Feature("int64")}
+    for options in (
+        {"batching": datapipe.Packing(64, 8, gap=2, too_long="crop"), "transforms": steps},
+        {"batching": BUCKETS, "schema": schema, "shuffle_window": 2},
+    ):
+        eager = as_numpy(datapipe.stream(reads[0], **options).take(5))
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            iterator = tf.compat.v1.data.make_initializable_iterator(datapipe.stream(reads[0], **options))
+            session.run(iterator.initializer)
+            batch = iterator.get_next()
+            assert_batches_equal([session.run(batch) for _ in eager], eager)

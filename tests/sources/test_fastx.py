@@ -1,0 +1,112 @@
+import bz2
+import contextlib
+import functools
+import gzip
+import lzma
+
+import numpy as np
+import pytest
+
+from datapipe import DataError, dna
+from datapipe.sources import fastx
+from tests.support import column, convert
+
+FASTA = b">one first\nACGTAC\nGT\n>two\n>three > 3\nNNAC\n"
+FASTQ = b"@one first\nACGTACGT\n+\n@III+II!\n@two\n\n+\n\n@three > 3\nNNAC\n+three > 3\n+@@~\n"
+WRAPPED = b"@one first\nACGT\nACGT\n+\n@III\n+II!\n@two\n+\n@three > 3\nNN\nAC\n+\n+@\n@~\n"
+
+SAVINGS = {
+    "plain": lambda text: text,
+    "windows": lambda text: text.replace(b"\n", b"\r\n"),
+    "old mac": lambda text: text.replace(b"\n", b"\r"),
+    "byte-order mark": lambda text: b"\xef\xbb\xbf" + text,
+    "utf-16": lambda text: text.decode().encode("utf-16"),
+    "blank lines": lambda text: b"\n \n" + text.replace(b"\n", b"\n\n"),
+    "stray spaces": lambda text: b" " + text.replace(b"\n", b" \t\n ").replace(b"CGT", b"C GT"),
+    "no last line end": lambda text: text[:-1],
+    "lower-case rna": lambda text: text.replace(b"ACGT", b"acgu"),
+    "comment": lambda text: b"; made by hand\n" + text,
+    "gzip in two members": lambda text: gzip.compress(text[:9]) + gzip.compress(text[9:]),
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+}
+
+
+def saved(tmp_path, text):
+    path = tmp_path / "odd [name] é.txt"
+    path.write_bytes(text)
+    return path
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("text", [FASTA, FASTQ, WRAPPED], ids=["fasta", "fastq", "wrapped"])
+def test_however_a_file_was_saved_it_gives_the_same_records(tmp_path, text, saving):
+    records = convert(saved(tmp_path, SAVINGS[saving](text)))
+    assert [dna.decode(ids) for ids in column(records, "sequence")] == ["ACGTACGT", "", "NNAC"]
+    assert column(records, "name") == [b"one first", b"two", b"three > 3"]
+    if text is not FASTA:
+        assert [(scores + 33).tobytes() for scores in column(records, "quality")] == [
+            b"@III+II!",
+            b"",
+            b"+@@~",
+        ]
+
+
+@pytest.mark.parametrize("saving", ["plain", "windows", "blank lines", "stray spaces", "byte-order mark"])
+@pytest.mark.parametrize("text", [FASTA, FASTQ, WRAPPED], ids=["fasta", "fastq", "wrapped"])
+def test_where_blocks_end_makes_no_difference(tmp_path, monkeypatch, text, saving):
+    path, whole = str(saved(tmp_path, SAVINGS[saving](text) * 3)), fastx._text
+
+    def parsed():
+        parse = fastx._fasta if text is FASTA else fastx._fastq
+        return [row for records in parse(path) for row in zip(records.lines, *records.parts.values())]
+
+    expected = parsed()
+    assert len(expected) == 9
+    for size in range(1, 70):
+        monkeypatch.setattr(fastx, "_text", functools.partial(whole, size=size))
+        assert parsed() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b">a\nACGT\n\n>b\nACEG\n", r"row 1 \(the record at line 4\): 'E' at position 2 is not a base"),
+        (b"@a\nACGT\n+\nIII\n@b\nAC\n+\nII\n", "3 qualities for 4 bases"),
+        (b"@a\nACGT\n+\nIIIII\n", "5 qualities for 4 bases"),
+        (b"@a\nAC\n+\nII\n@b\nAC\n", "cut short in the record at line 5"),
+        (b"@a\nAC\nII\n@b\nAC\n+\nII\n", "line 1: this FASTQ record has no '\\+' line"),
+        (gzip.compress(FASTA * 9)[:-12], "cut short or damaged"),
+        (b"ACGT\n", "is not HDF5, FASTA or FASTQ"),
+        (b"", "is empty"),
+    ],
+)
+def test_a_broken_file_is_explained(tmp_path, text, message):
+    with pytest.raises(DataError, match=message):
+        convert(saved(tmp_path, text))
+
+
+def test_a_read_with_too_few_qualities_can_be_skipped_alone(tmp_path):
+    text = b"@a\nACGTACGT\n+\nIII\n@b\nAC\n+\nII\n@c\nG\n+\nI\n"
+    assert column(convert(saved(tmp_path, text), skip_bad_records=True), "name") == [b"b", b"c"]
+
+
+def test_proteins_can_be_stored_as_text(tmp_path):
+    assert list(convert(saved(tmp_path, b">p\nMKV\nLE*\n"), "protein=sequence")) == [{"protein": b"MKVLE*"}]
+
+
+@pytest.mark.parametrize("text", [FASTA, FASTQ, WRAPPED], ids=["fasta", "fastq", "wrapped"])
+def test_fuzzed_files_parse_or_raise_our_error(tmp_path, text):
+    random, parsed = np.random.default_rng(0), 0
+    for _ in range(400):
+        data = bytearray(text)
+        for _ in range(random.integers(1, 4)):
+            at = random.integers(len(data))
+            data[at : at + random.integers(3)] = bytes(
+                random.choice(list(b">@+\n\r A\0\xff"), random.integers(3)).tolist()
+            )
+        with contextlib.suppress(DataError):
+            for records in fastx.records_of(str(saved(tmp_path, data))):
+                assert {len(part) for part in records.parts.values()} == {len(records.lines)}
+                parsed += 1
+    assert parsed > 100
