@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 import datapipe
@@ -101,7 +102,7 @@ def fit(
             bar.show(losses)
             if summaries:
                 summaries.scalars(losses, bar.rates())
-            bad_steps = _check_finite(trainer, checkpoints, step == steps)
+            bad_steps = _check_finite(trainer, checkpoints, save, step == steps)
             if save and chief and (not bad_steps or step == steps):
                 checkpoints.write(trainer.state())
             if draw and summaries:
@@ -111,7 +112,7 @@ def fit(
     return losses
 
 
-def _check_finite(trainer: Trainer, checkpoints: Checkpoints, at_end: bool) -> int:
+def _check_finite(trainer: Trainer, checkpoints: Checkpoints, saving: bool, at_end: bool) -> int:
     """Raises if the run has diverged. Returns for how many steps the loss has not been finite."""
     state, step = trainer.state(), trainer.steps_done
     bad_steps = int(state["bad_steps"].numpy())
@@ -123,6 +124,8 @@ def _check_finite(trainer: Trainer, checkpoints: Checkpoints, at_end: bool) -> i
         cause = (
             f"the gradient of the update {name!r} was non-finite (NaN or infinite) {skipped} times in a row"
         )
+    elif saving and not all(np.isfinite(variable.numpy()).all() for variable in state.values()):
+        cause = "an update made the weights non-finite (NaN or infinite)"
     else:
         return bad_steps
     saved = checkpoints.steps()

@@ -79,7 +79,9 @@ def _mix(words: tf.Tensor) -> tf.Tensor:
 
 def _fold(key: tuple[tf.Tensor, tf.Tensor], value: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """A new 64-bit key from an old one and an integer of up to 64 bits."""
-    value = tf.cast(value, tf.int64) if tf.is_tensor(value) else tf.constant(value, tf.int64)
+    if not tf.is_tensor(value):
+        value = tf.constant((int(value) + 2**63) % 2**64 - 2**63, tf.int64)
+    value = tf.cast(value, tf.int64)
     low = tf.cast(tf.bitwise.bitwise_and(value, 0xFFFFFFFF), tf.uint32)
     high = tf.cast(tf.bitwise.bitwise_and(tf.bitwise.right_shift(value, 32), 0xFFFFFFFF), tf.uint32)
     first = _mix(key[0] + low) ^ key[1]

@@ -19,6 +19,6 @@ def picture(samples: np.ndarray, subject: Subject, columns: int | None = None) -
     unit = np.clip(np.nan_to_num(unit), 0, 1)
     if subject.image_shape is None:
         return unit.reshape(len(unit), -1, 1)
-    images = unit.reshape(-1, *subject.image_shape)
+    images = np.moveaxis(unit, 1, -1) if subject.channels_first else unit.reshape(-1, *subject.image_shape)
     shown = images[..., :3] if images.shape[-1] in (3, 4) else images.mean(-1, keepdims=True)
     return ImageGrid(columns, fill=0.5, dtype="float32")(shown).numpy()

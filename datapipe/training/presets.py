@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,12 +67,21 @@ def train(
     if (names and FILE not in names) or os.path.isfile(run):
         raise UsageError(f"{run} exists and is no training run. Name a new or an empty folder with -o.")
 
-    stored = None if overwrite or not Checkpoints(run).steps() else Description.read(run)
+    # Reading it also shows that the folder is ours to clear. Only a checkpoint binds a run to its options.
+    stored = None if overwrite else Description.read(run)
+    if not Checkpoints(run).steps():
+        stored = None
     examples = None
     if stored is None:
         chosen = settings.with_defaults(model, given)
         substeps = len(settings.schedule_of(chosen).substeps)
         subject, examples = survey(path, split, field, label, chosen)
+        if model == "flow" and not subject.whole_numbers and (examples == examples.round()).all():
+            warnings.warn(
+                f"{field} holds whole numbers stored as floats, whose density has no bound. For bits per "
+                'dimension that mean something, convert it with ",dtype=uint8" or another integer type.',
+                stacklevel=2,
+            )
         batching = training_batches(records, field, chosen, strategy.num_replicas_in_sync, substeps)
         description = Description(model, chosen, subject, path, split, records.fingerprint, batching)
     else:

@@ -1,6 +1,7 @@
 """The options of the built-in models: their meaning, limits and defaults. No TensorFlow here."""
 
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,7 +91,7 @@ OPTIONS = {
     ),
     "contrast": Option("the largest random change of contrast, as a share", float, {"acgan": 0.0}, True, 1),
     "penalty_weight": Option("of the gradient penalty", float, {"wgan": 10.0}, True),
-    "dropout": Option("the rate within the couplings' networks", float, {"flow": 0.3}, True, 1),
+    "dropout": Option("the rate within the couplings' networks", float, {"flow": 0.5}, True, 1),
 }
 
 
@@ -133,7 +134,7 @@ def schedule_of(options: Mapping[str, Any]) -> Schedule:
 
 
 def _number(name: str, option: Option, value: Any) -> float:
-    real = isinstance(value, int | float) and not isinstance(value, bool)
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and (value > 0 or (option.zero and value == 0)) and value < option.below):
         upper = "finite" if option.below == math.inf else f"below {option.below}"
         raise UsageError(

@@ -50,4 +50,11 @@ class Subject:
     @property
     def image_shape(self) -> list[int] | None:
         """`[height, width, channels]`, or None if the field is no image."""
-        return None if self.dna or len(self.shape) not in (2, 3) else [*self.sizes, 1][:3]
+        if self.dna or len(self.shape) not in (2, 3):
+            return None
+        return [*self.sizes[1:], self.sizes[0]] if self.channels_first else [*self.sizes, 1][:3]
+
+    @property
+    def channels_first(self) -> bool:
+        """Whether the field is an image whose first axis, and not its last, is short enough for colours."""
+        return len(self.shape) == 3 and self.sizes[0] <= 4 < self.sizes[2]

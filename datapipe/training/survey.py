@@ -87,6 +87,11 @@ def survey(
                 examples.append(values)
         low, high, seen = min(low, float(values.min())), max(high, float(values.max())), seen + values.size
 
+    if 0 < high - low < 16 * np.spacing(np.float32(max(abs(low), abs(high)))):
+        raise DataError(
+            f"{path}: {field} runs from {low!r} to {high!r}, which float32 can hardly tell apart. Subtract "
+            "the offset in the source, and convert it again."
+        )
     lengths = []
     if dna:
         if not counts[1:].any():

@@ -37,6 +37,7 @@ def data(tmp_path_factory):
             "kind": np.resize([9, -2, 4], count),
             "hot": np.eye(3, dtype=np.uint8)[np.arange(count) % 3],
             "ratio": normal(count),
+            "times": 10**12 + np.arange(count),
             "holes": np.where(np.arange(count)[:, None] == 5, np.nan, normal(count, 2)),
         }
 
@@ -183,6 +184,7 @@ def test_checkpoints_of_the_first_format_still_fit_a_trainer(model):
         ("train wgan DATA -o NEW --field image", 2, "wgan learns DNA"),
         ("train wgan DATA -o NEW --field bases --dropout 0.1", 2, "is for flow, not wgan"),
         ("train flow DATA -o NEW --field holes", 1, "record 5: holes holds a non-finite value"),
+        ("train flow DATA -o NEW --field times", 1, "float32 can hardly tell apart"),
         ("train flow DATA -o NEW --field image --steps 0", 2, "at least 1"),
         ("train flow DATA -o NEW --field image --learning-rate nan", 2, "above 0 and finite"),
         ("train flow DATA -o NEW --field image --replicas 2 --batch-size 5", 2, "among 2 replicas"),
@@ -201,6 +203,14 @@ def test_wrong_call_is_explained_and_writes_nothing(data, tmp_path, capsys, word
     command(words, status)
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_another_tools_run_folder_is_left_alone(data, tmp_path):
+    (tmp_path / "run.json").write_text('{"status": "done"}')
+    (tmp_path / "checkpoints").mkdir()
+    command(f"train flow {data} -o {tmp_path} --field image", 1)
+    assert (tmp_path / "checkpoints").exists()
+    assert "done" in (tmp_path / "run.json").read_text()
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "Upgrade datapipe"), ("{", "is damaged")])

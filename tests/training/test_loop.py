@@ -129,6 +129,12 @@ def test_lasting_nan_in_the_gradient_alone_stops_the_run(tf, points, tmp_path):
         run_to(1000, Trainer(Cusp()), points, tmp_path)
 
 
+def test_ruined_weights_are_never_saved(points, tmp_path):
+    with pytest.raises(DivergedError, match=r"weights non-finite.*no checkpoint yet"):
+        run_to(1, Trainer(Line(sgd(np.inf))), points, tmp_path)
+    assert not Checkpoints(str(tmp_path)).steps()
+
+
 def test_progress_shows_the_share_of_time_spent_waiting(monkeypatch, capsys):
     clock = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])

@@ -149,7 +149,7 @@ def test_wgans_penalty_is_that_of_the_critics_slope_at_any_length(tf):
 def test_acgans_losses_come_from_logits_with_smoothing(tf):
     model = model_of("acgan", subject_of([8, 8, 1], classes=[3, 7]), label_smoothing=0.2)
     # Far beyond where a probability would round to 0 or 1.
-    model.discriminator = lambda x, **_: (tf.fill([6], -200.0), tf.tile([[300.0, 0.0]], [6, 1]))
+    model.discriminator = lambda x, **_: (tf.fill([12], -200.0), tf.tile([[300.0, 0.0]], [12, 1]))
     losses = model.losses(images(tf), noise(6), "joint")
     assert_allclose(losses["discriminator"], 0.8 * 200)
     assert_allclose(losses["generator"], 200)
@@ -161,7 +161,7 @@ def shown_to_discriminator(tf, **options):
     network = model.discriminator
     model.discriminator = lambda x, **rest: shown.append(x.numpy()) or network(x, **rest)
     model.losses(images(tf, 200), noise(200), "discriminator")
-    return shown[0].reshape(200, -1)
+    return shown[0][:200].reshape(200, -1)
 
 
 def test_pixel_range_comes_from_the_data_or_the_option(tf):
@@ -184,13 +184,19 @@ def test_noise_is_normal_or_uniform(kind, deviation):
     assert_allclose([values.mean(), values.std()], [0, deviation], atol=0.03)
 
 
-@pytest.mark.parametrize("shape", [[5, 9], [28, 28, 3]])
+@pytest.mark.parametrize("shape", [[5, 9], [28, 28, 3], [3, 6, 10]])
 def test_acgan_is_sized_from_the_schema_and_its_grid_keeps_its_noise(tf, shape):
     model = model_of("acgan", subject_of(shape, "float32", -3, 5, classes=[3, 7]))
     samples = model.sample(noise(2), tf.eye(2), None).numpy()
     assert samples.shape == (2, *shape)
     assert -3 <= samples.min() < samples.max() <= 5
     assert_array_equal(model.preview(), model.preview())
+
+
+def test_channels_first_images_are_turned_for_the_networks_and_back():
+    flow, records = model_of("flow", subject_of([3, 5, 6], "float32")), normal(2, 3, 5, 6)
+    assert_array_equal(flow.from_records(records), np.moveaxis(records, 1, -1))
+    assert_array_equal(flow.to_records(flow.from_records(records)), records)
 
 
 @pytest.mark.slow

@@ -113,11 +113,10 @@ class ACGAN(Model):
     def __init__(self, subject: Subject, options: Mapping[str, Any]) -> None:
         self.subject, self.options = subject, options
         assert subject.image_shape is not None
-        self._shape = subject.image_shape
         low, high = options["pixel_range"] or (subject.low, subject.high)
         self._middle, self._radius = (high + low) / 2, (high - low) / 2 or 1.0
-        generator = Generator(self._shape, options["width"])
-        discriminator = Discriminator(self._shape, options["width"], len(subject.classes))
+        generator = Generator(subject.image_shape, options["width"])
+        discriminator = Discriminator(subject.image_shape, options["width"], len(subject.classes))
         discriminator(generator(tf.zeros([1, options["noise_size"] + len(subject.classes)])))
         slow, fast = options["discriminator_learning_rate"], options["learning_rate"]
         updates = {
@@ -131,10 +130,12 @@ class ACGAN(Model):
 
     def losses(self, batch: Batch, noise: Noise, substep: str) -> Mapping[str, tf.Tensor]:
         real, classes, smoothing = batch["row_mask"], self.classes(batch), self.options["label_smoothing"]
-        (real_logit, real_classes), (fake_logit, fake_classes) = (
-            self.discriminator(self._jitter(images, noise), real=real, training=True)
-            for images in (self._images(batch), self._generate(noise, classes, real, training=True))
-        )
+        both = (self._images(batch), self._generate(noise, classes, real, training=True))
+        # One pass for both. Normalised apart, fakes could be brighter or noisier without the discriminator
+        # seeing it.
+        images = tf.concat([self._jitter(half, noise) for half in both], 0)
+        outputs = self.discriminator(images, real=tf.concat([real, real], 0), training=True)
+        (real_logit, fake_logit), (real_classes, fake_classes) = (tf.split(output, 2) for output in outputs)
         losses = {}
         if DISCRIMINATOR in roles(substep):
             # Only real targets are smoothed: one above 0 would reward fakes where there is no data.
@@ -148,7 +149,7 @@ class ACGAN(Model):
 
     def sample(self, noise: Noise, classes: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
         images = self._middle + self._radius * self._generate(noise, classes, None, training=False)
-        images = tf.reshape(images, [-1, *self.subject.sizes])
+        images = self.to_records(images)
         return tf.round(images) if self.subject.whole_numbers else images
 
     def scores(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
@@ -161,7 +162,7 @@ class ACGAN(Model):
         return scores
 
     def _images(self, batch: Batch) -> tf.Tensor:
-        images = tf.reshape(tf.cast(batch[self.subject.field], tf.float32), [-1, *self._shape])
+        images = self.from_records(tf.cast(batch[self.subject.field], tf.float32))
         return tf.clip_by_value((images - self._middle) / self._radius, -1, 1)
 
     def _generate(

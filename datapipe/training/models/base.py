@@ -1,6 +1,7 @@
 """What the built-in models share: labels, masks, noise, optimizers and pictures."""
 
 import abc
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,6 +53,18 @@ class Model(Objective):
             return tf.cast(batch[subject.label], tf.float32)
         labels = tf.reshape(tf.cast(batch[subject.label], tf.int64), [-1, 1])
         return tf.cast(tf.equal(labels, tf.constant(subject.classes, tf.int64)), tf.float32)
+
+    def from_records(self, records: Any) -> tf.Tensor:
+        """Records that are not DNA, as `[rows, height, width, channels]` or else as `[rows, values]`."""
+        if self.subject.channels_first:
+            return tf.transpose(records, [0, 2, 3, 1])
+        return tf.reshape(records, [-1, *(self.subject.image_shape or [math.prod(self.subject.sizes)])])
+
+    def to_records(self, values: tf.Tensor) -> tf.Tensor:
+        """The inverse of `from_records`."""
+        if self.subject.channels_first:
+            return tf.transpose(values, [0, 3, 1, 2])
+        return tf.reshape(values, [-1, *self.subject.sizes])
 
     def latent(self, noise: Noise, shape: Sequence[int]) -> tf.Tensor:
         """A GAN's input noise: standard normal, or uniform from -1 to 1."""

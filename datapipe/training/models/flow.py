@@ -43,7 +43,7 @@ class Flow(Model):
         if self.subject.dna:
             return
         noise = Noise([self.options["seed"], -3], np.arange(len(examples)))
-        x = self._coder.encode(examples.reshape(-1, *self._shape), noise)[0].numpy().astype(np.float64)
+        x = self._coder.encode(self.from_records(examples), noise)[0].numpy().astype(np.float64)
         deviation = x.std(0)
         self.generator.mean.assign(x.mean(0))
         # A constant has no scale of its own, and its density has no bound.
@@ -58,7 +58,7 @@ class Flow(Model):
     def sample(self, noise: Noise, classes: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
         z = noise.normal(self._shape if real is None else [real.shape[1], 2])
         values = self._coder.decode(self.generator.invert(z, classes, real))
-        return tf.reshape(values, [-1, *self.subject.sizes]) if real is None else zero_padding(values, real)
+        return self.to_records(values) if real is None else zero_padding(values, real)
 
     def _bits(self, batch: Batch, noise: Noise, training: bool) -> tf.Tensor:
         values = batch[self.subject.field]
@@ -66,7 +66,7 @@ class Flow(Model):
             real, dimensions = self.real_bases(batch), tf.maximum(self.positions(batch), 1)
         else:
             real, dimensions = batch["row_mask"], math.prod(self._shape)
-            values = tf.reshape(values, [-1, *self._shape])
+            values = self.from_records(values)
         x, terms = self._coder.encode(values, noise)
         z, log_determinant = self.generator(
             zero_padding(x, real), self.classes(batch), real=real, training=training
