@@ -1,9 +1,11 @@
 """What several test files need: making sources, and looking at batches."""
 
 import contextlib
+import http.server
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -147,3 +149,25 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition did not come about"
         time.sleep(0.005)
     return result
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """An HTTP server on loopback; gives its port."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+def finished_tasks(output):
+    return {
+        path: path.stat().st_mtime_ns for path in Path(output).glob(".datapipe-staging/*/scratch/done/task-*")
+    }

@@ -145,7 +145,7 @@ def test_trim_cuts_only_trailing_zeros_and_followers_with_them(source):
 @pytest.mark.parametrize("trim", ["", ",trim"])
 def test_a_follower_with_a_forgotten_bin_is_refused(source, trim):
     write_h5(source, {"x": dna.one_hot(dna.encode(["AC", "ACGTACGT"])), "y": np.ones((2, 4))})
-    with pytest.raises(DataError, match="one row for every|not one for every"):
+    with pytest.raises(DataError, match=r"not one (row )?for every"):
         convert(source, f"x=x,dna=ACGT{trim}", "y=y,follows=x")
 
 

@@ -21,6 +21,13 @@ _ALIASES = {
 }
 
 
+def _forgo_credentials() -> None:
+    """Beam's storage client ignores --no_auth, and would look for credentials at a metadata address."""
+    from apache_beam.internal.gcp import auth
+
+    auth._Credentials._credentials_init = True
+
+
 class RemoteRunner:
     """Checks a runner's options when it is made, before anything is read or submitted."""
 
@@ -54,6 +61,8 @@ class RemoteRunner:
                 )
             self._flags[:0] = [f"--max_num_workers={workers}"] * bool(workers)
         self._own_temp = self._dataflow and not given.get("temp_location")
+        if given.get("no_auth"):
+            _forgo_credentials()
         self._only_prepares = self._dataflow and bool(given.get("dry_run") or given.get("template_location"))
 
     def run(self, job: Job, tasks: int, say: Callable[[str], None]) -> bool:

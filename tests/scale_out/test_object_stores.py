@@ -1,0 +1,126 @@
+import json
+import os
+import socket
+import time
+
+import h5py
+import numpy as np
+import pytest
+
+import datapipe
+from datapipe import Buckets, Packing
+from datapipe.storage import blocks, store_for
+from tests.support import assert_batches_equal, contents, convert, real_ids, write_h5
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(params=["gs", "s3"])
+def cloud(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    random = np.random.default_rng(0)
+    lengths = random.lognormal(np.log(300), 0.8, 20_000).clip(20, 4096).astype(int)
+    reads = [random.choice(np.frombuffer(b"ACGT", "u1"), n).tobytes() for n in lengths]
+    path = write_h5(tmp_path_factory.mktemp("source") / "reads.h5", {"x": reads})
+    with h5py.File(path, "a") as file:
+        file.create_dataset("y", data=random.random((20_000, 8)), chunks=(500, 8), compression="gzip")
+    convert(path, "x=x,dna", "y=y", num_shards=16)
+    return path
+
+
+def upload(path, url):
+    store_for(url).write(url, path.read_bytes())
+    return url
+
+
+def download(url):
+    return {name: store_for(url).read(f"{url}/{name}") for name in store_for(url).names(url)}
+
+
+def records_only(files):
+    return {name: data for name, data in files.items() if not name.endswith(".json")}
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_converting_fetches_the_source_about_once_and_gives_the_local_bytes(cloud, source, cli, workers):
+    upload(source, f"{cloud.url}/in/reads.h5")
+    out = f"{cloud.url}/out"
+    datapipe.convert(
+        f"{cloud.url}/in/*.h5", out, ["x=x,dna", "y=y"], num_shards=16, workers=workers, quiet=True
+    )
+    assert 1 <= sum(cloud.fetched("")) / source.stat().st_size + 0.05 <= 1.5
+    assert records_only(download(out)) == records_only(contents(source.with_name("dataset")))
+    assert (
+        cli("verify", out, "--source")[0]
+        == cli("inspect", out)[0]
+        == cli("inspect", f"{cloud.url}/in/reads.h5")[0]
+        == 0
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_with_a_window_all_hosts_together_fetch_each_byte_once_in_large_reads(tf, cloud, source, packed):
+    local, remote = source.with_name("dataset"), f"{cloud.url}/dataset"
+    for file in local.iterdir():
+        upload(file, f"{remote}/{file.name}")
+    batching = (
+        Packing(4096, 8) if packed else Buckets.fit(datapipe.open_records(local).lengths, batch_multiple=4)
+    )
+    options = {"batching": batching, "shuffle_window": 2, "host_count": 4}
+    hosts = [list(datapipe.load(remote, host_index=host, **options).as_numpy_iterator()) for host in range(4)]
+    reads = cloud.fetched(".tfrecord")
+    assert sum(reads) == sum(file.stat().st_size for file in local.glob("*.tfrecord"))
+    assert len(reads) <= 24
+    assert sorted(real_ids([batch for host in hosts for batch in host])) == list(range(20_000))
+    assert_batches_equal(hosts[1], list(datapipe.numpy_batches(local, host_index=1, **options)))
+    with pytest.warns(UserWarning, match="shuffle_window"):
+        assert len(real_ids([next(datapipe.numpy_batches(remote, batching=2))])) == 2
+
+
+def test_passing_errors_are_retried_and_an_overwrite_swaps(cloud, tmp_path):
+    (tmp_path / "a.fa").write_text(">a\nACGT\n>b\nGG\n")
+    url, out = upload(tmp_path / "a.fa", f"{cloud.url}/a.fa"), f"{cloud.url}/out"
+    datapipe.convert(url, out, num_shards=2, quiet=True)
+    blocks._cache.clear()
+    cloud.fail_every = 11
+    datapipe.convert(url, out, overwrite=True, scratch=f"{cloud.url}/scratch", quiet=True)
+    assert [record["name"] for record in datapipe.open_records(out)] == [b"a", b"b"]
+    cloud.fail_every = 0
+    assert sorted(download(out)) == [
+        "manifest.json",
+        "sources.json",
+        "train-00000-of-00001.tfrecord",
+        "train.index.npy",
+    ]
+    assert store_for(out).names(f"{cloud.url}/scratch") == []
+
+
+@pytest.mark.parametrize(
+    ("holder", "status"),
+    [
+        ({"host": "elsewhere", "age": 0}, 1),
+        ({"host": "elsewhere", "age": 999}, 0),
+        ({"host": socket.gethostname(), "age": 0}, 1),
+    ],
+)
+def test_a_lease_keeps_a_second_job_out_until_it_expires(cloud, tmp_path, cli, holder, status):
+    lease = {
+        "token": "t",
+        "host": holder["host"],
+        "process": os.getpid(),
+        "time": time.time() - holder["age"],
+    }
+    store_for(cloud.url).write(f"{cloud.url}/out/.datapipe-lock", json.dumps(lease).encode())
+    found, text = cli("gen", write_h5(tmp_path / "a.h5", {"y": [1]}), "-o", f"{cloud.url}/out")
+    assert (found, "Another job" in text) == (status, bool(status))
+
+
+def test_a_missing_object_is_named(cloud, cli):
+    assert cli("gen", f"{cloud.url}/none.h5", "-o", f"{cloud.url}/out") == (
+        1,
+        f"error: {cloud.url}/none.h5 does not exist. Check the path.\n",
+    )
