@@ -13,7 +13,7 @@ __all__ = ["ReadHDF5", "Slab", "WriteDataset"]
 
 
 def __getattr__(name: str) -> Any:
-    # Importing Beam takes seconds, which a conversion spends in another process while it inspects its inputs.
+    # Importing Beam takes seconds, and a large conversion needs it only in another process.
     if name in __all__:
         return getattr(importlib.import_module("datapipe.beam_jobs.transforms"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,7 @@ Any further options go to Beam. Exit status: 0, 1 for a problem with the data, 2
 """
 
 import argparse
+import contextlib
 import json
 import signal
 from types import FrameType
@@ -55,12 +56,14 @@ def _interrupt(_signal: int, _frame: FrameType | None) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.convert import convert
+    from datapipe.beam_jobs.runners.options import without_connectors
 
     keywords = vars(args)
     as_json = keywords.pop("json")
     before = signal.signal(signal.SIGTERM, _interrupt)  # so that a scheduler's stop also cancels a remote job
     try:
-        summary = convert(**keywords | {"quiet": args.quiet or as_json})
+        with without_connectors() if args.runner == "local" else contextlib.nullcontext():
+            summary = convert(**keywords | {"quiet": args.quiet or as_json})
     finally:
         signal.signal(signal.SIGTERM, before)
     if as_json:

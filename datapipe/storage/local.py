@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 import numpy as np
@@ -62,6 +63,10 @@ class LocalStore(Store):
             os.remove(path)
 
     def delete_tree(self, folder: str) -> None:
+        # Freeing the pages of large files takes a core a noticeable share of a conversion's time.
+        files = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(self.delete, files))
         shutil.rmtree(folder, ignore_errors=True)
 
     def move(self, source: str, target: str) -> None:

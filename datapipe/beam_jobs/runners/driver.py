@@ -7,6 +7,7 @@ standard input and answers with one line; if standard input closes, its parent i
 
 import contextlib
 import gc
+import importlib
 import json
 import logging
 import os
@@ -17,6 +18,8 @@ import sys
 import threading
 import traceback
 from typing import IO, Any, NoReturn
+
+from datapipe.beam_jobs.runners.options import parse_options, without_connectors
 
 _URN = "beam:env:datapipe_forked:v1"
 
@@ -60,7 +63,6 @@ def _run(order: dict[str, Any], pipes: list[int]) -> None:
     from apache_beam.transforms import environments
 
     from datapipe.beam_jobs.job import Job
-    from datapipe.beam_jobs.runners.options import parse_options
     from datapipe.beam_jobs.transforms import build_conversion
 
     class Forked(environments.Environment):
@@ -90,10 +92,9 @@ def main() -> None:
     os.dup2(2, 1)
     logging.disable(logging.CRITICAL)
     gc.disable()  # a third of the time of these imports goes into looking for garbage
-    import apache_beam.runners.portability.fn_api_runner  # noqa: F401
-
-    import datapipe.beam_jobs.transforms  # noqa: F401
-
+    with without_connectors():
+        importlib.import_module("apache_beam.runners.portability.fn_api_runner")
+        importlib.import_module("datapipe.beam_jobs.transforms")
     gc.freeze()
     gc.enable()
     order = json.loads(sys.stdin.readline() or "null") or _end_group()

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -23,6 +24,32 @@ OWN_FLAGS = (
     ),
     *("--scratch", "--quiet", "--json"),
 )
+
+
+# Beam imports these if it can, and works without them.
+_CONNECTORS = (
+    *("apitools", "bson", "google.cloud.dataflow", "pandas", "pyarrow", "apache_beam.io.gcp.bigquery"),
+    *(
+        "apache_beam.io.gcp.gcsfilesystem",
+        "apache_beam.io.aws.s3filesystem",
+        "apache_beam.io.hadoopfilesystem",
+    ),
+)
+
+
+@contextlib.contextmanager
+def without_connectors() -> Iterator[None]:
+    """Halves the time that importing Beam takes, by hiding what a local conversion never uses.
+
+    Beam then lacks those connectors for good, so this is only for processes that are ours.
+    """
+    hidden = [name for name in _CONNECTORS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 @contextlib.contextmanager

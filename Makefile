@@ -1,0 +1,48 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= $(shell for python in python3.11 python3; do $$python -c '' 2>/dev/null && echo $$python && break; done)
+IS_3_11 := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[:2] == (3, 11))')
+
+.PHONY: demo test quick lint test-current test-estimators benchmark
+
+demo: .venv/demo.installed
+	.venv/bin/datapipe demo
+
+test: lint test-current test-estimators
+
+quick: lint
+	.venv/bin/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/estimators
+
+lint: .venv/dev.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test-current: .venv/dev.installed
+	.venv/bin/pytest -q -n 2 --dist loadfile --ignore tests/estimators
+
+ifeq ($(IS_3_11),True)
+test-estimators: .venv-tf215/estimators.installed
+	.venv-tf215/bin/pytest -q tests/estimators tests/core/test_plan.py tests/converting/test_shards.py \
+		tests/reading/test_readers.py tests/reading/test_transforms.py
+else
+test-estimators:
+	@echo "Skipping the estimator tests: TensorFlow 2.15 needs Python 3.11 (make PYTHON=/path/to/python3.11)."
+	@test -z "$$CI" || { echo "They may not be skipped in CI."; exit 1; }
+endif
+
+benchmark: .venv/dev.installed
+	.venv/bin/python -m benchmarks $(ARGS)
+
+# uv installs in seconds what takes pip minutes; pip steps in where only its settings reach an index.
+define install
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -U pip uv
+	$(@D)/bin/uv pip install -q --python $(@D)/bin/python -r $< || $(@D)/bin/python -m pip install -q -r $<
+	touch $@
+endef
+
+.venv/%.installed: requirements/%.txt pyproject.toml
+	$(install)
+
+.venv-tf215/%.installed: requirements/%.txt pyproject.toml
+	$(install)
