@@ -126,26 +126,30 @@ def _distinct_kmers(sequences: list[str], k: int = 6) -> int:
 
 
 def buckets(folder: Path, public: Path, steps: int | None) -> dict[str, Any]:
-    """Real bases that the wgan trains on in a second: over a first epoch, which compiles, and a second."""
+    """Real bases that the wgan trains on in a second, reading included, once every shape is compiled.
+
+    Buckets are timed over an epoch. With one shape every step costs the same, so 40 steps are enough.
+    """
     from datapipe.training.description import Description
     from datapipe.training.presets import make_trainer
 
     dataset, result = folder / "dataset", {}
     datapipe.convert(public / "nanopore_reads.h5", dataset, ["x=sequence,dna"], quiet=True)
-    for name, shapes in (("buckets", 8), ("one_shape", 1)):
+    for name, shapes, timed in (("buckets", 8, steps or -1), ("one_shape", 1, steps or 40)):
         training.train("wgan", dataset, folder / name, field="x", steps=1, max_shapes=shapes, progress=False)
         description = Description.read(str(folder / name))
         trainer = make_trainer(description, None, training.make_strategy(), xla=True)
-        for epoch in ("first", "second"):
-            bases, start = 0, time.perf_counter()
-            for batch in datapipe.load(dataset, batching=description.batching).take(steps or -1):
-                losses = trainer.step(batch)
-                bases += int(batch["x_length"].numpy().sum())
-            float(losses["generator"])  # waits for the last step
-            result[f"{name}_{epoch}_epoch"] = round(bases / (time.perf_counter() - start))
-    for epoch in ("first", "second"):
-        result[f"ratio_{epoch}_epoch"] = result[f"buckets_{epoch}_epoch"] / result[f"one_shape_{epoch}_epoch"]
-    return result
+        batches = datapipe.load(dataset, batching=description.batching)
+        one_of_each, start = {tuple(batch["x"].shape): batch for batch in batches}, time.perf_counter()
+        for batch in one_of_each.values():
+            float(trainer.step(batch)["generator"])
+        result[f"{name}_compile_seconds"] = round(time.perf_counter() - start)
+        bases, start = 0, time.perf_counter()
+        for batch in batches.take(timed):
+            float(trainer.step(batch)["generator"])
+            bases += int(batch["x_length"].numpy().sum())
+        result[f"{name}_bases_per_second"] = round(bases / (time.perf_counter() - start))
+    return result | {"ratio": result["buckets_bases_per_second"] / result["one_shape_bases_per_second"]}
 
 
 CHECKS = {
