@@ -14,7 +14,7 @@ from datapipe._arrays import backend_of
 
 def derive(*parts: int | str) -> int:
     """A 64-bit key from a seed and whatever tells its uses apart."""
-    return digest("\0".join(map(str, parts)).encode())
+    return digest("\0".join(map(str, parts)).encode(errors="surrogateescape"))
 
 
 def digest(data: bytes) -> int:

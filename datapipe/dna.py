@@ -77,16 +77,23 @@ def decode(ids: Any) -> Any:
     if is_tensor(ids) and not hasattr(ids, "numpy"):
         xp = backend_of(ids)
         return xp.tf.strings.reduce_join(xp.take(["", *_BASES], ids), axis=-1)
-    ids = np.asarray(ids)
+    ids = _as_ids(np.asarray(ids))
     if ids.ndim > 1:
         return [decode(row) for row in ids]
-    _check_range(ids, _N, "a base id")
-    return np.frombuffer(b"-ACGTN", np.uint8)[ids[ids != 0].astype(np.intp)].tobytes().decode()
+    return np.frombuffer(b"-ACGTN", np.uint8)[ids[ids != 0]].tobytes().decode()
 
 
-def _check_range(ids: np.ndarray, highest: int, what: str) -> None:
-    if (wrong := ids[(ids < 0) | (ids > highest) | (ids != np.floor(ids))]).size:
-        raise DataError(f"{wrong[0]} is not {what}: these run from 0 to {highest}.")
+def _as_ids(ids: Any, highest: int = _N) -> Any:
+    if is_tensor(ids):
+        return ids
+    ids = np.asarray(ids)
+    if not ids.size:
+        return ids if ids.dtype.kind in "iu" else ids.astype(np.uint8)
+    if ids.dtype.kind not in "iu":
+        raise UsageError(f"Ids are integers, not {ids.dtype}. Encode text first; a one-hot array is not ids.")
+    if ids.min() < 0 or ids.max() > highest:
+        raise DataError(f"These ids run from {ids.min()} to {ids.max()}, and valid ones from 0 to {highest}.")
+    return ids
 
 
 def one_hot(ids: Any, order: str = "ACGT", *, dtype: Any = "float32", n_value: float = 0.0) -> Any:
@@ -94,7 +101,7 @@ def one_hot(ids: Any, order: str = "ACGT", *, dtype: Any = "float32", n_value: f
 
     An `order` that names N, such as ACGTN, gives it a channel of its own.
     """
-    xp = backend_of(ids)
+    xp, ids = backend_of(ids), _as_ids(ids)
     channels = _channel_ids(order)
     table = np.zeros((_N + 1, len(channels)), np.float32)
     table[_N] = 0.0 if _N in channels else n_value
@@ -107,8 +114,7 @@ def reverse_complement(ids: Any, lengths: Any = None) -> Any:
 
     Without `lengths`, a row is as long as it has ids other than 0.
     """
-    xp = backend_of(ids)
-    ids = xp.array(ids)
+    xp, ids = backend_of(ids), _as_ids(ids)
     if len(ids.shape) == 1:
         return reverse_complement(ids[None], None if lengths is None else xp.array(lengths)[None])[0]
     if lengths is None:
@@ -164,8 +170,7 @@ class KmerEncoder:
 
     def decode(self, ids: Any) -> str:
         """Token ids to text, without padding and end marks."""
-        ids = np.asarray(ids).reshape(-1)
-        _check_range(ids, self.vocab_size - 1, "a token id")
+        ids = _as_ids(np.asarray(ids), self.vocab_size - 1).reshape(-1)
         ids = ids[ids > 1].astype(np.int64)
         remaining = ids - 1 - (ids > self._delimiter_id)
         letters = np.zeros((len(ids), self.k), np.uint8)

@@ -64,6 +64,10 @@ def pad_to_batch_multiple(features: Mapping[str, Any], multiple: int) -> dict[st
     features.setdefault("row_mask", _tf.ones([rows], _tf.bool))
 
     def pad(tensor: Any, value: Any) -> Any:
+        if tensor.shape[0] is None:
+            same = _tf.debugging.assert_equal(_tf.shape(tensor)[0], rows, "Features differ in their rows.")
+            with _tf.control_dependencies([same]):
+                tensor = _tf.identity(tensor)
         missing = _tf.stack([-rows % multiple, *[0] * (tensor.shape.rank - 1)])
         total = None if static is None else static + -static % multiple
         return _tf.ensure_shape(_pad_ends(tensor, missing, value), [total, *tensor.shape[1:]])

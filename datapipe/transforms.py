@@ -169,17 +169,25 @@ class OneHot(_Transform):
 
 @dataclass(frozen=True)
 class Kmers(_Transform):
-    """Replaces base ids by the int32 tokens of `KmerEncoder(k)`, and the field's length by their number."""
+    """Replaces base ids by the int32 tokens of `KmerEncoder(k)`, and the field's length by their number.
+
+    Fields that follow it keep one row for each base.
+    """
 
     k: int | dna.KmerEncoder
     field: str | None = None
 
     def _apply(self, batch: _Batch, form: BatchForm, epoch: Any, key: int) -> _Batch:
-        name = _dna_field(self, self.field, batch, form).name
+        field = _dna_field(self, self.field, batch, form)
+        name = field.name
         if form.slots is not None:
             raise UsageError("K-mers would join the ends of packed records. Use Buckets with Kmers.")
         encoder = self.k if isinstance(self.k, dna.KmerEncoder) else dna.KmerEncoder(self.k)
-        changed = {name: encoder._tokens(batch[name])}
+        changed = {
+            name: encoder._tokens(
+                batch[name] * backend_of(batch[name]).cast(Geometry(batch, field, form).real, "uint8")
+            )
+        }
         if (length := f"{name}_length") in batch:
             changed[length] = (batch[length] + encoder.k - 1) // encoder.k
         return changed

@@ -60,12 +60,10 @@ class Job:
         except ValueError:
             raise self.start_over(path) from None
 
-    def start_over(self, damaged: str) -> DatapipeError:
+    def start_over(self, path: str, trouble: str = "is a working file, and damaged") -> DatapipeError:
         """Makes the next run begin anew, and gives the error that says so."""
         store_for(self.output).delete(self.staged(SETTINGS))
-        return DatapipeError(
-            f"The working file {damaged} is damaged. Run the command again; it will start over."
-        )
+        return DatapipeError(f"{path} {trouble}. Run the command again; it will start over.")
 
 
 @functools.lru_cache(maxsize=4)

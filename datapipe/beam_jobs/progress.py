@@ -37,7 +37,7 @@ def shown(job: Job, tasks: int) -> Iterator[None]:
     finished = threading.Event()
 
     def watch() -> None:
-        last, printed = None, time.monotonic()
+        last, printed = ("Reading", 0, tasks), time.monotonic()
         while not finished.wait(_LINE_SECONDS if is_remote(job.scratch) else 0.25):
             with contextlib.suppress(OSError, DatapipeError):  # the job's own failure is reported elsewhere
                 phase, done, total = state = _poll(job, tasks)

@@ -19,7 +19,7 @@ from datapipe.beam_jobs.runs import Block, sort_keys, table_dtype, write_run
 from datapipe.errors import DataError
 from datapipe.records.framing import Framing, crc32c
 from datapipe.records.schema import MAX_RECORD_BYTES, check_name
-from datapipe.sources.catalog import Catalog
+from datapipe.sources.catalog import Catalog, stamp_of
 from datapipe.sources.holdout import Holdout, origins
 from datapipe.sources.reading import read_slabs
 from datapipe.sources.slab import Slab
@@ -36,11 +36,17 @@ def spill_tasks(tasks: range, job: Job) -> Iterator[str]:
     for task in () if job.sealed else tasks:
         marker = job.spilled("done", f"task-{task}")
         if not exists(marker):
-            save(marker, list(_spill_task(task, job)))
-        yield from job.load(marker)
+            linked: dict[str, Any] = {}
+            save(marker, {"parts": list(_spill_task(task, job, linked)), "linked": linked})
+        done = job.load(marker)
+        # Each group may link to a file of its own, which only the task that reads it finds out.
+        for path, stamp in done["linked"].items():
+            if stamp_of(path) != stamp:
+                raise job.start_over(path, "has changed since it was read")
+        yield from done["parts"]
 
 
-def _spill_task(task: int, job: Job) -> Iterator[str]:
+def _spill_task(task: int, job: Job, linked: dict[str, Any]) -> Iterator[str]:
     catalog, settings = _catalog_of(job), job.settings
     holdout = settings["holdout"] and Holdout(**settings["holdout"])
     framing = Framing(catalog.schema)
@@ -52,6 +58,7 @@ def _spill_task(task: int, job: Job) -> Iterator[str]:
                 yield _write_part(held, job, holdout)
                 held, size = [], 0
             held.append(slab)
+            linked.update({path: stamp_of(path) for path in slab._linked - linked.keys()})
             size += int(framing.sizes(framing.lengths(slab._columns)).sum()) + 256 * len(slab._skipped)
     if held:
         yield _write_part(held, job, holdout)

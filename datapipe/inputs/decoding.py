@@ -59,6 +59,12 @@ class StoredDecoder:
             return (tf.strings.length(examples) + _FRAME_BYTES - self._framing.empty_size) // field.unit_bytes
         return tf.strings.length(self._parse(examples, [field])[field.name]) // field.unit_bytes
 
+    def digest(self, examples: Any) -> Any:
+        """The sum of id times frame size, which changes if a record is missing or repeated."""
+        groups = from_bytes(tf.strings.substr(examples, self._framing.id_in_example, 5), "uint8", (5,))
+        ids = tf.reduce_sum(tf.cast(groups, tf.int64) % 128 * (128 ** np.arange(5)), axis=1)
+        return tf.reduce_sum(ids * tf.cast(tf.strings.length(examples) + _FRAME_BYTES, tf.int64))
+
     def _parse(self, examples: Any, fields: list[Field]) -> dict[str, Any]:
         features = {field.name: tf.io.FixedLenFeature([], tf.string, "") for field in fields}
         features["record_id"] = tf.io.FixedLenFeature([], tf.int64, -1)

@@ -1,6 +1,7 @@
 """`distribute`: input for a `tf.distribute` strategy."""
 
 import os
+from numbers import Integral
 from typing import Any
 
 from datapipe.batching import Buckets, Packing
@@ -28,7 +29,8 @@ def distribute(
     Args:
         reader: "load", "stream", or "auto", which streams if the strategy's workers run no Python.
         fold: give all buckets one shape, as `TPUStrategy` wants. The result's `folding` then unfolds them.
-        **options: those of `load`, except the host, which the strategy knows.
+        **options: those of `load`, except the host, which the strategy knows. With `label`, for Keras,
+            bools become uint8 and text is left out.
     """
     readers = {"load": load, "stream": stream, "auto": stream if _is_remote(strategy) else load}
     if reader not in readers or {"host_index", "host_count"} & options.keys():
@@ -39,27 +41,42 @@ def distribute(
     sizes = (
         [rows for rows, _ in shapes_of(batching)] if isinstance(batching, Buckets | Packing) else [batching]
     )
-    if any(isinstance(size, int) and size % replicas for size in sizes):
+    if any(isinstance(size, Integral) and size % replicas for size in sizes):
         raise UsageError(
             f"The batch sizes {sizes} cannot be divided among {replicas} replicas. Fit buckets with "
             f"batch_multiple={replicas}, or choose such sizes."
         )
-    foldings = []
+    added: dict[str, Any] = {}
 
     def for_host(context: Any) -> Any:
         hosts = context.num_input_pipelines
         dataset = readers[reader](
             path, split, host_index=context.input_pipeline_id, host_count=hosts, **options
         )
+        added["steps_per_epoch"] = dataset.steps_per_epoch
         if fold:
-            foldings.append(folding := Folding.of(dataset))
+            added["folding"] = folding = Folding.of(dataset)
             dataset = dataset.map(plain(lambda *batch: folding.fold(whole_batch(batch), replicas // hosts)))
+        elif options.get("label"):
+            dataset = dataset.map(plain(_summable))
         return in_pieces(dataset, replicas // hosts)
 
     distributed = strategy.distribute_datasets_from_function(for_host)
-    if fold:
-        distributed.folding = foldings[0]
+    vars(distributed).update(added)
     return distributed
+
+
+def _summable(features: dict[str, Any], label: Any, weight: Any) -> tuple[Any, ...]:
+    """Keras sums its first batch over the replicas, which fails for bools and strings."""
+
+    def number(tensor: Any) -> Any:
+        return tf.cast(tensor, tf.uint8) if tensor.dtype == tf.bool else tensor
+
+    return (
+        {key: number(value) for key, value in features.items() if value.dtype != tf.string},
+        number(label),
+        weight,
+    )
 
 
 def whole_batch(arguments: tuple[Any, ...]) -> Any:

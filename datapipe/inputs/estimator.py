@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from datapipe.batching import Buckets
+from datapipe._hashing import derive
+from datapipe.batching import Buckets, Packing
 from datapipe.errors import UsageError
 from datapipe.inputs.distributed import in_pieces, whole_batch
 from datapipe.inputs.form import Batching, Request
@@ -14,6 +15,7 @@ from datapipe.inputs.planned import PlannedReader
 from datapipe.inputs.rounds import StoredRounds
 from datapipe.inputs.streaming import stream
 from datapipe.inputs.tensors import plain, tf, traced_specs
+from datapipe.planning.plan import shapes_of
 from datapipe.tpu_padding import Folding, to_infeed_dtypes
 
 _PER_HOST_V2 = 3  # of tpu.InputPipelineConfig: each of a host's replicas takes a batch of its own
@@ -109,20 +111,37 @@ class InputFn:
         config: Any = None,
         input_context: Any = None,
     ) -> Any:
+        if mode not in (None, "train", "eval", "infer"):
+            raise UsageError(
+                f"mode must be one of tf.estimator.ModeKeys (train, eval or infer), not {mode!r}."
+            )
         params = params or {}
         place = _place(params, config, input_context)
         tpu = self._tpu
         if tpu is None:
             sized_by_params = config is None and input_context is None and self._batching is None
             tpu = "context" in params or hasattr(config, "tpu_config") or sized_by_params
-        batching = self._batching
-        if batching is None:
-            # TPUEstimator has divided the global size already; under a strategy nobody has.
-            batching = _batch_size(params.get("batch_size")) * (
-                place.hosts * place.batches if "context" in params else 1
+        # TPUEstimator has divided the global size already; under a strategy nobody has.
+        shares = place.hosts * place.batches if "context" in params else 1
+        batching = self._batching or _batch_size(params.get("batch_size")) * shares
+        sizes = (
+            [rows for rows, _ in shapes_of(batching)]
+            if isinstance(batching, Buckets | Packing)
+            else [batching]
+        )
+        folds = tpu and len(sizes) > 1
+        wanted = params.get("batch_size", 1) * shares
+        if any(size % wanted for size in sizes) if folds else "context" in params and sizes != [wanted]:
+            raise UsageError(
+                f"TPUEstimator's batch size is {wanted}, and batching has {sizes}. It must equal a single size; "
+                "several buckets are folded into that many pieces, so set it to their batch_multiple."
             )
         training = mode in (None, "train")
-        options = self._training(place.host, config) if training else self._options | self._one_pass()
+        options = (
+            self._training(place.host, config, alone=place.hosts == 1)
+            if training
+            else self._options | self._one_pass()
+        )
         dataset = (stream if tpu else load)(
             self._path,
             self._split,
@@ -136,7 +155,7 @@ class InputFn:
             pair = whole_batch(batch[:2])
             return to_infeed_dtypes(pair) if tpu else pair
 
-        if not (tpu and isinstance(batching, Buckets) and len(batching.lengths) > 1):
+        if not folds:
             return in_pieces(dataset.map(plain(for_estimator)), place.batches)
         specs = [traced_specs(for_estimator, spec) for spec in dataset._datapipe_bucket_specs()]
         self._folding = folding = Folding(specs)
@@ -145,16 +164,18 @@ class InputFn:
             dataset.map(plain(lambda *batch: folding.fold(for_estimator(*batch), pieces))), place.batches
         )
 
-    def _training(self, host: int, config: Any) -> dict[str, Any]:
-        options: dict[str, Any] = {"epochs": None, **self._options}
-        checkpoint = getattr(config, "model_dir", None) and tf.train.latest_checkpoint(config.model_dir)
-        if checkpoint and options["epochs"] is None:
-            step = int(tf.train.load_variable(checkpoint, "global_step"))
-            options["start_step"] = options.get("start_step", 0) + step
+    def _training(self, host: int, config: Any, alone: bool) -> dict[str, Any]:
+        options: dict[str, Any] = {"epochs": None, "start_step": 0, "seed": 0, **self._options}
+        if folder := getattr(config, "model_dir", None):
+            checkpoint = tf.train.latest_checkpoint(folder)
+            step = int(tf.train.load_variable(checkpoint, "global_step")) if checkpoint else 0
+            options["start_step" if options["epochs"] is None else "seed"] += step
         else:
             # With no step to go on from, a later call gets another order.
-            options["seed"] = options.get("seed", 0) + self._training_calls[host]
-        self._training_calls[host] += 1
+            options["seed"] += self._training_calls[host]
+            self._training_calls[host] += 1
+        if alone and (worker := getattr(config, "global_id_in_cluster", None)):
+            options["seed"] = derive(options["seed"], worker)  # asynchronous workers each take whole batches
         return options
 
 

@@ -30,6 +30,10 @@ _STATISTICS = "statistics.json"
 def is_foreign(path: str | os.PathLike[str], schema: object) -> bool:
     folder = locate(path)
     store = store_for(folder)
+    if schema is None and (os.path.isfile(folder) or "*" in folder):
+        raise UsageError(
+            f"{folder} is not a dataset's folder. To read other people's TFRecords, pass a schema."
+        )
     return schema is not None or (
         not store.stat(join(folder, MANIFEST)) and bool(store.stat(join(folder, _STATISTICS)))
     )
@@ -79,6 +83,8 @@ def _first_example(files: list[str], compressions: list[str]) -> bytes:
 
 class ForeignRounds:
     """A record's id is its file's number times 2**32, plus its place in that file."""
+
+    steps_per_epoch = None
 
     def __init__(
         self,

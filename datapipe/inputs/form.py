@@ -54,7 +54,13 @@ class Request:
                 whole(f"{name}, unless it is None,", getattr(self, name))
         if self.host_index >= self.host_count:
             raise UsageError(f"host_index={self.host_index} must be below host_count={self.host_count}.")
-        transforms = self.transforms if isinstance(self.transforms, Sequence) else [self.transforms]
+        if not isinstance(self.label, str | None):
+            raise UsageError(
+                f"label names one field, not {self.label!r}. For several, map over the batches' dicts."
+            )
+        transforms = (
+            self.transforms if isinstance(self.transforms, Sequence) else filter(None, [self.transforms])
+        )
         object.__setattr__(self, "transforms", tuple(transforms))
 
     def steps(self, per_epoch: int) -> range | None:
@@ -105,7 +111,7 @@ class BatchForm:
         schema, request, batching = self.schema, self.request, self.batching
         names = [request.fields] if isinstance(request.fields, str) else request.fields
         names = [*(schema.names if names is None else names), *filter(None, [request.label])]
-        self.fields = [schema[name] for name in dict.fromkeys(names)]
+        self.fields = [schema[name] for name in dict.fromkeys(names) if name not in ("record_id", "row_mask")]
         self.lengths = [length for _, length in shapes_of(batching)]
         sizes = [rows for rows, _ in shapes_of(batching)]
         if any(size % request.host_count for size in sizes):
@@ -150,6 +156,15 @@ class BatchForm:
             self.widths[own.name] = [-(-length // own.bin) for length in longest]
         if loss := pieces.describe_loss():
             warnings.warn(loss, stacklevel=5)
+
+    def report_starved(self, items: np.ndarray, batches: np.ndarray) -> None:
+        """A remainder is other records in each epoch, unless it is all that a bucket has."""
+        if starved := int(items[batches == 0].sum()):
+            warnings.warn(
+                f"With drop_remainder=True, {starved:,} records never come: their buckets do not fill one batch. "
+                "Use smaller batches or fewer shapes.",
+                stacklevel=5,
+            )
 
     def specs(self, bucket: int) -> dict[str, Spec]:
         rows = (self.rows[bucket],)

@@ -1,6 +1,9 @@
 """`load`: the planned batches as a `tf.data.Dataset`."""
 
+import atexit
 import os
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +11,37 @@ import numpy as np
 
 from datapipe.inputs.form import Batching, Request, Transforms
 from datapipe.inputs.planned import PlannedReader
-from datapipe.inputs.tensors import counter, finished, plain, tf, with_specs
+from datapipe.inputs.tensors import counter, described, finished, plain, tf
 
 _AHEAD = 4
+
+
+class _ExitGate:
+    """The interpreter hangs if it ends while a thread of `tf.data` is in Python, so reading ahead stops first."""
+
+    def __init__(self) -> None:
+        self._closed = False
+        self._inside: set[int] = set()
+        self._last_seen = -1.0
+
+    def __enter__(self) -> None:
+        self._last_seen = time.monotonic()
+        if self._closed:
+            raise StopIteration  # TensorFlow takes this for the end of the data
+        self._inside.add(threading.get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        self._last_seen = time.monotonic()
+        self._inside.discard(threading.get_ident())
+
+    def close(self) -> None:
+        self._closed, deadline = True, time.monotonic() + 10
+        while (self._inside or time.monotonic() - self._last_seen < 0.2) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+_gate = _ExitGate()
+atexit.register(_gate.close)
 
 
 def load(
@@ -38,11 +69,13 @@ def load(
     Args:
         batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
         fields: those to read; by default all.
-        label: gives `(features, label, weight)` for Keras, with weight 0 on filler rows and padding.
+        label: gives `(features, label, weight)` for Keras, with weight 0 on filler rows and padding. Keras
+            heeds it in `weighted_metrics`, not in `metrics`.
         transforms: from `datapipe.transforms`, or functions from a batch's dict to a dict.
         shuffle_window: mix only about this many shards at a time and read them in large blocks, for object
-            stores and slow disks.
-        epochs: counted from step 0; None has no end.
+            stores and slow disks. Without `shuffle` the order is then by storage, not by id.
+        epochs: counted from step 0; None has no end. Each pass over the dataset gives the same batches,
+            so for Keras's epochs pass None here, and the dataset's `steps_per_epoch` there.
         start_step: resumes there at once, on any number of hosts.
         drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
         host_index: batch sizes are global, and this host gets this one of `host_count` equal runs of rows.
@@ -51,7 +84,8 @@ def load(
     form, specs = reader.form, reader.form.specs(0)
 
     def read(step: np.int64) -> list[np.ndarray]:
-        batch = reader.batch(int(step))
+        with _gate:
+            batch = reader.batch(int(step))
         return [batch[key] for key in specs]
 
     def fetch(step: Any) -> Any:
@@ -66,4 +100,4 @@ def load(
     dataset = dataset.map(
         plain(lambda batch, epoch: finished(batch, form, epoch)), num_parallel_calls=parallel
     )
-    return with_specs(dataset.prefetch(_AHEAD), form)
+    return described(dataset.prefetch(_AHEAD), form, reader.plan.steps_per_epoch)

@@ -40,6 +40,7 @@ class NumpyBatches:
 
     def __init__(self, reader: PlannedReader) -> None:
         self._reader = reader
+        self.steps_per_epoch = reader.plan.steps_per_epoch
         self._pass: Generator[Any, None, None] | None = None
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class PlannedReader:
         )
         form.slots = plan.slots
         form.measure(records, plan.pieces, plan.members)
+        form.report_starved(plan.items, plan.batches)
         self.steps = request.steps(plan.steps_per_epoch)
         self._assembler = Assembler(form, records._framing)
         self._fetcher = records._fetcher
@@ -49,6 +51,9 @@ class PlannedReader:
         if lanes:
             reads = np.bincount(plan.blocks, minlength=len(lanes.lane_of_block))
             self._fetcher, self.threads = BlockFetcher(records, lanes, reads, request.host_count), 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlannedReader, (self._records._folder, self._records._name, self.form.request)
 
     def _choose_lanes(self) -> Lanes | None:
         request, split, folder = self.form.request, self._records._split, self._records._folder

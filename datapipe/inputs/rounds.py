@@ -59,6 +59,7 @@ class StoredRounds:
                 else:
                     self._counts[host, number] = np.bincount(buckets[group], minlength=len(form.rows))
         self._batches = batches_for(self._counts.sum(axis=1), np.array(form.rows), request.drop_remainder)
+        form.report_starved(self._counts.sum(axis=(0, 1)), self._batches)
         self.steps_per_epoch: int = int(self._batches.sum())
         self.decoder = StoredDecoder(form, records._framing)
 
@@ -118,6 +119,10 @@ class StoredRounds:
         numbered = tf.data.Dataset.from_tensor_slices((order[request.host_index], due[1:] - due[:-1]))
         return numbered.map(plain(lambda number, quota: (self._read(number, epoch), quota)))
 
+    def _digest(self, stretch: _Stretch) -> int:
+        rows = self._records._index.rows[stretch.start : stretch.stop]
+        return int(rows["id"].astype(np.int64) @ self._records._framing.sizes(rows["lengths"]))
+
     def _read(self, number: Any, epoch: Any) -> Items:
         edges = self._records._index.shard_starts
         path = tf.gather([self._records._fetcher.path(stretch.shard) for stretch in self._own], number)
@@ -130,11 +135,15 @@ class StoredRounds:
             .take(count)
             .batch(tf.maximum(count, 1))
         )
-        # TensorFlow's own error would not name the file; that of the count does.
+        # TensorFlow's own error would not name the file; that of the comparison with the index does.
         nothing = tf.data.Dataset.from_tensors(tf.zeros([0], tf.string))
         examples = shard.ignore_errors(log_warning=True).concatenate(nothing).take(1).get_single_element()
         message = [path, f"is damaged, truncated or out of reach. {REMEDY}"]
-        with tf.control_dependencies([tf.Assert(tf.equal(tf.size(examples, tf.int64), count), message)]):
+        found = tf.stack([tf.size(examples, tf.int64), self.decoder.digest(examples)])
+        expected = tf.stack(
+            [count, tf.gather(np.array(list(map(self._digest, self._own)), np.int64), number)]
+        )
+        with tf.control_dependencies([tf.Assert(tf.reduce_all(tf.equal(found, expected)), message)]):
             examples = tf.identity(examples)
         items = cut_items(
             examples, tf.zeros_like(examples, tf.int64), self.decoder.lengths(examples), self.form

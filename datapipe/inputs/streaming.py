@@ -9,7 +9,7 @@ from datapipe.inputs.foreign import ForeignRounds, is_foreign
 from datapipe.inputs.form import Batching, Request, Transforms
 from datapipe.inputs.items import Items, batch_items
 from datapipe.inputs.rounds import StoredRounds
-from datapipe.inputs.tensors import cardinality, counter, finished, plain, tf, with_specs
+from datapipe.inputs.tensors import cardinality, counter, described, finished, plain, tf
 
 
 def stream(
@@ -61,4 +61,4 @@ def stream(
     dataset = dataset.map(plain(decode), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     if isinstance(source, StoredRounds):
         dataset = dataset.apply(cardinality(request.steps(source.steps_per_epoch)))
-    return with_specs(dataset.prefetch(tf.data.AUTOTUNE), source.host_form)
+    return described(dataset.prefetch(tf.data.AUTOTUNE), source.host_form, source.steps_per_epoch)

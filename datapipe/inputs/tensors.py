@@ -36,8 +36,9 @@ def traced_specs(function: Any, specs: Any) -> Any:
     return tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), outputs)
 
 
-def with_specs(dataset: Any, form: BatchForm) -> Any:
-    """Lets `Folding.of` find the static shapes of each bucket's batches, transforms included."""
+def described(dataset: Any, form: BatchForm, steps_per_epoch: int | None) -> Any:
+    """Adds `steps_per_epoch`, and for `Folding.of` the static shapes of each bucket, transforms included."""
+    dataset.steps_per_epoch = steps_per_epoch
     dataset._datapipe_bucket_specs = lambda: [
         traced_specs(lambda batch: finish(batch, form, 0), spec) for spec in bucket_specs(form)
     ]

@@ -80,6 +80,7 @@ class Framing:
         self.schema = schema
         self._opening = bytes(_HEADER) + b"\x0a" + bytes(_WIDE) + _entry("record_id", _WIDE, b"\x1a")
         self._id_at = len(self._opening)
+        self.id_in_example = self._id_at - _HEADER
         self._opening += bytes(_WIDE)
         at = len(self._opening)
         self.fixed_at: dict[str, int] = {}

@@ -2,11 +2,18 @@
 
 import numpy as np
 
-from datapipe._ragged import Ragged
+from datapipe._ragged import Column, Ragged
 from datapipe.dna import _AMBIGUOUS, _ID_OF_LETTER, _INVALID, _N, _channel_ids
 from datapipe.sources.findings import Findings, count_in_each, first_in_each
 
 _CACHED_POSITIONS = 1 << 16
+
+
+def looks_like_dna(text: Column) -> bool:
+    """Long enough to be no label, all IUPAC, and mostly plain bases."""
+    letters = text.values.tobytes().upper() if isinstance(text, Ragged) else b""
+    codes = letters.translate(None, b"ACGTUN")
+    return len(letters) >= 8 * len(text) and not codes.strip(b"RYSWKMBDHV") and len(codes) * 10 < len(letters)
 
 
 def from_letters(text: Ragged, findings: Findings, remedy: str) -> Ragged:

@@ -21,6 +21,7 @@ from datapipe.sources.syntax import FieldSpec, parse_field
 from datapipe.storage import store_for
 
 SOURCES: dict[str, Source] = {"HDF5": hdf5, "FASTA": fastx, "FASTQ": fastx}
+_COMPARED_FILES = 4
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Span = tuple[int, int, int | None]
@@ -42,11 +43,11 @@ class SourceFile:
 
     def check_unchanged(self) -> None:
         for path, stamp in self.stamps.items():
-            if _stamp(path) != stamp:
+            if stamp_of(path) != stamp:
                 raise DataError(f"{path} changed or vanished during the conversion. Run the command again.")
 
 
-def _stamp(path: str) -> list[Any]:
+def stamp_of(path: str) -> list[Any]:
     return list(store_for(path).stat(path) or ())
 
 
@@ -141,11 +142,19 @@ def make_catalog(
         raise UsageError(f"--base-order belongs to --preset. In a field, write dna={base_order}.")
     by_name = ["{split}" in pattern for pattern in patterns]
     if preset or not fields:
-        first = paths.expand([patterns[0].replace("{split}", (splits or ["train"])[0])])[0]
+        first, *others = paths.expand(
+            [pattern.replace("{split}", (splits or ["train"])[0]) for pattern in patterns]
+        )
         if preset:
             chosen, splits = apply_preset(preset, base_order, first, splits)
         else:
-            choice = choose(first, splits[:1] if all(by_name) else splits)
+            asked = splits[:1] if all(by_name) else splits
+            choice = choose(first, asked)
+            for other in others[:: max(len(others) // _COMPARED_FILES, 1)]:
+                if extra := _paths_of(choose(other, asked).fields) - _paths_of(choice.fields):
+                    raise DataError(
+                        f"{other} has {min(extra)}, which {first} lacks. Name the fields with -f."
+                    )
             chosen, splits = choice.fields, splits or choice.splits
             for line in choice.explain():
                 say(line)
@@ -163,6 +172,10 @@ def make_catalog(
     return catalog_of([(path, split) for split in splits for path in named[split]], fields, say, length_field)
 
 
+def _paths_of(fields: list[str]) -> set[str]:
+    return {parse_field(text).place for text in fields}
+
+
 def catalog_of(
     inputs: Sequence[tuple[str, str]], fields: list[str], say: Callable[[str], None], length_field: str | None
 ) -> Catalog:
@@ -172,7 +185,7 @@ def catalog_of(
     for path, split in inputs:
         kind = paths.format_of(path)
         about = SOURCES[kind].describe(path, [spec.in_split(split) for spec in specs])
-        stamps = {name: _stamp(name) for name in (path, *sorted(about.linked))}
+        stamps = {name: stamp_of(name) for name in (path, *sorted(about.linked))}
         files.append(
             SourceFile(path, split, kind, about.count, about.size, about.chunk_rows, about.least_rows, stamps)
         )

@@ -1,8 +1,9 @@
 """Choosing the fields and the splits of a file, when the user names none."""
 
+import itertools
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import h5py
@@ -10,11 +11,12 @@ import h5py
 from datapipe.errors import DataError
 from datapipe.records.schema import collides
 from datapipe.sources import fastx, paths
+from datapipe.sources.hdf5 import doubts
 from datapipe.sources.hdf5.candidates import Candidate, candidates
 from datapipe.sources.hdf5.files import open_hdf5
 from datapipe.sources.hdf5.survey import Survey, survey
 
-_SPLIT_WORDS = ("training", "train", "validation", "valid", "val", "dev", "testing", "test")
+_SPLIT_WORDS = ("training", "train", "validation", "valid", "val", "dev", "eval", "testing", "test")
 
 
 @dataclass
@@ -48,94 +50,112 @@ class Ambiguous(DataError):
 
 
 def choose(path: str, splits: list[str]) -> Choice:
-    if (kind := paths.format_of(path)) != "HDF5":
-        return Choice(fastx.default_fields(kind))
+    if paths.format_of(path) != "HDF5":
+        return Choice(fastx.default_fields(path))
     with open_hdf5(path) as file:
         return choose_among(file, path, survey(file, path), splits)
 
 
 def choose_among(file: h5py.File, path: str, found: Survey, splits: list[str]) -> Choice:
-    choice = Choice(hints=list(found.remarks))
-    pool = candidates(file, path, found, choice.left_out)
-    doubts = [] if found.complete else ["it holds too many objects to look at them all"]
-    if (
-        found.matlab
-        and len({c.entry.shape[:1] for c in pool}) == 1
-        and any(len(c.entry.shape) > 1 for c in pool)
-    ):
-        doubts.append("MATLAB stores arrays transposed, so records may lie along the last axis (axis=-1)")
-    by_split = _by_split(pool, splits, choice)
-    taken = {split: _per_record(own, choice, doubts) for split, own in by_split.items()}
-    templates = {split: {_template(c.field, split): c for c in own} for split, own in taken.items()}
-    first = next(iter(templates.values()))
-    for split, own in templates.items():
-        for other, theirs in templates.items():
-            for text in theirs.keys() - own.keys():
-                doubts.append(f"{theirs[text].entry.pattern} of {other} has no counterpart in {split}")
-    common = {
-        text: candidate for text, candidate in first.items() if all(text in t for t in templates.values())
-    }
-    if not common:
-        raise Ambiguous(path, doubts[0] if doubts else "nothing in it has one value for each record")
-    names = _names(common, choice)
-    choice.fields = [f"{names[text]}={text}" for text in common]
-    choice.hints += [
-        f"{names[text]} {candidate.hint}" for text, candidate in common.items() if candidate.hint
-    ]
-    if doubts:
-        raise Ambiguous(path, f"the choice of fields is ambiguous: {doubts[0]}", choice)
+    choice, reasons = _attempt(file, path, found, splits, transposed=False)
+    if reasons or found.matlab:
+        turned, against = _attempt(file, path, found, splits, transposed=True)
+        if found.matlab and bool(reasons) == bool(against) and turned.fields != choice.fields:
+            choice, reasons = (
+                turned,
+                against or ["records may lie along the last axis (axis=-1), or the first"],
+            )
+        elif reasons and not against:
+            # MATLAB transposes all that it stores. In other files this is only the better guess.
+            choice, reasons = turned, [] if found.matlab else reasons
+    if not choice.fields:
+        raise Ambiguous(path, reasons[0])
+    if reasons:
+        raise Ambiguous(path, f"the choice of fields is ambiguous: {reasons[0]}", choice)
     return choice
 
 
-def _split_word(words: tuple[str, ...] | list[str]) -> re.Pattern[str]:
-    # `trainxdata` is a split's, and `values` or `latest` is not.
-    whole = "|".join(re.escape(w) + ("" if len(w) > 3 else "(?![a-z])") for w in words)
-    return re.compile(f"(?<![A-Za-z])(?:{whole})", re.IGNORECASE)
+def _attempt(
+    file: h5py.File, path: str, found: Survey, splits: list[str], transposed: bool
+) -> tuple[Choice, list[str]]:
+    """The likeliest choice with records along the first axis or the last, and the reasons to doubt it."""
+    choice, reasons = Choice(hints=list(found.remarks)), list(found.doubts)
+    pool = candidates(file, path, found, transposed, choice.left_out)
+    unfit = dict(choice.left_out)
+    templates: dict[str | None, dict[str, Candidate]] = {}
+    for split, own in _by_split(path, pool, splits, choice, reasons).items():
+        weights: Counter[int] = Counter()
+        for candidate in own:
+            weights[candidate.count] += candidate.entry.size
+        count = max(weights, key=lambda count: weights[count], default=0)
+        taken, rivals = ([c for c in own if (c.count == count) == wanted] for wanted in (True, False))
+        reasons += [*doubts.about_counts(taken, rivals), *doubts.about_fields(taken)]
+        if found.matlab and (rivals or count == 1):
+            reasons.append(
+                f"its arrays do not agree on a record count along their {'last' if transposed else 'first'} axis"
+            )
+        choice.left_out.update({rival.entry.pattern: "not one for each record" for rival in rivals})
+        templates[split] = {_template(candidate.field, split): candidate for candidate in taken}
+    for (split, ours), (other, theirs) in itertools.permutations(templates.items(), 2):
+        lacking = (candidate for text, candidate in theirs.items() if text not in ours)
+        reasons += (
+            f"{candidate.entry.pattern} of {other} has no counterpart in {split}" for candidate in lacking
+        )
+    first = next(iter(templates.values()))
+    common = {text: c for text, c in first.items() if all(text in ours for ours in templates.values())}
+    reasons += doubts.about_losses(found, [c for ours in templates.values() for c in ours.values()], unfit)
+    if not common:
+        why = "".join(f"; {pattern}: {reason}" for pattern, reason in list(unfit.items())[:3])
+        reasons.append(f"nothing in it has one value for each record{why}")
+    names = _names(common, choice)
+    choice.fields = [f"{names[text]}={text}" for text in common]
+    choice.hints += [f"{names[text]} {c.hint}" for text, c in common.items() if c.hint]
+    return choice, reasons
+
+
+def _split_word(words: Sequence[str]) -> re.Pattern[str]:
+    # `trainxdata`, `xTrain` and `ytest` are a split's, and `values`, `latest` and `interval` are not.
+    begins = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?<=(?<![A-Za-z])[XYxy]))"
+    whole = "|".join(
+        f"(?i:{re.escape(word)})" + ("" if len(word) > 3 and word != "eval" else "(?![a-z])")
+        for word in words
+    )
+    return re.compile(f"{begins}(?:{whole})")
 
 
 def _template(text: str, split: str | None) -> str:
     return text if split is None else _split_word([split]).sub("{split}", text)
 
 
-def _by_split(pool: list[Candidate], asked: list[str], choice: Choice) -> dict[str | None, list[Candidate]]:
-    expression = _split_word(asked or _SPLIT_WORDS)
+def _by_split(
+    path: str, pool: list[Candidate], asked: list[str], choice: Choice, reasons: list[str]
+) -> dict[str | None, list[Candidate]]:
+    expression = _split_word([*sorted(asked, key=len, reverse=True), *_SPLIT_WORDS])
     groups: dict[str | None, list[Candidate]] = defaultdict(list)
     for candidate in pool:
         word = expression.search(candidate.entry.pattern)
         groups[word and word[0]].append(candidate)
     rest = groups.pop(None, [])
     lighter = sum(c.entry.size for own in groups.values() for c in own) < sum(c.entry.size for c in rest)
-    if len(groups) < max(len(asked), 1 if asked else 2) or lighter:
+    if (
+        not groups
+        or (lighter and not groups.keys() & asked)
+        or (len(groups) == 1 and not groups.keys() & asked)
+    ):
         return {None: pool}
-    choice.left_out.update({candidate.entry.pattern: "of no split" for candidate in rest})
+    if missing := [split for split in asked if split not in groups]:
+        raise DataError(f"{path} has no split {missing[0]}. It has {', '.join(filter(None, groups))}.")
     rank = {word: number for number, word in enumerate(_SPLIT_WORDS)}
     choice.splits = asked or sorted(filter(None, groups), key=lambda word: rank[word.lower()])
+    forms = [re.escape(_template(c.field, choice.splits[0])) for c in groups[choice.splits[0]]]
+    sibling = re.compile("|".join(forms).replace(re.escape("{split}"), "[^/]+"))
+    for candidate in rest:
+        choice.left_out[candidate.entry.pattern] = "of no split"
+        if not asked and sibling.fullmatch(candidate.field):
+            reasons.append(
+                f"{candidate.entry.pattern} seems to belong to a further split; name all with --split"
+            )
     return {split: groups[split] for split in choice.splits}
-
-
-def _per_record(pool: list[Candidate], choice: Choice, doubts: list[str]) -> list[Candidate]:
-    """The candidates that have the record count of most of the data. Any other count needs an explanation."""
-    by_count = defaultdict(list)
-    for candidate in pool:
-        by_count[candidate.count].append(candidate)
-    weights = {count: sum(candidate.entry.size for candidate in own) for count, own in by_count.items()}
-    count = max(weights, key=lambda count: weights[count], default=0)
-    taken = by_count.pop(count, [])
-    inner_sizes = {size for candidate in taken for size in candidate.inner}
-    homes = {candidate.entry.pattern.rpartition("/")[0] for candidate in taken}
-    for other, rivals in by_count.items():
-        light = weights[other] * 10 < weights[count]
-        for rival in rivals:
-            pattern = rival.entry.pattern
-            if count > 1 and rival.entry.members is None and rival.entry.shape[1:][-1:] == (count,):
-                doubts.append(f"{pattern} has {count:,} values along its last axis (axis=-1), not its first")
-            elif not (
-                other in inner_sizes
-                or (light and (other * 10 <= count or pattern.rpartition("/")[0] not in homes))
-            ):
-                doubts.append(f"{taken[0].entry.pattern} has {count:,} records, but {pattern} has {other:,}")
-            choice.left_out[pattern] = "not one for each record"
-    return taken
 
 
 def _names(fields: dict[str, Candidate], choice: Choice) -> dict[str, str]:

@@ -28,7 +28,7 @@ from datapipe.storage import store_for
 from datapipe.storage.blocks import open_binary
 
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_DAMAGE: Any = (EOFError, UnicodeError, isal_zlib.error, igzip.BadGzipFile, lzma.LZMAError)
+_DAMAGE: Any = (EOFError, UnicodeError, isal_zlib.error, OSError, lzma.LZMAError)
 _SPACE = b" \t\n\v\f"
 _NO_BREAK_SPACE = "\u00a0".encode()
 _PHRED = values.RawType(np.dtype(np.uint8), (None,))
@@ -64,6 +64,8 @@ def _text(path: str, size: int = SLAB_BYTES) -> Iterator[bytes]:
                 yield block if block.isascii() else block.replace(codecs.BOM_UTF8, b"")
             yield held.replace(b"\r", b"") + b"\n"
         except _DAMAGE as error:
+            if isinstance(error, OSError) and (error.errno or path in str(error)):
+                raise  # the disk's or the store's failure, and not the decompressor's
             raise DataError(
                 f"{path} is cut short or damaged ({error}). Copy or download it again."
             ) from error
@@ -73,11 +75,22 @@ def format_of(path: str) -> str | None:
     """FASTA, FASTQ or None, by content."""
     lines = (line.strip() for line in next(_text(path, 1 << 16)).split(b"\n"))
     first = next((line for line in lines if line and line[:1] not in b";#"), b"")
+    if re.match(rb"@(HD|SQ|RG|PG)\t", first):
+        raise DataError(f"{path} is SAM. Convert it first: samtools fastq FILE > reads.fq")
     return {b">": "FASTA", b"@": "FASTQ"}.get(first[:1])
 
 
-def default_fields(kind: str) -> list[str]:
-    return ["sequence=sequence,dna", "name=name", "quality=quality,follows=sequence"][: len(_PARTS[kind])]
+def default_fields(path: str) -> list[str]:
+    """Sequences are DNA unless the first ones are plainly protein."""
+    parts = next(records_of(path)).parts
+    letters = b"".join(parts["sequence"][:100])[:10_000].upper()
+    protein = "quality" not in parts and 3 * len(letters.translate(None, b"ACGTUN-.")) > len(letters) >= 10
+    fields = [
+        "sequence=sequence" + ("" if protein else ",dna"),
+        "name=name",
+        "quality=quality,follows=sequence",
+    ]
+    return fields[: len(parts)]
 
 
 def _squeezed(text: bytes) -> bytes:
@@ -176,10 +189,12 @@ def _any_records(path: str, lines: list[bytes], line: int, final: bool) -> tuple
         sequence, end, size = b"".join(rows[at + 1 : plus]), plus + 1, 0
         while size < len(sequence) and end < len(rows):
             # '@' is a quality too. It begins the next record where it cannot be the rest of this one.
-            if size and rows[end][:1] == b"@" and _begins_record(rows, end, len(sequence) - size):
+            if rows[end][:1] == b"@" and (
+                (size and size + len(rows[end]) > len(sequence)) or _begins_record(rows, end)
+            ):
                 break
             size, end = size + len(rows[end]), end + 1
-        if plus == len(rows) or (end >= len(rows) - 2 and not final):
+        if plus == len(rows) or (end >= len(rows) - 4 and not final):
             if not final:
                 break
             raise DataError(
@@ -193,11 +208,10 @@ def _any_records(path: str, lines: list[bytes], line: int, final: bool) -> tuple
     return records, at
 
 
-def _begins_record(rows: list[bytes], at: int, missing: int) -> bool:
-    if len(rows[at]) > missing:
-        return True
-    following = [*rows[at + 1 : at + 4], b"", b"", b""]
-    return following[0].isalpha() and following[1] in (b"+", b"+" + rows[at][1:])
+def _begins_record(rows: list[bytes], at: int) -> bool:
+    """Whether a line is followed by a sequence and a '+' line."""
+    sequence, plus, *_ = [*filter(None, rows[at + 1 : at + 5]), b"", b""]
+    return sequence[:1] not in b"@+" and plus in (b"+", b"+" + rows[at][1:])
 
 
 def records_of(path: str) -> Iterator[_Records]:

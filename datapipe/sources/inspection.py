@@ -26,7 +26,7 @@ def inspect_source(path: str, shown_path: str) -> dict[str, Any]:
                 choice, report["ambiguous"] = doubt.guess, doubt.reason
         report["notes"] = list(choice.explain())[1:] if choice else found.remarks
     else:
-        choice = Choice(fastx.default_fields(kind))
+        choice = Choice(fastx.default_fields(path))
         first = next(fastx.records_of(path)).parts
         report["notes"] = [
             f"First {part}: {rows[0][:60].decode(errors='replace')}" for part, rows in first.items()

@@ -44,7 +44,17 @@ def read_slabs(catalog: Catalog, span: Span, skip_bad_records: bool) -> Iterator
         groups = dict(enumerate(reading.groups, reading.start))
         columns = {field.name: reading.columns.get(field.name, _blank(field)) for field in schema}
         slab = Slab(
-            schema, file.split, file.path, rows, number, columns, reading.start, groups, skipped, +changes
+            schema,
+            file.split,
+            file.path,
+            rows,
+            number,
+            columns,
+            reading.start,
+            groups,
+            skipped,
+            +changes,
+            frozenset(reading.linked),
         )
         yield slab.select(good) if skipped else slab
     file.check_unchanged()

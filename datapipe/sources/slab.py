@@ -35,6 +35,7 @@ class Slab:
     _groups: dict[int, str] = field(default_factory=dict)
     _skipped: list[dict[str, Any]] = field(default_factory=list)
     _changes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    _linked: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.rows)

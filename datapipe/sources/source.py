@@ -52,6 +52,7 @@ class Reading:
     findings: dict[str, Findings]
     groups: Sequence[str] = ()
     lines: Sequence[int] = ()
+    linked: set[str] = field(default_factory=set)  # other files that these records were read from
 
 
 class Source(Protocol):

@@ -47,7 +47,7 @@ def field_for(spec: FieldSpec, raw: RawType) -> Field:
         if raw.dtype.kind == "c" or raw.dtype.itemsize > 8:
             raise Unsuitable(f"holds {raw.dtype}, which is no one-hot. Leave out dna")
         shape = (one_hot_layout(shape, len(spec.order))[0],)
-    elif spec.dna and (raw.dtype.name not in ("uint8", "int8") or len(shape) != 1):
+    elif spec.dna and (raw.dtype.name not in ("uint8", "int8", "uint16") or len(shape) != 1):
         raise Unsuitable(
             f"holds {raw.dtype.name} {list(shape)}, not letters. If it is one-hot, give the order of its "
             "channels, such as dna=ACGT; the order is never guessed"
@@ -118,7 +118,7 @@ def convert(spec: FieldSpec, raw: RawType, column: Column, findings: Findings) -
         if not runs.values.all():
             runs.values[runs.values == 0] = _N
     elif spec.dna:
-        letters = replace(runs, values=np.ascontiguousarray(runs.values).view(np.uint8))
+        letters = replace(runs, values=runs.values.clip(0, 127).astype(np.uint8))  # MATLAB has 16-bit chars
         runs = bases.from_letters(letters, findings, 'Leave out ",dna" to store the numbers as they are')
     elif spec.dtype or spec.invert:
         runs = cast(runs, "bool" if spec.invert else spec.dtype or "", findings)

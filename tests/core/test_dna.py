@@ -34,6 +34,13 @@ def test_one_hot_follows_the_given_order():
         dna.one_hot(ids, "AACG")
 
 
+@pytest.mark.parametrize("function", [dna.decode, dna.one_hot, dna.reverse_complement])
+@pytest.mark.parametrize("wrong", [[-2], [6], np.eye(4), "ACG"])
+def test_what_is_not_ids_is_refused(function, wrong):
+    with pytest.raises((DataError, UsageError), match=r"[Ii]ds"):
+        function(wrong)
+
+
 def test_reverse_complement_keeps_padding_on_the_right():
     assert (
         dna.reverse_complement(dna.encode(["AACGN", "GT"])).tolist() == dna.encode(["NCGTT", "AC"]).tolist()

@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import json
 import types
 
 import numpy as np
@@ -56,6 +57,7 @@ def test_an_estimator_trains_on_evaluates_and_predicts_each_record_once(tf, read
 
     for _ in range(2):
         input_fn = datapipe.make_input_fn(path, label="y", batching=BUCKETS)
+        input_fn()  # a look at the data changes nothing
         estimator = tf.estimator.Estimator(model_fn, tmp_path)
         estimator.train(input_fn, steps=25)
     planned = datapipe.numpy_batches(path, batching=BUCKETS, epochs=2)
@@ -143,6 +145,23 @@ def test_an_input_context_and_a_second_call_change_the_batches(tf, reads):
     ]
     assert sorted(real_ids(hosts[0] + hosts[1])) == list(range(600))
     assert [b["x"].shape for b in hosts[0][::2]] == [b["x"].shape for b in hosts[1][1::2]]
+
+
+def test_asynchronous_workers_read_different_batches(tf, reads, monkeypatch):
+    firsts = set()
+    for task in ({"type": "chief", "index": 0}, {"type": "worker", "index": 0}):
+        cluster = {"chief": ["localhost:1"], "worker": ["localhost:2"], "ps": ["localhost:3"]}
+        monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task}))
+        dataset = datapipe.make_input_fn(reads[0], batching=8)("train", config=tf.estimator.RunConfig())
+        firsts.add(tuple(real_ids(dataset.take(1))))
+    assert len(firsts) == 2
+
+
+def test_a_tpu_batch_size_that_the_batching_cannot_give_is_refused(tf, reads):
+    params = {"batch_size": 32, "context": types.SimpleNamespace(current_host=0, num_hosts=2)}
+    for batching in (16, BUCKETS):
+        with pytest.raises(datapipe.UsageError, match="batch size is 64"):
+            datapipe.make_input_fn(reads[0], batching=batching)("train", params)
 
 
 def test_tf_gan_trains_with_substeps(tf, tmp_path, monkeypatch):

@@ -41,6 +41,22 @@ def test_the_default_strategy_works_too(tf, workers, reads):
     assert_exact_epochs(workers.consume(tf.distribute.get_strategy(), reads[0]), reads[1], 1)
 
 
+@pytest.mark.slow
+def test_keras_fits_on_two_replicas(tf, workers, reads):
+    import keras
+
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        x = keras.Input((None,), dtype="uint8", name="x")
+        model = keras.Model({"x": x}, keras.layers.GlobalMaxPooling1D()(keras.layers.Embedding(6, 1)(x)))
+        model.compile(keras.optimizers.Adam(0.05), "mse")
+    dataset = datapipe.distribute(strategy, reads[0], batching=workers.BUCKETS, label="y", epochs=None)
+    first, second = model.fit(dataset, epochs=2, steps_per_epoch=dataset.steps_per_epoch, verbose=0).history[
+        "loss"
+    ]
+    assert second < first
+
+
 def test_folded_input_has_one_shape_on_all_replicas(tf, workers, reads):
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     dataset = datapipe.distribute(strategy, reads[0], batching=workers.BUCKETS, fields=["x"], fold=True)

@@ -1,6 +1,9 @@
 """What all three readers promise."""
 
 import itertools
+import pickle
+import subprocess
+import sys
 import warnings
 from collections import Counter
 
@@ -129,6 +132,27 @@ def test_more_hosts_than_records_get_filler(reader, tmp_path):
 def test_the_remainder_can_be_dropped(reader, reads):
     batches = as_numpy(reader(reads[0], batching=64, drop_remainder=True))
     assert (len(batches), len(set(real_ids(batches)))) == (9, 576)
+
+
+def test_a_bucket_that_never_fills_a_batch_is_reported(reader, reads):
+    long = sum(len(x) > 100 for x in reads[1]["x"])
+    with pytest.warns(UserWarning, match=f"{long} records never come"):
+        batches = reader(reads[0], batching=Buckets([100, 200], [50, 100]), drop_remainder=True, epochs=None)
+    assert batches.steps_per_epoch == (600 - long) // 50
+
+
+def test_numpy_batches_can_be_sent_to_another_process(reads):
+    batches = datapipe.numpy_batches(reads[0], batching=BUCKETS, seed=4)
+    assert_batches_equal(list(pickle.loads(pickle.dumps(batches))), list(batches))
+
+
+@pytest.mark.slow
+def test_a_program_ends_while_load_is_reading_ahead(reads):
+    program = (
+        "import sys, datapipe; packing = datapipe.Packing(256, 256);"
+        "batches = iter(datapipe.load(sys.argv[1], batching=packing, epochs=None)); next(batches)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, reads[0]], timeout=90).returncode == 0
 
 
 def test_a_label_comes_with_weights(reader, reads):

@@ -80,7 +80,12 @@ def test_partial_bins_are_never_reversed_out_of_line(tmp_path):
 def test_kmers_one_hots_pad_values_and_own_functions(reader, reads):
     path, values = reads
     encoder = dna.KmerEncoder(3)
-    steps = [Kmers(3), PadValues({"own": -1, "y": -7}), lambda batch: {**batch, "twice": batch["y"] * 2}]
+    steps = [
+        PadValues({"x": 5}),
+        Kmers(3),
+        PadValues({"own": -1, "y": -7}),
+        lambda batch: {**batch, "twice": batch["y"] * 2},
+    ]
     (batch,) = as_numpy(reader(path, batching=601, transforms=steps))
     (hot,) = as_numpy(reader(path, batching=601, transforms=[OneHot(order="TGCA", dtype="float16")]))
     assert (batch["x"].shape, batch["y"][-1], batch["twice"][-1]) == ((601, 67), -7, -14)

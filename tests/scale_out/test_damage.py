@@ -55,7 +55,14 @@ def keep(path, share):
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
 
 
+def repeat_a_record(path, _):
+    data = path.read_bytes()
+    size = len(data) // 10
+    path.write_bytes(data[:-size] + data[-2 * size : -size])
+
+
 DAMAGE = {
+    "repeated record": (SHARD, "altered", repeat_a_record),
     "missing shard": (SHARD, "missing", lambda path, twin: path.unlink()),
     "cut in a record": (SHARD, "truncated", lambda path, twin: keep(path, 0.55)),
     "cut between records": (SHARD, "truncated", lambda path, twin: keep(path, 0.5)),

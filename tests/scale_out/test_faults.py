@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import resource
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -149,6 +151,29 @@ def test_changed_inputs_or_settings_are_never_mixed_in(interrupted, tmp_path, ca
     assert "Discarding" in capsys.readouterr().out
     gen(source, tmp_path / "fresh", **options)
     assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_a_change_in_any_linked_file_is_noticed(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        for number in range(40):
+            file[f"g{number}"] = h5py.ExternalLink(
+                write_h5(tmp_path / f"{number}.h5", {"y": number}).name, "/"
+            )
+    job = functools.partial(datapipe.convert, tmp_path / "all.h5", tmp_path / "out", ["y=g*/y"], quiet=True)
+    with monkeypatch.context() as patch, pytest.raises(DatapipeError):
+        patch.setattr(transforms, "count_shards", None)
+        job()
+    write_h5(tmp_path / "1.h5", {"y": -7})
+    with pytest.raises(DatapipeError, match=r"1\.h5 has changed"):
+        job()
+    job()
+    assert datapipe.open_records(tmp_path / "out")[1]["y"] == -7
+
+
+def test_ctrl_c_without_workers_is_no_failure(tmp_path, monkeypatch, cli):
+    monkeypatch.setattr(transforms, "count_shards", lambda _: signal.raise_signal(signal.SIGINT))
+    status, text = cli("gen", write_h5(tmp_path / "a.h5", {"y": [1]}), "-o", tmp_path / "out")
+    assert (status, "Interrupted" in text) == (130, True)
 
 
 @pytest.mark.parametrize("at", [5, -3])

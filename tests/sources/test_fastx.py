@@ -76,7 +76,7 @@ def test_where_blocks_end_makes_no_difference(tmp_path, monkeypatch, text, savin
         (b"@a\nACGT\n+\nIIIII\n", "5 qualities for 4 bases"),
         (b"@a\nAC\n+\nII\n@b\nAC\n", "cut short in the record at line 5"),
         (b"@a\nAC\nII\n@b\nAC\n+\nII\n", "line 1: this FASTQ record has no '\\+' line"),
-        (gzip.compress(FASTA * 9)[:-12], "cut short or damaged"),
+        (gzip.compress(FASTA * 9, mtime=0)[:-12], "cut short or damaged"),
         (b"ACGT\n", "is not HDF5, FASTA or FASTQ"),
         (b"", "is empty"),
     ],
@@ -86,12 +86,14 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
         convert(saved(tmp_path, text))
 
 
-def test_a_read_with_too_few_qualities_can_be_skipped_alone(tmp_path):
-    text = b"@a\nACGTACGT\n+\nIII\n@b\nAC\n+\nII\n@c\nG\n+\nI\n"
+@pytest.mark.parametrize("qualities", [b"III\n", b"\n", b""])
+def test_a_read_with_too_few_qualities_can_be_skipped_alone(tmp_path, qualities):
+    text = b"@a\nACGTACG\n+\n" + qualities + b"@b\nAC\n+\nII\n@c\nG\n+\nI\n"
     assert column(convert(saved(tmp_path, text), skip_bad_records=True), "name") == [b"b", b"c"]
 
 
-def test_proteins_can_be_stored_as_text(tmp_path):
+def test_proteins_are_stored_as_text(tmp_path):
+    assert convert(saved(tmp_path, b">p\nMKVHRSWDYA\n"))[0]["sequence"] == b"MKVHRSWDYA"
     assert list(convert(saved(tmp_path, b">p\nMKV\nLE*\n"), "protein=sequence")) == [{"protein": b"MKVLE*"}]
 
 

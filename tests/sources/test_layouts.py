@@ -151,7 +151,9 @@ def test_a_follower_with_a_forgotten_bin_is_refused(source, trim):
 
 def test_letters_in_arrays_are_dna(source):
     letters = np.array([list("ACGT"), list("ggnu")], "S1")
-    write_h5(source, {"s": letters, "u": letters.view("u1"), "flat": letters.ravel(), "at": [0, 3, 8]})
+    write_h5(
+        source, {"s": letters, "u": letters.view("u1").astype("u2"), "flat": letters.ravel(), "at": [0, 3, 8]}
+    )
     records = convert(source, "s=s,dna", "u=u,dna", "flat=flat,offsets=at,dna")
     assert {name: dna.decode(ids) for name, ids in records[1].items()} == {
         "s": "GGNT",
@@ -221,14 +223,27 @@ def test_an_outer_group_gives_its_attribute_to_all_records_in_it(source):
     assert records.schema["image"].shape == (2, 2)
 
 
-def test_groups_that_differ_in_type_are_never_narrowed_silently(source):
+def test_groups_that_differ_in_type_are_never_narrowed_silently(source, monkeypatch):
     with h5py.File(source, "w") as file:
         for name, value in (("0", 1), ("1", 2.0), ("2", 2.5)):
             file.create_group(name).attrs["y"] = value
         file.create_group("metadata")
+    assert column(convert(source, "y=*@y"), "y") == [1, 2, 2.5]
+    monkeypatch.setattr(groups, "_SAMPLES", 1)
     with pytest.raises(DataError, match=r"2\.5 does not fit int64"):
         convert(source, "y=*@y")
-    assert column(convert(source, "y=*@y,dtype=float32"), "y") == [1, 2, 2.5]
+
+
+def test_an_empty_record_does_not_decide_the_type(source):
+    records = convert(write_h5(source, {"g0": np.zeros(0), "g1": np.ones((3, 2), "i2")}), "x=g*")
+    assert [(x.shape, x.dtype.name) for x in column(records, "x")] == [((0, 2), "int16"), ((3, 2), "int16")]
+
+
+def test_runs_of_table_rows_may_be_empty(source):
+    row = np.dtype([("a", "i4"), ("b", "f4")])
+    with h5py.File(source, "w") as file:
+        file.create_dataset("v", (2,), h5py.vlen_dtype(row))[1] = np.array([(1, 2), (3, 4)], row)
+    assert_rows_equal(column(convert(source, "a=v,column=a"), "a"), [[], [1, 3]])
 
 
 def test_one_hots_in_groups_may_have_their_channels_first(source):

@@ -38,6 +38,8 @@ def run_in_process(job: Job, tasks: int, flags: Sequence[str]) -> None:
         try:
             pipeline.run().wait_until_finish()
         except Exception as error:
+            if str(error).startswith("KeyboardInterrupt"):  # Beam wraps it
+                raise KeyboardInterrupt from None
             raise recover(f"{type(error).__name__}: {error}") from error
 
 

@@ -65,8 +65,21 @@ class RowReader:
     def _fetch(self, start: int, stop: int) -> np.ndarray:
         block = self._inflate_rows(start, stop) if self._direct and stop > start else None
         if block is None:
-            block = self.data[(slice(None),) * self._axis + (slice(start, stop),)]
+            try:
+                block = self.data[(slice(None),) * self._axis + (slice(start, stop),)]
+            except ValueError as error:
+                block = self._around_empty_runs(start, stop, error)
         return np.moveaxis(block, self._axis, 0)
+
+    def _around_empty_runs(self, start: int, stop: int, error: ValueError) -> np.ndarray:
+        """h5py cannot read an empty run of compound values or of characters."""
+        lengths = self.run_lengths(start, stop)
+        if lengths is None or lengths.all():
+            raise OSError(str(error)) from error
+        block = np.empty(stop - start, self.data.dtype)
+        for row, length in enumerate(lengths.tolist()):
+            block[row] = self.data[start + row] if length else np.empty(0, h5py.check_vlen_dtype(block.dtype))
+        return block
 
     def _inflate_rows(self, start: int, stop: int) -> np.ndarray | None:
         """libdeflate is several times as fast as the zlib inside HDF5."""

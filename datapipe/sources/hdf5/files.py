@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import importlib
+import math
 import os
 import posixpath
 from collections.abc import Iterator
@@ -67,36 +68,51 @@ def damaged(path: str, what: str, error: Exception) -> Exception:
     )
 
 
+def names_in(container: Any) -> Iterator[str]:
+    """Of a group or of attributes. h5py gives a name that is not UTF-8 as bytes."""
+    return (name if isinstance(name, str) else name.decode(errors="surrogateescape") for name in container)
+
+
+def stored(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def _child(group: Any, name: str) -> Any:
+    """None if there is none. h5py raises a UnicodeError when its message would quote an odd name."""
+    try:
+        return group[stored(name)] if isinstance(group, h5py.Group) else None
+    except (KeyError, RuntimeError, UnicodeError):
+        return None
+
+
+def link_in(group: Any, name: str) -> Any:
+    try:
+        return group.get(stored(name), getlink=True) if isinstance(group, h5py.Group) else None
+    except UnicodeError:
+        return None
+
+
 def lookup(file: h5py.File, path: str, name: str) -> Any:
     """The object at `name`, or None if there is none or a link leads nowhere."""
+    if not is_remote(path):
+        return _child(file, name or "/")
     node = file
-    if is_remote(path):
+    for part in filter(None, name.split("/")):
         # Through a file object, HDF5 would follow an external link into the same file.
-        for part in filter(None, name.split("/")):
-            if not isinstance(node, h5py.Group):
-                return None
-            if isinstance(link := node.get(part, getlink=True), h5py.ExternalLink):
-                raise DataError(
-                    f"{path}: /{name} lies in {link.filename}. Copy both files to a local folder."
-                )
-            node = node.get(part)
-        return node
-    try:
-        return file[name or "/"]
-    except (KeyError, RuntimeError):
-        return None
+        if isinstance(link := link_in(node, part), h5py.ExternalLink):
+            raise DataError(f"{path}: /{name} lies in {link.filename}. Copy both files to a local folder.")
+        node = _child(node, part)
+    return node
 
 
 def find(file: h5py.File, path: str, name: str) -> Any:
     """Like `lookup`, but explains what is missing."""
     if (found := lookup(file, path, name)) is not None:
         return found
-    group, child = file, posixpath.basename(name)
+    node, child = file, posixpath.basename(name)
     for part in name.split("/"):
-        link = group.get(part, getlink=True) if isinstance(group, h5py.Group) else None
-        try:
-            group = group[part] if link is not None else None
-        except (KeyError, RuntimeError):
+        link, node = link_in(node, part), _child(node, part)
+        if node is None:
             break
     if isinstance(link, h5py.SoftLink | h5py.ExternalLink):
         target = f"{getattr(link, 'filename', '')}:{link.path}".lstrip(":")
@@ -111,11 +127,11 @@ def _paths(file: h5py.File) -> Iterator[str]:
     """Breadth first, along hard links."""
     queue = [""]
     for prefix in queue:
-        group = file[prefix or "/"]
-        for name in islice(group, 1000):
+        group = _child(file, prefix or "/")
+        for name in islice(names_in(group), 1000):
             yield prefix + name
-            if isinstance(group.get(name, getlink=True), h5py.HardLink) and isinstance(
-                group[name], h5py.Group
+            if isinstance(link_in(group, name), h5py.HardLink) and isinstance(
+                _child(group, name), h5py.Group
             ):
                 queue.append(f"{prefix}{name}/")
 
@@ -184,16 +200,23 @@ def notices_for(dataset: h5py.Dataset, place: str) -> list[str]:
             f"{place} has the attributes {', '.join(physical)}: its stored values, which are kept as they are, "
             "may not be the physical ones."
         )
-    if dataset.name.endswith("/Signal") and any(
-        "channel_id" in dataset.file.get(p, ()) for p in _homes(dataset)
-    ):
+    if place.endswith("/Signal") and any("channel_id" in dataset.file.get(p, ()) for p in _homes(dataset)):
         notices.append(f"{place} is in digitiser units; channel_id@offset, @range and @digitisation give pA.")
     if "MATLAB_class" in dataset.attrs and dataset.attrs["MATLAB_class"] == b"char":
         notices.append(f"{place} is a MATLAB char array, stored as its character codes.")
+    if dataset.is_virtual and sum(map(_mapped, dataset.virtual_sources())) < dataset.size:
+        notices.append(f"Parts of the virtual dataset {place} have no source, and read as its fill value.")
     unwritten = dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED
     if dataset.size and not dataset.is_virtual and unwritten and _lacks_chunks(dataset):
         notices.append(f"Parts of {place} were never written, and read as its fill value.")
     return notices
+
+
+def _mapped(source: Any) -> float:
+    try:
+        return source.vspace.get_select_npoints()
+    except RuntimeError:
+        return math.inf  # an unlimited mapping
 
 
 def _homes(dataset: h5py.Dataset) -> tuple[str, str]:

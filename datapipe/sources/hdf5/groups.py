@@ -1,6 +1,7 @@
 """Fields with a wildcard: one record in each matching group or dataset."""
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,7 @@ class GroupFields:
         _last_matches.clear()
         _last_matches[key] = matches
         self._keys, self._strangers = matches
+        self._linked: set[str] = set()
         self._stem = stem(max(specs, key=lambda spec: spec.wildcards).path)
 
     def __len__(self) -> int:
@@ -52,11 +54,15 @@ class GroupFields:
         node = files.lookup(self._file, self._path, name)
         if node is None:
             raise Unsuitable(f"is missing: there is no /{name}. Add it or narrow the wildcard")
+        if node.id.fileno != self._file.id.fileno:
+            self._linked.add(os.path.abspath(node.file.filename))
         if spec.attribute is not None:
             attribute = unescape(spec.attribute)
-            if attribute not in node.attrs:
-                raise Unsuitable(f"is missing from /{name}.{nearest(attribute, node.attrs)} Add it")
-            return types.attribute_array(node.attrs[attribute])
+            if files.stored(attribute) not in node.attrs:
+                raise Unsuitable(
+                    f"is missing from /{name}.{nearest(attribute, files.names_in(node.attrs))} Add it"
+                )
+            return types.attribute_array(node.attrs[files.stored(attribute)])
         if not isinstance(node, h5py.Dataset) or node.shape is None:
             raise Unsuitable("is a group or has no value. Name a dataset in it, or narrow the wildcard")
         return node
@@ -64,7 +70,7 @@ class GroupFields:
     def describe(self, description: Description) -> None:
         sample = self._keys[:: max(len(self) // _SAMPLES, 1)]
         for spec in self.specs:
-            description.fields.append(self._field(spec))
+            description.fields.append(self._field(spec, sample))
             sizes = [0]
             for key in sample:
                 try:
@@ -81,27 +87,35 @@ class GroupFields:
                 f"Not records, as they hold no field: {', '.join(self._strangers[:8])}."
             )
 
-    def _field(self, spec: FieldSpec) -> Field:
-        """The first record's field, of variable length as soon as another record's length differs."""
-        found: Field | None = None
-        problem = None
-        for key in self._keys:
+    def _field(self, spec: FieldSpec, sample: list[Key]) -> Field:
+        """In a type that holds the sampled records, and of variable length as soon as one's length differs."""
+        found = empty = problem = None
+        for number, key in enumerate([*sample, *self._keys]):
             try:
                 data = self._open(spec, key)
                 field = _types(spec, data.dtype, data.shape, str(data.dtype.metadata))[2]
             except Unsuitable as error:
                 problem = problem or error
                 continue
+            if not data.size:
+                empty = field
+                continue
             found = found or field
-            if field.shape[:1] != found.shape[:1] and len(field.shape) == len(found.shape):
-                found = replace(found, shape=(None, *found.shape[1:]))
-            if found.variable or not found.shape:
+            if len(field.shape) == len(found.shape) and field.kind == found.kind:
+                shape = found.shape if field.shape[:1] == found.shape[:1] else (None, *found.shape[1:])
+                found = replace(found, shape=shape, dtype=np.promote_types(found.dtype, field.dtype).name)
+            if number >= len(sample) and (found.variable or not found.shape):
                 break
+        found = found or empty
         if found is None:
             if self._keys:
                 files.find(self._file, self._path, fill(spec.path, self._keys[0]))
             raise DataError(f"{self._path}: {spec.place} {problem or 'matches no record. Check the path'}.")
-        return replace(found, shape=(None, *found.shape[1:])) if found.shape and len(self) == 1 else found
+        return (
+            replace(found, shape=(None, *found.shape[1:]))
+            if found.shape and (empty or len(self) == 1)
+            else found
+        )
 
     def read(self, reading: Reading, schema: Schema) -> None:
         """Fills `reading`, and ends it early once it is as large as a slab should be."""
@@ -129,6 +143,7 @@ class GroupFields:
             if size >= SLAB_BYTES:
                 reading.count = record + 1
                 break
+        reading.linked, self._linked = self._linked, set()
         reading.groups = self.names(reading.start, reading.start + reading.count)
         for name, lengths in untrimmed.items():
             reading.findings[name].untrimmed = np.array(lengths)
@@ -141,7 +156,9 @@ class GroupFields:
             raise Unsuitable(f"is too large: {too_large(data.nbytes)}")
         axis, raw, own = _types(spec, data.dtype, data.shape, str(data.dtype.metadata))
         if isinstance(data, h5py.Dataset):
-            files.check_readable(data, self._path)
+            self._linked |= files.check_readable(data, self._path)
+        if field.variable and data.shape and not data.size:
+            return np.zeros((0, *field.unit_shape), field.dtype)  # `[]` has no type or shape worth comparing
         array = data[...]
         rows = (np.moveaxis(array, axis, 0) if axis else array)[None]
         column = types.to_column(

@@ -8,7 +8,7 @@ import h5py
 
 from datapipe._checks import nearest
 from datapipe.errors import DataError
-from datapipe.sources.hdf5.files import lookup
+from datapipe.sources.hdf5.files import lookup, names_in, stored
 from datapipe.sources.syntax import FieldSpec, natural_key, split_at, unescape
 
 Key = tuple[str, ...]
@@ -31,6 +31,10 @@ def stem(pattern: str) -> str:
     return "/".join(parts[: max(i for i, part in enumerate(parts) if len(split_at(part, "*")) > 1) + 1])
 
 
+def expression_of(pattern: str) -> re.Pattern[str]:
+    return re.compile("([^/]*)".join(re.escape(unescape(text)) for text in split_at(pattern, "*")))
+
+
 def _expand(file: h5py.File, path: str, pattern: str) -> list[Key]:
     found: list[tuple[str, Key]] = [("", ())]
     for part in pattern.split("/"):
@@ -38,9 +42,14 @@ def _expand(file: h5py.File, path: str, pattern: str) -> list[Key]:
         if len(literals) == 1:
             found = [(f"{prefix}{literals[0]}/", key) for prefix, key in found]
             continue
-        expression = re.compile("(.*)".join(map(re.escape, literals)), re.DOTALL)
+        expression = expression_of(part)
         groups = [(prefix, key, lookup(file, path, prefix.rstrip("/"))) for prefix, key in found]
-        names = [(prefix, key, name) for prefix, key, g in groups if isinstance(g, h5py.Group) for name in g]
+        names = [
+            (prefix, key, name)
+            for prefix, key, g in groups
+            if isinstance(g, h5py.Group)
+            for name in names_in(g)
+        ]
         found = [
             (f"{p}{name}/", key + m.groups()) for p, key, name in names if (m := expression.fullmatch(name))
         ]
@@ -56,13 +65,23 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
     """A record is whatever any field's wildcards match; a field with fewer of them is shared by several."""
     most = max(spec.wildcards for spec in specs)
     stems = dict.fromkeys(stem(spec.path) for spec in specs if spec.wildcards == most)
-    keys = {key for pattern in stems for key in _expand(file, path, pattern)}
+    keys: set[Key] = set()
+    for pattern in stems:
+        # Beside `img_*_mask`, `img_*` does not mean the masks.
+        narrower = [
+            expression_of(o) for o in stems if o != pattern and expression_of(pattern).fullmatch(unescape(o))
+        ]
+        found = _expand(file, path, pattern)
+        keys.update(
+            key for key in found if not any(other.fullmatch(fill(pattern, key)) for other in narrower)
+        )
     strangers = []
     # `*/signal` also matches a `metadata` beside `0`, `1`, `2`. Among numbered groups it is no bad record.
     if unnumbered := [key for key in keys if not any(letter.isdigit() for letter in key[-1])]:
         for key in unnumbered:
             name = fill(next(iter(stems)), key)
-            odd = 2 * len(unnumbered) < len(keys) or isinstance(lookup(file, path, name), h5py.Dataset)
+            node = lookup(file, path, name)
+            odd = node is not None and (2 * len(unnumbered) < len(keys) or isinstance(node, h5py.Dataset))
             if odd and not any(_has(file, path, spec, key) for spec in specs if spec.wildcards == most):
                 keys.remove(key)
                 strangers.append(name)
@@ -71,4 +90,4 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
 
 def _has(file: h5py.File, path: str, spec: FieldSpec, key: Key) -> bool:
     node = lookup(file, path, fill(spec.path, key))
-    return node is not None and (spec.attribute is None or unescape(spec.attribute) in node.attrs)
+    return node is not None and (spec.attribute is None or stored(unescape(spec.attribute)) in node.attrs)

@@ -20,6 +20,11 @@ from datapipe.sources.syntax import FieldSpec, unescape
 _SAMPLES, _SAMPLE_ROWS = 8, 64
 
 
+def holds_only_ends(offsets: h5py.Dataset) -> bool:
+    """Whether offsets lack their leading 0, as NWB's do. Its first run may be empty, so it is known by name."""
+    return bool(offsets[0]) or "VectorIndex" in str(offsets.attrs.get("neurodata_type"))
+
+
 class RowField:
     def __init__(
         self, file: h5py.File, path: str, spec: FieldSpec, readers: dict[tuple[str, int], RowReader]
@@ -62,21 +67,23 @@ class RowField:
     def _attribute(self, file: h5py.File) -> np.ndarray:
         name = unescape(self.spec.attribute or "")
         attributes = files.find(file, self._path, unescape(self.spec.path)).attrs
-        if name not in attributes:
+        if files.stored(name) not in attributes:
             raise Unsuitable(
-                f"is not there.{nearest(name, attributes)} `datapipe inspect` shows the attributes"
+                f"is not there.{nearest(name, files.names_in(attributes))} `datapipe inspect` shows the attributes"
             )
-        return types.attribute_array(attributes[name])
+        return types.attribute_array(attributes[files.stored(name)])
 
     def _open_offsets(self, file: h5py.File, name: str) -> RowReader:
         offsets = self._dataset(file, name)
         if offsets.dtype.kind not in "iu" or offsets.ndim != 1 or not len(offsets):
             raise Unsuitable(f"cannot be cut by /{name}, which is not a list of integers. Correct offsets")
-        if (offsets[0], offsets[-1]) != (0, self.reader.count):
+        if offsets[-1] != self.reader.count or offsets[0] < 0:
             raise Unsuitable(
                 f"has {self.reader.count:,} values, but /{name} runs from {offsets[0]:,} to {offsets[-1]:,}. "
-                "Offsets must start at 0 and end at the number of values, one more of them than records"
+                "Offsets must count from 0 and end at the number of values"
             )
+        if holds_only_ends(offsets):
+            offsets = np.concatenate([[0], offsets[:].astype(np.int64)])
         return RowReader(offsets, self._path, 0)
 
     def describe(self, description: Description) -> None:
@@ -85,6 +92,10 @@ class RowField:
         description.size += self.reader.count * self._mean_row_bytes
         if isinstance(self.reader.data, h5py.Dataset):
             description.notices += files.notices_for(self.reader.data, self.spec.place)
+        if self._offsets and isinstance(self._offsets.data, np.ndarray):
+            description.notices.append(
+                f"/{self.spec.offsets} has no leading 0, and is read as the records' ends."
+            )
         if self.reader.passes > 1:
             description.notices.append(
                 f"The chunks of {self.spec.place} span too many rows to hold, so each is decompressed "

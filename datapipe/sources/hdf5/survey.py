@@ -10,6 +10,7 @@ import numpy as np
 
 from datapipe.errors import DataError
 from datapipe.sources.hdf5 import files
+from datapipe.sources.hdf5.matching import expression_of
 from datapipe.sources.syntax import escape, natural_key
 
 _SAMPLES = 24  # of a folded pattern's members, this many are opened
@@ -47,7 +48,7 @@ class Entry:
 class Survey:
     entries: list[Entry] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    complete: bool = True
+    doubts: list[str] = field(default_factory=list)
     matlab: bool = False
 
 
@@ -55,6 +56,27 @@ def survey(file: h5py.File, path: str) -> Survey:
     walker = _Walker(file, path)
     walker.visit("", [("", file)], None, 1, ())
     return walker.result
+
+
+def _pattern_of(names: list[str]) -> str:
+    """Of names that differ only in their numbers. One that all of several share stays as it is."""
+    first, *literals = map(escape, _NUMBER.split(names[0]))
+    numbers = zip(*map(_NUMBER.findall, names))
+    fixed = (own[0] if len(own) > 1 and len(set(own)) == 1 else "*" for own in numbers)
+    return first + "".join(number + literal for number, literal in zip(fixed, literals))
+
+
+def _why_no_data(dataset: h5py.Dataset) -> str | None:
+    attributes = dataset.attrs
+    if "MATLAB_class" in attributes and (dataset.size == 1 or "MATLAB_empty" in attributes):
+        return "not one for each record"
+    # A dimension scale, as NetCDF has them, is per record only if it labels a first axis.
+    placeholder = "NAME" in attributes and "not a netCDF variable" in str(attributes["NAME"])
+    if placeholder or (
+        "REFERENCE_LIST" in attributes and all(axis for _, axis in attributes["REFERENCE_LIST"])
+    ):
+        return "it describes an axis"
+    return None
 
 
 @dataclass
@@ -78,14 +100,19 @@ class _Walker:
         if isinstance(first, h5py.Dataset):
             self.result.matlab |= "MATLAB_class" in first.attrs
             self._add(pattern, name, [node for _, node in nodes], members, sampled)
-        for attribute in dict.fromkeys(attribute for _, node in nodes for attribute in node.attrs):
-            found = [node.attrs.get_id(attribute) for _, node in nodes if attribute in node.attrs]
+        for attribute in dict.fromkeys(key for _, node in nodes for key in files.names_in(node.attrs)):
+            key = files.stored(attribute)
+            found = [node.attrs.get_id(key) for _, node in nodes if key in node.attrs]
             self._add(f"{pattern}@{escape(attribute)}", name, found, members, sampled, attribute)
         if not isinstance(first, h5py.Group) or pattern in ("#refs#", "#subsystem#"):
             return
         if first.id in above or len(above) >= _MOST_DEPTH:
             self.result.remarks.append(f"/{name} leads back to a group above it, or too deep; not followed.")
             return
+        if "encoding-type" in first.attrs and "csc" in str(first.attrs["encoding-type"]):
+            self.result.doubts.append(
+                f"/{name} is stored by column (CSC), so its runs are not the observations"
+            )
         children: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         counts: Counter[str] = Counter()
         for own, group in nodes:
@@ -106,7 +133,7 @@ class _Walker:
         name = f"{parent}/{child}".lstrip("/")
         self.opened += 1
         if self.opened > _MOST_OBJECTS:
-            self.result.complete = False
+            self.result.doubts[:1] = ["it holds too many objects to look at them all"]
             return None
         try:
             return name, files.find(self.file, self.path, name)
@@ -118,18 +145,24 @@ class _Walker:
     def _fold(self, name: str, group: h5py.Group) -> dict[str, list[str]]:
         """A group's children by the pattern that stands for them."""
         families: dict[str, list[str]] = defaultdict(list)
-        names = [child for child in group if isinstance(child, str)]
+        names = list(files.names_in(group))
         for child in names:
             families[_NUMBER.sub("\0", child)].append(child)
         if len(families) > _MANY and self._repeat(name, names, alike=True):
             return {"*": names}
         parts = {}
-        for family, members in sorted(families.items(), key=lambda item: natural_key(item[0])):
+        for members in sorted(families.values(), key=lambda members: natural_key(members[0])):
             if self._repeat(name, members, alike=False):
-                literals = family.split("\0")
-                parts[f"{escape(literals[0])}*{escape(literals[-1])}"] = members
+                parts[_pattern_of(members)] = members
             else:
                 parts.update({escape(member): [member] for member in sorted(members, key=natural_key)})
+        folded = {part: set(members) for part, members in parts.items() if len(members) > 1}
+        claimed = set().union(*folded.values())
+        for part in folded:
+            if stray := next(
+                (n for n in names if n not in claimed and expression_of(part).fullmatch(n)), None
+            ):
+                self.result.doubts.append(f"{part} also matches {stray}, which is unlike the others")
         return parts
 
     def _repeat(self, parent: str, names: list[str], alike: bool) -> bool:
@@ -147,7 +180,9 @@ class _Walker:
         columns = nodes[0].ndim == 1 and len({node.shape for node in nodes}) == 1
         if alike:
             return not columns
-        return len(names) > _MANY or (len(names) > 2 and len({node.shape[:1] for node in nodes}) > 1)
+        return len(names) > (_MANY if nodes[0].ndim == 1 else 7) or (
+            len(names) > 2 and len({node.shape[:1] for node in nodes}) > 1
+        )
 
     def _add(
         self,
@@ -159,6 +194,9 @@ class _Walker:
         attribute: str | None = None,
     ) -> None:
         shapes = [item.shape for item in found if item.shape is not None]
+        if filled := [shape for shape in shapes if 0 not in shape]:
+            # A record saved from `[]` has one axis, whatever the others have.
+            shapes = [(0, *filled[0][1:]) if 0 in shape else shape for shape in shapes]
         shapes = [shape for shape in shapes if len(shape) == len(shapes[0])]
         shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes))
         entry = Entry(pattern, example, np.dtype("V1"), shape, 0, members, len(found) / sampled, attribute)
@@ -170,6 +208,8 @@ class _Walker:
             entry.problem = f"its type cannot be read ({error})"
         if not shapes:
             entry.problem = "it has no value"
+        if attribute is None:
+            entry.problem = entry.problem or _why_no_data(found[0])
         if attribute is None and found[0].chunks:
             names = [
                 name.decode(errors="replace").split()[:1] or [str(code)]
