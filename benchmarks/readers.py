@@ -105,4 +105,8 @@ def rate(counts, seconds):
 
 if __name__ == "__main__":
     reader, name, dataset, peer_data, seconds = sys.argv[1:]
+    for path in glob.glob(f"{dataset if reader in datapipe.__all__ else peer_data}/*"):
+        with open(path, "rb") as file:
+            while file.read(1 << 22):
+                pass
     print(rate(globals()[reader](WORKLOADS[name], dataset, peer_data), float(seconds)))

@@ -66,7 +66,7 @@ def _with_filler(items: Items, count: Any) -> Items:
 
 
 def batch_items(rounds: Any, form: BatchForm, epoch: Any) -> Any:
-    """From one epoch's `(items, quota)` to `(one batch's items, its bucket)`.
+    """From one epoch's `(items, quota)` to `(one batch's items, its bucket, the epoch)`.
 
     A quota is the number of batches to give of each bucket, with filler if need be; -1 means all the full
     ones, and -2 all that are begun.
@@ -101,10 +101,10 @@ def batch_items(rounds: Any, form: BatchForm, epoch: Any) -> Any:
         return rest, (items, tf.concat(members, 0), steps)
 
     def give(items: Items, order: Any, steps: Any) -> Any:
-        def one(step: Any) -> tuple[Items, Any]:
+        def one(step: Any) -> tuple[Items, Any, Any]:
             bucket, begin, end = tf.unstack(step)
             rows = order[begin:end]
-            return _with_filler(items.take(rows), tf.gather(sizes, bucket) - tf.size(rows)), bucket
+            return _with_filler(items.take(rows), tf.gather(sizes, bucket) - tf.size(rows)), bucket, epoch
 
         return tf.data.Dataset.from_tensor_slices(steps).map(plain(one))
 

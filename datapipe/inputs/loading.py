@@ -94,10 +94,13 @@ def load(
         )
         return dict(zip(specs, tensors)), step // reader.plan.steps_per_epoch
 
+    def finish(batch: dict[str, Any], epoch: Any) -> Any:
+        return finished(batch, form, epoch)
+
     steps = counter(start_step, None if reader.steps is None else reader.steps.stop)
-    dataset = steps.map(plain(fetch), num_parallel_calls=reader.threads if reader.threads > 1 else None)
-    parallel = tf.data.AUTOTUNE if form.request.transforms else None
-    dataset = dataset.map(
-        plain(lambda batch, epoch: finished(batch, form, epoch)), num_parallel_calls=parallel
-    )
+    if form.request.transforms:
+        dataset = steps.map(plain(fetch), reader.threads).map(plain(finish), tf.data.AUTOTUNE)
+    else:
+        # Each stage costs tf.data about as much as reading a batch does.
+        dataset = steps.map(plain(lambda step: finish(*fetch(step))), reader.threads)
     return described(dataset.prefetch(_AHEAD), form, reader.plan.steps_per_epoch)

@@ -51,8 +51,7 @@ def stream(
         first_epoch, skipped = divmod(start_step, source.steps_per_epoch)
 
     def epoch_of_items(epoch: Any) -> Any:
-        batches = batch_items(source.rounds(epoch), source.form, epoch)
-        return batches.map(plain(lambda items, bucket: (items, bucket, epoch)))
+        return batch_items(source.rounds(epoch), source.form, epoch)
 
     def decode(items: Items, bucket: Any, epoch: Any) -> Any:
         return finished(source.decoder.decode(items, bucket, epoch), source.host_form, epoch)

@@ -1,5 +1,6 @@
 """Reading the frames of chosen records, each checked against the index."""
 
+import mmap
 import os
 import resource
 import threading
@@ -20,6 +21,9 @@ from datapipe.storage import is_remote, join, store_for
 _LARGE_FRAME = 8192
 # Reads that take this long, beyond their copying, come from a disk and not from the page cache.
 _COLD_SECONDS = 30e-6
+# After this many batches from the page cache, small frames are copied out of memory maps, at a quarter of
+# the cost of a system call each.
+_WARM_READS = 32
 
 
 class Frames(NamedTuple):
@@ -35,6 +39,14 @@ class _Handle:
 
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
+        self._map: mmap.mmap | bytes = b""
+
+    def mapped(self) -> mmap.mmap | bytes:
+        """The file's bytes. It is mapped again if its size has changed, since reading past its end is fatal."""
+        size = os.lseek(self.descriptor, 0, os.SEEK_END)
+        if size != len(self._map):
+            self._map = mmap.mmap(self.descriptor, size, prot=mmap.PROT_READ) if size else b""
+        return self._map
 
     def __del__(self, close: object = os.close) -> None:
         if self.descriptor >= 0 and callable(close):
@@ -42,7 +54,7 @@ class _Handle:
 
 
 class _OpenShards:
-    """The open shards of the whole process, which stay within a quarter of its limit on open files."""
+    """The open shards of the whole process. With their maps they take at most half of its limit on open files."""
 
     def __init__(self) -> None:
         self._handles: OrderedDict[tuple[object, int], _Handle] = OrderedDict()
@@ -74,7 +86,7 @@ class Fetcher:
     def __init__(self, folder: str, split: Split, framing: Framing, index: Index) -> None:
         self.folder, self.split, self.framing, self.index = folder, split, framing, index
         self._owner = object()
-        self._cold = False
+        self._warm_reads = 1
 
     def __del__(self, open_shards: _OpenShards = _open_shards) -> None:
         open_shards.release(self._owner)
@@ -111,24 +123,30 @@ class Fetcher:
         buffer = np.empty(offsets[-1] if large else 0, np.uint8)
         frames: list[bytes] = []
         began = time.perf_counter()
-        step = max(len(sizes) if len(self.split.shards) <= _open_shards.limit else _open_shards.limit // 4, 1)
+        few_shards = len(self.split.shards) <= _open_shards.limit
+        step = max(len(sizes) if few_shards else _open_shards.limit // 4, 1)
         for start in range(0, len(sizes), step):
             part = slice(start, start + step)
             handles = {shard: self._handle(shard) for shard in set(numbers[part])}
-            descriptors = list(map({s: h.descriptor for s, h in handles.items()}.__getitem__, numbers[part]))
-            if self._cold and hasattr(os, "posix_fadvise"):
+            if few_shards and not large and self._warm_reads >= _WARM_READS:
+                maps = {shard: handle.mapped() for shard, handle in handles.items()}
+                frames += [maps[shard][i : i + size] for shard, i, size in zip(numbers, at, sizes)]
+                continue
+            descriptors = [handles[shard].descriptor for shard in numbers[part]]
+            if not self._warm_reads and hasattr(os, "posix_fadvise"):
                 # Lets the disk work on all of them at once.
                 for request in zip(descriptors, at[part], sizes[part]):
                     os.posix_fadvise(*request, os.POSIX_FADV_WILLNEED)
             if not large:
                 frames += map(os.pread, descriptors, sizes[part], at[part])
                 continue
-            for descriptor, source, target, size in zip(
-                descriptors, at[part], offsets[part].tolist(), sizes[part]
-            ):
+            targets = offsets[part].tolist()
+            for descriptor, source, target, size in zip(descriptors, at[part], targets, sizes[part]):
                 done = os.preadv(descriptor, [buffer.data[target : target + size]], source)
                 buffer[target + done : target + size] = 0
-        self._cold = time.perf_counter() - began > len(sizes) * _COLD_SECONDS + offsets[-1] * 1e-9
+        cold = time.perf_counter() - began > len(sizes) * _COLD_SECONDS + offsets[-1] * 1e-9
+        # One slow batch may be the scheduler's doing; several in a row are the disk's.
+        self._warm_reads = self._warm_reads // 2 if cold else min(self._warm_reads + 1, 8 * _WARM_READS)
         return (buffer, checksums_of(buffer, offsets[:-1], offsets[1:]).tolist()) if large else joined(frames)
 
     def read_range(self, shard: int, start: int, size: int) -> bytes:

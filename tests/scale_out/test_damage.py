@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import resource
 import shutil
 import subprocess
@@ -92,6 +93,17 @@ def test_verify_and_every_reader_name_the_damaged_file(tf, dataset, pristine, cl
         for window in (None, 1):
             with pytest.raises((DataError, tf.errors.OpError), match=named):
                 list(read(dataset, batching=4, shuffle_window=window))
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_shard_that_is_cut_while_it_is_read_raises(dataset, share):
+    batches = datapipe.numpy_batches(dataset, batching=30, epochs=None)
+    for _ in range(200):  # long enough for the shards to be mapped into memory
+        next(batches)
+    os.truncate(dataset / SHARD, int((dataset / SHARD).stat().st_size * share))
+    with pytest.raises(DataError, match=f"{SHARD} is truncated"):
+        for _ in range(10):
+            next(batches)
 
 
 def test_verify_lists_every_damaged_file(dataset, cli):
