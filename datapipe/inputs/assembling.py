@@ -1,4 +1,4 @@
-"""From the frames of one step's records to its padded arrays, in NumPy."""
+"""From the frames of some steps' records to their padded arrays, in NumPy."""
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Assembler:
     def assemble(
         self,
         bucket: int,
+        count: int,
         places: np.ndarray,
         ids: np.ndarray,
         starts: np.ndarray,
@@ -28,15 +29,16 @@ class Assembler:
     ) -> dict[str, np.ndarray]:
         """Piece `i` is `lengths[i]` positions from `starts[i]` of record `ids[i]`, and goes to row `places[i]`.
 
-        When packing, `places` counts slots through all rows.
+        It gives `count` batches stacked, through all of whose rows `places` counts; when packing, through slots.
         """
-        form, specs = self._form, self._specs[bucket]
-        full = len(places) == form.rows[bucket] * (form.slots or 1)
+        form, row_count = self._form, count * self._form.rows[bucket]
+        specs = {key: Spec((count, *shape), dtype) for key, (shape, dtype) in self._specs[bucket].items()}
+        full = len(places) == row_count * (form.slots or 1)
 
         def placed(values: np.ndarray, spec: Spec, filler: object = 0) -> np.ndarray:
             if full:
                 return values.reshape(spec.shape)
-            array = np.full(form.rows[bucket] * (form.slots or 1), filler, values.dtype)
+            array = np.full(row_count * (form.slots or 1), filler, values.dtype)
             array[places] = values
             return array.reshape(spec.shape)
 
@@ -67,8 +69,8 @@ class Assembler:
                 batch[name] = _padded(spec, frames.buffer, at, targets * unit, counts * unit)
             batch[f"{name}_length"] = placed(counts.astype(np.int32), specs[f"{name}_length"])
         batch["record_id"] = placed(ids, specs["record_id"], -1)
-        batch["row_mask"] = np.zeros(form.rows[bucket], bool)
-        batch["row_mask"][rows] = True
+        batch["row_mask"] = np.zeros(specs["row_mask"].shape, bool)
+        batch["row_mask"].reshape(-1)[rows] = True
         if form.has_offsets:
             batch["record_offset"] = placed(starts.astype(np.int32), specs["record_offset"])
         if form.slots is not None:

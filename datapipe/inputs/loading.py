@@ -11,7 +11,7 @@ import numpy as np
 
 from datapipe.inputs.form import Batching, Request, Transforms
 from datapipe.inputs.planned import PlannedReader
-from datapipe.inputs.tensors import counter, described, finished, plain, tf
+from datapipe.inputs.tensors import cardinality, described, finished, plain, tf
 
 _AHEAD = 4
 
@@ -81,26 +81,47 @@ def load(
         host_index: batch sizes are global, and this host gets this one of `host_count` equal runs of rows.
     """
     reader = PlannedReader(path, split, Request.of(locals()))
-    form, specs = reader.form, reader.form.specs(0)
+    form = reader.form
+    specs = [form.specs(bucket) for bucket in range(len(form.rows))]
+    dtypes = [tf.as_dtype(spec.dtype) for spec in specs[0].values()]
+    unused = [
+        {key: np.zeros((0, *s.shape), t.as_numpy_dtype) for (key, s), t in zip(own.items(), dtypes)}
+        for own in specs
+    ]
 
-    def read(step: np.int64) -> list[np.ndarray]:
+    def read(number: np.int64) -> list[Any]:
         with _gate:
-            batch = reader.batch(int(step))
-        return [batch[key] for key in specs]
+            epoch, buckets, stacks = reader.read(int(number))
+        arrays = (stacks.get(bucket, empty)[key] for bucket, empty in enumerate(unused) for key in empty)
+        return [np.int64(epoch), np.array(buckets, np.int64), *arrays]
 
-    def fetch(step: Any) -> Any:
-        tensors = tf.numpy_function(
-            read, [step], [tf.as_dtype(spec.dtype) for spec in specs.values()], stateful=False
+    def fetch(number: Any) -> Any:
+        return tuple(tf.numpy_function(read, [number], [tf.int64] * 2 + dtypes * len(specs), stateful=False))
+
+    def deal(epoch: Any, buckets: Any, *arrays: Any) -> Any:
+        """The group's batches in step order, with no function called for each."""
+        tensors = iter(arrays)
+        stacks = [
+            {key: tf.ensure_shape(next(tensors), [None, *spec.shape]) for key, spec in own.items()}
+            for own in specs
+        ]
+        slices = tf.data.Dataset.from_tensor_slices
+        batches = tf.data.Dataset.choose_from_datasets(
+            list(map(slices, stacks)), slices(tf.reshape(buckets, [-1]))
         )
-        return dict(zip(specs, tensors)), step // reader.plan.steps_per_epoch
+        return (
+            tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensors(epoch).repeat()))
+            if finishing
+            else batches
+        )
 
-    def finish(batch: dict[str, Any], epoch: Any) -> Any:
-        return finished(batch, form, epoch)
-
-    steps = counter(start_step, None if reader.steps is None else reader.steps.stop)
-    if form.request.transforms:
-        dataset = steps.map(plain(fetch), reader.threads).map(plain(finish), tf.data.AUTOTUNE)
-    else:
-        # Each stage costs tf.data about as much as reading a batch does.
-        dataset = steps.map(plain(lambda step: finish(*fetch(step))), reader.threads)
+    finishing = bool(form.request.transforms or label)
+    dataset = tf.data.Dataset.range(reader.groups.start, reader.groups.stop)
+    dataset = dataset.map(plain(fetch), reader.threads).flat_map(plain(deal))
+    if finishing:
+        parallel = tf.data.AUTOTUNE if form.request.transforms else None
+        dataset = dataset.map(
+            plain(lambda batch, epoch: finished(batch, form, tf.reshape(epoch, []))), parallel
+        )
+    dataset = dataset.apply(cardinality(reader.steps))
     return described(dataset.prefetch(_AHEAD), form, reader.plan.steps_per_epoch)

@@ -11,8 +11,6 @@ from datapipe.inputs.finishing import finish
 from datapipe.inputs.form import Batching, Request, Transforms
 from datapipe.inputs.planned import PlannedReader
 
-_AHEAD = 4
-
 
 def numpy_batches(
     path: str | os.PathLike[str],
@@ -57,16 +55,18 @@ class NumpyBatches:
 
 
 def _read_ahead(reader: PlannedReader) -> Generator[Any, None, None]:
-    def read(step: int) -> Any:
-        return finish(reader.batch(step), reader.form, reader.epoch(step))
+    def read(number: int) -> list[Any]:
+        epoch, buckets, stacks = reader.read(number)
+        batches = {bucket: zip(*stack.values()) for bucket, stack in stacks.items()}
+        return [finish(dict(zip(stacks[b], next(batches[b]))), reader.form, epoch) for b in buckets]
 
-    steps = itertools.count(reader.form.request.start_step) if reader.steps is None else iter(reader.steps)
+    groups = iter(reader.groups)
     pool = ThreadPoolExecutor(reader.threads, "datapipe-read")
     try:
-        waiting = deque(pool.submit(read, step) for step in itertools.islice(steps, _AHEAD))
+        waiting = deque(pool.submit(read, number) for number in itertools.islice(groups, reader.threads + 1))
         while waiting:
-            batch = waiting.popleft().result()
-            waiting.extend(pool.submit(read, step) for step in itertools.islice(steps, 1))
-            yield batch
+            batches = waiting.popleft().result()
+            waiting.extend(pool.submit(read, number) for number in itertools.islice(groups, 1))
+            yield from batches
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

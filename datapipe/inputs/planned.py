@@ -1,8 +1,10 @@
 """The batch of any step, read by the index. `numpy_batches` and `load` only differ in who asks for it."""
 
+import math
 import os
 import warnings
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +19,24 @@ from datapipe.storage import is_remote
 
 # Large records are copied and checked outside the GIL, so a second thread helps. With small ones it hinders.
 _PARALLEL_RECORD_BYTES = 16 << 10
+# Small batches are read many at a time, since NumPy and tf.data both have a high cost for each call.
+_GROUP_BYTES, _MOST_GROUP_STEPS = 6 << 20, 64
+
+
+class Group(NamedTuple):
+    """Consecutive steps of one epoch: the bucket of each, and each bucket's batches stacked in order."""
+
+    epoch: int
+    buckets: list[int]
+    stacks: dict[int, dict[str, np.ndarray]]
 
 
 class PlannedReader:
     """
     Attributes:
         steps: those that the request asks for, or None if they have no end.
-        threads: how many batches are best read at once.
+        groups: the numbers of the groups that hold those steps.
+        threads: how many groups are best read at once.
     """
 
     def __init__(self, path: str | os.PathLike[str], split: str, request: Request) -> None:
@@ -51,6 +64,19 @@ class PlannedReader:
         if lanes:
             reads = np.bincount(plan.blocks, minlength=len(lanes.lane_of_block))
             self._fetcher, self.threads = BlockFetcher(records, lanes, reads, request.host_count), 1
+        # What is read counts, as well as what it is padded to.
+        read = records._split.size // request.host_count // plan.steps_per_epoch
+        specs = (spec for bucket in range(len(form.rows)) for spec in form.specs(bucket).values())
+        padded = sum(
+            math.prod(shape) * (dtype == "string" or np.dtype(dtype).itemsize) for shape, dtype in specs
+        )
+        size = max(read, padded // len(form.rows), 1)
+        by_request = is_remote(records._folder) and not lanes
+        self._group_steps = 1 if by_request else min(max(_GROUP_BYTES // size, 1), _MOST_GROUP_STEPS)
+        self._groups_per_epoch = -(-plan.steps_per_epoch // self._group_steps)
+        epoch, step = divmod(request.start_step, plan.steps_per_epoch)
+        end = 2**62 if request.epochs is None else request.epochs * self._groups_per_epoch
+        self.groups = range(epoch * self._groups_per_epoch + step // self._group_steps, end)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PlannedReader, (self._records._folder, self._records._name, self.form.request)
@@ -75,19 +101,27 @@ class PlannedReader:
             )
         return lanes
 
-    def epoch(self, step: int) -> int:
-        return step // self.plan.steps_per_epoch
+    def read(self, number: int) -> Group:
+        """One of `groups`, before transforms. Safe in several threads."""
+        request, per_epoch = self.form.request, self.plan.steps_per_epoch
+        epoch, within = divmod(number, self._groups_per_epoch)
+        first = epoch * per_epoch + within * self._group_steps
+        steps = range(max(first, request.start_step), min(first + self._group_steps, (epoch + 1) * per_epoch))
+        planned = [self.plan.step(step, request.host_index, request.host_count) for step in steps]
+        tables = defaultdict(list)
+        for bucket, table in planned:
+            tables[bucket].append(table)
+        stacks = {bucket: self._stack(bucket, np.stack(own), epoch) for bucket, own in tables.items()}
+        return Group(epoch, [bucket for bucket, _ in planned], stacks)
 
-    def batch(self, step: int) -> dict[str, np.ndarray]:
-        """Before transforms. Safe in several threads."""
-        form, request, pieces = self.form, self.form.request, self.plan.pieces
-        bucket, table = self.plan.step(step, request.host_index, request.host_count)
-        table = table.reshape(-1)
-        places = (table >= 0).nonzero()[0]
-        chosen = table[places]
+    def _stack(self, bucket: int, tables: np.ndarray, epoch: int) -> dict[str, np.ndarray]:
+        form, pieces = self.form, self.plan.pieces
+        places = np.flatnonzero(tables >= 0)
+        chosen = tables.take(places)
         ids, starts = pieces.records(chosen), pieces.starts(chosen)
         lengths = pieces.lengths.take(chosen).astype(np.int64)
         if pieces.mode == "crop":
             excess = self._records.lengths[ids] - lengths
-            starts = crop_starts(ids, excess, self.epoch(step), request.seed, form.alignment)
-        return self._assembler.assemble(bucket, places, ids, starts, lengths, self._fetcher.fetch(ids))
+            starts = crop_starts(ids, excess, epoch, form.request.seed, form.alignment)
+        frames = self._fetcher.fetch(ids)
+        return self._assembler.assemble(bucket, len(tables), places, ids, starts, lengths, frames)

@@ -21,9 +21,9 @@ from datapipe.storage import is_remote, join, store_for
 _LARGE_FRAME = 8192
 # Reads that take this long, beyond their copying, come from a disk and not from the page cache.
 _COLD_SECONDS = 30e-6
-# After this many batches from the page cache, small frames are copied out of memory maps, at a quarter of
+# After this many reads from the page cache, small frames are copied out of memory maps, at a quarter of
 # the cost of a system call each.
-_WARM_READS = 32
+_WARM_READS = 64
 
 
 class Frames(NamedTuple):

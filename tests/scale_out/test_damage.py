@@ -102,7 +102,7 @@ def test_a_shard_that_is_cut_while_it_is_read_raises(dataset, share):
         next(batches)
     os.truncate(dataset / SHARD, int((dataset / SHARD).stat().st_size * share))
     with pytest.raises(DataError, match=f"{SHARD} is truncated"):
-        for _ in range(10):
+        for _ in range(20):
             next(batches)
 
 
