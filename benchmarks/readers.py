@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 import datapipe
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, warmed
 
 
 def _batching(workload, dataset):
@@ -106,7 +106,5 @@ def rate(counts, seconds):
 if __name__ == "__main__":
     reader, name, dataset, peer_data, seconds = sys.argv[1:]
     for path in glob.glob(f"{dataset if reader in datapipe.__all__ else peer_data}/*"):
-        with open(path, "rb") as file:
-            while file.read(1 << 22):
-                pass
+        warmed(path)
     print(rate(globals()[reader](WORKLOADS[name], dataset, peer_data), float(seconds)))

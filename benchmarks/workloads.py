@@ -35,6 +35,14 @@ def read_lengths(count, random):
     return random.lognormal(np.log(300), 0.8, count).clip(20, 4096).astype(np.int64)
 
 
+def warmed(path):
+    """Brings a file into the page cache, so that no contestant pays for the disk on another's behalf."""
+    with open(path, "rb") as file:
+        while file.read(1 << 22):
+            pass
+    return path
+
+
 def source_file(workload, records, folder):
     """Writes the workload, unless the folder has it from an earlier run."""
     path = Path(folder, f"{workload.name}-{records}.h5")
@@ -43,7 +51,7 @@ def source_file(workload, records, folder):
             write = _write_reads if workload.name == "reads" else _write_one_hots
             write(file, workload, records, np.random.default_rng(0))
         partial.rename(path)
-    return path
+    return warmed(path)
 
 
 def _write_reads(file, workload, records, random):

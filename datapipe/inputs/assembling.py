@@ -1,13 +1,17 @@
 """From the frames of some steps' records to their padded arrays, in NumPy."""
 
+import math
+
 import numpy as np
 
-from datapipe._ragged import bytes_of, cells, copy_runs, offsets_of
+from datapipe._ragged import copy_runs, offsets_of
 from datapipe.batching import Packing
 from datapipe.inputs.form import BatchForm, Spec
 from datapipe.planning.plan import packed_sizes
 from datapipe.records.fetching import Frames
 from datapipe.records.framing import Framing
+
+_ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
 
 
 class Assembler:
@@ -49,10 +53,7 @@ class Assembler:
             name, unit, spec = field.name, field.unit_bytes, specs[field.name]
             if not field.variable:
                 at = frames.starts + self._framing.fixed_at[name]
-                if full:
-                    batch[name] = cells(frames.buffer, unit)[at].view(spec.dtype).reshape(spec.shape)
-                else:
-                    batch[name] = _padded(spec, frames.buffer, at, places * unit, np.full(len(at), unit))
+                batch[name] = _padded(spec, frames.buffer, at, places * unit, np.full(len(at), unit))
                 continue
             at, counts = value_at[name], frames.lengths[:, self._columns[name]]
             if field.kind == "text":
@@ -97,6 +98,8 @@ class Assembler:
 def _padded(
     spec: Spec, source: np.ndarray, at: np.ndarray, targets: np.ndarray, sizes: np.ndarray
 ) -> np.ndarray:
-    array = np.zeros(spec.shape, spec.dtype)
-    copy_runs(source, at, bytes_of(array), targets, sizes)
-    return array
+    size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+    room = (np.empty if sizes.sum() == size else np.zeros)(size + _ALIGNMENT, np.uint8)
+    array = room[-room.ctypes.data % _ALIGNMENT :][:size]
+    copy_runs(source, at, array, targets, sizes)
+    return array.view(spec.dtype).reshape(spec.shape)
