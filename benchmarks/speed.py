@@ -61,7 +61,7 @@ def _rates(workload, records, folder, seconds):
 
 
 def measure(names, folder, share, repeats, seconds):
-    print("| workload | datapipe | records/s | peer | records/s | ratio (least to most) | target |")
+    print("| workload | datapipe | records/s | peer | records/s | ratio | target |")
     print("|---|---|--:|---|--:|---|--:|")
     for workload in (WORKLOADS[name] for name in names):
         rates = defaultdict(list)
@@ -71,8 +71,9 @@ def measure(names, folder, share, repeats, seconds):
         for (ours, peer), targets in _TARGETS.items():
             if workload.name in targets:
                 ratios = [mine / theirs for mine, theirs in zip(rates[ours], rates[peer])]
+                spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if repeats > 1 else ""
                 print(
                     f"| {workload.name} | {ours} | {median(rates[ours]):,.0f} | {peer} | {median(rates[peer]):,.0f} "
-                    f"| {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | {targets[workload.name] or ''} |",
+                    f"| {median(ratios):.2f}{spread} | {targets[workload.name] or ''} |",
                     flush=True,
                 )

@@ -150,10 +150,9 @@ def _report(
     for name, split in manifest.splits.items():
         shards = len(split.shards)
         splits[name] = {"records": split.records, "shards": shards, "bytes": split.size}
+        files = f"{shards:,} shard{'s' * (shards > 1)}"
         fewer = " (fewer than asked for, so that none is empty)" if shards < (asked_shards or 0) else ""
-        say(
-            f"  {name}: {split.records:,} records, {split.size / 1e6:,.1f} MB in {shards:,} shard{'s' * (shards > 1)}{fewer}"
-        )
+        say(f"  {name}: {split.records:,} records, {split.size / 1e6:,.1f} MB in {files}{fewer}")
     for field in manifest.schema:
         changes = "".join(
             f"; {count:,} {what}" for what, count in counts["changes"].get(field.name, {}).items()
