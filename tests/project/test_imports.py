@@ -31,7 +31,7 @@ def imported_by(path):
                 yield rest[0] if first == "datapipe" and rest else first
 
 
-@pytest.mark.parametrize("part", ALLOWED)
+@pytest.mark.parametrize("part", sorted(ALLOWED))
 def test_each_part_imports_only_what_it_may(part):
     files = [*ROOT.glob(f"datapipe/{part}.py"), *ROOT.glob(f"datapipe/{part}/**/*.py")]
     assert files
