@@ -75,9 +75,6 @@ class Slab:
         fields = [new if old.name == name else old for old in self.schema] + [new] * (name not in self.schema)
         return replace(self, schema=Schema.of(fields), _columns={**self._columns, name: column})
 
-    def _nbytes(self) -> int:
-        return sum(column.nbytes for column in self._columns.values())
-
     def _check_alignment(self) -> None:
         for follower in self.schema:
             if follower.follows:
