@@ -13,13 +13,15 @@ from benchmarks.speed import run
 from benchmarks.workloads import LETTERS
 
 _FIRST_BATCH = """
-import resource, sys, time
+import re, sys, time
 import datapipe, datapipe.inputs.numpy_reader
 reader = getattr(datapipe, sys.argv[2])
-before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+# Not getrusage, whose peak is inherited from the parent process.
+kilobytes = lambda key: int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+before, began = kilobytes("VmRSS"), time.perf_counter()
 buckets = datapipe.Buckets.fit(datapipe.open_records(sys.argv[1]).lengths)
 next(iter(reader(sys.argv[1], batching=buckets, epochs=None, start_step=123_456_789)))
-print(time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
+print(time.perf_counter() - began, (kilobytes("VmHWM") - before) * 1024)
 """
 
 

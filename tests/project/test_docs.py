@@ -26,7 +26,7 @@ def steps_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(steps_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(steps_of, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, shared):
     for file in shared("README.md").parent.iterdir():
         (tmp_path / file.name).symlink_to(file)
