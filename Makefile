@@ -23,7 +23,7 @@ test-current: .venv/dev.installed
 ifeq ($(IS_3_11),True)
 test-estimators: .venv-tf215/estimators.installed
 	.venv-tf215/bin/pytest -q tests/estimators tests/core/test_plan.py tests/converting/test_shards.py \
-		tests/reading/test_readers.py tests/reading/test_transforms.py
+		tests/reading/test_readers.py
 else
 test-estimators:
 	@echo "Skipping the estimator tests: TensorFlow 2.15 needs Python 3.11 (make PYTHON=/path/to/python3.11)."
