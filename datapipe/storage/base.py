@@ -1,6 +1,7 @@
 """What datapipe needs of a place that holds files."""
 
 import contextlib
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 CONNECTIONS = 16
+_WEB_PAGE = re.compile(r"<(!doctype|html).*", re.IGNORECASE | re.DOTALL)  # as proxies answer
 
 
 class Stat(NamedTuple):
@@ -101,7 +103,8 @@ class ObjectStore(Store):
             advice = (
                 "Check your credentials." if status in (401, 403) else "Check the connection and try again."
             )
-            raise OSError(f"{path}: {' '.join(str(error).split())[:300]}. {advice}") from error
+            cause = " ".join(_WEB_PAGE.sub("", str(error)).split())[:300].rstrip(".:")
+            raise OSError(f"{path}: {cause}. {advice}") from error
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:

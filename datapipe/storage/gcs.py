@@ -60,8 +60,11 @@ class GcsStore(ObjectStore):
 
     def move(self, source: str, target: str) -> None:
         def copy() -> None:
-            old, new = self._blob(source), self._blob(target)
-            old.bucket.copy_blob(old, new.bucket, new.name)
+            # The client retries a copy only when told to. Ours is safe to repeat, since the source stays.
+            retry = require("google.cloud.storage.retry", "gcp").DEFAULT_RETRY
+            old, new, token = self._blob(source), self._blob(target), None
+            while token := new.rewrite(old, token, retry=retry)[0]:
+                pass  # a large object may take several requests
 
         self._call(source, copy)
         self.delete(source)

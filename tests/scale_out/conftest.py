@@ -1,6 +1,7 @@
 import contextlib
 import http.client
 import http.server
+import re
 import subprocess
 import sys
 import threading
@@ -22,32 +23,49 @@ class Emulator:
 
     url: str = ""
     downloads: list = field(default_factory=list)  # (request path, bytes)
-    fail_every: int = 0
-    requests: int = 0
+    # Of each kind of request, the next that arrives fails: "before" or "after" the store has carried it out.
+    failing: str = ""
+    failed: set = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def fetched(self, part):
         bucket = self.url.partition("://")[2]
         return [size for path, size in self.downloads if bucket in path and part in path]
 
+    def fail(self, when):
+        self.failing = when
+        self.failed.clear()
+
+    def fails_now(self, request):
+        path, _, query = request.path.partition("?")
+        words = frozenset(re.findall(r"(?:^|&)([^=&]+)", query)), "x-amz-copy-source" in request.headers
+        kind = request.command, "rewriteTo" in path, *words
+        first = bool(self.failing) and kind not in self.failed
+        self.failed.add(kind)
+        return first
+
 
 def proxy(port, emulator):
     class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # boto3 waits a second for each "100 Continue" that does not come
+
         def forward(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             with emulator.lock:
-                emulator.requests += 1
-                if emulator.fail_every and emulator.requests % emulator.fail_every == 0:
+                fails = emulator.fails_now(self)
+                if fails and emulator.failing == "before":
                     return self.send_error(503)
                 with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
                     headers = {key: value for key, value in self.headers.items() if key != "Expect"}
                     connection.request(self.command, self.path, body, headers)
                     response = connection.getresponse()
                     data = response.read()
+            if fails:
+                return self.send_error(503)
             if self.command == "GET" and ("alt=media" in self.path or "?" not in self.path):
                 emulator.downloads.append((self.path, len(data)))
             self.send_response_only(response.status)
-            for header in response.getheaders():
+            for header in (*response.getheaders(), ("Connection", "close")):
                 self.send_header(*header)
             self.end_headers()
             self.wfile.write(data)
@@ -85,7 +103,8 @@ def s3_server():
 
 
 def fresh(emulator, url):
-    emulator.url, emulator.fail_every = url, 0
+    emulator.url = url
+    emulator.fail("")
     emulator.downloads.clear()
     return emulator
 

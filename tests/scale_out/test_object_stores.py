@@ -32,6 +32,12 @@ def source(tmp_path_factory):
     return path
 
 
+@pytest.fixture
+def no_backoff(monkeypatch):
+    sleep = time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(min(seconds, 0.01)))
+
+
 def upload(path, url):
     store_for(url).write(url, path.read_bytes())
     return url
@@ -81,15 +87,31 @@ def test_with_a_window_all_hosts_together_fetch_each_byte_once_in_large_reads(tf
         assert len(real_ids([next(datapipe.numpy_batches(remote, batching=2))])) == 2
 
 
-def test_passing_errors_are_retried_and_an_overwrite_swaps(cloud, tmp_path):
+def test_every_kind_of_request_is_retried(cloud, no_backoff):
+    store, folder, large = store_for(cloud.url), f"{cloud.url}/folder", bytes(range(256)) * (9 << 12)
+    cloud.fail("before")
+    store.write(f"{folder}/small", b"abc")
+    store.write(f"{folder}/large", large)
+    assert store.write_if(f"{folder}/lease", b"1", None)
+    assert store.stat(f"{folder}/small").size == 3
+    assert store.read(f"{folder}/small", 1, 2) == b"bc"
+    store.move(f"{folder}/small", f"{folder}/moved")
+    store.move(f"{folder}/large", f"{folder}/moved-large")
+    assert store.names(folder) == ["lease", "moved", "moved-large"]
+    assert store.read(f"{folder}/moved-large") == large
+    store.delete_tree(folder)
+    assert store.names(folder) == []
+    assert len(cloud.failed) >= 8
+
+
+def test_an_overwrite_swaps_though_answers_are_lost(cloud, tmp_path, no_backoff):
     (tmp_path / "a.fa").write_text(">a\nACGT\n>b\nGG\n")
     url, out = upload(tmp_path / "a.fa", f"{cloud.url}/a.fa"), f"{cloud.url}/out"
     datapipe.convert(url, out, num_shards=2, quiet=True)
     blocks._cache.clear()
-    cloud.fail_every = 11
+    cloud.fail("after")
     datapipe.convert(url, out, overwrite=True, scratch=f"{cloud.url}/scratch", quiet=True)
     assert [record["name"] for record in datapipe.open_records(out)] == [b"a", b"b"]
-    cloud.fail_every = 0
     assert sorted(download(out)) == [
         "manifest.json",
         "sources.json",
