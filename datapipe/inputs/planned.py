@@ -111,17 +111,24 @@ class PlannedReader:
         tables = defaultdict(list)
         for bucket, table in planned:
             tables[bucket].append(table)
-        stacks = {bucket: self._stack(bucket, np.stack(own), epoch) for bucket, own in tables.items()}
+        stacked = {bucket: np.stack(own) for bucket, own in tables.items()}
+        places = [np.flatnonzero(table >= 0) for table in stacked.values()]
+        chosen = np.concatenate([table.take(own) for table, own in zip(stacked.values(), places)])
+        ids, starts, lengths = self._pieces(chosen, epoch)
+        frames, stacks, end = self._fetcher.fetch(ids), {}, 0
+        for (bucket, table), own in zip(stacked.items(), places):
+            part = slice(end, end := end + len(own))
+            stacks[bucket] = self._assembler.assemble(
+                bucket, len(table), own, ids[part], starts[part], lengths[part], frames.part(part)
+            )
         return Group(epoch, [bucket for bucket, _ in planned], stacks)
 
-    def _stack(self, bucket: int, tables: np.ndarray, epoch: int) -> dict[str, np.ndarray]:
+    def _pieces(self, chosen: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The record of each piece, and its start and length in it."""
         form, pieces = self.form, self.plan.pieces
-        places = np.flatnonzero(tables >= 0)
-        chosen = tables.take(places)
         ids, starts = pieces.records(chosen), pieces.starts(chosen)
         lengths = pieces.lengths.take(chosen).astype(np.int64)
         if pieces.mode == "crop":
             excess = self._records.lengths[ids] - lengths
             starts = crop_starts(ids, excess, epoch, form.request.seed, form.alignment)
-        frames = self._fetcher.fetch(ids)
-        return self._assembler.assemble(bucket, len(tables), places, ids, starts, lengths, frames)
+        return ids, starts, lengths

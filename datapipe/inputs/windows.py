@@ -35,8 +35,8 @@ class BlockFetcher(Fetcher):
         self._pool = ThreadPoolExecutor(CONNECTIONS, "datapipe-fetch")
 
     def _read(
-        self, positions: np.ndarray, shards: np.ndarray, at: list[int], sizes: list[int], offsets: np.ndarray
-    ) -> tuple[np.ndarray, list[int]]:
+        self, positions: np.ndarray, shards: np.ndarray, at: np.ndarray, offsets: np.ndarray
+    ) -> np.ndarray:
         blocks = self._lanes.block_of(positions)
         distinct, counts = np.unique(blocks, return_counts=True)
         with self._lock:
@@ -49,7 +49,7 @@ class BlockFetcher(Fetcher):
             with self._lock:
                 self._held.clear()  # a failed request is not an answer to keep
             raise
-        within = (np.array(at, np.int64) - self._starts[blocks]).tolist()
+        within, sizes = (at - self._starts[blocks]).tolist(), np.diff(offsets).tolist()
         return joined([data[block][i : i + size] for block, i, size in zip(blocks.tolist(), within, sizes)])
 
     def _take(self, block: int, count: int) -> Future[bytes]:

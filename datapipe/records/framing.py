@@ -70,6 +70,23 @@ def checksums_of(buffer: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> n
     return np.array([crc32c(view[i:j]) for i, j in zip(starts.tolist(), stops.tolist())], np.uint32)
 
 
+def first_mismatch(frames: np.ndarray, offsets: np.ndarray, checksums: np.ndarray) -> int | None:
+    """The first of the frames between `offsets` whose CRC-32C is not as expected. Alters their first bytes.
+
+    XOR-ing a frame's checksum into the four bytes after it puts the CRC's register back to its starting value,
+    if the frame is sound. So one pass over all frames must end on the last one's checksum.
+    """
+    if not len(checksums):
+        return None
+    if len(frames) == offsets[-1]:
+        seams = cells(frames, 4).view("<u4")
+        seams[offsets[1:-1]] ^= checksums[:-1]
+        if crc32c(frames.data) == checksums[-1]:
+            return None
+        seams[offsets[1:-1]] ^= checksums[:-1]
+    return int(np.argmax(checksums_of(frames, offsets[:-1], offsets[1:]) != checksums))
+
+
 class Framing:
     """Where the values of a schema lie in a frame.
 

@@ -1,6 +1,7 @@
 """`verify`, and readers on damaged datasets."""
 
 import contextlib
+import itertools
 import json
 import os
 import resource
@@ -15,7 +16,7 @@ import pytest
 
 import datapipe
 from datapipe import DataError, dna
-from datapipe.records.framing import crc32c
+from datapipe.records.framing import crc32c, first_mismatch
 from datapipe.records.manifest import _checksum
 from tests.support import as_numpy, convert, write_h5
 
@@ -95,15 +96,46 @@ def test_verify_and_every_reader_name_the_damaged_file(tf, dataset, pristine, cl
                 list(read(dataset, batching=4, shuffle_window=window))
 
 
-@pytest.mark.parametrize("share", [0, 0.5])
-def test_a_shard_that_is_cut_while_it_is_read_raises(dataset, share):
-    batches = datapipe.numpy_batches(dataset, batching=30, epochs=None)
-    for _ in range(200):  # long enough for the shards to be mapped into memory
-        next(batches)
-    os.truncate(dataset / SHARD, int((dataset / SHARD).stat().st_size * share))
+@pytest.fixture
+def mapped(tmp_path):
+    """Batches of a whole dataset each, that have been read until its shards were mapped into memory."""
+    convert(write_h5(tmp_path / "a.h5", {"y": np.arange(3000)}), "y=y", num_shards=3)
+    batches = iter(datapipe.numpy_batches(tmp_path / "dataset", batching=3000, epochs=None))
+    for batch in itertools.islice(batches, 20):
+        assert batch["y"].tolist() == batch["record_id"].tolist()
+    if sys.platform == "linux":
+        assert str(tmp_path / "dataset" / SHARD) in Path("/proc/self/maps").read_text()
+    return tmp_path / "dataset" / SHARD, itertools.islice(batches, 20)
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.9999])
+def test_a_shard_that_is_cut_while_it_is_read_raises(mapped, share):
+    shard, batches = mapped
+    os.truncate(shard, int(shard.stat().st_size * share))
     with pytest.raises(DataError, match=f"{SHARD} is truncated"):
-        for _ in range(20):
-            next(batches)
+        list(batches)
+
+
+def test_a_record_that_is_altered_while_it_is_read_is_named(mapped):
+    shard, batches = mapped
+    row = np.load(shard.with_name(INDEX))[1500]
+    with open(shard, "r+b") as file:
+        file.seek(row["offset"])
+        file.write(b"?")
+    with pytest.raises(DataError, match=f"{SHARD} is damaged or swapped: record {row['id']},"):
+        list(batches)
+
+
+def test_one_pass_over_many_frames_finds_any_flipped_bit():
+    random = np.random.default_rng(0)
+    offsets = np.cumsum([0, 16, 40, 17, 16, 23])
+    sound = random.integers(0, 256, offsets[-1], np.uint8)
+    checksums = np.array([crc32c(sound[i:j].data) for i, j in itertools.pairwise(offsets)], np.uint32)
+    assert first_mismatch(sound.copy(), offsets, checksums) is None
+    for byte, bit in itertools.product(range(len(sound)), range(8)):
+        frames = sound.copy()
+        frames[byte] ^= 1 << bit
+        assert first_mismatch(frames, offsets, checksums) == np.count_nonzero(offsets[1:] <= byte)
 
 
 def test_verify_lists_every_damaged_file(dataset, cli):
