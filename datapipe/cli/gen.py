@@ -18,6 +18,8 @@ import json
 import signal
 from types import FrameType
 
+from datapipe._checks import nearest
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -46,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     args, others = parser.parse_known_intermixed_args(argv)
-    args.beam_options = others
+    args.beam_options, args.own_flags = others, list(parser._option_string_actions)
     return args
 
 
@@ -56,14 +58,18 @@ def _interrupt(_signal: int, _frame: FrameType | None) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.convert import convert
-    from datapipe.beam_jobs.runners.options import without_connectors
+    from datapipe.beam_jobs.runners.options import UnknownOption, without_connectors
 
     keywords = vars(args)
-    as_json = keywords.pop("json")
+    as_json, own_flags = keywords.pop("json"), keywords.pop("own_flags")
     before = signal.signal(signal.SIGTERM, _interrupt)  # so that a scheduler's stop also cancels a remote job
     try:
         with without_connectors() if args.runner == "local" else contextlib.nullcontext():
             summary = convert(**keywords | {"quiet": args.quiet or as_json})
+    except UnknownOption as error:
+        if hint := nearest(error.word, own_flags):
+            raise UnknownOption(error.word, hint) from None
+        raise
     finally:
         signal.signal(signal.SIGTERM, before)
     if as_json:

@@ -136,9 +136,8 @@ class ForeignRounds:
         rounds = (
             tf.data.Dataset.from_tensor_slices(order).flat_map(plain(read)).enumerate().map(plain(with_quota))
         )
-        nothing = Items(*(tf.zeros([0], dtype) for dtype in (tf.string, tf.int64, tf.int32, tf.int32)))
         last = tf.fill([len(self.form.rows)], -1 if request.drop_remainder else -2)
-        return rounds.concatenate(tf.data.Dataset.from_tensors((nothing, last)))
+        return rounds.concatenate(tf.data.Dataset.from_tensors((Items.none(), last)))
 
     def _items(self, examples: Any, first_id: Any, path: Any) -> Items:
         form, lengths = self.form, self.decoder.lengths(examples)

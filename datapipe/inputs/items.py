@@ -20,6 +20,10 @@ class Items(NamedTuple):
     starts: Any
     lengths: Any
 
+    @classmethod
+    def none(cls, *slots: int) -> "Items":
+        return cls(*(tf.zeros([0, *slots], dtype) for dtype in (tf.string, tf.int64, tf.int32, tf.int32)))
+
     def take(self, rows: Any) -> "Items":
         return Items(*(tf.gather(tensor, rows) for tensor in self))
 
@@ -108,5 +112,4 @@ def batch_items(rounds: Any, form: BatchForm, epoch: Any) -> Any:
 
         return tf.data.Dataset.from_tensor_slices(steps).map(plain(one))
 
-    nothing = Items(*(tf.zeros([0, *slots], dtype) for dtype in (tf.string, tf.int64, tf.int32, tf.int32)))
-    return rounds.enumerate().scan(nothing, plain(deal)).prefetch(1).flat_map(plain(give))
+    return rounds.enumerate().scan(Items.none(*slots), plain(deal)).prefetch(1).flat_map(plain(give))

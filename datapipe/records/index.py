@@ -1,6 +1,7 @@
 """`<split>.index.npy`: one row for each record, in stored order."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +13,21 @@ from datapipe.records.schema import MAX_RECORD_BYTES, Schema
 from datapipe.storage import join
 
 
-def row_dtype(schema: Schema) -> np.dtype:
+def _columns(schema: Schema) -> list[tuple[Any, ...]]:
     """`checksum` is the whole frame's; `file` and `row` say where in the source the record came from."""
     numbers = [(name, "<u4") for name in ("id", "checksum", "file", "row")]
-    return np.dtype([("offset", "<u8"), *numbers, ("lengths", "<u4", (len(schema.variable_fields),))])
+    return [("offset", "<u8"), *numbers, ("lengths", "<u4", (len(schema.variable_fields),))]
+
+
+def row_dtype(schema: Schema) -> np.dtype:
+    return np.dtype(_columns(schema))
 
 
 def header(schema: Schema, records: int) -> bytes:
     """The `.npy` header, spelt out here so that its bytes cannot change with NumPy."""
-    columns = ", ".join(f"('{name}', '<u4')" for name in ("id", "checksum", "file", "row"))
-    columns = f"('offset', '<u8'), {columns}, ('lengths', '<u4', ({len(schema.variable_fields)},))"
-    text = f"{{'descr': [{columns}], 'fortran_order': False, 'shape': ({records},), }}".ljust(245) + "\n"
+    text = (
+        f"{{'descr': {_columns(schema)}, 'fortran_order': False, 'shape': ({records},), }}".ljust(245) + "\n"
+    )
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
 
 

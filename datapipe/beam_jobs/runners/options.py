@@ -11,21 +11,6 @@ from typing import Any, NoReturn
 from datapipe._checks import nearest
 from datapipe.errors import UsageError
 
-OWN_FLAGS = (
-    *("--output", "--field", "--split", "--num-shards", "--workers", "--seed", "--no-shuffle", "--overwrite"),
-    *(
-        "--skip-bad-records",
-        "--runner",
-        "--length-field",
-        "--holdout",
-        "--group-by",
-        "--preset",
-        "--base-order",
-    ),
-    *("--scratch", "--quiet", "--json"),
-)
-
-
 # Beam imports these if it can, and works without them.
 _CONNECTORS = (
     *("apitools", "bson", "google.cloud.dataflow", "pandas", "pyarrow", "apache_beam.io.gcp.bigquery"),
@@ -35,6 +20,14 @@ _CONNECTORS = (
         "apache_beam.io.hadoopfilesystem",
     ),
 )
+
+
+class UnknownOption(UsageError):
+    """Keeps the word, so that the command can look among its own flags for what was meant."""
+
+    def __init__(self, word: str, hint: str) -> None:
+        super().__init__(f"{word} is no option of datapipe-gen or of Beam.{hint} See datapipe-gen --help.")
+        self.word = word
 
 
 @contextlib.contextmanager
@@ -81,6 +74,5 @@ def parse_options(flags: Sequence[str]) -> Any:
         options._add_argparse_args(parser)
     if unknown := parser.parse_known_args(list(flags))[1]:
         word = unknown[0].partition("=")[0]
-        hint = nearest(word, OWN_FLAGS) or nearest(word, parser._option_string_actions)
-        raise UsageError(f"{word} is no option of datapipe-gen or of Beam.{hint} See datapipe-gen --help.")
+        raise UnknownOption(word, nearest(word, parser._option_string_actions))
     return PipelineOptions(list(flags))
