@@ -226,6 +226,13 @@ def _schema(
                 replace(field, shape=(None, *field.shape[1:])) if field.shape else field for field in found
             ]
         for file, field in zip(files, found):
+            if field.enum != found[0].enum:
+                name, code = min(set(field.enum or ()) ^ set(found[0].enum or ()), key=lambda m: m[::-1])
+                raise DataError(
+                    f"The codes of {spec.name} mean different things in {files[0].path} ({files[0].split}) and "
+                    f"{file.path} ({file.split}): only one has {name}={code}. Save both with the same "
+                    "categories, leave the field out, or convert the files apart."
+                )
             if field != found[0]:
                 raise DataError(
                     f"{spec.name} is {found[0].describe()} in {files[0].path} ({files[0].split}) but "

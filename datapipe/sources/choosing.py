@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import h5py
@@ -61,10 +61,11 @@ def choose_among(file: h5py.File, path: str, found: Survey, splits: list[str]) -
     if reasons or found.matlab:
         turned, against = _attempt(file, path, found, splits, transposed=True)
         if found.matlab and bool(reasons) == bool(against) and turned.fields != choice.fields:
-            choice, reasons = (
-                turned,
-                against or ["records may lie along the last axis (axis=-1), or the first"],
-            )
+            if not reasons or len(turned.fields) >= len(choice.fields):
+                choice, reasons = (
+                    turned,
+                    against or ["records may lie along the last axis (axis=-1), or the first"],
+                )
         elif reasons and not against:
             # MATLAB transposes all that it stores. In other files this is only the better guess.
             choice, reasons = turned, [] if found.matlab else reasons
@@ -84,11 +85,14 @@ def _attempt(
     unfit = dict(choice.left_out)
     templates: dict[str | None, dict[str, Candidate]] = {}
     for split, own in _by_split(path, pool, splits, choice, reasons).items():
-        weights: Counter[int] = Counter()
-        for candidate in own:
-            weights[candidate.count] += candidate.entry.size
-        count = max(weights, key=lambda count: weights[count], default=0)
-        taken, rivals = ([c for c in own if (c.count == count) == wanted] for wanted in (True, False))
+        count = _heaviest(own, lambda candidate: candidate.count)
+        # Where axes have names, equal lengths alone do not make them the same.
+        named = [candidate for candidate in own if candidate.count == count and candidate.dimension]
+        dimensions = (None, _heaviest(named, lambda candidate: candidate.dimension))
+        taken, rivals = (
+            [c for c in own if (c.count == count and c.dimension in dimensions) == wanted]
+            for wanted in (True, False)
+        )
         reasons += [*doubts.about_counts(taken, rivals), *doubts.about_fields(taken)]
         if found.matlab and (rivals or count == 1):
             reasons.append(
@@ -108,9 +112,22 @@ def _attempt(
         why = "".join(f"; {pattern}: {reason}" for pattern, reason in list(unfit.items())[:3])
         reasons.append(f"nothing in it has one value for each record{why}")
     names = _names(common, choice)
-    choice.fields = [f"{names[text]}={text}" for text in common]
+    leaders: dict[str, str] = {}
+    for text, candidate in common.items():
+        # What the same offsets cut is aligned, and must stay so when a record is cropped.
+        leader = leaders.setdefault(candidate.offsets, text) if candidate.offsets else text
+        choice.fields.append(
+            f"{names[text]}={text}" + (f",follows={names[leader]}" if leader != text else "")
+        )
     choice.hints += [f"{names[text]} {c.hint}" for text, c in common.items() if c.hint]
     return choice, reasons
+
+
+def _heaviest(pool: list[Candidate], key: Callable[[Candidate], object]) -> object:
+    weights: Counter[object] = Counter()
+    for candidate in pool:
+        weights[key(candidate)] += candidate.entry.size
+    return max(weights, key=lambda value: weights[value], default=None)
 
 
 def _split_word(words: Sequence[str]) -> re.Pattern[str]:

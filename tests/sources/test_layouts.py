@@ -268,7 +268,7 @@ def test_enums_keep_their_names_and_must_agree_between_files(tmp_path):
 
     first = write("a.h5", {"exon": 0, "intron": 1})
     assert convert(first, "y=y").schema["y"].enum == (("exon", 0), ("intron", 1))
-    with pytest.raises(DataError, match=r"exon=0.*a\.h5.*intron=0.*b\.h5"):
+    with pytest.raises(DataError, match=r"a\.h5.*b\.h5.*only one has exon=0"):
         convert([first, write("b.h5", {"exon": 1, "intron": 0})], "y=y")
 
 

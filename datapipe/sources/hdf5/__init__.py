@@ -1,6 +1,7 @@
 """HDF5 as a source: fields that lie in rows, fields that lie in groups, or both."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -9,8 +10,9 @@ from datapipe._ragged import offsets_of
 from datapipe.errors import DataError
 from datapipe.records.schema import MAX_RECORD_BYTES, Schema
 from datapipe.sources.findings import Findings
+from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.chunks import RowReader
-from datapipe.sources.hdf5.files import open_hdf5
+from datapipe.sources.hdf5.files import check_readable, open_hdf5
 from datapipe.sources.hdf5.groups import GroupFields
 from datapipe.sources.hdf5.rows import RowField
 from datapipe.sources.source import SLAB_BYTES, SLAB_ROWS, Description, Reading, too_large
@@ -41,6 +43,11 @@ def describe(path: str, specs: Sequence[FieldSpec]) -> Description:
         description = Description([], next(iter(counts.values())), 0)
         for field in rows:
             field.describe(description)
+            data = field.reader.data
+            if isinstance(data, h5py.Dataset) and (names := conventions.categories_of(data)) is not None:
+                # With their names in the schema, codes that mean different things in two files are refused.
+                check_readable(names, path)
+                description.fields[-1] = replace(description.fields[-1], enum=conventions.enum_of(names))
         if groups:
             groups.describe(description)
         if rows and groups:

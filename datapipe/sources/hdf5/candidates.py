@@ -44,6 +44,8 @@ class Candidate:
     inner: tuple[int | None, ...]
     column: str | None = None
     hint: str | None = None
+    dimension: object = None  # the scale of the records' axis, if it has one
+    offsets: str | None = None
 
 
 class _Cut(NamedTuple):
@@ -59,20 +61,18 @@ def candidates(
     offsets = _offsets(file, path, found.entries)
     fewest = min((_wildcards(e) for e in found.entries if e.members and not e.attribute), default=1)
     data = [entry.pattern + "/" for entry in found.entries if not entry.attribute and not _is_deep(entry)]
-    loom = any(pattern.startswith("col_attrs/") for pattern in data)  # whose matrices are genes x cells
     pool = []
     for entry in found.entries:
         if entry.attribute and not entry.members:
             continue
-        if reason := entry.problem or _why_not(entry, fewest, offsets, data):
+        if reason := entry.aside or entry.problem or _why_not(entry, fewest, offsets, data):
             left_out[entry.pattern] = reason
             continue
-        turned = (
-            transposed != (loom and entry.pattern.startswith(("matrix", "layers/"))) and len(entry.shape) > 1
-        )
+        last = max(len(entry.shape) - 1, 0)
+        axis = entry.axis if entry.axis is not None else last if transposed else 0
         for column in _columns(entry.dtype):
             try:
-                pool.append(_candidate(file, path, entry, column, offsets.get(entry.pattern), turned))
+                pool.append(_candidate(file, path, entry, column, offsets.get(entry.pattern), axis))
             except Unsuitable as error:
                 place = entry.pattern + (f" column {column}" if column else "")
                 left_out[place] = f"it {error}".split(". ")[0]
@@ -120,11 +120,11 @@ def _columns(dtype: np.dtype, prefix: str = "") -> Iterator[str | None]:
 def _offsets(file: h5py.File, path: str, entries: list[Entry]) -> dict[str, _Cut]:
     """For each dataset that a sibling cuts into runs, how it does."""
     found = {}
-    plain = [entry for entry in entries if entry.shape and not entry.members and not entry.attribute]
+    plain = [e for e in entries if e.shape and not (e.members or e.attribute or e.aside or e.problem)]
     for cutter in plain:
         home, _, name = cutter.example.rpartition("/")
         owner = next((entry for entry in plain if f"{entry.example}_index" == cutter.example), None)
-        named = owner or any(word in name.lower() for word in ("ptr", "offset", "splits"))
+        named = owner or any(word in name.lower() for word in ("ptr", "offset", "splits")) or name == "jc"
         if not named or cutter.dtype.kind not in "iu" or len(cutter.shape) != 1 or cutter.shape[0] < 2:
             continue
         group, offsets = files.find(file, path, home), files.find(file, path, cutter.example)
@@ -145,9 +145,10 @@ def _candidate(
     entry: Entry,
     column: str | None,
     offsets: _Cut | None,
-    transposed: bool,
+    axis: int,
 ) -> Candidate:
     options = [f"column={escape(column)}"] if column else []
+    axis = 0 if entry.members or offsets else axis
     if entry.members:
         count, shape = entry.members, entry.shape
         if None in shape[1:] and shape.count(None) == 1:
@@ -156,27 +157,29 @@ def _candidate(
     elif offsets:
         count, shape = offsets.records, (None, *entry.shape[1:])
         options.append(f"offsets={offsets.offsets.pattern}")
-    elif transposed:
-        count, shape = entry.shape[-1], entry.shape[:-1]
-        options.append("axis=-1")
     else:
-        count, shape = entry.shape[0], entry.shape[1:]
+        count, shape = entry.shape[axis], entry.shape[:axis] + entry.shape[axis + 1 :]
+        if axis:
+            options.append(f"axis={-1 if axis == len(shape) else axis}")
     if None in shape[1:]:
         raise Unsuitable("varies along several axes")
     raw = types.raw_type(entry.dtype, shape, column)
     values.field_for(FieldSpec("candidate", entry.pattern), raw)
     hint = None
     with contextlib.suppress(Unsuitable, ValueError, *files.READ_ERRORS):
-        if raw.text and looks_like_dna(_peek(file, path, entry, column, whole=bool(offsets))):
+        if raw.text and looks_like_dna(_peek(file, path, entry, column, axis, whole=bool(offsets))):
             options.append("dna")
-        elif not raw.text and _is_one_hot(
-            raw, lambda: _peek(file, path, entry, column, transposed=transposed)
-        ):
+        elif not raw.text and _is_one_hot(raw, lambda: _peek(file, path, entry, column, axis)):
             hint = (
                 "looks like one-hot DNA, and stays a plain array until you give its order, such as ,dna=ACGT."
             )
     inner = (*shape, *(offsets.matrix_shape if offsets else ()))
-    return Candidate(entry, ",".join([entry.pattern, *options]), count, raw.variable, inner, column, hint)
+    dimension = (
+        entry.dimensions[axis] if axis < len(entry.dimensions) and not (entry.members or offsets) else None
+    )
+    text = ",".join([entry.pattern, *options])
+    cutter = offsets.offsets.pattern if offsets and not raw.text else None
+    return Candidate(entry, text, count, raw.variable, inner, column, hint, dimension, cutter)
 
 
 def _peek(
@@ -184,18 +187,15 @@ def _peek(
     path: str,
     entry: Entry,
     column: str | None,
+    axis: int,
     *,
     whole: bool = False,
-    transposed: bool = False,
 ) -> Column:
     """A few records' values. With `whole`, the rows that are read count as one record."""
     dataset = files.find(file, path, entry.example)
     if entry.attribute:
-        return types.to_column(
-            types.attribute_array(dataset.attrs[files.stored(entry.attribute)])[None], column
-        )
+        return types.to_column(types.read_attribute(dataset, entry.attribute)[None], column)
     files.check_readable(dataset, path)
-    axis = dataset.ndim - 1 if transposed else 0
     row_bytes = dataset.nbytes // max(dataset.shape[axis], 1) if dataset.shape else 1
     if max(row_bytes, np.prod(dataset.chunks or 1) * dataset.dtype.itemsize) > _PEEK_CHUNK_BYTES:
         raise Unsuitable("is too large to look at")

@@ -13,18 +13,25 @@ _STRUCTURAL = {"codes", "data", "indices", "values", "mask"}  # every categorica
 
 
 def about_counts(taken: list[Candidate], rivals: list[Candidate]) -> Iterator[str]:
-    """`rivals` have another record count than `taken`, and each needs an explanation."""
+    """`rivals` have another record count or dimension than `taken`, and each needs an explanation."""
     if not taken:
         return
     count, weight = taken[0].count, sum(candidate.entry.size for candidate in taken)
     inner_sizes = {size for candidate in taken for size in candidate.inner}
+    dimension = next(filter(None, (candidate.dimension for candidate in taken)), None)
+    inner_dimensions = {scale for candidate in taken for scale in candidate.entry.dimensions}
     homes = {posixpath.dirname(candidate.entry.pattern) for candidate in taken}
     kinds = {_kind(candidate) for candidate in taken}
     for rival in rivals:
         entry = rival.entry
         light = 10 * sum(other.entry.size for other in rivals if other.count == rival.count) < weight
         aside = rival.count * 10 <= count or posixpath.dirname(entry.pattern) not in homes
-        if count > 1 and not entry.members and rival.inner[-1:] == (count,):
+        inner = rival.count in inner_sizes and rival.dimension in inner_dimensions
+        if inner and dimension not in entry.dimensions:
+            continue
+        if rival.count == count:
+            yield f"{taken[0].entry.pattern} and {entry.pattern} lie along different dimensions"
+        elif count > 1 and not entry.members and rival.inner[-1:] == (count,):
             yield f"{entry.pattern} has {count:,} values along another axis than the records'; see axis"
         elif entry.members or not (
             rival.count in inner_sizes or (light and aside and _kind(rival) not in kinds)
@@ -44,7 +51,7 @@ def about_fields(taken: list[Candidate]) -> Iterator[str]:
         parent, leaf = posixpath.split(entry.pattern)
         if entry.members and not entry.attribute and entry.shape and not candidate.column:
             by_type[entry.dtype, entry.shape].add(stem(entry.pattern))
-        elif not entry.members and not candidate.column:
+        elif not (entry.members or candidate.column or entry.is_column):
             alike[parent, entry.dtype, entry.shape].append(entry.pattern)
             if parent and leaf not in _STRUCTURAL:
                 by_parent[posixpath.dirname(parent), leaf].add(parent)
@@ -64,5 +71,6 @@ def about_losses(found: Survey, taken: list[Candidate], unfit: dict[str, str]) -
     """What cannot be a field should not outweigh what is taken."""
     kept = {candidate.entry.pattern: candidate.entry.size for candidate in taken}
     for entry in found.entries:
-        if entry.pattern in unfit and entry.shape and not entry.attribute and entry.size > sum(kept.values()):
+        lost = entry.pattern in unfit and entry.shape and not (entry.attribute or entry.aside)
+        if lost and entry.size > sum(kept.values()):
             yield f"{entry.pattern} is most of the data, and would be left out: {unfit[entry.pattern]}"

@@ -14,12 +14,16 @@ import h5py
 
 from datapipe._checks import nearest
 from datapipe.errors import DataError
+from datapipe.sources.hdf5 import conventions
 from datapipe.storage import is_remote, store_for
 from datapipe.storage.blocks import BlockFile
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_VBZ = 32020
-_PHYSICAL = ("scale_factor", "add_offset", "_FillValue", "missing_value", "valid_range", "slope", "intercept")
+_VBZ, _LZO = 32020, 305
+_REMEDIES = {
+    _VBZ: "Run: pip install vbz-h5py-plugin",
+    _LZO: "Rewrite the file with PyTables: ptrepack --complib zlib --complevel 1 OLD NEW",
+}
 READ_ERRORS = (OSError, RuntimeError, KeyError)  # what h5py makes of the library's failures
 
 
@@ -142,21 +146,24 @@ def filters_of(dataset: h5py.Dataset) -> list[tuple[int, int, tuple[int, ...], b
     return [properties.get_filter(i) for i in range(properties.get_nfilters())]
 
 
-def check_readable(dataset: h5py.Dataset, path: str) -> set[str]:
-    """Loads the filters that a dataset needs, and returns the other files that hold its data."""
+def load_filters(dataset: h5py.Dataset, path: str) -> None:
     for code, _, _, name in filters_of(dataset):
         package = "vbz_h5py_plugin" if code == _VBZ else "hdf5plugin"
         if not h5py.h5z.filter_avail(code):
             with contextlib.suppress(ImportError):
                 importlib.import_module(package)
         if not h5py.h5z.filter_avail(code):
-            remedy = (
-                "Run: pip install vbz-h5py-plugin" if code == _VBZ else "Put its plugin on HDF5_PLUGIN_PATH"
-            )
+            remedy = _REMEDIES.get(code, "Put its plugin on HDF5_PLUGIN_PATH")
             raise DataError(
                 f"{path}: {dataset.name} needs the HDF5 filter {code} ({name.decode(errors='replace')[:40]}), "
                 f"which neither h5py nor hdf5plugin has. {remedy}."
             )
+
+
+def check_readable(dataset: h5py.Dataset, path: str) -> set[str]:
+    """Raises unless a dataset's values can be read, and returns the other files that hold them."""
+    conventions.check_type(dataset)
+    load_filters(dataset, path)
     if is_remote(path):
         if dataset.external or (
             dataset.is_virtual and any(s.file_name != "." for s in dataset.virtual_sources())
@@ -193,17 +200,7 @@ def _check_virtual_source(dataset: h5py.Dataset, home: str, name: str, inner: st
 
 def notices_for(dataset: h5py.Dataset, place: str) -> list[str]:
     """What a user should know before taking the stored values at face value."""
-    notices = []
-    # Only the names are looked at: some producers keep pickles in attributes.
-    if physical := [name for name in _PHYSICAL if name in dataset.attrs]:
-        notices.append(
-            f"{place} has the attributes {', '.join(physical)}: its stored values, which are kept as they are, "
-            "may not be the physical ones."
-        )
-    if place.endswith("/Signal") and any("channel_id" in dataset.file.get(p, ()) for p in _homes(dataset)):
-        notices.append(f"{place} is in digitiser units; channel_id@offset, @range and @digitisation give pA.")
-    if "MATLAB_class" in dataset.attrs and dataset.attrs["MATLAB_class"] == b"char":
-        notices.append(f"{place} is a MATLAB char array, stored as its character codes.")
+    notices = [f"{place} {meaning}." for meaning in conventions.meanings(dataset)]
     if dataset.is_virtual and sum(map(_mapped, dataset.virtual_sources())) < dataset.size:
         notices.append(f"Parts of the virtual dataset {place} have no source, and read as its fill value.")
     unwritten = dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED
@@ -217,11 +214,6 @@ def _mapped(source: Any) -> float:
         return source.vspace.get_select_npoints()
     except RuntimeError:
         return math.inf  # an unlimited mapping
-
-
-def _homes(dataset: h5py.Dataset) -> tuple[str, str]:
-    """Where multi-read and single-read FAST5 files keep a signal's calibration."""
-    return posixpath.dirname(posixpath.dirname(dataset.name)), "/UniqueGlobalKey"
 
 
 def _lacks_chunks(dataset: h5py.Dataset) -> bool:

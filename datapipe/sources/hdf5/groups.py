@@ -9,13 +9,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe._checks import nearest
 from datapipe._ragged import Ragged
 from datapipe.errors import DataError
 from datapipe.records.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources import values
 from datapipe.sources.findings import Findings, Unsuitable
-from datapipe.sources.hdf5 import files, types
+from datapipe.sources.hdf5 import conventions, files, types
 from datapipe.sources.hdf5.matching import Key, Matches, fill, match, stem
 from datapipe.sources.source import SLAB_BYTES, Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec, unescape
@@ -57,14 +56,10 @@ class GroupFields:
         if node.id.fileno != self._file.id.fileno:
             self._linked.add(os.path.abspath(node.file.filename))
         if spec.attribute is not None:
-            attribute = unescape(spec.attribute)
-            if files.stored(attribute) not in node.attrs:
-                raise Unsuitable(
-                    f"is missing from /{name}.{nearest(attribute, files.names_in(node.attrs))} Add it"
-                )
-            return types.attribute_array(node.attrs[files.stored(attribute)])
+            return types.read_attribute(node, unescape(spec.attribute))
         if not isinstance(node, h5py.Dataset) or node.shape is None:
             raise Unsuitable("is a group or has no value. Name a dataset in it, or narrow the wildcard")
+        conventions.check_type(node)
         return node
 
     def describe(self, description: Description) -> None:
@@ -168,9 +163,13 @@ class GroupFields:
         value = np.asarray(column.values if isinstance(column, Ragged) else column[0])
         same_shape = value.ndim == len(field.shape) and value.shape[field.variable :] == field.unit_shape
         if not same_shape or (own.kind, own.enum) != (field.kind, field.enum):
+            remedy = (
+                "Only the first axis may vary; axis=-1 moves the last one there"
+                if (own.kind, own.enum) == (field.kind, field.enum)
+                else "Leave the field out"
+            )
             raise Unsuitable(
-                f"is {own.describe()}, unlike the other records, which are {field.describe()}. Only the first "
-                "axis may vary; axis=-1 moves the last one there"
+                f"is {own.describe()}, unlike the other records, which are {field.describe()}. {remedy}"
             )
         if (value.dtype.kind == "c") != field.dtype.startswith("complex"):
             raise Unsuitable(f"is {own.dtype}, and the other records are {field.dtype}. Give a dtype")

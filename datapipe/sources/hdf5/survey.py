@@ -9,7 +9,8 @@ import h5py
 import numpy as np
 
 from datapipe.errors import DataError
-from datapipe.sources.hdf5 import files
+from datapipe.sources.findings import Unsuitable
+from datapipe.sources.hdf5 import conventions, files
 from datapipe.sources.hdf5.matching import expression_of
 from datapipe.sources.syntax import escape, natural_key
 
@@ -30,6 +31,11 @@ class Entry:
         shape: None along an axis in which the members differ.
         members: how many the pattern stands for, if it has a wildcard.
         presence: the share of the opened groups that have it.
+        problem: why it cannot be a field.
+        aside: why it is not per record, whatever its length.
+        axis: along which its records lie, if its producer says.
+        dimensions: the dimension scale of each axis, if it has them.
+        is_column: whether its producer says that it is part of a table, and so no record by itself.
     """
 
     pattern: str
@@ -42,6 +48,10 @@ class Entry:
     attribute: str | None = None
     storage: str = ""
     problem: str | None = None
+    aside: str | None = None
+    axis: int | None = None
+    dimensions: tuple[Any, ...] = ()
+    is_column: bool = False
 
 
 @dataclass
@@ -66,17 +76,22 @@ def _pattern_of(names: list[str]) -> str:
     return first + "".join(number + literal for number, literal in zip(fixed, literals))
 
 
-def _why_no_data(dataset: h5py.Dataset) -> str | None:
-    attributes = dataset.attrs
-    if "MATLAB_class" in attributes and (dataset.size == 1 or "MATLAB_empty" in attributes):
-        return "not one for each record"
-    # A dimension scale, as NetCDF has them, is per record only if it labels a first axis.
-    placeholder = "NAME" in attributes and "not a netCDF variable" in str(attributes["NAME"])
-    if placeholder or (
-        "REFERENCE_LIST" in attributes and all(axis for _, axis in attributes["REFERENCE_LIST"])
-    ):
-        return "it describes an axis"
-    return None
+def _is_under(pattern: str, expression: str) -> bool:
+    return bool(re.match(f"({expression})($|[/@])", pattern))
+
+
+def _is_text(item: Any) -> bool:
+    """Of a dataset, or of an attribute's id."""
+    return (item.id if isinstance(item, h5py.Dataset) else item).get_type().get_class() == h5py.h5t.STRING
+
+
+def _mean_target_bytes(references: h5py.Dataset) -> int:
+    """Of what the first and the last reference lead to."""
+    ends = (references[(end,) * references.ndim] for end in (0, -1))
+    try:
+        return sum(getattr(references.file[end], "nbytes", 0) for end in ends) // 2
+    except (TypeError, ValueError, *files.READ_ERRORS):
+        return 0
 
 
 @dataclass
@@ -85,6 +100,7 @@ class _Walker:
     path: str
     result: Survey = field(default_factory=Survey)
     opened: int = 0
+    layouts: dict[str, conventions.Layout] = field(default_factory=dict)  # by a group's pattern and a slash
 
     def visit(
         self,
@@ -104,19 +120,23 @@ class _Walker:
             key = files.stored(attribute)
             found = [node.attrs.get_id(key) for _, node in nodes if key in node.attrs]
             self._add(f"{pattern}@{escape(attribute)}", name, found, members, sampled, attribute)
-        if not isinstance(first, h5py.Group) or pattern in ("#refs#", "#subsystem#"):
+        if not isinstance(first, h5py.Group) or conventions.is_hidden(first):
             return
         if first.id in above or len(above) >= _MOST_DEPTH:
             self.result.remarks.append(f"/{name} leads back to a group above it, or too deep; not followed.")
             return
-        if "encoding-type" in first.attrs and "csc" in str(first.attrs["encoding-type"]):
-            self.result.doubts.append(
-                f"/{name} is stored by column (CSC), so its runs are not the observations"
-            )
+        if conventions.is_stored_by_column(first) and not self._aside(pattern):
+            reason = "stored by column (CSC), so its runs are not the observations"
+            self.result.doubts.append(f"/{name} is {reason}; save it as CSR")
+            self.layouts[f"{pattern}/".lstrip("/")] = conventions.Layout({".*": reason})
+        elif layout := conventions.layout_of(first):
+            self.layouts[f"{pattern}/".lstrip("/")] = layout
+        columns = bool(self._layouts_of(f"{pattern}/")) and not self._aside(pattern)
         children: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         counts: Counter[str] = Counter()
         for own, group in nodes:
-            for part, names in self._fold(own, group).items():
+            parts = {escape(n): [n] for n in files.names_in(group)} if columns else self._fold(own, group)
+            for part, names in parts.items():
                 counts[part] += len(names)
                 most = max(_SAMPLES // len(nodes), 1)
                 chosen = [names[i] for i in np.unique(np.linspace(0, len(names) - 1, most).astype(int))]
@@ -129,6 +149,21 @@ class _Walker:
             inner = f"{pattern}/{part}".lstrip("/")
             self.visit(inner, found, count, len(found) if folded else sampled, (*above, first.id))
 
+    def _layouts_of(self, pattern: str) -> list[tuple[conventions.Layout, str]]:
+        """Those of the groups above, each with the rest of the pattern."""
+        return [
+            (layout, pattern.removeprefix(home))
+            for home, layout in self.layouts.items()
+            if pattern.startswith(home)
+        ]
+
+    def _aside(self, pattern: str) -> str | None:
+        for layout, rest in self._layouts_of(pattern):
+            for members, reason in layout.asides.items():
+                if _is_under(rest, members):
+                    return reason
+        return None
+
     def _open(self, parent: str, child: str) -> tuple[str, Any] | None:
         name = f"{parent}/{child}".lstrip("/")
         self.opened += 1
@@ -138,9 +173,12 @@ class _Walker:
         try:
             return name, files.find(self.file, self.path, name)
         except DataError as error:
-            if (remark := str(error).removeprefix(f"{self.path}: ")) not in self.result.remarks:
-                self.result.remarks.append(remark)
+            self._remark(error)
             return None
+
+    def _remark(self, error: DataError) -> None:
+        if (remark := str(error).removeprefix(f"{self.path}: ")) not in self.result.remarks:
+            self.result.remarks.append(remark)
 
     def _fold(self, name: str, group: h5py.Group) -> dict[str, list[str]]:
         """A group's children by the pattern that stands for them."""
@@ -175,8 +213,10 @@ class _Walker:
             return not alike or len({tuple(node) for node in nodes}) <= 2
         if not all(isinstance(node, h5py.Dataset) and node.shape is not None for node in nodes):
             return False
-        if len({(node.dtype.kind, node.ndim) for node in nodes}) != 1:
+        if len({(node.id.get_type().get_class(), node.ndim) for node in nodes}) != 1:
             return False
+        if len({conventions.dimensions(node) for node in nodes} - {()}) == 1 and nodes[0].ndim:
+            return False  # variables on the same axes
         columns = nodes[0].ndim == 1 and len({node.shape for node in nodes}) == 1
         if alike:
             return not columns
@@ -208,14 +248,34 @@ class _Walker:
             entry.problem = f"its type cannot be read ({error})"
         if not shapes:
             entry.problem = "it has no value"
+        elif not entry.problem and len({_is_text(item) for item in found if item.shape is not None}) > 1:
+            entry.problem = "it is text in some groups, and numbers in others"
+        entry.aside = self._aside(pattern)
         if attribute is None:
-            entry.problem = entry.problem or _why_no_data(found[0])
-        if attribute is None and found[0].chunks:
+            self._add_marks(entry, found[0])
+        self.result.entries.append(entry)
+
+    def _add_marks(self, entry: Entry, dataset: h5py.Dataset) -> None:
+        """What only a dataset has."""
+        try:
+            conventions.check_type(dataset)
+            files.load_filters(dataset, self.path)
+        except Unsuitable as error:
+            entry.problem = f"it {error}"
+        except DataError as error:
+            self._remark(error)
+        else:
+            if h5py.check_ref_dtype(entry.dtype) and dataset.size and "#refs#" in self.file:  # MATLAB cells
+                entry.size *= max(_mean_target_bytes(dataset) // entry.dtype.itemsize, 1)
+        layouts = self._layouts_of(entry.pattern)
+        entry.aside = entry.aside or conventions.why_aside(dataset)
+        entry.axis, entry.dimensions = conventions.record_axis(dataset), conventions.dimensions(dataset)
+        entry.is_column = bool(layouts or entry.dimensions)
+        if any(layout.transposed and _is_under(rest, layout.transposed) for layout, rest in layouts):
+            entry.axis = len(entry.shape) - 1
+        if dataset.chunks:
             names = [
                 name.decode(errors="replace").split()[:1] or [str(code)]
-                for code, *_, name in files.filters_of(found[0])
+                for code, *_, name in files.filters_of(dataset)
             ]
-            entry.storage = " ".join(
-                ["chunks " + "x".join(map(str, found[0].chunks)), *(n[0] for n in names)]
-            )
-        self.result.entries.append(entry)
+            entry.storage = " ".join(["chunks " + "x".join(map(str, dataset.chunks)), *(n[0] for n in names)])

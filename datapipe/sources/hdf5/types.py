@@ -11,6 +11,7 @@ import numpy as np
 from datapipe._checks import nearest
 from datapipe._ragged import Column, Ragged
 from datapipe.sources.findings import Unsuitable
+from datapipe.sources.hdf5.files import names_in, stored
 from datapipe.sources.values import TEXT, RawType
 
 
@@ -99,6 +100,15 @@ def _h5py_forgets_to_swap() -> bool:
         probe = file.create_dataset("probe", (1,), h5py.vlen_dtype(np.dtype(">i2")))
         probe[0] = np.array([1, 1], ">i2")
         return bool(probe[:][0][0] != 1)
+
+
+def read_attribute(node: Any, name: str) -> np.ndarray:
+    if stored(name) not in node.attrs:
+        raise Unsuitable(f"is missing.{nearest(name, names_in(node.attrs))} Correct its name, or add it")
+    try:
+        return attribute_array(node.attrs[stored(name)])
+    except TypeError as error:
+        raise Unsuitable(f"has a type that h5py cannot read ({error}). Leave it out") from None
 
 
 def attribute_array(value: Any) -> np.ndarray:
