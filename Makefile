@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= $(shell for python in python3.11 python3; do $$python -c '' 2>/dev/null && echo $$python && break; done)
 IS_3_11 := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[:2] == (3, 11))')
+# uv compiles nothing when it installs, so without this every process would compile TensorFlow and Beam anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint test-current test-estimators benchmark
 

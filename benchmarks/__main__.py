@@ -24,6 +24,7 @@ parts = args.parts or [*WORKLOADS, "scale"]
 if unknown := set(parts) - {*WORKLOADS, "scale"}:
     parser.error(f"there is no part {unknown.pop()}")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+speed.compile_imports()
 share = 0.05 if args.quick else 1
 libraries = ", ".join(f"{name} {version(name)}" for name in ("tensorflow", "apache-beam", "h5py", "numpy"))
 print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {libraries}\n")

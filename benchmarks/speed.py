@@ -1,5 +1,6 @@
 """Converting and reading, as ratios to peers that run in the same invocation."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,13 @@ def run(*arguments):
     if done.returncode:
         raise SystemExit(f"{' '.join(map(str, arguments))} failed:\n{done.stderr[-3000:]}")
     return time.perf_counter() - began, done.stdout
+
+
+def compile_imports():
+    """Otherwise whole-process times may include compiling the libraries, which pip does once when it installs."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    run("-c", "import tensorflow, tensorflow_datasets.public_api, datapipe.beam_jobs.transforms")
+    run("-m", "datapipe", "demo")
 
 
 def gen_arguments(workload, source, out):
