@@ -85,7 +85,7 @@ def _read_checked(job: Job, path: str, start: int, target: np.ndarray, checksums
 
 def gather(job: Job, framing: Framing, runs: Sequence[Run], bins: range, keep: slice = slice(None)) -> Block:
     """Merges the records that `runs` have in `bins`, and keeps a slice of them. Equal keys keep their order."""
-    spans = np.stack([run.directory[[bins.start, bins.stop]] for run in runs])
+    spans = np.array([[run.directory[bins.start], run.directory[bins.stop]] for run in runs], _ENTRY)
     record_at = offsets_of(np.diff(spans["records"])[:, 0]).tolist()
     byte_at = offsets_of(np.diff(spans["bytes"])[:, 0]).tolist()
     table = np.empty(record_at[-1], table_dtype(framing))
