@@ -198,6 +198,20 @@ def test_an_attribute_that_is_sometimes_text_is_left_out(write):
         convert(source, "size=g*@size")
 
 
+def test_a_single_value_is_shared_by_the_groups_of_its_file(write):
+    """As the calibration and the base calls of single-read FAST5 files."""
+    sources = [
+        write(
+            {f"Read_{n}/Signal": FOUR for n in range(count)} | {"call": call, "/@offset": count},
+            f"{count}.h5",
+        )
+        for count, call in ((1, "A"), (2, "CG"))
+    ]
+    records = convert(sources, "offset=@offset", "s=Read_*/Signal", "call=call,dna")
+    assert column(records, "offset") == [1, 2, 2]
+    assert_rows_equal(column(records, "call"), [[1], [2, 3], [2, 3]])
+
+
 def test_inspect_names_a_missing_filter(tmp_path, cli):
     with h5py.File(tmp_path / "lzo.h5", "w") as file:
         file.create_dataset("x", (4,), "u1", compression=305, allow_unknown_filter=True)
@@ -210,6 +224,7 @@ def test_inspect_names_a_missing_filter(tmp_path, cli):
         ({"g/x@_FillValue": [np.nan], "g/x@conversion": 1.0}, ""),
         ({"g/x@conversion": 1e-6}, "has the attributes conversion"),
         ({"g/x@_Unsigned": "true"}, "has the attributes _Unsigned"),
+        ({"g@encoding-type": "csc_matrix"}, "stored by column"),
         ({"g/x_length": 12}, "12 positions as packed bits"),
         ({"g/values": FOUR, "g@encoding-type": "nullable-integer"}, "where the mask beside it is true"),
         (

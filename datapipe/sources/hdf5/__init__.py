@@ -12,19 +12,29 @@ from datapipe.records.schema import MAX_RECORD_BYTES, Schema
 from datapipe.sources.findings import Findings
 from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.chunks import RowReader
-from datapipe.sources.hdf5.files import check_readable, open_hdf5
+from datapipe.sources.hdf5.files import check_readable, lookup, open_hdf5, stored
 from datapipe.sources.hdf5.groups import GroupFields
 from datapipe.sources.hdf5.rows import RowField
 from datapipe.sources.source import SLAB_BYTES, SLAB_ROWS, Description, Reading, too_large
-from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.syntax import FieldSpec, unescape
+
+
+def _is_single(file: h5py.File, path: str, spec: FieldSpec) -> bool:
+    """Whether a path without wildcards has one value, which all the groups of the file then share."""
+    node = lookup(file, path, unescape(spec.path))
+    if node is not None and spec.attribute is not None:
+        name = stored(unescape(spec.attribute))
+        node = node.attrs.get_id(name) if name in node.attrs else None
+    return not spec.offsets and getattr(node, "shape", None) == ()
 
 
 def _bind(
     file: h5py.File, path: str, specs: Sequence[FieldSpec]
 ) -> tuple[list[RowField], GroupFields | None]:
     readers: dict[tuple[str, int], RowReader] = {}  # columns of one table share a reader
-    rows = [RowField(file, path, spec, readers) for spec in specs if not spec.wildcards]
-    wild = [spec for spec in specs if spec.wildcards]
+    grouped = any(spec.wildcards for spec in specs)
+    wild = [spec for spec in specs if spec.wildcards or (grouped and _is_single(file, path, spec))]
+    rows = [RowField(file, path, spec, readers) for spec in specs if spec not in wild]
     return rows, GroupFields(file, path, wild) if wild else None
 
 
@@ -33,7 +43,7 @@ def describe(path: str, specs: Sequence[FieldSpec]) -> Description:
         rows, groups = _bind(file, path, specs)
         counts = {field.spec.place: field.count for field in rows}
         if groups:
-            counts[groups.specs[0].place] = len(groups)
+            counts[next(spec for spec in specs if spec.wildcards).place] = len(groups)
         if len(set(counts.values())) > 1:
             raise DataError(
                 f"{path}: the fields have different numbers of records: "

@@ -91,11 +91,6 @@ def _why_not(entry: Entry, fewest: int, offsets: dict[str, _Cut], data: list[str
     if any(entry is cut.offsets for cut in offsets.values()):
         return "it serves as offsets"
     if not entry.members:
-        if (
-            entry.pattern.endswith("/categories")
-            and entry.pattern.removesuffix("categories") + "codes/" in data
-        ):
-            return "the names of the codes beside it"
         return None if entry.shape and entry.shape[0] else "not one for each record"
     if _wildcards(entry) > fewest:
         return "several in each record"

@@ -39,12 +39,14 @@ class Layout(NamedTuple):
     transposed: str | None = None
 
 
+_NAMES = "the names of the codes beside it"
+_CATEGORICAL = Layout({"categories": _NAMES})
 _ANNDATA = Layout(
     {
         r"(raw[/.])?var(m|p|map)?": "it describes the variables (genes)",
         "obsp": "it relates pairs of records",
         "uns": "it describes the whole file",
-        "obs/(__categories|[^/]+/categories)": "the names of the codes beside it",
+        "obs/__categories": _NAMES,
     }
 )
 _LOOM = Layout(
@@ -58,7 +60,7 @@ _TENX = Layout({"features|genes|gene_names": "it describes the genes", "shape": 
 _PANDAS = Layout(
     {
         r"axis0\w*|block\d+_items\w*": "the names of the columns",
-        r"meta|(axis1|index)_level\d+": "the names of the codes beside it",
+        r"meta|(axis1|index)_level\d+": _NAMES,
     }
 )
 
@@ -74,6 +76,8 @@ def text_of(node: Any, attribute: str) -> str:
 def layout_of(group: h5py.Group) -> Layout | None:
     if "pandas_type" in group.attrs:
         return _PANDAS
+    if "codes" in group and "categories" in group:
+        return _CATEGORICAL
     if "col_attrs" in group and "matrix" in group:
         return _LOOM
     if "barcodes" in group and "indptr" in group:
@@ -190,6 +194,8 @@ def meanings(dataset: h5py.Dataset) -> Iterator[str]:
     # Multi-read and single-read FAST5 files keep the calibration in different places.
     if name == "Signal" and ("channel_id" in home.parent or "UniqueGlobalKey/channel_id" in dataset.file):
         yield "is in digitiser units; channel_id@offset, @range and @digitisation give pA"
+    if is_stored_by_column(home):
+        yield "is stored by column (CSC), so its runs are not the observations"
     if name == "values" and text_of(home, "encoding-type").startswith("nullable"):
         yield "is missing, whatever it holds, where the mask beside it is true"
     if (categories := categories_of(dataset)) is not None:

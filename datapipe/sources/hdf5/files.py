@@ -170,7 +170,7 @@ def check_readable(dataset: h5py.Dataset, path: str) -> set[str]:
         ):
             raise DataError(f"{path}: {dataset.name} lies in other files. Copy them all to a local folder.")
         return set()
-    home = os.path.abspath(dataset.file.filename)
+    home = os.path.abspath(os.fsdecode(h5py.h5f.get_name(dataset.id)))  # dataset.file is slow
     linked = {home, *(os.path.abspath(name) for name, _, _ in dataset.external or ())}
     if dataset.is_virtual:
         for name, inner in {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}:

@@ -1,5 +1,6 @@
 """Fields with a wildcard: one record in each matching group or dataset."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -59,7 +60,6 @@ class GroupFields:
             return types.read_attribute(node, unescape(spec.attribute))
         if not isinstance(node, h5py.Dataset) or node.shape is None:
             raise Unsuitable("is a group or has no value. Name a dataset in it, or narrow the wildcard")
-        conventions.check_type(node)
         return node
 
     def describe(self, description: Description) -> None:
@@ -68,14 +68,12 @@ class GroupFields:
             description.fields.append(self._field(spec, sample))
             sizes = [0]
             for key in sample:
-                try:
+                with contextlib.suppress(Unsuitable):
                     data = self._open(spec, key)
-                except Unsuitable:
-                    continue
-                if isinstance(data, h5py.Dataset):
-                    description.linked |= files.check_readable(data, self._path)
-                    description.notices += files.notices_for(data, spec.place)
-                sizes.append(data.nbytes)
+                    if isinstance(data, h5py.Dataset):
+                        description.linked |= files.check_readable(data, self._path)
+                        description.notices += files.notices_for(data, spec.place)
+                    sizes.append(data.nbytes)
             description.size += len(self) * (sum(sizes) // len(sample) + _GROUP_COST_BYTES)
         if self._strangers:
             description.notices.append(
@@ -88,6 +86,8 @@ class GroupFields:
         for number, key in enumerate([*sample, *self._keys]):
             try:
                 data = self._open(spec, key)
+                if isinstance(data, h5py.Dataset):
+                    conventions.check_type(data)
                 field = _types(spec, data.dtype, data.shape, str(data.dtype.metadata))[2]
             except Unsuitable as error:
                 problem = problem or error
@@ -147,11 +147,11 @@ class GroupFields:
 
     def _value(self, spec: FieldSpec, field: Field, key: Key, findings: Findings) -> np.ndarray:
         data = self._open(spec, key)
+        if isinstance(data, h5py.Dataset):
+            self._linked |= files.check_readable(data, self._path)
         if data.nbytes > MAX_RECORD_BYTES:
             raise Unsuitable(f"is too large: {too_large(data.nbytes)}")
         axis, raw, own = _types(spec, data.dtype, data.shape, str(data.dtype.metadata))
-        if isinstance(data, h5py.Dataset):
-            self._linked |= files.check_readable(data, self._path)
         if field.variable and data.shape and not data.size:
             return np.zeros((0, *field.unit_shape), field.dtype)  # `[]` has no type or shape worth comparing
         array = data[...]

@@ -1,5 +1,6 @@
 """Which groups a wildcard path matches, and how fields that share it are joined."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,8 +21,14 @@ class Matches(NamedTuple):
     strangers: list[str]  # groups that match, but are evidently no records
 
 
+@functools.lru_cache(maxsize=1024)
+def _literals(pattern: str) -> tuple[str, ...]:
+    """What stands around the wildcards."""
+    return tuple(map(unescape, split_at(pattern, "*")))
+
+
 def fill(pattern: str, key: Key) -> str:
-    first, *rest = map(unescape, split_at(pattern, "*"))
+    first, *rest = _literals(pattern)
     return first + "".join(text + literal for text, literal in zip(key, rest))
 
 
@@ -32,13 +39,13 @@ def stem(pattern: str) -> str:
 
 
 def expression_of(pattern: str) -> re.Pattern[str]:
-    return re.compile("([^/]*)".join(re.escape(unescape(text)) for text in split_at(pattern, "*")))
+    return re.compile("([^/]*)".join(map(re.escape, _literals(pattern))))
 
 
 def _expand(file: h5py.File, path: str, pattern: str) -> list[Key]:
     found: list[tuple[str, Key]] = [("", ())]
     for part in pattern.split("/"):
-        literals = [unescape(literal) for literal in split_at(part, "*")]
+        literals = _literals(part)
         if len(literals) == 1:
             found = [(f"{prefix}{literals[0]}/", key) for prefix, key in found]
             continue
