@@ -22,6 +22,7 @@ from datapipe.storage import store_for
 
 SOURCES: dict[str, Source] = {"HDF5": hdf5, "FASTA": fastx, "FASTQ": fastx}
 _COMPARED_FILES = 4
+_RECORD_OVERHEAD = 128  # bytes of framing, and of the shuffle's keys and offsets
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Span = tuple[int, int, int | None]
@@ -40,6 +41,11 @@ class SourceFile:
     chunk_rows: int
     least_rows: int
     stamps: dict[str, list[Any]]
+
+    @property
+    def weight(self) -> int:
+        """The bytes that converting it takes in memory."""
+        return self.size + _RECORD_OVERHEAD * (self.count or 0)
 
     def check_unchanged(self) -> None:
         for path, stamp in self.stamps.items():
@@ -72,7 +78,8 @@ class Catalog:
     @cached_property
     def task_bytes(self) -> int:
         """Enough tasks for many cores; and for huge jobs larger ones, since the shuffle reads from each."""
-        return 128 << 20 if self.size > 64 << 30 else min(max(self.size // 32, 2 << 20), 32 << 20)
+        weight = sum(file.weight for file in self.files)
+        return 128 << 20 if weight > 64 << 30 else min(max(weight // 32, 2 << 20), 32 << 20)
 
     @cached_property
     def tasks(self) -> list[list[Span]]:
@@ -82,10 +89,10 @@ class Catalog:
         filled = target
         for number, file in enumerate(self.files):
             count = 1 if file.count is None else file.count
-            rows = round_up(max(target * count // max(file.size, 1), file.least_rows), file.chunk_rows)
+            rows = round_up(max(target * count // max(file.weight, 1), file.least_rows), file.chunk_rows)
             for start in range(0, count, rows):
                 stop = min(start + rows, count)
-                size = file.size * (stop - start) // count
+                size = file.weight * (stop - start) // count
                 if filled + size > target:
                     tasks.append([])
                     filled = 0

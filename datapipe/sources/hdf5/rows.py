@@ -1,12 +1,12 @@
 """Fields whose records are the rows of a dataset, or runs of it between offsets."""
 
 import functools
+import itertools
 import math
 
 import h5py
 import numpy as np
 
-from datapipe._checks import nearest
 from datapipe._ragged import Column, Ragged
 from datapipe.errors import DataError
 from datapipe.records.schema import MAX_RECORD_BYTES
@@ -58,20 +58,17 @@ class RowField:
     def _dataset(self, file: h5py.File, name: str) -> h5py.Dataset:
         dataset = files.find(file, self._path, unescape(name))
         if not isinstance(dataset, h5py.Dataset):
-            raise Unsuitable(f"is a group. Name a dataset in it, or all of them with {name}/*")
-        if "MATLAB_empty" in dataset.attrs:
-            raise Unsuitable("is an empty MATLAB array. Leave it out")
+            members = list(itertools.islice(files.names_in(dataset), _SAMPLES + 1))
+            shown = ", ".join(members[:_SAMPLES]) + ", ..." * (len(members) > _SAMPLES)
+            raise Unsuitable(
+                f"is a group ({shown or 'empty'}). Name a dataset in it, or if each member is a record, {name}/*"
+            )
         self._linked |= files.check_readable(dataset, self._path)
         return dataset
 
     def _attribute(self, file: h5py.File) -> np.ndarray:
-        name = unescape(self.spec.attribute or "")
-        attributes = files.find(file, self._path, unescape(self.spec.path)).attrs
-        if files.stored(name) not in attributes:
-            raise Unsuitable(
-                f"is not there.{nearest(name, files.names_in(attributes))} `datapipe inspect` shows the attributes"
-            )
-        return types.attribute_array(attributes[files.stored(name)])
+        node = files.find(file, self._path, unescape(self.spec.path))
+        return types.read_attribute(node, unescape(self.spec.attribute or ""))
 
     def _open_offsets(self, file: h5py.File, name: str) -> RowReader:
         offsets = self._dataset(file, name)
