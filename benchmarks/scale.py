@@ -19,7 +19,8 @@ reader = getattr(datapipe, sys.argv[2])
 # Not getrusage, whose peak is inherited from the parent process.
 kilobytes = lambda key: int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 before, began = kilobytes("VmRSS"), time.perf_counter()
-buckets = datapipe.Buckets.fit(datapipe.open_records(sys.argv[1]).lengths)
+records = datapipe.open_records(sys.argv[1])
+buckets = datapipe.Buckets.fit(records.lengths)
 next(iter(reader(sys.argv[1], batching=buckets, epochs=None, start_step=123_456_789)))
 print(time.perf_counter() - began, (kilobytes("VmHWM") - before) * 1024)
 """

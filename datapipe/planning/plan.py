@@ -41,8 +41,11 @@ def packer_for(members: np.ndarray, lengths: np.ndarray, packing: Packing, align
 
 def group_by(labels: np.ndarray, count: int) -> list[np.ndarray]:
     """The rising indices at which each label from 0 to `count - 1` stands."""
-    order = np.argsort(labels.astype(np.min_scalar_type(count), copy=False), kind="stable")
-    order = order.astype(np.int32 if len(labels) < 2**31 else np.int64)
+    labels = labels.astype(np.min_scalar_type(count), copy=False)
+    dtype = np.int32 if len(labels) < 2**31 else np.int64
+    if count <= 16:  # as fast as sorting, without its 16 bytes for each record
+        return [np.flatnonzero(labels == label).astype(dtype) for label in range(count)]
+    order = np.argsort(labels, kind="stable").astype(dtype)
     return np.split(order, np.cumsum(np.bincount(labels, minlength=count))[:-1])
 
 

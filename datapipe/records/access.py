@@ -12,7 +12,7 @@ import numpy as np
 from datapipe._hashing import derive
 from datapipe.records.fetching import Fetcher, Frames
 from datapipe.records.framing import Framing
-from datapipe.records.index import Index
+from datapipe.records.index import shared_index
 from datapipe.records.manifest import read_manifest
 from datapipe.records.schema import Schema
 from datapipe.storage import locate
@@ -34,7 +34,7 @@ class Records:
         self._manifest = read_manifest(folder)
         self._split = self._manifest.split(split)
         self._framing = Framing(self.schema)
-        self._index = Index(folder, self._split, self._framing)
+        self._index = shared_index(folder, self._split, self._framing)
         self._fetcher = Fetcher(folder, self._split, self._framing, self._index)
 
     def __reduce__(self) -> tuple[Any, ...]:

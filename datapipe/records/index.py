@@ -1,5 +1,6 @@
 """`<split>.index.npy`: one row for each record, in stored order."""
 
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ from datapipe.errors import DataError
 from datapipe.records.framing import Framing
 from datapipe.records.manifest import REMEDY, Split
 from datapipe.records.schema import MAX_RECORD_BYTES, Schema
-from datapipe.storage import join
+from datapipe.storage import join, store_for
 
 
 def _columns(schema: Schema) -> list[tuple[Any, ...]]:
@@ -86,3 +87,13 @@ class Index:
         lengths = self.lengths_of(name) if name else np.ones(len(self.rows), np.int32)
         lengths.flags.writeable = False
         return lengths
+
+
+_in_use: weakref.WeakValueDictionary[object, Index] = weakref.WeakValueDictionary()
+
+
+def shared_index(folder: str, split: Split, framing: Framing) -> Index:
+    """Programs open a split to fit buckets, and again for each reader. They then hold its index only once."""
+    path = join(folder, split.index.name)
+    key = path, store_for(path).stat(path), split, repr(framing.schema)
+    return _in_use.get(key) or _in_use.setdefault(key, Index(folder, split, framing))

@@ -138,6 +138,17 @@ def test_one_pass_over_many_frames_finds_any_flipped_bit():
         assert first_mismatch(frames, offsets, checksums) == np.count_nonzero(offsets[1:] <= byte)
 
 
+def test_readers_share_an_index_only_while_it_is_the_same(dataset, pristine):
+    old = datapipe.open_records(dataset)
+    assert datapipe.open_records(dataset).lengths is old.lengths
+    shutil.copytree(pristine[1], dataset, dirs_exist_ok=True)
+    new = datapipe.open_records(dataset)
+    assert new[0]["y"] == 1000
+    os.truncate(dataset / INDEX, 300)
+    with pytest.raises(DataError, match=f"{INDEX} is truncated"):
+        datapipe.open_records(dataset)
+
+
 def test_verify_lists_every_damaged_file(dataset, cli):
     flip(dataset / SHARD, 0)
     for name in (OTHER, "sources.json"):
