@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from datapipe.training.layers import MaskedBatchNorm
 from datapipe.training.models.base import Model
+from datapipe.training.models.strided import Doubling, Halving
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import DISCRIMINATOR, GENERATOR, roles
@@ -50,19 +51,15 @@ class Generator(keras.Model):
         levels = _levels(*shape[:2])
         channels = [width * 2 ** min(level, 3) for level in range(levels, 0, -1)]
         self.seed_shape = [-(-size // 2**levels) for size in shape[:2]] + channels[:1]
-        plain = {"use_bias": False}
-        window = {"kernel_size": 4, "strides": 2, "padding": "same", "data_format": "channels_last"}
         self.dense = [
-            Normed(keras.layers.Dense(units, kernel_initializer=_small_normal(), **plain))
+            Normed(keras.layers.Dense(units, kernel_initializer=_small_normal(), use_bias=False))
             for units in (8 * width, math.prod(self.seed_shape))
         ]
         self.ups = [
-            Normed(
-                keras.layers.Conv2DTranspose(filters, kernel_initializer=_small_normal(), **window, **plain)
-            )
+            Normed(Doubling(filters, kernel_initializer=_small_normal(), use_bias=False))
             for filters in channels[1:]
         ]
-        self.last = keras.layers.Conv2DTranspose(shape[2], kernel_initializer=_small_normal(), **window)
+        self.last = Doubling(shape[2], kernel_initializer=_small_normal())
 
     def call(self, x: tf.Tensor, real: tf.Tensor | None = None, training: bool = False) -> tf.Tensor:
         for layer in self.dense:
@@ -78,14 +75,10 @@ class Discriminator(keras.Model):
 
     def __init__(self, shape: list[int], width: int, classes: int) -> None:
         super().__init__()
-        window = {"kernel_size": 4, "strides": 2, "padding": "same", "data_format": "channels_last"}
-        self.first = keras.layers.Conv2D(width, kernel_initializer=_small_normal(), **window)
+        self.first = Halving(width, kernel_initializer=_small_normal())
         self.downs = [
             Normed(
-                keras.layers.Conv2D(
-                    width * 2 ** min(level, 3), kernel_initializer=_small_normal(), use_bias=False, **window
-                ),
-                negative_slope=0.2,
+                Halving(width * 2 ** min(level, 3), kernel_initializer=_small_normal(), use_bias=False), 0.2
             )
             for level in range(1, _levels(*shape[:2]))
         ]
