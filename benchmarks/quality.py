@@ -86,9 +86,9 @@ def flow_on(folder: Path, steps: int | None, train: Any, test: Any, **options: A
     return {"steps": run.step, "bits_per_dim": run.evaluate("test")["bits_per_dim"]}
 
 
-def flow_digits(folder: Path, public: Path, steps: int | None) -> dict[str, Any]:
+def flow_digits(folder: Path, public: Path, steps: int | None, **options: Any) -> dict[str, Any]:
     splits = _digits(public)
-    return flow_on(folder, steps, splits["train"]["x"], splits["test"]["x"])
+    return flow_on(folder, steps, splits["train"]["x"], splits["test"]["x"], **options)
 
 
 def flow_noise(folder: Path, public: Path, steps: int | None) -> dict[str, Any]:

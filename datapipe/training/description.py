@@ -1,6 +1,7 @@
 """`RUN/run.json`: all that is needed, beside a checkpoint, to build a run's model and find its batches."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,6 +14,20 @@ from datapipe.training.settings import check_options, with_defaults
 from datapipe.training.subject import Subject
 
 FILE = "run.json"
+
+
+def is_foreign(run: str) -> bool:
+    """Whether `run` is a file, or a folder that holds something other than a run, even a damaged one."""
+    store = store_for(run)
+    names = [name for name in store.names(run) if not name.startswith(".")]
+    if FILE not in names:
+        return bool(names) or os.path.isfile(run)
+    try:
+        content = json.loads(store.read(join(run, FILE)))
+    except ValueError:
+        return False
+    # Other experiment trackers write a run.json too.
+    return not (isinstance(content, dict) and {"format", "written_by"} <= set(content))
 
 
 @dataclass(frozen=True)
@@ -41,14 +56,15 @@ class Description:
     def read(cls, run: str) -> "Description | None":
         """None if the folder holds no run."""
         path, store = join(run, FILE), store_for(run)
-        if store.stat(path) is None:
+        if store.stat(path) is None or is_foreign(run):
             return None
         try:
             content = json.loads(store.read(path))
             check_format(path, content.pop("format"))
             del content["written_by"]
             model, batching = content["model"], content["batching"]
-            content["options"] = with_defaults(model, check_options(model, content["options"]))
+            check_options(model, content["options"])
+            content["options"] = with_defaults(model, content["options"])
             content["subject"] = Subject(**content["subject"])
             content["batching"] = batching if isinstance(batching, int) else Buckets(**batching)
             return cls(**content)

@@ -14,12 +14,12 @@ from datapipe.errors import DataError, UsageError
 from datapipe.storage import join, locate, store_for
 from datapipe.training import settings
 from datapipe.training.checkpoints import Checkpoints
-from datapipe.training.description import FILE, Description
+from datapipe.training.description import Description, is_foreign
 from datapipe.training.devices import is_chief
 from datapipe.training.loop import fit
 from datapipe.training.models import build_model
 from datapipe.training.sizing import training_batches
-from datapipe.training.survey import check_fields, survey
+from datapipe.training.survey import check_enough, check_fields, survey
 from datapipe.training.trainer import Trainer
 
 _AFRESH = "or pass --overwrite or another -o to start afresh"
@@ -62,19 +62,22 @@ def train(
     path, run, strategy = locate(path), locate(run), strategy or tf.distribute.get_strategy()
     records = datapipe.open_records(path, split)
     check_fields(model, records.schema, field, label)
-    store = store_for(run)
-    names = [name for name in store.names(run) if not name.startswith(".")]
-    if (names and FILE not in names) or os.path.isfile(run):
+    if records.schema[field].kind != "dna":
+        for name in (name for name in settings.FOR_DNA if name in given):
+            raise UsageError(f"{settings.flag(name)} is for DNA, and {field} is not DNA. Leave it out.")
+    if is_foreign(run):
         raise UsageError(f"{run} exists and is no training run. Name a new or an empty folder with -o.")
 
-    # Reading it also shows that the folder is ours to clear. Only a checkpoint binds a run to its options.
     stored = None if overwrite else Description.read(run)
+    # Only a checkpoint binds a run to its options.
     if not Checkpoints(run).steps():
         stored = None
     examples = None
     if stored is None:
         chosen = settings.with_defaults(model, given)
+        check_enough(model, len(records), chosen, f"{path}: {split}")
         substeps = len(settings.schedule_of(chosen).substeps)
+        batching = training_batches(records, field, chosen, strategy.num_replicas_in_sync, substeps)
         subject, examples = survey(path, split, field, label, chosen)
         if model == "flow" and not subject.whole_numbers and (examples == examples.round()).all():
             warnings.warn(
@@ -82,7 +85,6 @@ def train(
                 'dimension that mean something, convert it with ",dtype=uint8" or another integer type.',
                 stacklevel=2,
             )
-        batching = training_batches(records, field, chosen, strategy.num_replicas_in_sync, substeps)
         description = Description(model, chosen, subject, path, split, records.fingerprint, batching)
     else:
         _check_same(run, stored, {"model": model, "field": field, "label": label, "split": split, **given})
@@ -97,7 +99,7 @@ def train(
 
     if is_chief(strategy):
         for folder in ("checkpoints", "tensorboard") if stored is None else ():
-            store.delete_tree(join(run, folder))
+            store_for(run).delete_tree(join(run, folder))
         description.write(run)
     return fit(
         make_trainer(description, examples, strategy, xla),
@@ -140,10 +142,19 @@ def _check_same(run: str, stored: Description, asked: Mapping[str, Any]) -> None
     known = {"model": stored.model, "field": subject.field, "label": subject.label, "split": stored.split}
     for name, value in asked.items():
         if name not in settings.ADJUSTABLE and (old := (known | stored.options)[name]) != value:
-            what = "the model" if name == "model" else settings.flag(name)
             raise UsageError(
-                f"{run} was trained with {what} {old}, not {value}. Keep that to resume, {_AFRESH}."
+                f"{run} was trained {_wording(name, old)}, not {_wording(name, value)}. Keep that to resume, "
+                f"{_AFRESH}."
             )
+
+
+def _wording(name: str, value: Any) -> str:
+    if name == "model":
+        return f"as {value}"
+    if value is None or value is False:
+        return f"without {settings.flag(name)}"
+    values = [] if value is True else value if isinstance(value, list) else [value]
+    return " ".join(["with", settings.flag(name), *map(str, values)])
 
 
 def _check_shares(run: str, sizes: list[int], options: Mapping[str, Any], replicas: int) -> None:

@@ -10,14 +10,14 @@ import tensorflow as tf
 import datapipe
 from datapipe._checks import whole
 from datapipe.errors import DataError, UsageError
-from datapipe.storage import locate
+from datapipe.storage import locate, store_for
 from datapipe.training.checkpoints import Checkpoints
 from datapipe.training.description import FILE, Description
 from datapipe.training.models import build_model
 from datapipe.training.noise import Noise
 from datapipe.training.objective import networks_of, row_weights, weighted_sum
 from datapipe.training.sizing import reading_batches
-from datapipe.training.survey import class_values
+from datapipe.training.survey import check_fields, class_values
 
 _VALUES_PER_CALL = 1 << 16
 # Keeps these streams of noise apart from each other and from the training steps', which count from 0.
@@ -45,7 +45,7 @@ class Run:
         description = Description.read(folder)
         if description is None:
             raise DataError(
-                f"{folder} is no training run: it has no {FILE}. Name the -o folder of datapipe train."
+                f"{folder} is no training run: it has no {FILE} of ours. Name the -o folder of datapipe train."
             )
         checkpoints = Checkpoints(folder)
         arrays = checkpoints.read()
@@ -113,15 +113,19 @@ class Run:
             `critic_distance` for a wgan.
         """
         subject, folder = self._subject, self._description.dataset if path is None else locate(path)
+        if path is None and not store_for(folder).names(folder):
+            raise DataError(f"The run was trained on {folder}, which is gone. Pass --dataset with its place.")
         records = datapipe.open_records(folder, split)
         found = records.schema[subject.field]
         same_shape = found.kind == "array" and list(found.shape) == subject.shape
         same_sort = ("float" not in found.dtype) == subject.whole_numbers
         if not (found.kind == "dna" if subject.dna else same_shape and same_sort):
             learnt = "DNA" if subject.dna else f"{subject.dtype} {subject.shape}"
-            raise DataError(f"{folder}: {found.name} is {found.describe()}, and the model learnt {learnt}.")
-        if not len(records):
-            raise DataError(f"{folder}: {split} has no records. Evaluate another split.")
+            raise DataError(
+                f"{folder}: {found.name} is {found.describe()}, and the model learnt {learnt}. Convert it like "
+                "the training data."
+            )
+        check_fields(self.model, records.schema, subject.field, subject.label)
         batching = reading_batches(records, subject.field, self._description.options)
         totals: dict[str, float] = collections.defaultdict(float)
         positions = 0.0

@@ -15,6 +15,8 @@ DEFAULT_STEPS = {"acgan": 2000, "wgan": 2000, "flow": 1000}
 
 # The options that a resumed run may change.
 ADJUSTABLE = ("learning_rate", "discriminator_learning_rate", "clip_norm")
+# The options that mean nothing for other fields.
+FOR_DNA = ("tokens_per_batch", "max_shapes", "max_length")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ OPTIONS = {
     "tokens_per_batch": Option("padded DNA positions of each substep, over all replicas", int, _dna(2048)),
     "max_shapes": Option("the most buckets for variable-length DNA; 1 pads all to one shape", int, _dna(8)),
     "max_length": Option(
-        "cut longer DNA to a random window of this length (default: whole records)", int, _dna(None)
+        "cut variable-length DNA to a random window of this length (default: whole records)", int, _dna(None)
     ),
     "width": Option("channels of the narrowest hidden layer", int, {"acgan": 32, "wgan": 32, "flow": 32}),
     "depth": Option("residual blocks of each network, or couplings of the flow", int, {"wgan": 2, "flow": 6}),

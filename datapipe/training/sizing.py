@@ -12,6 +12,7 @@ from datapipe.records.access import Records
 
 _DEFAULT_ROWS = 64
 _VALUES_PER_READ = 1 << 16
+_SHAPES_PER_READ = 8
 
 
 def training_batches(
@@ -28,9 +29,20 @@ def training_batches(
     if records.schema[field].kind != "dna":
         return substeps * (rows or _round_up(_DEFAULT_ROWS, multiple))
 
-    shapes = _dna_shapes(records, field, options, "crop")
+    lengths, limit = records.lengths_of(field), options["max_length"]
+    if limit is not None and limit < lengths.max() and field != records.schema.length_field:
+        if not records.schema[field].variable:
+            raise UsageError(f"--max-length cuts variable-length DNA, and {field} is not. Leave it out.")
+        raise UsageError(
+            f"--max-length cuts the dataset's length field, which {field} is not. Leave it out, or convert "
+            f"with --length-field {field}."
+        )
+    # A bucket with fewer records than substeps never reaches the last of them, the generator's. This limit
+    # keeps over half of the records in buckets that do.
+    most = min(options["max_shapes"], max(len(records) // (2 * substeps), 1))
+    shapes = _dna_shapes(records, field, limit, most, "crop")
     sizes = []
-    for length, count in zip(shapes.lengths, _counts(records.lengths_of(field), shapes)):
+    for length, count in zip(shapes.lengths, _counts(lengths, shapes)):
         fitting = max(options["tokens_per_batch"] // length // multiple, 1) * multiple
         # More rows than a bucket has records would only be filler.
         sizes.append(substeps * (rows or min(fitting, _round_up(count, multiple * substeps) // substeps)))
@@ -42,24 +54,19 @@ def reading_batches(records: Records, field: str, options: Mapping[str, Any]) ->
     found = records.schema[field]
     if found.kind != "dna":
         return min(max(_VALUES_PER_READ // math.prod(found.unit_shape), 1), len(records))
-    shapes = _dna_shapes(records, field, {**options, "max_shapes": 8}, "split")
+    shapes = _dna_shapes(records, field, options["max_length"], _SHAPES_PER_READ, "split")
     sizes = [min(max(_VALUES_PER_READ // length, 1), len(records)) for length in shapes.lengths]
     return _resized(records, field, shapes, sizes)
 
 
-def _dna_shapes(records: Records, field: str, options: Mapping[str, Any], too_long: str) -> Buckets:
+def _dna_shapes(records: Records, field: str, limit: int | None, most: int, too_long: str) -> Buckets:
     """The buckets' lengths; their batch sizes are still to be set."""
-    lengths, limit = records.lengths_of(field), options["max_length"]
-    if limit is not None and limit >= lengths.max():
+    lengths = records.lengths_of(field)
+    if limit is not None and (limit >= lengths.max() or field != records.schema.length_field):
         limit = None
-    if limit is not None and not _plans_by(records, field):
-        raise UsageError(
-            f"--max-length cuts the dataset's length field, which {field} is not. Leave it out, or convert "
-            f"with --length-field {field}."
-        )
     return Buckets.fit(
         lengths,
-        max_shapes=options["max_shapes"] if _plans_by(records, field) else 1,
+        max_shapes=most if _plans_by(records, field) else 1,
         tokens_per_batch=int(lengths.max()) + 8,
         length_multiple=8 if records.schema[field].variable else 1,
         max_length=limit,

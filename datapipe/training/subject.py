@@ -17,8 +17,8 @@ class Subject:
         base_counts: For DNA, how often A, C, G, T and N were found.
         lengths: For DNA, evenly spaced quantiles of the records' lengths, which samples take theirs from.
         label: The name of the label field.
-        classes: The label's values in ascending order; a class is a place in this list.
-        one_hot: Whether the label is stored as a one-hot vector.
+        classes: The label's values that were found, in ascending order; a class is a place in this list. A
+            one-hot vector's value is the place of its 1.
     """
 
     field: str
@@ -31,7 +31,6 @@ class Subject:
     lengths: list[int]
     label: str | None
     classes: list[int]
-    one_hot: bool
 
     @property
     def fields(self) -> list[str]:

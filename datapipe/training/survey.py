@@ -8,6 +8,7 @@ import numpy as np
 import datapipe
 from datapipe.errors import DataError, UsageError
 from datapipe.records.schema import Field, Schema
+from datapipe.training.settings import schedule_of
 from datapipe.training.sizing import reading_batches
 from datapipe.training.subject import Subject
 
@@ -38,7 +39,7 @@ def check_fields(model: str, schema: Schema, field: str, label: str | None) -> N
         )
     if label is None:
         if model == "acgan":
-            candidates = [other.name for other in schema if other.name != field and _may_label(other)]
+            candidates = [other.name for other in schema if _may_label(other) and "float" not in other.dtype]
             hint = f", such as {' or '.join(candidates)}" if candidates else ""
             raise UsageError(f"acgan learns images by class. Pass --label with a field of classes{hint}.")
     elif label == field or not _may_label(schema[label]):
@@ -48,13 +49,25 @@ def check_fields(model: str, schema: Schema, field: str, label: str | None) -> N
         )
 
 
+def check_enough(model: str, records: int, options: Mapping[str, Any], place: str) -> None:
+    """Raises if some substep would never get the rows that it needs to learn."""
+    substeps = len(schedule_of(options).substeps)
+    # Batch norm turns a single row into a constant.
+    rows = 2 if model == "acgan" else 1
+    if (options["batch_size"] or rows) < rows:
+        raise UsageError(f"The batch norm of {model} needs {rows} rows. Raise --batch-size.")
+    if records < rows * substeps:
+        raise DataError(
+            f"{place} has too few records, {records}: a step of {model} needs {rows * substeps}, as each "
+            "substep takes its own. Train on a larger split."
+        )
+
+
 def survey(
     path: str, split: str, field: str, label: str | None, options: Mapping[str, Any]
 ) -> tuple[Subject, np.ndarray]:
     """Returns the subject and, unless it is DNA, some of its records."""
     records = datapipe.open_records(path, split)
-    if not len(records):
-        raise DataError(f"{path}: {split} has no records. Train on another split.")
     found = records.schema[field]
     dna = found.kind == "dna"
     low, high, seen = np.inf, -np.inf, 0
@@ -100,7 +113,6 @@ def survey(
         known = np.minimum(known[known > 0], options["max_length"] or known.max())
         places = (np.arange(_LENGTH_QUANTILES) + 0.5) / _LENGTH_QUANTILES
         lengths = np.quantile(known, places, method="inverted_cdf").astype(int).tolist()
-    columns = 1 if label is None else int(np.prod(records.schema[label].unit_shape))
     subject = Subject(
         field=field,
         dna=dna,
@@ -111,8 +123,7 @@ def survey(
         base_counts=counts[1:].tolist() if dna else [],
         lengths=lengths,
         label=label,
-        classes=list(range(columns)) if columns > 1 else sorted(classes),
-        one_hot=columns > 1,
+        classes=sorted(classes),
     )
     return subject, np.concatenate(examples) if examples else np.zeros(0)
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -155,6 +155,10 @@ class Trainer:
 
     def _distributed(self, batch: Batch) -> dict[str, Any]:
         """The batch without text, with one equal run of rows for each replica."""
+        if not isinstance(batch, Mapping):
+            raise UsageError(
+                f"A batch must be a dict of fields, not a {type(batch).__name__}. Load it without `label`."
+            )
         result = {}
         for key, value in batch.items():
             spread = isinstance(value, tf.distribute.DistributedValues)
@@ -184,7 +188,8 @@ class Trainer:
         """Sets the scales of weight-normalised layers from the first substep's slice of the global batch."""
         layers = [layer for layer in self._awaiting_data if not layer.initialized.numpy()]
         self._awaiting_data = []
-        if not layers:
+        # A layer that the first batch did not reach must not set this off again when the run resumes.
+        if not layers or self.steps_done:
             return
         if self._replicas > 1:
             batch = _traced(functools.partial(_gather, self.strategy))(batch)

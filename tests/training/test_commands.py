@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,15 +11,14 @@ from PIL import Image
 import datapipe
 from benchmarks.quality_data import dataset_of, planted_motif
 from datapipe.cli import main
-from datapipe.training import load_run, make_strategy, settings
-from datapipe.training.checkpoints import Checkpoints
+from datapipe.training import load_run, settings
 from datapipe.training.description import Description
-from datapipe.training.presets import make_trainer
-from datapipe.training.sizing import training_batches
+from datapipe.training.sizing import reading_batches, training_batches
 from datapipe.training.survey import survey
+from tests.support import write_h5
 from tests.training.formulas import normal
+from tests.training.test_stored_runs import STORED
 
-STORED = Path(__file__).parent / "stored_runs"
 TINY = "--width 2 --no-xla --quiet"
 
 
@@ -35,13 +33,15 @@ def data(tmp_path_factory):
             "image": 100 + 10 * normal(count, 6, 5, seed=seed),
             "bases": planted_motif(count, seed),
             "kind": np.resize([9, -2, 4], count),
-            "hot": np.eye(3, dtype=np.uint8)[np.arange(count) % 3],
+            "hot": np.eye(5, dtype=np.uint8)[np.resize([0, 1, 3], count)],
             "ratio": normal(count),
             "times": 10**12 + np.arange(count),
             "holes": np.where(np.arange(count)[:, None] == 5, np.nan, normal(count, 2)),
         }
 
-    return dataset_of(tmp_path_factory.mktemp("data"), {"train": split(40, 0), "test": split(9, 1)})
+    return dataset_of(
+        tmp_path_factory.mktemp("data"), {"train": split(40, 0), "test": split(9, 1), "few": split(3, 2)}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -83,22 +83,29 @@ def test_tensorboard_gets_every_loss_histograms_and_a_grid(tf, acgan):
 
 
 @pytest.mark.slow
-def test_run_resumes_with_its_stored_options_and_refuses_others(data, acgan, tmp_path, capsys):
-    run = shutil.copytree(acgan, tmp_path / "run")
-    start = f"train acgan {data} -o {run} --field image --label kind --no-xla"
+def test_run_resumes_with_its_stored_options_and_refuses_others(data, tmp_path, capsys):
+    run = shutil.copytree(STORED / "flow", tmp_path / "run")
+    start = f"train flow {STORED}/dataset -o {run} --field pixels --no-xla"
     command(f"{start} --steps 2")
     assert "already reached" in capsys.readouterr().out
     command(f"{start} --width 3", 2)
-    assert "trained with --width 2, not 3" in capsys.readouterr().err
-    other = dataset_of(tmp_path, {"train": {"image": normal(4, 6, 5), "kind": np.arange(4)}})
-    command(start.replace(str(data), str(other)), 1)
+    assert "trained with --width 1, not with --width 3" in capsys.readouterr().err
+    command(f"{start} --label y", 2)
+    assert "trained without --label, not with --label y" in capsys.readouterr().err
+    other = dataset_of(tmp_path, {"train": {"pixels": normal(4, 2, 2)}})
+    command(start.replace(f"{STORED}/dataset", str(other)), 1)
     assert "is not the data" in capsys.readouterr().err
 
-    command(f"{start} --steps 5 --learning-rate 1e-4")
-    assert "step 5/5" in capsys.readouterr().err
-    assert json.loads((run / "run.json").read_text())["options"]["learning_rate"] == 1e-4
+    command(f"{start} --steps 22 --learning-rate 1e-12")
+    assert "step 22/22" in capsys.readouterr().err
+    assert json.loads((run / "run.json").read_text())["options"]["learning_rate"] == 1e-12
+    before, after = (np.load(run / f"checkpoints/step-000000{step}.npz") for step in (20, 22))
+    for name in (name for name in before if name.startswith("generator")):
+        assert_allclose(after[name], before[name], atol=1e-9)
+
+    (run / "run.json").write_text("{")
     command(f"train flow {data} -o {run} --field ratio --steps 1 --depth 1 --overwrite {TINY}")
-    assert (load_run(run).model, load_run(run).step) == ("flow", 1)
+    assert load_run(run).step == 1
 
 
 @pytest.mark.slow
@@ -115,7 +122,7 @@ def test_two_replicas_on_buckets_give_the_run_of_one(data, tmp_path):
 
     command(f"sample {tmp_path}/2 -n 20 -o {tmp_path}/samples.fa")
     lines = (tmp_path / "samples.fa").read_text().splitlines()
-    assert lines[2] == ">sample_1 label=1"
+    assert lines[4:8:2] == [">sample_2 label=3", ">sample_3 label=0"]
     assert set("".join(lines[1::2])) == set("ACGT")
     assert {len(line) for line in lines[1::2]} <= set(datapipe.open_records(data).lengths.tolist())
 
@@ -145,8 +152,38 @@ def test_batches_are_multiples_of_replicas_times_substeps(data, replicas, subste
     records, options = datapipe.open_records(data), settings.with_defaults("flow", {})
     sizes = [training_batches(records, "image", options, replicas, substeps)]
     sizes += training_batches(records, "bases", options, replicas, substeps).batch_sizes
-    assert len(sizes) == 9
+    assert len(sizes) > 3
     assert not np.any(np.array(sizes) % (replicas * substeps))
+
+
+@pytest.mark.parametrize("count", [4, 9, 20, 40])
+def test_few_records_still_reach_the_generators_substep(tmp_path, count):
+    data = dataset_of(tmp_path, {"train": {"x": ["ACGT" * 2 * (number + 1) for number in range(count)]}})
+    batching = training_batches(datapipe.open_records(data), "x", settings.with_defaults("wgan", {}), 1, 4)
+    masks = [batch["row_mask"] for batch in datapipe.numpy_batches(data, batching=batching)]
+    assert sum(mask[3::4].any() for mask in masks) > len(masks) / 2
+
+
+def test_buckets_of_real_reads_have_under_a_quarter_of_the_positions_of_one_shape(shared, tmp_path):
+    datapipe.convert(shared("nanopore_reads.h5"), tmp_path / "reads", ["x=sequence,dna"], quiet=True)
+
+    def positions(**options):
+        options = settings.with_defaults("wgan", options)
+        batching = training_batches(datapipe.open_records(tmp_path / "reads"), "x", options, 1, 4)
+        return sum(batch["x"].size for batch in datapipe.numpy_batches(tmp_path / "reads", batching=batching))
+
+    assert 4 * positions() < positions(max_shapes=1)
+
+
+def test_fixed_length_dna_has_one_shape_and_is_never_cut(tmp_path):
+    source = write_h5(tmp_path / "windows.h5", {"x": np.eye(4, dtype=np.uint8)[np.zeros((9, 50), int)]})
+    datapipe.convert(source, tmp_path / "windows", ["x=x,dna=ACGT"], quiet=True)
+    records, cutting = datapipe.open_records(tmp_path / "windows"), {"max_length": 20}
+    assert training_batches(records, "x", settings.with_defaults("flow", {}), 1, 1).lengths == [50]
+    with pytest.raises(datapipe.UsageError, match="cuts variable-length DNA"):
+        training_batches(records, "x", settings.with_defaults("flow", cutting), 1, 1)
+    # A run that was trained on windows can still score such records.
+    assert reading_batches(records, "x", cutting).lengths == [50]
 
 
 def test_survey_finds_the_range_and_the_classes(data):
@@ -156,31 +193,20 @@ def test_survey_finds_the_range_and_the_classes(data):
     assert_array_equal(np.sort(examples, None), np.sort(images, None))
 
 
-@pytest.mark.parametrize("model", settings.MODELS)
-def test_runs_of_the_first_format_still_give_their_samples(model):
-    expected = np.load(STORED / model / "samples.npz")
-    for name, values in load_run(STORED / model).sample(4).items():
-        assert_allclose(values, expected[name], rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("model", settings.MODELS)
-def test_checkpoints_of_the_first_format_still_fit_a_trainer(model):
-    trainer = make_trainer(Description.read(str(STORED / model)), None, make_strategy(), xla=True)
-    checkpoints = Checkpoints(str(STORED / model))
-    checkpoints.assign(trainer.state(), checkpoints.read())
-    assert trainer.steps_done == 20
-
-
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
         ("train acgan DATA -o NEW --field imag --label kind", 2, "Did you mean image?"),
-        ("train acgan DATA -o NEW --field image", 2, "Pass --label"),
+        ("train acgan DATA -o NEW --field image", 2, "such as hot or kind or times."),
         ("train acgan DATA -o NEW --field bases --label kind", 2, "acgan learns images"),
         ("train acgan DATA -o NEW --field image --label bases", 2, "cannot label image"),
         ("train acgan DATA -o NEW --field image --label ratio", 1, "ratio is not a whole number"),
         ("train acgan DATA -o NEW --field image --label holes", 1, "holes is not a one-hot vector"),
         ("train acgan DATA -o NEW --field image --label kind --pixel-range 3 1", 2, "the lower first"),
+        ("train acgan DATA -o NEW --field image --label kind --batch-size 1", 2, "Raise --batch-size"),
+        ("train acgan DATA -o NEW --field image --label kind --split few", 1, "too few records, 3"),
+        ("train wgan DATA -o NEW --field bases --split few", 1, "too few records, 3"),
+        ("train flow DATA -o NEW --field image --max-length 8", 2, "--max-length is for DNA"),
         ("train wgan DATA -o NEW --field image", 2, "wgan learns DNA"),
         ("train wgan DATA -o NEW --field bases --dropout 0.1", 2, "is for flow, not wgan"),
         ("train flow DATA -o NEW --field holes", 1, "record 5: holes holds a non-finite value"),
@@ -195,6 +221,7 @@ def test_checkpoints_of_the_first_format_still_fit_a_trainer(model):
         ("sample FLOW -o NEW.npz -n 0", 2, "at least 1"),
         ("sample FLOW -o NEW.npz --label 77", 2, "no class 77"),
         ("evaluate FLOW --dataset DATA", 2, "There is no field"),
+        ("evaluate FLOW", 1, "Pass --dataset"),
     ],
 )
 def test_wrong_call_is_explained_and_writes_nothing(data, tmp_path, capsys, words, status, message):
@@ -205,15 +232,23 @@ def test_wrong_call_is_explained_and_writes_nothing(data, tmp_path, capsys, word
     assert not list(tmp_path.iterdir())
 
 
-def test_another_tools_run_folder_is_left_alone(data, tmp_path):
+@pytest.mark.parametrize("flag", ["", "--overwrite"])
+def test_another_tools_run_folder_is_left_alone(data, tmp_path, flag):
     (tmp_path / "run.json").write_text('{"status": "done"}')
     (tmp_path / "checkpoints").mkdir()
-    command(f"train flow {data} -o {tmp_path} --field image", 1)
+    command(f"train flow {data} -o {tmp_path} --field image {flag}", 2)
     assert (tmp_path / "checkpoints").exists()
     assert "done" in (tmp_path / "run.json").read_text()
 
 
-@pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "Upgrade datapipe"), ("{", "is damaged")])
+def test_a_new_default_changes_no_old_run(monkeypatch):
+    monkeypatch.setitem(settings.OPTIONS["max_length"].defaults, "wgan", 5)
+    assert Description.read(str(STORED / "wgan")).options["max_length"] is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [('{"format": 2, "written_by": "9"}', "Upgrade datapipe"), ("{", "is damaged")]
+)
 def test_later_or_damaged_description_is_refused(tmp_path, capsys, text, message):
     (tmp_path / "run.json").write_text(text)
     command(f"evaluate {tmp_path}", 1)

@@ -110,6 +110,11 @@ def test_data_sets_each_layer_to_zero_mean_and_its_scale_once(shape):
         close(channels.std(0), layer.init_scale)
 
 
+def test_initialisation_leaves_a_frozen_layer_alone():
+    layer, x = layers.WeightNormDense(2, trainable=False), 5 + normal(8, 3)
+    assert_array_equal(layer(x), layers.initialize_from_data(layer, x))
+
+
 def test_initialisation_leaves_padding_out():
     x, mask = normal(*SEQUENCES), np.arange(6) < np.array([[6], [2], [4]])
     x[~mask] = 1e3

@@ -26,7 +26,7 @@ def points(tmp_path_factory):
 
 
 def line():
-    return Trainer(Line(sgd(0.1, momentum=0.9)))
+    return Trainer(Line(sgd(0.1, momentum=0.9)), xla=False)
 
 
 def run_to(steps, trainer, points, run, **options):
@@ -49,9 +49,9 @@ def test_loop_trains_on_the_planned_batches_on_two_replicas(points, tmp_path, tw
 @pytest.mark.slow
 def test_resumed_run_has_the_state_of_an_unbroken_one(tmp_path):
     points = dataset_of(tmp_path, {"train": {"x": normal(22, 3)}})
-    unbroken = run_to(9, Trainer(Normed(), xla=False), points, tmp_path / "a", batching=8)
-    run_to(4, Trainer(Normed(), xla=False), points, tmp_path / "b", batching=8)
-    assert_same_state(run_to(9, Trainer(Normed(), xla=False), points, tmp_path / "b", batching=8), unbroken)
+    unbroken = run_to(9, Trainer(Normed(), xla=False), points, tmp_path, batching=8, checkpoint_every=5)
+    (tmp_path / "checkpoints" / "step-00000009.npz").unlink()
+    assert_same_state(run_to(9, Trainer(Normed(), xla=False), points, tmp_path, batching=8), unbroken)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

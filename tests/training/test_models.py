@@ -9,16 +9,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 from datapipe.training import Noise, Schedule, Trainer, settings
 from datapipe.training.models import build_model, dequantize
 from datapipe.training.models.couplings import CouplingStack
+from datapipe.training.models.strided import Doubling, Halving
 from datapipe.training.noise import activate
 from datapipe.training.subject import Subject
-from tests.training.formulas import normal, randomize
+from tests.training.formulas import convolve, convolve_transposed, normal, randomize
 
 RNG = np.random.default_rng
 
 
 def subject_of(shape, dtype="uint8", low=0, high=16, classes=(), counts=()):
     label = "y" if classes else None
-    return Subject("x", bool(counts), dtype, shape, low, high, list(counts), [8], label, list(classes), False)
+    return Subject("x", bool(counts), dtype, shape, low, high, list(counts), [8], label, list(classes))
 
 
 DNA = subject_of([None], high=5, counts=[30, 20, 20, 29, 1])
@@ -146,6 +147,15 @@ def test_wgans_penalty_is_that_of_the_critics_slope_at_any_length(tf):
     assert_allclose(model.penalty(tf.constant(normal(2, 16, 5)), None, real), [(3 - 1) ** 2] * 2, rtol=1e-6)
 
 
+@pytest.mark.parametrize("size", [(1, 1), (4, 6), (5, 7)])
+def test_acgans_convolutions_follow_their_formulas(size):
+    x = normal(2, *size, 3)
+    for layer, formula in ((Halving(2), convolve), (Doubling(2), convolve_transposed)):
+        layer.build(x.shape)
+        randomize(layer)
+        assert_allclose(layer(x), formula(x, layer.kernel.numpy(), 2) + layer.bias.numpy(), atol=1e-5)
+
+
 def test_acgans_losses_come_from_logits_with_smoothing(tf):
     model = model_of("acgan", subject_of([8, 8, 1], classes=[3, 7]), label_smoothing=0.2)
     # Far beyond where a probability would round to 0 or 1.
@@ -191,6 +201,14 @@ def test_acgan_is_sized_from_the_schema_and_its_grid_keeps_its_noise(tf, shape):
     assert samples.shape == (2, *shape)
     assert -3 <= samples.min() < samples.max() <= 5
     assert_array_equal(model.preview(), model.preview())
+
+
+@pytest.mark.parametrize(
+    "labels", [[7, 3], [[7.0], [3.0]], np.eye(8, dtype=bool)[[7, 3]]], ids=["numbers", "a column", "one-hot"]
+)
+def test_every_form_of_label_names_the_same_classes(tf, labels):
+    model = model_of("flow", subject_of([2], classes=[3, 7]), depth=1)
+    assert_array_equal(model.classes({"y": tf.constant(labels)}), [[0, 1], [1, 0]])
 
 
 def test_channels_first_images_are_turned_for_the_networks_and_back():

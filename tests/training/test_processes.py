@@ -10,25 +10,30 @@ import time
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 from benchmarks.quality_data import dataset_of, planted_motif
 from datapipe.cli import main
+from datapipe.training import train
 from datapipe.training.checkpoints import Checkpoints
 from tests.training.formulas import normal
 
 pytestmark = pytest.mark.slow
 
+FLOW = {"field": "x", "width": 2, "depth": 1, "max_shapes": 2, "steps": 5, "progress": False}
+
 # The second worker's row overflows float16 at the first loss scale, and not at half of that.
-OVERFLOW = """
+WORKER = f"""
+import sys
 import numpy as np
-from datapipe.training import make_strategy
+from datapipe.training import make_strategy, train
 strategy = make_strategy()
 from tests.training.toys import Line, trainer_on
 trainer = trainer_on(strategy, lambda: Line(dtype="mixed_float16"))
 for _ in range(2):
-    trainer.step({"x": np.float32([[1, 1], [6, 6]])})
+    trainer.step({{"x": np.float32([[1, 1], [6, 6]])}})
     print(trainer.objective.kernel.tolist())
+train("flow", *sys.argv[1:], strategy=strategy, **{FLOW})
 """
 
 
@@ -62,34 +67,39 @@ def on_two_workers(words):
 def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
     data = dataset_of(tmp_path, {"train": {"x": normal(50, 4)}})
     words = (
-        f"train flow {data} --field x --width 2 --depth 1 --batch-size 8 --checkpoint-every 7 --quiet".split()
+        f"train flow {data} -o {tmp_path}/run --field x --width 2 --depth 1 --batch-size 8 --quiet".split()
     )
-    checkpoints = Checkpoints(str(tmp_path / "killed"))
-    with started(["-m", "datapipe", *words, "-o", tmp_path / "killed", "--steps", "1000000"]) as process:
-        while not checkpoints.steps():
+    words += ["--checkpoint-every", "7"]
+    checkpoints = Checkpoints(str(tmp_path / "run"))
+    with started(["-m", "datapipe", *words, "--steps", "1000000"]) as process:
+        while len(checkpoints.steps()) < 2:
             assert process.poll() is None
             time.sleep(0.02)
-    steps = checkpoints.steps()[-1] + 10
-    for name in ("killed", "unbroken"):
-        assert main([*words, "-o", str(tmp_path / name), "--steps", str(steps)]) == 0
-    resumed = checkpoints.read()
-    for name, expected in Checkpoints(str(tmp_path / "unbroken")).read().items():
-        assert_array_equal(resumed[name], expected, err_msg=name)
+    # The newest checkpoint is an unbroken run's. Without it, the folder is that of a run killed earlier.
+    unbroken, step = checkpoints.read(), checkpoints.steps()[-1]
+    os.remove(checkpoints.path(step))
+    assert main([*words, "--steps", str(step)]) == 0
+    assert checkpoints.steps()[-2:] == [step - 7, step]
+    np.testing.assert_equal(checkpoints.read(), unbroken)
 
 
-def test_two_workers_give_the_weights_of_one_process(tmp_path):
-    data = dataset_of(tmp_path, {"train": {"x": planted_motif(40, seed=0)}})
-    words = f"train flow {data} --field x --width 2 --depth 1 --max-shapes 2 --steps 5 --quiet -o".split()
-    on_two_workers(["-m", "datapipe", *words, tmp_path / "two"])
-    assert main([*words, str(tmp_path / "one")]) == 0
-    found = Checkpoints(str(tmp_path / "two")).read()
-    for name, expected in Checkpoints(str(tmp_path / "one")).read().items():
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    """The dataset, the run and what each worker printed."""
+    folder = tmp_path_factory.mktemp("workers")
+    data = dataset_of(folder, {"train": {"x": planted_motif(40, seed=0)}})
+    return data, folder / "run", on_two_workers(["-c", WORKER, data, folder / "run"])
+
+
+def test_two_workers_give_the_weights_of_one_process(workers, tmp_path):
+    data, run, _ = workers
+    train("flow", data, tmp_path, xla=False, **FLOW)
+    found = Checkpoints(str(run)).read()
+    for name, expected in Checkpoints(str(tmp_path)).read().items():
         assert_allclose(found[name], expected, atol=1e-4, err_msg=name)
-    assert len(list((tmp_path / "two" / "tensorboard").iterdir())) == 1
+    assert len(list((run / "tensorboard").iterdir())) == 1
 
 
-def test_overflow_on_the_second_worker_skips_the_update_on_both():
-    for output in on_two_workers(["-c", OVERFLOW]):
-        assert_array_equal(
-            [json.loads(line) for line in output.splitlines()], np.array([[0, 0], [-3.5, -3.5]])
-        )
+def test_overflow_on_the_second_worker_skips_the_update_on_both(workers):
+    for output in workers[2]:
+        assert [json.loads(line) for line in output.splitlines()] == [[0, 0], [-3.5, -3.5]]

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datapipe import UsageError
-from datapipe.training import Objective, Schedule, Trainer, Update, make_strategy, updater
+from datapipe.training import Objective, Schedule, Trainer, Update, layers, make_strategy, updater
 from tests.training.formulas import normal
 from tests.training.toys import Duel, Line, Normed, dense, rows, sgd, snapshot, trainer_on
 
@@ -19,7 +19,7 @@ def strategy(request, tf, two):
 
 @pytest.mark.parametrize(("counts", "order"), ORDERS)
 def test_substeps_take_their_own_rows_in_order_and_see_earlier_updates(strategy, counts, order):
-    trainer = trainer_on(strategy, Duel, Schedule(*counts))
+    trainer = trainer_on(strategy, Duel, Schedule(*counts), xla=order == "jdd")
     x = normal(4 * len(order), 1)
     trainer.step({"x": x})
 
@@ -43,7 +43,7 @@ def test_each_kind_of_substep_is_compiled_once_for_each_shape():
         trainer.step({"x": normal(*shape), "name": np.array(["text"] * shape[0])})
     assert trainer.xla
     assert sorted(trainer.objective.traces) == [
-        (kind, *shape) for kind in ("discriminator", "generator") for shape in ((1, 2), (2, 1))
+        (kind, *shape, True) for kind in ("discriminator", "generator") for shape in ((1, 2), (2, 1))
     ]
 
 
@@ -79,22 +79,30 @@ def test_a_slice_of_filler_changes_nothing():
     assert np.isfinite(losses["loss"])
 
 
+def three_steps(trainer):
+    """The losses. In the last batch, a second replica has only filler."""
+    return [list(trainer.step(rows(16, real, seed)).values()) for seed, real in enumerate([16, 11, 8])]
+
+
+@pytest.fixture(scope="module")
+def on_one_replica(tf):
+    trainer = Trainer(Normed(), Schedule(2, 2, joint=True))
+    start, losses, end = snapshot(trainer), three_steps(trainer), snapshot(trainer)
+    assert trainer.xla
+    assert not np.allclose(start["generator/0"], end["generator/0"], atol=1e-3)
+    return trainer.schedule, losses, end
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("central", [False, True], ids=["mirrored", "central"])
-def test_two_replicas_give_the_weights_of_one(central):
-    one = Trainer(Normed(), Schedule(2, 1, joint=True))
+def test_two_replicas_give_the_weights_of_one(on_one_replica, central):
+    schedule, losses, expected = on_one_replica
     with pytest.warns(UserWarning, match="without XLA: a batch norm spans the replicas"):
-        both = trainer_on(make_strategy(2, central_variables=central), Normed, one.schedule)
-    assert (one.xla, both.xla) == (True, False)
-    start = snapshot(one)
-    # In the last batch, the second replica has only filler.
-    for seed, real in enumerate([16, 11, 8]):
-        losses = [trainer.step(rows(16, real, seed)) for trainer in (one, both)]
-        assert_allclose(*[list(found.values()) for found in losses], rtol=1e-4)
-    expected = snapshot(one)
+        both = trainer_on(make_strategy(2, central_variables=central), Normed, schedule)
+    assert not both.xla
+    assert_allclose(three_steps(both), losses, rtol=1e-4)
     for name, value in snapshot(both).items():
         assert_allclose(value, expected[name], atol=1e-5, err_msg=name)
-    assert not np.allclose(start["generator/0"], expected["generator/0"], atol=1e-3)
 
 
 def test_xla_runs_with_variables_on_one_device():
@@ -201,6 +209,24 @@ def test_first_batch_initialises_weight_normed_layers():
     assert_allclose([result.mean(0), result.std(0)], [[0] * 4, [1] * 4], atol=1e-5)
 
 
+def test_layer_that_is_never_called_does_not_reset_the_average_on_resuming():
+    def trainer():
+        line = Line()
+        line.generator = keras.Sequential([keras.Input([2]), line.generator])
+        line.generator.spare = layers.WeightNormDense(1)
+        line.generator.spare.build((None, 2))
+        return Trainer(line, xla=False)
+
+    unbroken, resumed, batch = trainer(), trainer(), {"x": np.float32([[1, 2]])}
+    for _ in range(3):
+        unbroken.step(batch)
+    for name, value in snapshot(unbroken).items():
+        resumed.state()[name].assign(value)
+    for each in (unbroken, resumed):
+        each.step(batch)
+    np.testing.assert_equal(snapshot(resumed), snapshot(unbroken))
+
+
 def _with(objective, **attributes):
     vars(objective).update(attributes)
     return objective
@@ -215,6 +241,7 @@ def _sharing():
     ("action", "words"),
     [
         (lambda two: Trainer(Duel(), Schedule(2, 1)).step(rows(4)), "multiples of 3"),
+        (lambda two: Trainer(Line()).step((rows(2), None)), "a dict of fields"),
         (lambda two: Trainer(Line(), strategy=two), r"strategy\.scope"),
         (lambda two: Trainer(_sharing()), "Both networks own"),
         (lambda two: Trainer(Line(), Schedule(1, 1)), "No update runs in the discriminator"),

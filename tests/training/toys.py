@@ -29,7 +29,8 @@ class Duel(Objective):
         self.traces = []
 
     def losses(self, batch, noise, substep):
-        self.traces.append((substep, *batch["x"].shape))
+        compiled = tf.__internal__.get_enclosing_xla_context() is not None
+        self.traces.append((substep, *batch["x"].shape, compiled))
         g, d = self.generator(batch["x"][:, :1])[:, 0], self.discriminator(batch["x"][:, :1])[:, 0]
         both = {"discriminator": (d - g) ** 2, "generator": (g + d - 1) ** 2}
         return {role: both[role] for role in roles(substep)}

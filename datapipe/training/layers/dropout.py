@@ -14,7 +14,8 @@ from datapipe.training.noise import Noise, active_noise
 class ReplicaDropout(MaskingLayer):
     """Dropout whose pattern follows the row of the global batch. Keras's repeats on every replica.
 
-    Under a `Trainer` it draws from the substep's noise, so the number of replicas changes nothing.
+    Under a `Trainer` it draws from the substep's noise, so the number of replicas changes nothing, as long
+    as its input has one row for each row of the batch.
 
     Args:
         rate: The share of values set to zero in training; the rest are scaled up to keep the mean.

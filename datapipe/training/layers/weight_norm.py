@@ -21,7 +21,7 @@ def initialize_from_data(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     A layer's scale and bias are set so that every channel of its output has mean 0 and standard deviation
     `init_scale` over the real positions of this batch. A layer is set only once, and remembers that when
-    saved. A `Trainer` does this by itself on its first batch.
+    saved; one that is not trainable is left alone. A `Trainer` does this by itself on its first batch.
 
     Returns:
         What `model(*args, **kwargs)` returns.
@@ -75,7 +75,8 @@ class _WeightNorm(MaskingLayer):
     def call(self, x: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
         x = zero_padding(x, mask)
         mask = self.compute_mask(x, mask)
-        if _initializing.get() and tf.executing_eagerly() and not tf.convert_to_tensor(self.initialized):
+        setting = _initializing.get() and self.trainable and tf.executing_eagerly()
+        if setting and not tf.convert_to_tensor(self.initialized):
             plain = self._linear(tf.cast(x, tf.float32), self._kernel(tf.ones_like(self.scale)))
             mean, variance, _ = masked_moments(plain, mask)
             # A channel that is constant on this batch says nothing about its scale.

@@ -49,10 +49,10 @@ class Model(Objective):
         subject = self.subject
         if subject.label is None:
             return tf.zeros([tf.shape(batch["row_mask"])[0], 0])
-        if subject.one_hot:
-            return tf.cast(batch[subject.label], tf.float32)
-        labels = tf.reshape(tf.cast(batch[subject.label], tf.int64), [-1, 1])
-        return tf.cast(tf.equal(labels, tf.constant(subject.classes, tf.int64)), tf.float32)
+        labels = tf.cast(batch[subject.label], tf.int64)
+        if math.prod(labels.shape[1:]) > 1:
+            labels = tf.argmax(labels, 1)
+        return tf.cast(tf.reshape(labels, [-1, 1]) == tf.constant(subject.classes, tf.int64), tf.float32)
 
     def from_records(self, records: Any) -> tf.Tensor:
         """Records that are not DNA, as `[rows, height, width, channels]` or else as `[rows, values]`."""
