@@ -148,7 +148,9 @@ def test_wgans_penalty_is_that_of_the_critics_slope_at_any_length(tf):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (4, 6), (5, 7)])
-def test_acgans_convolutions_follow_their_formulas(size):
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_acgans_convolutions_follow_their_formulas(size, accelerator, monkeypatch):
+    monkeypatch.setattr("datapipe.training.models.strided._has_accelerator", lambda: accelerator)
     x = normal(2, *size, 3)
     for layer, formula in ((Halving(2), convolve), (Doubling(2), convolve_transposed)):
         layer.build(x.shape)

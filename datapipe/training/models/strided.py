@@ -1,7 +1,8 @@
 """Keras's convolutions with a 4 x 4 window and a stride of 2, computed as one matrix product.
 
 Weights and results are Keras's. XLA has no fast CPU kernel for a transposed convolution, which is also the
-gradient of a strided one; with Keras's own arithmetic, those take most of an acgan's step.
+gradient of a strided one; with Keras's own arithmetic, those take most of an acgan's step. GPUs and
+TPUs have such kernels, and use them.
 """
 
 from typing import Any
@@ -14,6 +15,10 @@ _WINDOW = {"kernel_size": 4, "strides": 2, "padding": "same", "data_format": "ch
 _BLOCKS = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
+def _has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+
+
 class Halving(keras.layers.Conv2D):
     """Halves height and width, rounding up."""
 
@@ -21,6 +26,8 @@ class Halving(keras.layers.Conv2D):
         super().__init__(filters, **_WINDOW, **kwargs)
 
     def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if _has_accelerator():
+            return super().convolution_op(inputs, kernel)
         height, width = inputs.shape[1:3]
         padded = tf.pad(inputs, [[0, 0], [1, 1 + height % 2], [1, 1 + width % 2], [0, 0]])
         blocks = tf.nn.space_to_depth(padded, 2)
@@ -37,6 +44,8 @@ class Doubling(keras.layers.Conv2DTranspose):
         super().__init__(filters, **_WINDOW, **kwargs)
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if _has_accelerator():
+            return super().call(inputs)
         _, height, width, channels = inputs.shape
         windows = tf.matmul(tf.reshape(inputs, [-1, channels]), _by_block(self.kernel), transpose_b=True)
         parts = tf.split(tf.reshape(windows, [-1, height, width, 16 * self.filters]), 4, -1)
