@@ -1,6 +1,6 @@
 """From the frames of some steps' records to their padded arrays, in NumPy."""
 
-import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -53,7 +53,10 @@ class Assembler:
             name, unit, spec = field.name, field.unit_bytes, specs[field.name]
             if not field.variable:
                 at = frames.starts + self._framing.fixed_at[name]
-                batch[name] = _padded(spec, frames.buffer, at, places * unit, np.full(len(at), unit))
+                if full and not self._columns:
+                    batch[name] = _strided(spec, frames.buffer, at[0], unit, self._framing.empty_size)
+                else:
+                    batch[name] = _padded(spec, frames.buffer, at, places * unit, np.full(len(at), unit))
                 continue
             at, counts = value_at[name], frames.lengths[:, self._columns[name]]
             if field.kind == "text":
@@ -95,11 +98,24 @@ class Assembler:
         return rows, before - before[np.arange(len(places)) - slots]
 
 
+def _allocate(spec: Spec, make: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """An aligned array, and its bytes."""
+    room = make(spec.nbytes + _ALIGNMENT, np.uint8)
+    raw = room[-room.ctypes.data % _ALIGNMENT :][: spec.nbytes]
+    return raw.view(spec.dtype).reshape(spec.shape), raw
+
+
 def _padded(
     spec: Spec, source: np.ndarray, at: np.ndarray, targets: np.ndarray, sizes: np.ndarray
 ) -> np.ndarray:
-    size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-    room = (np.empty if sizes.sum() == size else np.zeros)(size + _ALIGNMENT, np.uint8)
-    array = room[-room.ctypes.data % _ALIGNMENT :][:size]
-    copy_runs(source, at, array, targets, sizes)
-    return array.view(spec.dtype).reshape(spec.shape)
+    array, raw = _allocate(spec, np.empty if sizes.sum() == spec.nbytes else np.zeros)
+    copy_runs(source, at, raw, targets, sizes)
+    return array
+
+
+def _strided(spec: Spec, source: np.ndarray, start: int, unit: int, stride: int) -> np.ndarray:
+    """Out of frames that are all of one size, in one copy."""
+    array, raw = _allocate(spec, np.empty)
+    rows = raw.reshape(-1, unit)
+    rows[:] = np.ndarray(rows.shape, np.uint8, source.data, start, (stride, 1))
+    return array

@@ -79,6 +79,11 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # NumPy's name, or "string"
 
+    @property
+    def nbytes(self) -> int:
+        """Of strings, only their number."""
+        return math.prod(self.shape) * (1 if self.dtype == "string" else np.dtype(self.dtype).itemsize)
+
 
 @dataclass
 class BatchForm:

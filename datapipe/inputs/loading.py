@@ -106,9 +106,10 @@ def load(
             for own in specs
         ]
         slices = tf.data.Dataset.from_tensor_slices
-        batches = tf.data.Dataset.choose_from_datasets(
-            list(map(slices, stacks)), slices(tf.reshape(buckets, [-1]))
-        )
+        batches, *others = map(slices, stacks)
+        if others:  # choosing costs a millisecond for each group, even among one
+            order = slices(tf.reshape(buckets, [-1]))
+            batches = tf.data.Dataset.choose_from_datasets([batches, *others], order)
         return (
             tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensors(epoch).repeat()))
             if finishing

@@ -1,6 +1,5 @@
 """The batch of any step, read by the index. `numpy_batches` and `load` only differ in who asks for it."""
 
-import math
 import os
 import warnings
 from collections import defaultdict
@@ -20,7 +19,7 @@ from datapipe.storage import is_remote
 # Large records are copied and checked outside the GIL, so a second thread helps. With small ones it hinders.
 _PARALLEL_RECORD_BYTES = 16 << 10
 # Small batches are read many at a time, since NumPy and tf.data both have a high cost for each call.
-_GROUP_BYTES, _MOST_GROUP_STEPS = 6 << 20, 64
+_GROUP_BYTES, _MOST_GROUP_STEPS = 12 << 20, 64
 
 
 class Group(NamedTuple):
@@ -66,10 +65,7 @@ class PlannedReader:
             self._fetcher, self.threads = BlockFetcher(records, lanes, reads, request.host_count), 1
         # What is read counts, as well as what it is padded to.
         read = records._split.size // request.host_count // plan.steps_per_epoch
-        specs = (spec for bucket in range(len(form.rows)) for spec in form.specs(bucket).values())
-        padded = sum(
-            math.prod(shape) * (dtype == "string" or np.dtype(dtype).itemsize) for shape, dtype in specs
-        )
+        padded = sum(spec.nbytes for bucket in range(len(form.rows)) for spec in form.specs(bucket).values())
         size = max(read, padded // len(form.rows), 1)
         by_request = is_remote(records._folder) and not lanes
         self._group_steps = 1 if by_request else min(max(_GROUP_BYTES // size, 1), _MOST_GROUP_STEPS)

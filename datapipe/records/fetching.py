@@ -1,6 +1,7 @@
 """Reading the frames of chosen records, each checked against the index."""
 
 import os
+import resource
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ _LARGE_FRAME = 8192
 # Many small frames come from memory maps, but only while those are in the page cache: a disk is faster with plain
 # reads, of which it can be told in advance. So maps are tried after a pause, which doubles whenever they wait.
 _LEAST_GATHERED = 32
-_FIRST_PAUSE, _LONGEST_PAUSE = 8, 1024  # in fetches
+_FIRST_PAUSE, _LONGEST_PAUSE = 4, 1024  # in fetches
 
 
 class Frames(NamedTuple):
@@ -38,6 +39,7 @@ class Fetcher:
         self.folder, self.split, self.framing, self.index = folder, split, framing, index
         self._owner = object()
         self._pause = self._until_mapping = _FIRST_PAUSE
+        self._blocks_read = -1
 
     def __del__(self, shards: OpenShards = open_shards) -> None:
         shards.release(self._owner)
@@ -73,19 +75,25 @@ class Fetcher:
             self._until_mapping -= 1
             if self._until_mapping < 0 and (buffer := self._gather(shards, at, offsets)) is not None:
                 return buffer
+        return self._read_each(shards, at, offsets, large, len(at) if few_shards else open_shards.limit // 4)
+
+    def _read_each(
+        self, shards: np.ndarray, at: np.ndarray, offsets: np.ndarray, large: bool, step: int
+    ) -> np.ndarray:
+        """With a system call for each frame, `step` frames at a time."""
         buffer = np.empty(offsets[-1] if large else 0, np.uint8)
         frames: list[bytes] = []
-        step = max(len(at) if few_shards else open_shards.limit // 4, 1)
-        for start in range(0, len(at), step):
+        # Advice lets the disk work on all at once. Large frames skip it while nothing comes from a disk.
+        blocks, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        advise = len(at) > 1 and hasattr(os, "posix_fadvise") and (not large or blocks != self._blocks_read)
+        for start in range(0, len(at), max(step, 1)):
             numbers, sources = shards[start : start + step].tolist(), at[start : start + step].tolist()
             targets = offsets[start : start + step + 1]
             sizes = np.diff(targets).tolist()
             handles = {shard: self._handle(shard) for shard in set(numbers)}
             descriptors = [handles[shard].descriptor for shard in numbers]
-            if len(at) > 1 and hasattr(os, "posix_fadvise"):
-                # Lets the disk work on all of them at once.
-                for request in zip(descriptors, sources, sizes):
-                    os.posix_fadvise(*request, os.POSIX_FADV_WILLNEED)
+            for request in zip(descriptors, sources, sizes) if advise else ():
+                os.posix_fadvise(*request, os.POSIX_FADV_WILLNEED)
             if not large:
                 frames += map(os.pread, descriptors, sizes, sources)
                 continue

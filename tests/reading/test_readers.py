@@ -118,6 +118,19 @@ def test_values_keep_their_dtype(reader, tmp_path, dtype):
         np.testing.assert_array_equal(batch[name], values, strict=True)
 
 
+@pytest.mark.parametrize("width", [3, 3000])
+def test_records_of_one_size_come_back_in_full_and_in_partial_batches(reader, tmp_path, width):
+    x = np.arange(50 * width, dtype=np.int32).reshape(50, width)
+    convert(write_h5(tmp_path / "a.h5", {"x": x, "y": -x[:, 0]}), "x=x", "y=y", num_shards=2)
+    for size in (10, 16):
+        for batch in as_numpy(reader(tmp_path / "dataset", batching=size)):
+            expected = x[batch["record_id"]] * batch["row_mask"][:, None]
+            assert (batch["x"].tolist(), batch["y"].tolist()) == (
+                expected.tolist(),
+                (-expected[:, 0]).tolist(),
+            )
+
+
 def test_more_hosts_than_records_get_filler(reader, tmp_path):
     convert(write_h5(tmp_path / "v.h5", {"v": [np.zeros(0), np.ones(2)]}), "v=v")
     for batching in (4, Packing(8, 4)):
