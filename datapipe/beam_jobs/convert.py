@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from datapipe._checks import whole
@@ -101,6 +101,7 @@ def convert(
         with contextlib.nullcontext() if quiet else progress.shown(job, tasks):
             if remote:
                 return remote.run(job, tasks, say)
+            job = replace(job, steps_run_once=True)
             if workers == 1 or (workers is None and catalog.size < _IN_PROCESS_BYTES):
                 local.run_in_process(job, tasks, flags)
             else:

@@ -18,8 +18,8 @@ def explain(error: OSError | MemoryError) -> DatapipeError:
         return DatapipeError(f"A worker ran out of memory. Use fewer --workers. {RESUME}")
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return DatapipeError(
-            f"{error.filename} cannot be written: {error.strerror}. Free some disk space (converting needs twice "
-            f"the dataset's size; --scratch can put half of that elsewhere). {RESUME}"
+            f"{error.filename} cannot be written: {error.strerror}. Free some disk space (converting needs up to "
+            f"twice the dataset's size, and more on a cluster; --scratch puts the shuffle's share elsewhere). {RESUME}"
         )
     return DatapipeError(f"{str(error).rstrip('.')}. {RESUME}")
 

@@ -25,12 +25,14 @@ class Job:
         key: a hash of the inputs and the settings, so that the files of two jobs never mix.
         scratch: the folder of the shuffle's files.
         attempt: tells apart the runs of one job.
+        steps_run_once: whether the runner never repeats a step, so that what a step has used up can be freed.
     """
 
     output: str
     key: str
     scratch: str
     attempt: str
+    steps_run_once: bool = False
 
     def staged(self, *names: str) -> str:
         return join(self.output, STAGING, self.key, *names)

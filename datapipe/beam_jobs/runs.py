@@ -4,6 +4,7 @@ A file is a directory, a table with one row for each record, and the frames. The
 *bin*. The directory says where each bin begins in both parts, and what their running checksums are there.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _ENTRY = np.dtype([("bytes", "<i8"), ("records", "<u4"), ("table_crc", "<u4"), (
 _DIRECTORY_BYTES = (BINS + 1) * _ENTRY.itemsize + 4
 
 
+@functools.lru_cache(maxsize=4)
 def table_dtype(framing: Framing) -> np.dtype:
     """`id` counts from the run's first record in source order."""
     lengths = ("lengths", "<u4", (len(framing.schema.variable_fields),))
@@ -38,6 +40,11 @@ class Run(NamedTuple):
     path: str
     first_id: int
     directory: np.ndarray
+
+    def frames_at(self, framing: Framing, first_bin: int) -> int:
+        """Where in the file the frames of a bin begin."""
+        table_bytes = int(self.directory["records"][-1]) * table_dtype(framing).itemsize
+        return _DIRECTORY_BYTES + table_bytes + int(self.directory["bytes"][first_bin])
 
 
 def write_run(path: str, block: Block) -> None:
@@ -95,7 +102,7 @@ def gather(job: Job, framing: Framing, runs: Sequence[Run], bins: range, keep: s
         run, span, rows = runs[number], spans[number], table[record_at[number] : record_at[number + 1]]
         start = _DIRECTORY_BYTES + int(span["records"][0]) * table.itemsize
         _read_checked(job, run.path, start, bytes_of(rows), span["table_crc"])
-        start = _DIRECTORY_BYTES + int(run.directory["records"][-1]) * table.itemsize + int(span["bytes"][0])
+        start = run.frames_at(framing, bins.start)
         _read_checked(job, run.path, start, frames[byte_at[number] : byte_at[number + 1]], span["frames_crc"])
         rows["id"] += np.uint32(run.first_id)
 

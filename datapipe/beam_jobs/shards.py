@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from datapipe._ragged import offsets_of
+from datapipe.beam_jobs.freeing import free_after_shard
 from datapipe.beam_jobs.job import Job, exists, save
 from datapipe.beam_jobs.layout import load_layout, locate_step, runs_of_stretch
 from datapipe.beam_jobs.runs import Block, gather, open_runs
@@ -27,6 +28,7 @@ def write_shards(steps: range, job: Job) -> None:
         layout, framing = load_layout(job)
         name, number = locate_step(layout, "shards", step)
         split = layout["splits"][name]
+        number = split["shards"] - 1 - number  # from the last on, which `freeing` relies on
         file = shard_name(name, number, split["shards"])
         marker = job.spilled("done", file)
         if exists(marker) and _is_intact(job, StoredFile(**job.load(marker)["shard"])):
@@ -49,6 +51,7 @@ def write_shards(steps: range, job: Job) -> None:
                 size += len(block.frames)
                 checksum, rows_checksum = crc32c(block.frames.data, checksum), crc32c(data, rows_checksum)
         save(marker, {"shard": asdict(StoredFile(file, size, checksum, end - first)), "rows": rows_checksum})
+        free_after_shard(job, framing, name, split, number)
 
 
 def _is_intact(job: Job, shard: StoredFile) -> bool:

@@ -15,7 +15,7 @@ import pytest
 
 import datapipe
 from datapipe import DatapipeError
-from datapipe.beam_jobs import transforms
+from datapipe.beam_jobs import shards, transforms
 from datapipe.storage.local import LocalStore
 from tests.support import DATAPIPE, column, contents, finished_tasks, running, wait_until, write_h5
 
@@ -188,6 +188,32 @@ def test_a_damaged_working_file_is_never_blessed_with_new_checksums(interrupted,
     assert column(datapipe.open_records(interrupted[1]), "y") == list(range(9))
 
 
+@pytest.mark.parametrize(("shuffle", "most_runs"), [(True, 1024), (True, 4), (False, 1024)])
+def test_spills_shrink_as_shards_are_written_and_a_rerun_misses_nothing(
+    tmp_path, monkeypatch, shuffle, most_runs
+):
+    source, out = write_h5(tmp_path / "a.h5", {"y": np.arange(400_000).reshape(400, -1)}), tmp_path / "out"
+    options = {"num_shards": 4, "shuffle": shuffle}
+    gen(source, tmp_path / "unbroken", **options)
+    monkeypatch.setattr("datapipe.sources.catalog.Catalog.task_bytes", 400_000)
+    monkeypatch.setattr("datapipe.beam_jobs.layout._MOST_LOCAL_RUNS", most_runs)
+    free, shares = shards.free_after_shard, []
+
+    def free_and_crash(*arguments):
+        free(*arguments)
+        raise OSError("crash")
+
+    monkeypatch.setattr(shards, "free_after_shard", free_and_crash)
+    for _ in range(4):
+        with pytest.raises(DatapipeError, match="crash"):
+            gen(source, out, **options)
+        shares.append(sum(run.stat().st_size for run in out.glob(".*/*/scratch/runs/*")) / 3_200_000)
+    assert np.diff(shares) == pytest.approx([-0.25] * 3, abs=0.02)
+    assert shares[-1] < 0.2  # their directories
+    gen(source, out, **options)
+    assert contents(out) == contents(tmp_path / "unbroken")
+
+
 def test_every_step_may_run_twice(tmp_path, monkeypatch):
     source = write_h5(tmp_path / "a.h5", {"y": np.arange(9)})
     gen(source, tmp_path / "once")
@@ -196,7 +222,8 @@ def test_every_step_may_run_twice(tmp_path, monkeypatch):
         return lambda work, *rest: step(work := list(work), *rest) * 0 + step(work, *rest)
 
     monkeypatch.setattr("datapipe.beam_jobs.spill.exists", lambda _: False)
-    monkeypatch.setattr("datapipe.beam_jobs.shards.exists", lambda _: False)
+    monkeypatch.setattr(shards, "exists", lambda _: False)
+    monkeypatch.setattr("datapipe.beam_jobs.convert.replace", lambda job, **_: job)  # as on a cluster
     spill, commit, deal = transforms.spill_tasks, transforms.commit, transforms._deal
     monkeypatch.setattr(transforms, "spill_tasks", lambda *task: [*spill(*task), *spill(*task)])
     monkeypatch.setattr(transforms, "lay_out", twice(transforms.lay_out))
