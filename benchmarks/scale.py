@@ -59,9 +59,23 @@ def _convert(source, field, out):
     return time.perf_counter() - began, peak
 
 
+def _copy(source):
+    """The seconds of a plain copy. It shows what the disk does to a size that the page cache cannot absorb."""
+    copy, began = source.with_suffix(".copy"), time.perf_counter()
+    with open(source, "rb") as old, open(copy, "wb") as new:
+        while data := old.read(4 << 20):
+            new.write(data)
+    seconds = time.perf_counter() - began
+    copy.unlink()
+    return seconds
+
+
 def measure(folder, share):
     source, out = folder / "scale.h5", folder / "scale"
-    print("| source | seconds | peak memory | against a tenth: time | memory |\n|---|--:|--:|--:|--:|")
+    print(
+        "| source | seconds | peak memory | seconds to copy it | against a tenth: time | memory | copying |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for write, unit, label in (
         (_write_large, 10**9, "bytes in 4 KB records"),
         (_write_small, 10**6, "short reads"),
@@ -70,13 +84,13 @@ def measure(folder, share):
         for amount in (int(unit * share), int(10 * unit * share)):
             shutil.rmtree(out, ignore_errors=True)
             seconds, peak = _convert(source, write(source, amount), out)
-            results.append((seconds, peak))
+            results.append((seconds, peak, copying := _copy(source)))
             ratios = [
                 f"{now / before:.2f}" if len(results) > 1 else ""
                 for now, before in zip(results[-1], results[0])
             ]
             print(
-                f"| {amount:,} {label} | {seconds:.1f} | {peak / 1e9:.2f} GB | {' | '.join(ratios)} |",
+                f"| {amount:,} {label} | {seconds:.1f} | {peak / 1e9:.2f} GB | {copying:.1f} | {' | '.join(ratios)} |",
                 flush=True,
             )
     print(

@@ -41,10 +41,13 @@ class Run(NamedTuple):
     first_id: int
     directory: np.ndarray
 
+    def rows_at(self, framing: Framing, first_bin: int) -> int:
+        """Where in the file the table's rows of a bin begin."""
+        return _DIRECTORY_BYTES + int(self.directory["records"][first_bin]) * table_dtype(framing).itemsize
+
     def frames_at(self, framing: Framing, first_bin: int) -> int:
         """Where in the file the frames of a bin begin."""
-        table_bytes = int(self.directory["records"][-1]) * table_dtype(framing).itemsize
-        return _DIRECTORY_BYTES + table_bytes + int(self.directory["bytes"][first_bin])
+        return self.rows_at(framing, BINS) + int(self.directory["bytes"][first_bin])
 
 
 def write_run(path: str, block: Block) -> None:
@@ -90,6 +93,14 @@ def _read_checked(job: Job, path: str, start: int, target: np.ndarray, checksums
         raise job.start_over(path)
 
 
+def expect(job: Job, framing: Framing, runs: Sequence[Run], bins: range) -> None:
+    """Lets a disk fetch from all runs at once what `gather` will read from one after the other."""
+    store = store_for(job.scratch)
+    for run in runs:
+        parts = (run.rows_at, run.frames_at)
+        store.expect(run.path, [range(at(framing, bins.start), at(framing, bins.stop)) for at in parts])
+
+
 def gather(job: Job, framing: Framing, runs: Sequence[Run], bins: range, keep: slice = slice(None)) -> Block:
     """Merges the records that `runs` have in `bins`, and keeps a slice of them. Equal keys keep their order."""
     spans = np.array([[run.directory[bins.start], run.directory[bins.stop]] for run in runs], _ENTRY)
@@ -100,8 +111,7 @@ def gather(job: Job, framing: Framing, runs: Sequence[Run], bins: range, keep: s
 
     def read(number: int) -> None:
         run, span, rows = runs[number], spans[number], table[record_at[number] : record_at[number + 1]]
-        start = _DIRECTORY_BYTES + int(span["records"][0]) * table.itemsize
-        _read_checked(job, run.path, start, bytes_of(rows), span["table_crc"])
+        _read_checked(job, run.path, run.rows_at(framing, bins.start), bytes_of(rows), span["table_crc"])
         start = run.frames_at(framing, bins.start)
         _read_checked(job, run.path, start, frames[byte_at[number] : byte_at[number + 1]], span["frames_crc"])
         rows["id"] += np.uint32(run.first_id)

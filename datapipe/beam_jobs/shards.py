@@ -10,14 +10,14 @@ from datapipe._ragged import offsets_of
 from datapipe.beam_jobs.freeing import free_after_shard
 from datapipe.beam_jobs.job import Job, exists, save
 from datapipe.beam_jobs.layout import load_layout, locate_step, runs_of_stretch
-from datapipe.beam_jobs.runs import Block, gather, open_runs
+from datapipe.beam_jobs.runs import Block, expect, gather, open_runs
 from datapipe.records.framing import Framing, crc32c
 from datapipe.records.index import row_dtype
 from datapipe.records.manifest import StoredFile, shard_name
 from datapipe.storage import is_remote, store_for
 
 # A block is worked on while it is in the processor's cache, unless that would make reads too small.
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES, _BLOCKS_AHEAD = 4 << 20, 8
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 128 << 10, 1 << 20
 _MOST_BLOCK_BYTES = {False: 32 << 20, True: 128 << 20}
 
@@ -50,6 +50,7 @@ def write_shards(steps: range, job: Job) -> None:
                 index.write(data := rows.tobytes())
                 size += len(block.frames)
                 checksum, rows_checksum = crc32c(block.frames.data, checksum), crc32c(data, rows_checksum)
+                del block  # before the next one is gathered
         save(marker, {"shard": asdict(StoredFile(file, size, checksum, end - first)), "rows": rows_checksum})
         free_after_shard(job, framing, name, split, number)
 
@@ -75,9 +76,19 @@ def _blocks(
         budget = min(max(wanted, _BLOCK_BYTES), _MOST_BLOCK_BYTES[remote])
         low = max(int(places.searchsorted(first, side="right")) - 1, 0)
         last = min(int(places.searchsorted(end)), len(places) - 1)
+        expected = low  # the bin up to which the disk has been told what comes
         while low < last:
-            high = min(max(int(filled.searchsorted(filled[low] + budget, side="right")) - 1, low + 1), last)
+            high = _end_of_block(filled, low, budget, last)
+            if expected < min(high + 1, last):
+                ahead = _end_of_block(filled, low, _BLOCKS_AHEAD * budget, last)
+                expect(job, framing, runs, range(expected, ahead))
+                expected = ahead
             if places[high] > places[low]:
                 keep = slice(max(first - places[low], 0), end - places[low])
                 yield gather(job, framing, runs, range(low, high), keep)
             low = high
+
+
+def _end_of_block(filled: np.ndarray, low: int, budget: int, last: int) -> int:
+    """The bin up to which those from `low` on hold at most `budget` bytes, though one bin is always taken."""
+    return min(max(int(filled.searchsorted(filled[low] + budget, side="right")) - 1, low + 1), last)

@@ -62,6 +62,9 @@ class Store(ABC):
         target[: len(data)] = np.frombuffer(data, np.uint8)
         return len(data)
 
+    def expect(self, path: str, ranges: Iterable[range]) -> None:  # noqa: B027 (only a disk takes advice)
+        """Says that these bytes will be read soon. It never fails: the read will say what is wrong."""
+
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Calls a function that waits for this store on each item, side by side where that helps."""
         return list(map(function, items))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
@@ -35,6 +35,12 @@ class LocalStore(Store):
             return done
         finally:
             os.close(descriptor)
+
+    def expect(self, path: str, ranges: Iterable[range]) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+                for part in filter(None, ranges):  # a size of 0 would mean the rest of the file
+                    os.posix_fadvise(file.fileno(), part.start, len(part), os.POSIX_FADV_WILLNEED)
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:

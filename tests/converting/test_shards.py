@@ -8,6 +8,7 @@ import pytest
 import datapipe
 from datapipe.beam_jobs import layout, shards
 from datapipe.sources import catalog
+from datapipe.storage.local import LocalStore
 from tests.support import DATAPIPE, column, contents, convert, ids_of, random_reads, write_h5
 
 
@@ -73,6 +74,32 @@ def test_the_bytes_depend_on_neither_tasks_nor_blocks_nor_regrouping(tmp_path, m
 
 
 @pytest.mark.slow
+def test_the_disk_is_told_in_advance_of_exactly_what_is_read_from_the_runs(tmp_path, monkeypatch):
+    source = write_h5(tmp_path / "a.h5", {"x": np.arange(40_000).reshape(2000, 20)})
+    expected, read, unexpected = set(), set(), set()
+    read_into = LocalStore.read_into
+
+    def reading(store, path, start, target):
+        if start:  # a run's directory is at 0
+            places = {(path, at) for at in range(start, start + len(target))}
+            read.update(places)
+            unexpected.update(places - expected)
+        return read_into(store, path, start, target)
+
+    def advising(descriptor, start, size, _):
+        assert size
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        expected.update((path, at) for at in range(start, start + size))
+
+    monkeypatch.setattr(LocalStore, "read_into", reading)
+    monkeypatch.setattr(os, "posix_fadvise", advising)
+    monkeypatch.setattr(shards, "_MOST_BLOCK_BYTES", {False: 3000})
+    convert(source, "x=x", num_shards=3)
+    assert len(read) > 40_000 * 8
+    assert not unexpected
+    assert expected == read
+
+
 def test_any_number_of_workers_gives_the_same_bytes_and_no_noise(tmp_path):
     source = write_h5(tmp_path / "wide.h5", {"x": np.random.default_rng(0).random((3000, 400))})
     convert(source, "x=x", num_shards=5)
