@@ -63,8 +63,7 @@ def _copy(source):
     """The seconds of a plain copy. It shows what the disk does to a size that the page cache cannot absorb."""
     copy, began = source.with_suffix(".copy"), time.perf_counter()
     with open(source, "rb") as old, open(copy, "wb") as new:
-        while data := old.read(4 << 20):
-            new.write(data)
+        shutil.copyfileobj(old, new, 4 << 20)
     seconds = time.perf_counter() - began
     copy.unlink()
     return seconds

@@ -73,7 +73,6 @@ def test_the_bytes_depend_on_neither_tasks_nor_blocks_nor_regrouping(tmp_path, m
     assert bool(regrouped) == shuffle
 
 
-@pytest.mark.slow
 def test_the_disk_is_told_in_advance_of_exactly_what_is_read_from_the_runs(tmp_path, monkeypatch):
     source = write_h5(tmp_path / "a.h5", {"x": np.arange(40_000).reshape(2000, 20)})
     expected, read, unexpected = set(), set(), set()
@@ -100,6 +99,7 @@ def test_the_disk_is_told_in_advance_of_exactly_what_is_read_from_the_runs(tmp_p
     assert expected == read
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_bytes_and_no_noise(tmp_path):
     source = write_h5(tmp_path / "wide.h5", {"x": np.random.default_rng(0).random((3000, 400))})
     convert(source, "x=x", num_shards=5)
