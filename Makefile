@@ -24,7 +24,7 @@ test-current: .venv/dev.installed
 
 ifeq ($(IS_3_11),True)
 test-estimators: .venv-tf215/estimators.installed
-	.venv-tf215/bin/pytest -q tests/estimators tests/core/test_plan.py tests/converting/test_shards.py \
+	.venv-tf215/bin/pytest -q tests/estimators tests/planning/test_plan.py tests/converting/test_shards.py \
 		tests/reading/test_readers.py
 else
 test-estimators:

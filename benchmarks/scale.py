@@ -14,7 +14,7 @@ from benchmarks.workloads import LETTERS
 
 _FIRST_BATCH = """
 import re, sys, time
-import datapipe, datapipe.inputs.numpy_reader
+import datapipe, datapipe.reading.adapters.numpy_batches
 reader = getattr(datapipe, sys.argv[2])
 # Not getrusage, whose peak is inherited from the parent process.
 kilobytes = lambda key: int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])

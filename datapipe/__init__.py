@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from datapipe import batching, dna, tpu_padding, transforms
     from datapipe.batching import Buckets, Packing
     from datapipe.beam_jobs.convert import convert
-    from datapipe.inputs.distributed import distribute
-    from datapipe.inputs.estimator import make_input_fn
-    from datapipe.inputs.features import Feature
-    from datapipe.inputs.loading import load
-    from datapipe.inputs.numpy_reader import numpy_batches
-    from datapipe.inputs.streaming import stream
-    from datapipe.records.access import open_records
+    from datapipe.dataset.records import open_records
+    from datapipe.reading.adapters.numpy_batches import numpy_batches
+    from datapipe.reading.tf_data.distribute import distribute
+    from datapipe.reading.tf_data.estimator import make_input_fn
+    from datapipe.reading.tf_data.load import load
+    from datapipe.reading.tf_data.stream.features import Feature
+    from datapipe.reading.tf_data.stream.pipeline import stream
 
 __all__ = [
     "Buckets",
@@ -44,15 +44,15 @@ __all__ = [
 
 _HOMES = {
     "Buckets": "batching",
-    "Feature": "inputs.features",
+    "Feature": "reading.tf_data.stream.features",
     "Packing": "batching",
     "convert": "beam_jobs.convert",
-    "distribute": "inputs.distributed",
-    "load": "inputs.loading",
-    "make_input_fn": "inputs.estimator",
-    "numpy_batches": "inputs.numpy_reader",
-    "open_records": "records.access",
-    "stream": "inputs.streaming",
+    "distribute": "reading.tf_data.distribute",
+    "load": "reading.tf_data.load",
+    "make_input_fn": "reading.tf_data.estimator",
+    "numpy_batches": "reading.adapters.numpy_batches",
+    "open_records": "dataset.records",
+    "stream": "reading.tf_data.stream.pipeline",
 }
 
 

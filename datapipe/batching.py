@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import UsageError
-from datapipe.planning.cutting import Pieces, check_mode, round_up
-from datapipe.planning.fit import fewest_positions
+from datapipe.planning.bucket_fit import fewest_positions
+from datapipe.planning.long_records import Pieces, check_mode, round_up
 
 __all__ = ["Buckets", "Packing", "bucket_boundaries"]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._arrays import backend_of, is_tensor
-from datapipe._checks import whole
+from datapipe._core.arrays import backend_of, is_tensor
+from datapipe._core.checks import whole
 from datapipe.errors import DataError, UsageError
 
 __all__ = ["KmerEncoder", "decode", "encode", "one_hot", "reverse_complement"]

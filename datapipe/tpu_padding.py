@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from datapipe._checks import whole
-from datapipe._extras import require
+from datapipe._core.checks import whole
+from datapipe._core.extras import require
 from datapipe.errors import UsageError
 
 __all__ = ["Folding", "pad_to_batch_multiple", "pad_to_shape", "position_mask", "to_infeed_dtypes"]

@@ -10,13 +10,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from datapipe import dna
-from datapipe._arrays import backend_of, spread
-from datapipe._checks import whole
-from datapipe._hashing import draw
+from datapipe._core.arrays import backend_of, spread
+from datapipe._core.checks import whole
+from datapipe._core.hashing import draw
 from datapipe.errors import UsageError
-from datapipe.inputs.form import BatchForm
-from datapipe.inputs.geometry import Geometry
-from datapipe.records.schema import Field
+from datapipe.format.schema import Field
+from datapipe.reading.positions import Geometry
+from datapipe.reading.spec import BatchForm
 
 __all__ = ["Kmers", "OneHot", "PadValues", "ReverseComplement", "Shift"]
 

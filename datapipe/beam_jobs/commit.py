@@ -8,9 +8,9 @@ from typing import Any
 from datapipe.beam_jobs.job import PLACEMENT, SEAL, Job, exists, save
 from datapipe.beam_jobs.layout import load_layout, notes_of
 from datapipe.errors import DataError, UsageError
-from datapipe.records import index
-from datapipe.records.framing import crc32c
-from datapipe.records.manifest import (
+from datapipe.format import index
+from datapipe.format.framing import crc32c
+from datapipe.format.manifest import (
     MANIFEST,
     SHARD_NAME,
     SKIPPED,
@@ -24,7 +24,7 @@ from datapipe.records.manifest import (
     read_manifest,
     shard_name,
 )
-from datapipe.records.schema import Schema
+from datapipe.format.schema import Schema
 from datapipe.storage import join, store_for
 
 

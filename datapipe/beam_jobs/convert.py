@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.beam_jobs import progress, staging
 from datapipe.beam_jobs.commit import files_to_replace
 from datapipe.beam_jobs.failures import RESUME, explain
@@ -17,7 +17,7 @@ from datapipe.beam_jobs.runners.options import parse_options, quiet_beam
 from datapipe.beam_jobs.runners.remote import RemoteRunner
 from datapipe.beam_jobs.settings import writing_settings
 from datapipe.errors import DataError, DatapipeError, UsageError
-from datapipe.records.manifest import SKIPPED, Manifest, read_manifest
+from datapipe.format.manifest import SKIPPED, Manifest, read_manifest
 from datapipe.sources.catalog import Inputs, as_list, make_catalog
 from datapipe.sources.holdout import parse_shares, plan_holdout
 from datapipe.storage import is_remote, join, locate

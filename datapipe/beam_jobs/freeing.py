@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._ragged import offsets_of
+from datapipe._core.ragged import offsets_of
 from datapipe.beam_jobs.job import Job
 from datapipe.beam_jobs.layout import runs_of_stretch
 from datapipe.beam_jobs.runs import Run, open_runs
-from datapipe.records.framing import Framing
-from datapipe.records.manifest import shard_name
+from datapipe.format.framing import Framing
+from datapipe.format.manifest import shard_name
 from datapipe.storage import is_remote
 
 # Cutting a file takes a disk as long for a little as for a lot.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from datapipe.errors import DatapipeError
-from datapipe.records.manifest import STAGING
+from datapipe.format.manifest import STAGING
 from datapipe.storage import join, store_for
 
 SETTINGS = "settings.json"

@@ -15,10 +15,10 @@ import numpy as np
 from datapipe.beam_jobs.job import Job, exists, save
 from datapipe.beam_jobs.runs import BIN_BITS, BINS, gather, open_runs, write_run
 from datapipe.errors import DataError
-from datapipe.planning.cutting import round_up
-from datapipe.records.framing import Framing
-from datapipe.records.manifest import MAX_RECORDS, MAX_SHARDS
-from datapipe.records.schema import Schema
+from datapipe.format.framing import Framing
+from datapipe.format.manifest import MAX_RECORDS, MAX_SHARDS
+from datapipe.format.schema import Schema
+from datapipe.planning.long_records import round_up
 from datapipe.storage import is_remote, store_for
 
 LAYOUT = "layout.json"

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from datapipe.errors import DatapipeError
 from datapipe.storage import join, store_for
-from datapipe.storage.base import ObjectStore
+from datapipe.storage.store import ObjectStore
 
 LOCK = ".datapipe-lock"
 _RENEW_SECONDS, _EXPIRY_SECONDS = 20, 120

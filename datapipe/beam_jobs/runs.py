@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datapipe._ragged import bytes_of, copy_runs, offsets_of
+from datapipe._core.ragged import bytes_of, copy_runs, offsets_of
 from datapipe.beam_jobs.job import Job
-from datapipe.records.framing import Framing, crc32c
+from datapipe.format.framing import Framing, crc32c
 from datapipe.storage import store_for
 
 BIN_BITS = 10

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe._version import VERSION
 from datapipe.errors import UsageError
-from datapipe.records.manifest import MAX_SHARDS
+from datapipe.format.manifest import MAX_SHARDS
 
 
 def writing_settings(num_shards: int | None, seed: int, shuffle: bool) -> dict[str, Any]:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._ragged import offsets_of
+from datapipe._core.ragged import offsets_of
 from datapipe.beam_jobs.freeing import free_after_shard
 from datapipe.beam_jobs.job import Job, exists, save
 from datapipe.beam_jobs.layout import load_layout, locate_step, runs_of_stretch
 from datapipe.beam_jobs.runs import Block, expect, gather, open_runs
-from datapipe.records.framing import Framing, crc32c
-from datapipe.records.index import row_dtype
-from datapipe.records.manifest import StoredFile, shard_name
+from datapipe.format.framing import Framing, crc32c
+from datapipe.format.index import row_dtype
+from datapipe.format.manifest import StoredFile, shard_name
 from datapipe.storage import is_remote, store_for
 
 # A block is worked on while it is in the processor's cache, unless that would make reads too small.

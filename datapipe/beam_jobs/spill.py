@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._hashing import derive, scramble
-from datapipe._ragged import offsets_of
+from datapipe._core.hashing import derive, scramble
+from datapipe._core.ragged import offsets_of
 from datapipe.beam_jobs.job import Job, exists, save
 from datapipe.beam_jobs.runs import Block, sort_keys, table_dtype, write_run
 from datapipe.errors import DataError
-from datapipe.records.framing import Framing, crc32c
-from datapipe.records.schema import MAX_RECORD_BYTES, check_name
+from datapipe.format.framing import Framing, crc32c
+from datapipe.format.schema import MAX_RECORD_BYTES, check_name
 from datapipe.sources.catalog import Catalog, stamp_of
 from datapipe.sources.holdout import Holdout, origins
 from datapipe.sources.reading import read_slabs

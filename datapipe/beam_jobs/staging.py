@@ -8,11 +8,11 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from datapipe._hashing import derive
+from datapipe._core.hashing import derive
 from datapipe.beam_jobs.commit import files_to_replace, swap
 from datapipe.beam_jobs.job import PLACEMENT, SEAL, SETTINGS, Job, exists, save
 from datapipe.errors import DataError, DatapipeError
-from datapipe.records.manifest import MANIFEST, STAGING
+from datapipe.format.manifest import MANIFEST, STAGING
 from datapipe.storage import is_remote, join, store_for
 
 

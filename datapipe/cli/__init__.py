@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from datapipe._checks import nearest
+from datapipe._core.checks import nearest
 from datapipe._version import VERSION
 from datapipe.errors import DatapipeError, UsageError
 

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe.records.tfds import export_tfds
+    from datapipe.format.tfds import export_tfds
     from datapipe.storage import locate
 
     folder = locate(args.dataset)

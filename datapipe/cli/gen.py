@@ -18,7 +18,7 @@ import json
 import signal
 from types import FrameType
 
-from datapipe._checks import nearest
+from datapipe._core.checks import nearest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
 
     path = locate(args.path)
     if os.path.isdir(path) or (is_remote(path) and store_for(path).names(path)):
-        from datapipe.records.inspection import inspect_dataset
+        from datapipe.dataset.report import inspect_dataset
 
         report, show = inspect_dataset(path), _show_dataset
     else:

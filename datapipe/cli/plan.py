@@ -35,10 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe._checks import whole
-    from datapipe.planning.comparison import TILES, Wishes, compare
-    from datapipe.planning.cutting import round_up
-    from datapipe.records.access import open_records
+    from datapipe._core.checks import whole
+    from datapipe.dataset.records import open_records
+    from datapipe.planning.costs import TILES, Wishes, compare
+    from datapipe.planning.long_records import round_up
 
     lengths = open_records(args.dataset, args.split).lengths
     rows, positions = TILES.get(args.preset, (1, 8))

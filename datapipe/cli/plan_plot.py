@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 
 from datapipe.errors import UsageError
-from datapipe.planning.comparison import Wishes
+from datapipe.planning.costs import Wishes
 from datapipe.planning.plan import cut
 
 _BLUE, _ORANGE, _GREY = "#3b78b0", "#d9661f", "#666666"

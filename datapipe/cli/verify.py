@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe.records.manifest import MANIFEST, read_manifest
-    from datapipe.records.verifying import find_damage
+    from datapipe.format.manifest import MANIFEST, read_manifest
+    from datapipe.format.verify import find_damage
     from datapipe.storage import locate
 
     folder = locate(args.dataset)

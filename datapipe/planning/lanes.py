@@ -11,8 +11,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from datapipe._hashing import derive, permutation
-from datapipe._ragged import offsets_of
+from datapipe._core.hashing import derive, permutation
+from datapipe._core.ragged import offsets_of
 
 _SMALLEST_BLOCK_BYTES = 2 << 20
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datapipe._hashing import derive, permutation
-from datapipe._ragged import Ragged, offsets_of
+from datapipe._core.hashing import derive, permutation
+from datapipe._core.ragged import Ragged, offsets_of
 
 Patterns = list[tuple[list[int], int]]
 """The sizes in one row, and how many rows look like that."""

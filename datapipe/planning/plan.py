@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datapipe._hashing import derive, permutation, scramble
-from datapipe._ragged import Ragged, offsets_of
+from datapipe._core.hashing import derive, permutation, scramble
+from datapipe._core.ragged import Ragged, offsets_of
 from datapipe.batching import Buckets, Packing
 from datapipe.errors import UsageError
-from datapipe.planning.cutting import Pieces, round_up
 from datapipe.planning.lanes import Lanes
+from datapipe.planning.long_records import Pieces, round_up
 from datapipe.planning.packing import Packer
 
 

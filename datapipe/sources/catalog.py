@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from datapipe.errors import DataError, UsageError
-from datapipe.planning.cutting import round_up
-from datapipe.records.framing import Framing
-from datapipe.records.manifest import MAX_RECORDS
-from datapipe.records.schema import MAX_RECORD_BYTES, Field, Schema, check_name
+from datapipe.format.framing import Framing
+from datapipe.format.manifest import MAX_RECORDS
+from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
+from datapipe.planning.long_records import round_up
 from datapipe.sources import fastx, hdf5, paths
 from datapipe.sources.choosing import choose
 from datapipe.sources.presets import apply_preset

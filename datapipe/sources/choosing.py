@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import h5py
 
 from datapipe.errors import DataError
-from datapipe.records.schema import collides
+from datapipe.format.schema import collides
 from datapipe.sources import fastx, paths
 from datapipe.sources.hdf5 import doubts
 from datapipe.sources.hdf5.candidates import Candidate, candidates

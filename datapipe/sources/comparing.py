@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from datapipe._ragged import offsets_of
+from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError, UsageError
-from datapipe.records.framing import Framing
-from datapipe.records.index import Index
-from datapipe.records.manifest import Manifest
+from datapipe.format.framing import Framing
+from datapipe.format.index import Index
+from datapipe.format.manifest import Manifest
 from datapipe.sources import paths
 from datapipe.sources.catalog import catalog_of
 from datapipe.sources.holdout import origins

@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import igzip, isal_zlib
 
-from datapipe._checks import nearest
-from datapipe._ragged import Column, Ragged
+from datapipe._core.checks import nearest
+from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
-from datapipe.records.schema import MAX_RECORD_BYTES, Schema
+from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.sources import values
 from datapipe.sources.findings import Findings, Unsuitable, first_in_each
 from datapipe.sources.source import SLAB_BYTES, Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec
 from datapipe.storage import store_for
-from datapipe.storage.blocks import open_binary
+from datapipe.storage.remote_file import open_binary
 
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _DAMAGE: Any = (EOFError, UnicodeError, isal_zlib.error, OSError, lzma.LZMAError)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._hashing import derive, digest, scramble
-from datapipe._ragged import Ragged, bytes_of
+from datapipe._core.hashing import derive, digest, scramble
+from datapipe._core.ragged import Ragged, bytes_of
 from datapipe.errors import DataError, UsageError
-from datapipe.records.schema import check_name
+from datapipe.format.schema import check_name
 from datapipe.sources.catalog import Catalog, as_list
 from datapipe.sources.reading import read_slabs
 from datapipe.sources.slab import Slab

@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import Sequence
 
-from datapipe._checks import nearest
+from datapipe._core.checks import nearest
 from datapipe.errors import DataError, UsageError
 from datapipe.sources import fastx
 from datapipe.sources.hdf5.files import is_hdf5

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._ragged import Ragged
+from datapipe._core.ragged import Ragged
 from datapipe.errors import DataError
-from datapipe.records.framing import Framing
-from datapipe.records.schema import MAX_RECORD_BYTES, Field
+from datapipe.format.framing import Framing
+from datapipe.format.schema import MAX_RECORD_BYTES, Field
 from datapipe.sources.catalog import SOURCES, Catalog, SourceFile, Span
 from datapipe.sources.findings import count_in_each
 from datapipe.sources.slab import Slab, first_axis

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from datapipe import dna
-from datapipe._ragged import Column, Ragged
+from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import UsageError
-from datapipe.records.schema import Field, Schema
+from datapipe.format.schema import Field, Schema
 
 
 @dataclass(frozen=True, eq=False)

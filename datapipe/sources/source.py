@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from datapipe._ragged import Column
-from datapipe.records.schema import MAX_RECORD_BYTES, Field, Schema
+from datapipe._core.ragged import Column
+from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources.findings import Findings
 from datapipe.sources.syntax import FieldSpec
 

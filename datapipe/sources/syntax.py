@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 
-from datapipe._checks import nearest
+from datapipe._core.checks import nearest
 from datapipe.dna import _channel_ids
 from datapipe.errors import UsageError
-from datapipe.records.schema import DTYPES, check_name
+from datapipe.format.schema import DTYPES, check_name
 
 _FLAGS = ("dna", "trim", "invert")
 _VALUES = ("dna", "follows", "bin", "offsets", "column", "axis", "shape", "dtype")

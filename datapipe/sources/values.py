@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._ragged import Column, Ragged, offsets_of
+from datapipe._core.ragged import Column, Ragged, offsets_of
 from datapipe.dna import _N
-from datapipe.records.schema import DTYPES, Field
+from datapipe.format.schema import DTYPES, Field
 from datapipe.sources import bases
 from datapipe.sources.findings import Findings, Unsuitable, first_in_each
 from datapipe.sources.syntax import FieldSpec

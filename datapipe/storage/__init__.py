@@ -5,8 +5,8 @@ import os
 import re
 
 from datapipe.errors import UsageError
-from datapipe.storage.base import Stat, Store
 from datapipe.storage.local import LocalStore
+from datapipe.storage.store import Stat, Store
 
 __all__ = ["Stat", "Store", "is_remote", "join", "locate", "store_for"]
 

@@ -3,8 +3,8 @@
 import os
 from typing import IO, Any
 
-from datapipe._extras import require
-from datapipe.storage.base import ObjectStore, Stat
+from datapipe._core.extras import require
+from datapipe.storage.store import ObjectStore, Stat
 
 
 class GcsStore(ObjectStore):

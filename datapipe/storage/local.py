@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from datapipe.storage.base import Stat, Store
+from datapipe.storage.store import Stat, Store
 
 
 class LocalStore(Store):

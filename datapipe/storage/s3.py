@@ -2,8 +2,8 @@
 
 from typing import IO, Any
 
-from datapipe._extras import require
-from datapipe.storage.base import CONNECTIONS, ObjectStore, Stat
+from datapipe._core.extras import require
+from datapipe.storage.store import CONNECTIONS, ObjectStore, Stat
 
 _ATTEMPTS = 8
 

@@ -7,7 +7,7 @@ give it to a `Trainer`. Names load on first use, so that a command can check its
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from datapipe._extras import require
+from datapipe._core.extras import require
 from datapipe.errors import UsageError
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import os
 
 import tensorflow as tf
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import UsageError
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import datapipe
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import DatapipeError, UsageError
 from datapipe.storage import locate
 from datapipe.training.checkpoints import Checkpoints

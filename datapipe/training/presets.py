@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 import datapipe
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import DataError, UsageError
 from datapipe.storage import join, locate, store_for
 from datapipe.training import settings

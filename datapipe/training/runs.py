@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import datapipe
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import DataError, UsageError
 from datapipe.storage import locate, store_for
 from datapipe.training.checkpoints import Checkpoints

@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from datapipe import dna
-from datapipe._extras import require
+from datapipe._core.extras import require
 from datapipe.errors import UsageError
 from datapipe.storage import locate, store_for
 from datapipe.training.subject import Subject

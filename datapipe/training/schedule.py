@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 
 DISCRIMINATOR = "discriminator"
 GENERATOR = "generator"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from datapipe._checks import nearest, whole
+from datapipe._core.checks import nearest, whole
 from datapipe.errors import UsageError
 from datapipe.training.schedule import Schedule
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from datapipe.batching import Buckets
+from datapipe.dataset.records import Records
 from datapipe.errors import UsageError
-from datapipe.records.access import Records
 
 _DEFAULT_ROWS = 64
 _VALUES_PER_READ = 1 << 16

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from datapipe._extras import require
+from datapipe._core.extras import require
 from datapipe.storage import join
 from datapipe.training.objective import networks_of
 from datapipe.training.trainer import Trainer

@@ -7,7 +7,7 @@ import numpy as np
 
 import datapipe
 from datapipe.errors import DataError, UsageError
-from datapipe.records.schema import Field, Schema
+from datapipe.format.schema import Field, Schema
 from datapipe.training.settings import schedule_of
 from datapipe.training.sizing import reading_batches
 from datapipe.training.subject import Subject

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import UsageError
 from datapipe.training.devices import has_workers
 from datapipe.training.forward import Inputs, Outputs, forward_and_back

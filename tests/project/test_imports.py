@@ -10,15 +10,15 @@ import pytest
 from tests.support import ROOT
 
 HEAVY = {"h5py", "apache_beam", "tensorflow", "keras"}
-CORE = {"errors", "dna", "batching", "planning"}
-STORED = CORE | {"storage", "records"}
-READING = STORED | {"inputs", "transforms", "tpu_padding", "tensorflow"}
+CORE = {"_core", "errors", "dna", "batching", "planning"}
+STORED = CORE | {"storage", "format", "dataset"}
+READING = STORED | {"reading", "transforms", "tpu_padding", "tensorflow"}
 ALLOWED = {
     **dict.fromkeys(CORE, CORE),
-    **dict.fromkeys(("storage", "records"), STORED),
+    **dict.fromkeys(("storage", "format", "dataset"), STORED),
     "sources": STORED | {"sources", "h5py"},
     "beam_jobs": STORED | {"sources", "beam_jobs", "apache_beam"},
-    **dict.fromkeys(("inputs", "transforms", "tpu_padding"), READING),
+    **dict.fromkeys(("reading", "transforms", "tpu_padding"), READING),
     "training": READING | {"training", "keras"},
 }
 

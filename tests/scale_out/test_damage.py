@@ -16,8 +16,8 @@ import pytest
 
 import datapipe
 from datapipe import DataError, dna
-from datapipe.records.framing import crc32c, first_mismatch
-from datapipe.records.manifest import _checksum
+from datapipe.format.framing import crc32c, first_mismatch
+from datapipe.format.manifest import _checksum
 from tests.support import as_numpy, convert, write_h5
 
 SHARD, OTHER = "train-00001-of-00003.tfrecord", "train-00002-of-00003.tfrecord"

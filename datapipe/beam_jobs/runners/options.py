@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from datapipe._checks import nearest
+from datapipe._core.checks import nearest
 from datapipe.errors import UsageError
 
 # Beam imports these if it can, and works without them.

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
 
-from datapipe._extras import require
+from datapipe._core.extras import require
 from datapipe.beam_jobs.failures import recover
 from datapipe.beam_jobs.job import Job
 from datapipe.beam_jobs.runners.options import parse_options, quiet_beam

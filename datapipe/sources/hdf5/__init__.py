@@ -6,9 +6,9 @@ from dataclasses import replace
 import h5py
 import numpy as np
 
-from datapipe._ragged import offsets_of
+from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
-from datapipe.records.schema import MAX_RECORD_BYTES, Schema
+from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.sources.findings import Findings
 from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.chunks import RowReader

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from datapipe._ragged import Column, Ragged
+from datapipe._core.ragged import Column, Ragged
 from datapipe.sources import values
 from datapipe.sources.bases import looks_like_dna
 from datapipe.sources.findings import Findings, Unsuitable

@@ -10,7 +10,7 @@ import numpy as np
 
 from datapipe.sources.hdf5.files import filters_of
 from datapipe.storage import is_remote
-from datapipe.storage.blocks import open_binary
+from datapipe.storage.remote_file import open_binary
 
 _MOST_BAND_BYTES = 512 << 20
 _LEAST_DIRECT_BYTES = 16 << 10  # below this, Python per chunk costs more than libdeflate saves

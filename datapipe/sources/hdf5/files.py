@@ -12,11 +12,11 @@ from typing import Any
 
 import h5py
 
-from datapipe._checks import nearest
+from datapipe._core.checks import nearest
 from datapipe.errors import DataError
 from datapipe.sources.hdf5 import conventions
 from datapipe.storage import is_remote, store_for
-from datapipe.storage.blocks import BlockFile
+from datapipe.storage.remote_file import BlockFile
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _VBZ, _LZO = 32020, 305

@@ -10,9 +10,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe._ragged import Ragged
+from datapipe._core.ragged import Ragged
 from datapipe.errors import DataError
-from datapipe.records.schema import MAX_RECORD_BYTES, Field, Schema
+from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources import values
 from datapipe.sources.findings import Findings, Unsuitable
 from datapipe.sources.hdf5 import conventions, files, types

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import h5py
 
-from datapipe._checks import nearest
+from datapipe._core.checks import nearest
 from datapipe.errors import DataError
 from datapipe.sources.hdf5.files import lookup, names_in, stored
 from datapipe.sources.syntax import FieldSpec, natural_key, split_at, unescape

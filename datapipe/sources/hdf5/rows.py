@@ -7,9 +7,9 @@ import math
 import h5py
 import numpy as np
 
-from datapipe._ragged import Column, Ragged
+from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError
-from datapipe.records.schema import MAX_RECORD_BYTES
+from datapipe.format.schema import MAX_RECORD_BYTES
 from datapipe.sources import values
 from datapipe.sources.findings import Unsuitable
 from datapipe.sources.hdf5 import files, types

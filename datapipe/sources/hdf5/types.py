@@ -8,8 +8,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe._checks import nearest
-from datapipe._ragged import Column, Ragged
+from datapipe._core.checks import nearest
+from datapipe._core.ragged import Column, Ragged
 from datapipe.sources.findings import Unsuitable
 from datapipe.sources.hdf5.files import names_in, stored
 from datapipe.sources.values import TEXT, RawType

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.training.layers.activations import concat_elu
 from datapipe.training.layers.base import MaskingLayer, serializable, zero_padding
 from datapipe.training.layers.dropout import ReplicaDropout

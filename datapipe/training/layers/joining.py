@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import UsageError
 from datapipe.training.layers.base import MaskingLayer, serializable
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe._checks import whole
+from datapipe._core.checks import whole
 from datapipe.errors import UsageError
 from datapipe.training.layers.base import MaskingLayer, resize_mask, serializable, zero_padding
 from datapipe.training.layers.batch_norm import masked_moments

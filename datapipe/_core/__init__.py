@@ -1,0 +1,1 @@
+"""Small tools that every other folder uses: checks, hashing, ragged arrays and optional imports."""

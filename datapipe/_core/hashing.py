@@ -1,0 +1,61 @@
+"""Seeded order from integer arithmetic alone.
+
+Stored shards and the order of batches depend on these functions, so their results may never change. That
+is why NumPy's generators, whose streams can differ between versions, are not used.
+"""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from datapipe._core.arrays import backend_of
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit key from a seed and whatever tells its uses apart."""
+    return digest("\0".join(map(str, parts)).encode(errors="surrogateescape"))
+
+
+def digest(data: bytes) -> int:
+    """A 64-bit hash of bytes."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def scramble(values: np.ndarray, key: int) -> np.ndarray:
+    """SplitMix64 of `values` under `key`. A bijection: distinct values give distinct results."""
+    x = values.astype(np.uint64)
+    x *= np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(key)
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def permutation(count: int, key: int) -> np.ndarray:
+    """A seeded permutation of `range(count)`, as int64."""
+    # Each number rides in the low bits of its own hash: one plain sort, and no ties.
+    low = np.uint64((1 << count.bit_length()) - 1)
+    packed = np.arange(count, dtype=np.uint64)
+    for start in range(0, count, 1 << 16):
+        block = packed[start : start + (1 << 16)]
+        block |= scramble(block, key) & ~low
+    packed.sort()
+    packed &= low
+    return packed.view(np.int64)
+
+
+def draw(record_ids: Any, epoch: Any, key: int) -> Any:
+    """A uniform 32-bit number for each int64 record id, equal in NumPy and in TensorFlow."""
+    mask = 0xFFFFFFFF
+    xp = backend_of(record_ids)
+    x = record_ids & mask
+    # The multipliers are below 2**31, so that no product leaves int64.
+    for word in (key & mask, xp.cast(epoch, "int64") & mask, key >> 32):
+        x = x ^ word
+        x = ((x ^ (x // 65536)) * 0x21F0AAAD) & mask
+        x = ((x ^ (x // 32768)) * 0x735A2D97) & mask
+    return x ^ (x // 32768)

@@ -1,0 +1,1 @@
+"""The stored format: schema, manifest, index and the framing of records."""

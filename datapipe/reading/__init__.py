@@ -1,0 +1,1 @@
+"""From a set of records to padded batches."""

@@ -1,0 +1,1 @@
+"""The batches, as each framework wants them."""

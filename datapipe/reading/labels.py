@@ -1,0 +1,31 @@
+"""The last steps of every reader, on arrays or tensors: transforms, and setting the label apart."""
+
+from typing import Any
+
+from datapipe._core.arrays import backend_of
+from datapipe._core.hashing import derive
+from datapipe.errors import UsageError
+from datapipe.reading.positions import Geometry
+from datapipe.reading.spec import BatchForm
+from datapipe.transforms import _Transform
+
+
+def finish(batch: dict[str, Any], form: BatchForm, epoch: Any) -> Any:
+    """A dict, or with a label `(features, label, weight)` as Keras takes them."""
+    request = form.request
+    for number, transform in enumerate(request.transforms):
+        if isinstance(transform, _Transform):
+            batch = batch | transform._apply(batch, form, epoch, derive(request.seed, "transform", number))
+            continue
+        if not callable(transform) or not isinstance(batch := transform(dict(batch)), dict):
+            raise UsageError(
+                f"{transform!r} is no transform. Use those of datapipe.transforms, or a function that takes a "
+                "batch's dict and returns a dict."
+            )
+    if request.label is None:
+        return batch
+    field = form.schema[request.label]
+    per_position = field.variable and field.kind != "text"
+    real = Geometry(batch, field, form).real if per_position else batch["record_id"] >= 0
+    features = {key: value for key, value in batch.items() if key != field.name}
+    return features, batch[field.name], backend_of(real).cast(real, "float32")

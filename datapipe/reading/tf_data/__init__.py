@@ -1,0 +1,1 @@
+"""The readers that give a `tf.data.Dataset`."""

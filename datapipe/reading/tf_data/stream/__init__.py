@@ -1,0 +1,1 @@
+"""`stream`: reading whole shards with TensorFlow ops alone."""

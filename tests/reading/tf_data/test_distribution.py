@@ -1,0 +1,107 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import datapipe
+from tests.support import ROOT, as_numpy, assert_batches_equal, free_port, running
+
+
+@pytest.fixture
+def workers(tf):
+    from tests.reading import workers
+
+    return workers
+
+
+def worker(*arguments, **environment):
+    command = [sys.executable, "-m", "tests.reading.tf_data.workers", *map(str, arguments)]
+    return running(command, cwd=ROOT, stdout=subprocess.PIPE, env=os.environ | environment)
+
+
+def assert_exact_epochs(steps, values, epochs):
+    assert all(len({tuple(shape) for shape in step["shapes"]}) == 1 for step in steps)
+    ids = [row for step in steps for replica in step["ids"] for row in replica if row >= 0]
+    assert sorted(ids) == sorted(list(range(600)) * epochs)
+    total, count = np.sum([step["sums"] for step in steps], axis=0)
+    assert total / count == pytest.approx(np.mean(values["y"] + 1))
+
+
+@pytest.mark.parametrize("reader", ["load", "stream"])
+def test_mirrored_replicas_share_each_shape(tf, workers, reads, reader):
+    steps = workers.consume(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), reads[0], reader=reader)
+    assert {len(step["shapes"]) for step in steps} == {2}
+    assert_exact_epochs(steps, reads[1], 1)
+
+
+def test_the_default_strategy_works_too(tf, workers, reads):
+    assert_exact_epochs(workers.consume(tf.distribute.get_strategy(), reads[0]), reads[1], 1)
+
+
+@pytest.mark.slow
+def test_keras_fits_on_two_replicas(tf, workers, reads):
+    import keras
+
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        x = keras.Input((None,), dtype="uint8", name="x")
+        model = keras.Model({"x": x}, keras.layers.GlobalMaxPooling1D()(keras.layers.Embedding(6, 1)(x)))
+        model.compile(keras.optimizers.Adam(0.05), "mse")
+    dataset = datapipe.distribute(strategy, reads[0], batching=workers.BUCKETS, label="y", epochs=None)
+    first, second = model.fit(dataset, epochs=2, steps_per_epoch=dataset.steps_per_epoch, verbose=0).history[
+        "loss"
+    ]
+    assert second < first
+
+
+def test_folded_input_has_one_shape_on_all_replicas(tf, workers, reads):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    dataset = datapipe.distribute(strategy, reads[0], batching=workers.BUCKETS, fields=["x"], fold=True)
+    count = tf.function(
+        lambda folded: dataset.folding.run(lambda b: tf.math.count_nonzero(b["x"]), folded), jit_compile=True
+    )
+    step = tf.function(lambda folded: strategy.reduce("SUM", strategy.run(count, (folded,)), axis=None))
+    assert sum(int(step(folded)) for folded in dataset) == sum(map(len, reads[1]["x"]))
+    assert step.experimental_get_tracing_count() == 1
+
+
+@pytest.mark.slow
+def test_two_workers_go_through_the_end_of_an_epoch_and_one_resumes_from_them(tf, workers, reads):
+    cluster = {"worker": [f"localhost:{free_port()}" for _ in range(2)]}
+    configs = [
+        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2)
+    ]
+    with (
+        worker("multi_worker", reads[0], 0, TF_CONFIG=configs[0]) as first,
+        worker("multi_worker", reads[0], 0, TF_CONFIG=configs[1]) as second,
+    ):
+        hosts = [json.loads(process.communicate(timeout=240)[0]) for process in (first, second)]
+    assert [step["sums"] for step in hosts[0]] == [step["sums"] for step in hosts[1]]
+    steps = [{**a, "shapes": a["shapes"] + b["shapes"], "ids": a["ids"] + b["ids"]} for a, b in zip(*hosts)]
+    assert_exact_epochs(steps, reads[1], 2)
+    resumed = workers.consume(tf.distribute.OneDeviceStrategy("CPU:0"), reads[0], epochs=2, start_step=30)
+    assert [step["ids"][0] for step in resumed] == [step["ids"][0] + step["ids"][1] for step in steps[30:]]
+
+
+@pytest.mark.slow
+def test_workers_that_run_no_python_of_ours_get_a_stream(reads):
+    address = f"localhost:{free_port()}"
+    with worker("server", address), worker("remote_client", reads[0], address) as client:
+        assert_exact_epochs(json.loads(client.communicate(timeout=240)[0]), reads[1], 1)
+
+
+@pytest.mark.slow
+def test_stream_runs_on_a_data_service_worker(tf, workers, reads):
+    service = tf.data.experimental.service
+    dispatcher = service.DispatchServer()
+    augment = [datapipe.transforms.ReverseComplement()]
+    with worker("data_service", dispatcher.target.partition("://")[2]):
+        for batching in (workers.BUCKETS, datapipe.Packing(256, 4)):
+            local = datapipe.stream(reads[0], batching=batching, transforms=augment)
+            assert_batches_equal(
+                as_numpy(local.apply(service.distribute("parallel_epochs", dispatcher.target))),
+                as_numpy(local),
+            )
