@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.planning.bucket_fit import fewest_positions
 from datapipe.planning.long_records import Pieces, check_mode, round_up
@@ -17,11 +17,11 @@ __all__ = ["Buckets", "Packing", "bucket_boundaries"]
 
 def bucket_boundaries(max_length: int, min_length: int = 8, step: float = 1.1) -> list[int]:
     """Tensor2Tensor's geometric boundaries: from `min_length`, while below `max_length`."""
-    whole("max_length", max_length)
+    check_int("max_length", max_length)
     if not step > 1:
         raise UsageError(f"step must be above 1, not {step!r}.")
     boundaries = []
-    length = whole("min_length", min_length)
+    length = check_int("min_length", min_length)
     while length < max_length:
         boundaries.append(length)
         length = max(length + 1, int(length * step))
@@ -47,13 +47,13 @@ class Buckets:
     too_long: str = "error"
 
     def __post_init__(self) -> None:
-        lengths = [whole("Each bucket length", length) for length in self.lengths]
-        sizes = [whole("Each batch size", size) for size in self.batch_sizes]
+        lengths = [check_int("Each bucket length", length) for length in self.lengths]
+        sizes = [check_int("Each batch size", size) for size in self.batch_sizes]
         if not lengths or len(lengths) != len(sizes):
             raise UsageError(f"Give one batch size for each length: there are {len(sizes)} for {lengths}.")
         if any(shorter >= longer for shorter, longer in pairwise(lengths)):
             raise UsageError(f"Bucket lengths must rise, and {lengths} do not. Sort them and drop repeats.")
-        limit = lengths[-1] if self.max_length is None else whole("max_length", self.max_length)
+        limit = lengths[-1] if self.max_length is None else check_int("max_length", self.max_length)
         if limit > lengths[-1]:
             raise UsageError(f"max_length={limit} is above the last bucket, {lengths[-1]}. Add a bucket.")
         check_mode(self.too_long)
@@ -80,14 +80,14 @@ class Buckets:
         Each shape costs one XLA compilation. Each batch size is the largest multiple of `batch_multiple`
         (the replica count, say) whose batch has at most `tokens_per_batch` positions.
         """
-        whole("max_shapes", max_shapes)
-        whole("length_multiple", length_multiple)
+        check_int("max_shapes", max_shapes)
+        check_int("length_multiple", length_multiple)
         check_mode(too_long)
         lengths = np.asarray(lengths)
         if lengths.ndim != 1 or not len(lengths) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
             raise UsageError("lengths must be a non-empty list of whole numbers, such as records.lengths.")
         if max_length is not None:
-            lengths = Pieces(lengths, whole("max_length", max_length), too_long).lengths
+            lengths = Pieces(lengths, check_int("max_length", max_length), too_long).lengths
         elif too_long != "error":
             raise UsageError(f"too_long={too_long!r} needs a max_length to cut at.")
         distinct, counts = np.unique(lengths, return_counts=True)
@@ -110,7 +110,7 @@ class Buckets:
         too_long: str = "error",
     ) -> "Buckets":
         """`bucket_boundaries` rounded up to `length_multiple`, then `max_length`. For unknown lengths."""
-        whole("length_multiple", length_multiple)
+        check_int("length_multiple", length_multiple)
         rounded = {
             round_up(edge, length_multiple) for edge in bucket_boundaries(max_length, min_length, step)
         }
@@ -119,7 +119,9 @@ class Buckets:
 
 
 def _batch_sizes(lengths: list[int], tokens: int, multiple: int) -> list[int]:
-    if whole("tokens_per_batch", tokens) < (needed := lengths[-1] * whole("batch_multiple", multiple)):
+    if check_int("tokens_per_batch", tokens) < (
+        needed := lengths[-1] * check_int("batch_multiple", multiple)
+    ):
         raise UsageError(
             f"The smallest batch of the longest bucket, {multiple} x {lengths[-1]:,}, exceeds "
             f"tokens_per_batch={tokens}. Raise tokens_per_batch to {needed}, lower batch_multiple, or cut "
@@ -147,5 +149,5 @@ class Packing:
 
     def __post_init__(self) -> None:
         for name, minimum in (("length", 1), ("batch_size", 1), ("gap", 0)):
-            object.__setattr__(self, name, whole(name, getattr(self, name), minimum))
+            object.__setattr__(self, name, check_int(name, getattr(self, name), minimum))
         check_mode(self.too_long)

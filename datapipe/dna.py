@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.arrays import backend_of, is_tensor
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import DataError, UsageError
 
 __all__ = ["KmerEncoder", "decode", "encode", "one_hot", "reverse_complement"]
@@ -136,7 +136,7 @@ class KmerEncoder:
     _RANK_OF_BASE = np.array([0, 0, 1, 2, 4, 3], np.int32)
 
     def __init__(self, k: int, delimiter: str | None = None) -> None:
-        self.k = whole("k", k)
+        self.k = check_int("k", k)
         if k > 13:
             raise UsageError(f"k={k} has more tokens than int32 can number. Use a k of at most 13.")
         if delimiter is not None and (not delimiter or set(delimiter.upper()) & set("ACGTUN")):

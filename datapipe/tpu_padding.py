@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe._core.extras import require
 from datapipe.errors import UsageError
 
@@ -50,7 +50,7 @@ def pad_to_batch_multiple(features: Mapping[str, Any], multiple: int) -> dict[st
 
     Fillers are zeros, and their `record_id` is -1. Values may be nested.
     """
-    whole("multiple", multiple)
+    check_int("multiple", multiple)
     if not isinstance(features, Mapping) or not features:
         raise UsageError("features must be a dict of tensors, to which row_mask can be added.")
     features = _as_tensors(features)
@@ -153,7 +153,7 @@ class Folding:
 
     def fold(self, batch: Any, pieces: int = 1) -> Any:
         """Every tensor as `[pieces, size]`. Each piece holds whole rows, so pieces can go to different replicas."""
-        if any(rows % whole("pieces", pieces) for rows in self._rows):
+        if any(rows % check_int("pieces", pieces) for rows in self._rows):
             raise UsageError(
                 f"Batches of {self._rows} rows cannot be folded into {pieces} equal pieces. Fit buckets with a "
                 f"batch_multiple of {pieces} times the number of hosts."

@@ -11,12 +11,12 @@ from typing import Any
 
 from datapipe import dna
 from datapipe._core.arrays import backend_of, spread
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe._core.hashing import draw
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.reading.positions import Geometry
-from datapipe.reading.spec import BatchForm
+from datapipe.reading.positions import Positions
+from datapipe.reading.spec import BatchSpec
 
 __all__ = ["Kmers", "OneHot", "PadValues", "ReverseComplement", "Shift"]
 
@@ -24,12 +24,12 @@ _Batch = dict[str, Any]
 
 
 class _Transform:
-    def _apply(self, batch: _Batch, form: BatchForm, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
         """The entries that change."""
         raise NotImplementedError
 
 
-def _dna_field(transform: object, name: str | None, batch: _Batch, form: BatchForm) -> Field:
+def _dna_field(transform: object, name: str | None, batch: _Batch, form: BatchSpec) -> Field:
     """By default the length field if it is DNA, or else the first that is."""
     candidates = sorted((f for f in form.fields if f.kind == "dna"), key=lambda f: not form.is_aligned(f))
     field = next((f for f in candidates if name in (None, f.name)), None)
@@ -46,7 +46,7 @@ def _dna_field(transform: object, name: str | None, batch: _Batch, form: BatchFo
     return field
 
 
-def _present(name: str, batch: _Batch, form: BatchForm) -> Field:
+def _present(name: str, batch: _Batch, form: BatchSpec) -> Field:
     field = form.schema[name]
     if name not in batch or field.kind == "text":
         raise UsageError(f"{name} is not among the batch's arrays. List it in fields.")
@@ -80,7 +80,7 @@ class ReverseComplement(_Transform):
             ):
                 raise UsageError(f"In strand_pairs, each track of {name} must name a partner that names it.")
 
-    def _apply(self, batch: _Batch, form: BatchForm, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
         leader = _dna_field(self, self.field, batch, form)
         xp = backend_of(batch["record_id"])
         flipped = draw(batch["record_id"], epoch, key) < int(self.probability * 2**32)
@@ -98,7 +98,7 @@ class ReverseComplement(_Transform):
                     f"{field.name} cannot be reversed with {leader.name}: it needs an axis of positions, and "
                     "whole bins in every record. Leave it out of fields, or cut records to whole bins."
                 )
-            at = Geometry(batch, field, form)
+            at = Positions(batch, field, form)
             turned = at.of_record(flipped) & at.real
             values = at.moved(
                 batch[field.name], xp.where(turned, at.lengths - 1 - at.positions, at.positions)
@@ -112,7 +112,7 @@ class ReverseComplement(_Transform):
                 raise UsageError(
                     f"strand_pairs has {len(pairs)} tracks for {name}, which is {field.describe()}."
                 )
-            turned = Geometry(batch, field, form).of_record(flipped) if field.variable else flipped
+            turned = Positions(batch, field, form).of_record(flipped) if field.variable else flipped
             changed[name] = xp.where(spread(turned, values), xp.take(values, list(pairs), axis=-1), values)
         return changed
 
@@ -128,15 +128,15 @@ class Shift(_Transform):
     field: str | None = None
 
     def __post_init__(self) -> None:
-        whole("max_shift", self.max_shift, 0)
+        check_int("max_shift", self.max_shift, 0)
 
-    def _apply(self, batch: _Batch, form: BatchForm, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
         leader = _dna_field(self, self.field, batch, form)
         xp = backend_of(batch["record_id"])
         shifts = xp.cast(
             draw(batch["record_id"], epoch, key) % (2 * self.max_shift + 1) - self.max_shift, "int32"
         )
-        at = Geometry(batch, leader, form)
+        at = Positions(batch, leader, form)
         sources = at.positions - at.of_record(shifts)
         inside = (sources >= 0) & (sources < at.lengths)
         changed = {}
@@ -162,7 +162,7 @@ class OneHot(_Transform):
     def __post_init__(self) -> None:
         dna._channel_ids(self.order)
 
-    def _apply(self, batch: _Batch, form: BatchForm, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
         name = _dna_field(self, self.field, batch, form).name
         return {name: dna.one_hot(batch[name], self.order, dtype=self.dtype, n_value=self.n_value)}
 
@@ -177,7 +177,7 @@ class Kmers(_Transform):
     k: int | dna.KmerEncoder
     field: str | None = None
 
-    def _apply(self, batch: _Batch, form: BatchForm, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
         field = _dna_field(self, self.field, batch, form)
         name = field.name
         if form.slots is not None:
@@ -185,7 +185,7 @@ class Kmers(_Transform):
         encoder = self.k if isinstance(self.k, dna.KmerEncoder) else dna.KmerEncoder(self.k)
         changed = {
             name: encoder._tokens(
-                batch[name] * backend_of(batch[name]).cast(Geometry(batch, field, form).real, "uint8")
+                batch[name] * backend_of(batch[name]).cast(Positions(batch, field, form).real, "uint8")
             )
         }
         if (length := f"{name}_length") in batch:
@@ -199,11 +199,11 @@ class PadValues(_Transform):
 
     values: Mapping[str, float]
 
-    def _apply(self, batch: _Batch, form: BatchForm, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
         changed = {}
         for name, value in self.values.items():
             field, values = _present(name, batch, form), batch.get(name)
             xp = backend_of(values)
-            real = Geometry(batch, field, form).real if field.variable else batch["record_id"] >= 0
+            real = Positions(batch, field, form).real if field.variable else batch["record_id"] >= 0
             changed[name] = xp.where(spread(real, values), values, xp.scalar(value, values))
         return changed

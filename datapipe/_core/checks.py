@@ -8,7 +8,7 @@ from typing import Any
 from datapipe.errors import UsageError
 
 
-def whole(name: str, value: Any, minimum: int = 1) -> int:
+def check_int(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as an int, or raises unless it is a whole number of at least `minimum`."""
     try:
         number = operator.index(value)
@@ -19,7 +19,7 @@ def whole(name: str, value: Any, minimum: int = 1) -> int:
     return number
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the choice closest to `word`, with a leading space, or ''."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.beam_jobs import progress, staging
 from datapipe.beam_jobs.commit import files_to_replace
 from datapipe.beam_jobs.failures import RESUME, explain
@@ -69,7 +69,7 @@ def convert(
 
     output, elsewhere = locate(output), None if scratch is None else locate(scratch)
     settings = writing_settings(num_shards, seed, shuffle and not no_shuffle)
-    workers = None if workers is None else whole("workers", workers)
+    workers = None if workers is None else check_int("workers", workers)
     shares = parse_shares(holdout, group_by)
     flags, remote = as_list(beam_options), None
     if runner != "local":

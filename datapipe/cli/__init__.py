@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe._version import VERSION
 from datapipe.errors import DatapipeError, UsageError
 
@@ -73,7 +73,7 @@ def _dispatch(argv: list[str]) -> None:
         return
     name = argv[0]
     if name not in _COMMANDS:
-        raise UsageError(f"There is no command {name!r}.{nearest(name, _COMMANDS)} See datapipe --help.")
+        raise UsageError(f"There is no command {name!r}.{did_you_mean(name, _COMMANDS)} See datapipe --help.")
     command = importlib.import_module(f"datapipe.cli.{name}")
     parser = _Parser(
         prog="datapipe-gen" if name == "gen" else f"datapipe {name}",

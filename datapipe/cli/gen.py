@@ -18,7 +18,7 @@ import json
 import signal
 from types import FrameType
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         with without_connectors() if args.runner == "local" else contextlib.nullcontext():
             summary = convert(**keywords | {"quiet": args.quiet or as_json})
     except UnknownOption as error:
-        if hint := nearest(error.word, own_flags):
+        if hint := did_you_mean(error.word, own_flags):
             raise UnknownOption(error.word, hint) from None
         raise
     finally:

@@ -35,16 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe._core.checks import whole
+    from datapipe._core.checks import check_int
     from datapipe.dataset.records import open_records
-    from datapipe.planning.costs import TILES, Wishes, compare
+    from datapipe.planning.costs import TILES, FitOptions, compare
     from datapipe.planning.long_records import round_up
 
     lengths = open_records(args.dataset, args.split).lengths
     rows, positions = TILES.get(args.preset, (1, 8))
-    rows = rows * whole("--replicas", args.replicas) if args.batch_multiple is None else args.batch_multiple
+    rows = (
+        rows * check_int("--replicas", args.replicas) if args.batch_multiple is None else args.batch_multiple
+    )
     positions = (
-        positions if args.length_multiple is None else whole("--length-multiple", args.length_multiple)
+        positions if args.length_multiple is None else check_int("--length-multiple", args.length_multiple)
     )
     longest = round_up(min(int(lengths.max()), args.max_length or 2**31), positions)
     tokens = (
@@ -52,18 +54,18 @@ def run(args: argparse.Namespace) -> None:
         if args.tokens_per_batch is None
         else args.tokens_per_batch
     )
-    wishes = Wishes(args.max_shapes, tokens, rows, positions, args.max_length, args.too_long)
-    costs = compare(lengths, wishes)
+    options = FitOptions(args.max_shapes, tokens, rows, positions, args.max_length, args.too_long)
+    costs = compare(lengths, options)
     if args.plot:
         from datapipe.cli.plan_plot import draw
 
-        draw(args.plot, lengths, wishes, costs)
+        draw(args.plot, lengths, options, costs)
     if args.json:
-        print_json({"records": len(lengths), "fit": vars(wishes), **costs})
+        print_json({"records": len(lengths), "fit": vars(options), **costs})
         return
     print_costs(costs)
     arguments = ", ".join(
-        f"{key}={value!r}" for key, value in vars(wishes).items() if value not in (None, "error")
+        f"{key}={value!r}" for key, value in vars(options).items() if value not in (None, "error")
     )
     print(f"\nbuckets = datapipe.Buckets.fit(records.lengths, {arguments})")
 

@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatter
 
 from datapipe.errors import UsageError
-from datapipe.planning.costs import Wishes
+from datapipe.planning.costs import FitOptions
 from datapipe.planning.plan import cut
 
 _BLUE, _ORANGE, _GREY = "#3b78b0", "#d9661f", "#666666"
 
 
-def draw(path: str, lengths: np.ndarray, wishes: Wishes, costs: dict[str, dict[str, Any]]) -> None:
+def draw(path: str, lengths: np.ndarray, options: FitOptions, costs: dict[str, dict[str, Any]]) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     histogram, curve = figure.subplots(1, 2, width_ratios=[3, 2])
     fitted = costs["fitted"]
@@ -29,7 +29,7 @@ def draw(path: str, lengths: np.ndarray, wishes: Wishes, costs: dict[str, dict[s
 
     counts = range(1, max(16, len(boundaries)) + 1)
     curve.plot(
-        counts, [_padding(lengths, wishes, count) for count in counts], "o-", color=_BLUE, markersize=4
+        counts, [_padding(lengths, options, count) for count in counts], "o-", color=_BLUE, markersize=4
     )
     point = (len(boundaries), fitted["padding"])
     curve.plot(*point, "o", color=_ORANGE, markersize=8)
@@ -52,8 +52,8 @@ def draw(path: str, lengths: np.ndarray, wishes: Wishes, costs: dict[str, dict[s
         raise UsageError(f"{path}: {error}. Name a .png, .svg or .pdf file.") from error
 
 
-def _padding(lengths: np.ndarray, wishes: Wishes, shapes: int) -> float:
-    buckets = wishes.fit(lengths, max_shapes=shapes)
+def _padding(lengths: np.ndarray, options: FitOptions, shapes: int) -> float:
+    buckets = options.fit(lengths, max_shapes=shapes)
     distinct, counts = np.unique(cut(lengths, buckets).lengths, return_counts=True)
     padded = np.array(buckets.lengths)[np.searchsorted(buckets.lengths, distinct)]
     return float(1 - (distinct * counts).sum() / (padded * counts).sum())

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.schema import Schema, check_name
@@ -134,7 +134,7 @@ class Manifest:
     def split(self, name: str) -> Split:
         if name not in self.splits:
             raise UsageError(
-                f"There is no split {name!r}.{nearest(str(name), self.splits)} "
+                f"There is no split {name!r}.{did_you_mean(str(name), self.splits)} "
                 f"The splits are {', '.join(self.splits)}."
             )
         return self.splits[name]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.errors import UsageError
 
 MAX_RECORD_BYTES = 1 << 30
@@ -153,7 +153,7 @@ class Schema:
     def __getitem__(self, name: str) -> Field:
         if name not in self.names:
             raise UsageError(
-                f"There is no field {name!r}.{nearest(str(name), self.names)} "
+                f"There is no field {name!r}.{did_you_mean(str(name), self.names)} "
                 f"The fields are {', '.join(self.names)}."
             )
         return self.fields[self.names.index(name)]

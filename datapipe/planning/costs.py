@@ -13,7 +13,7 @@ TILES = {"tpu": (8, 128), "gpu": (8, 8)}
 
 
 @dataclass(frozen=True)
-class Wishes:
+class FitOptions:
     """The arguments of `Buckets.fit`."""
 
     max_shapes: int
@@ -57,24 +57,24 @@ def cost_of(lengths: np.ndarray, batching: Buckets | Packing) -> dict[str, Any]:
     }
 
 
-def compare(lengths: np.ndarray, wishes: Wishes) -> dict[str, dict[str, Any]]:
-    fitted, single = wishes.fit(lengths), wishes.fit(lengths, max_shapes=1)
+def compare(lengths: np.ndarray, options: FitOptions) -> dict[str, dict[str, Any]]:
+    fitted, single = options.fit(lengths), options.fit(lengths, max_shapes=1)
     geometric = Buckets.geometric(
         fitted.lengths[-1],
-        wishes.tokens_per_batch,
-        batch_multiple=wishes.batch_multiple,
-        length_multiple=wishes.length_multiple,
+        options.tokens_per_batch,
+        batch_multiple=options.batch_multiple,
+        length_multiple=options.length_multiple,
     )
-    row = min(single.lengths[0], wishes.max_length or single.lengths[0])
-    if wishes.max_length is None:
+    row = min(single.lengths[0], options.max_length or single.lengths[0])
+    if options.max_length is None:
         # Only a row that holds several records packs well when they are all of nearly one length.
-        roomy = min(8 * int(np.median(lengths)), wishes.tokens_per_batch // wishes.batch_multiple)
-        row = max(row, roomy // wishes.length_multiple * wishes.length_multiple)
-    rows = wishes.tokens_per_batch // row // wishes.batch_multiple * wishes.batch_multiple
+        roomy = min(8 * int(np.median(lengths)), options.tokens_per_batch // options.batch_multiple)
+        row = max(row, roomy // options.length_multiple * options.length_multiple)
+    rows = options.tokens_per_batch // row // options.batch_multiple * options.batch_multiple
     alternatives: dict[str, Buckets | Packing] = {
         "fitted": fitted,
         "one_shape": single,
         "geometric": replace(geometric, max_length=fitted.max_length, too_long=fitted.too_long),
-        "packing": Packing(row, rows, too_long=wishes.too_long),
+        "packing": Packing(row, rows, too_long=options.too_long),
     }
     return {name: cost_of(lengths, batching) for name, batching in alternatives.items()}

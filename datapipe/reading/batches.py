@@ -13,7 +13,7 @@ from datapipe.planning.lanes import Lanes
 from datapipe.planning.long_records import crop_starts
 from datapipe.planning.plan import Plan, shapes_of
 from datapipe.reading.collate import Assembler
-from datapipe.reading.spec import BatchForm, Request
+from datapipe.reading.spec import BatchSpec, ReadOptions
 from datapipe.storage import is_remote
 
 # Large records are copied and checked outside the GIL, so a second thread helps. With small ones it hinders.
@@ -38,9 +38,9 @@ class PlannedReader:
         threads: how many groups are best read at once.
     """
 
-    def __init__(self, path: str | os.PathLike[str], split: str, request: Request) -> None:
+    def __init__(self, path: str | os.PathLike[str], split: str, request: ReadOptions) -> None:
         self._records = records = open_records(path, split)
-        self.form = form = BatchForm.of(records, request)
+        self.form = form = BatchSpec.of(records, request)
         lanes = self._choose_lanes()
         self.plan = plan = Plan(
             records.lengths,

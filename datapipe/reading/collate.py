@@ -9,13 +9,13 @@ from datapipe.batching import Packing
 from datapipe.dataset.fetch.fetcher import Frames
 from datapipe.format.framing import Framing
 from datapipe.planning.plan import packed_sizes
-from datapipe.reading.spec import BatchForm, Spec
+from datapipe.reading.spec import ArraySpec, BatchSpec
 
 _ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
 
 
 class Assembler:
-    def __init__(self, form: BatchForm, framing: Framing) -> None:
+    def __init__(self, form: BatchSpec, framing: Framing) -> None:
         self._form, self._framing = form, framing
         self._specs = [form.specs(bucket) for bucket in range(len(form.rows))]
         self._columns = {field.name: column for column, field in enumerate(form.schema.variable_fields)}
@@ -36,10 +36,12 @@ class Assembler:
         It gives `count` batches stacked, through all of whose rows `places` counts; when packing, through slots.
         """
         form, row_count = self._form, count * self._form.rows[bucket]
-        specs = {key: Spec((count, *shape), dtype) for key, (shape, dtype) in self._specs[bucket].items()}
+        specs = {
+            key: ArraySpec((count, *shape), dtype) for key, (shape, dtype) in self._specs[bucket].items()
+        }
         full = len(places) == row_count * (form.slots or 1)
 
-        def placed(values: np.ndarray, spec: Spec, filler: object = 0) -> np.ndarray:
+        def placed(values: np.ndarray, spec: ArraySpec, filler: object = 0) -> np.ndarray:
             if full:
                 return values.reshape(spec.shape)
             array = np.full(row_count * (form.slots or 1), filler, values.dtype)
@@ -98,7 +100,7 @@ class Assembler:
         return rows, before - before[np.arange(len(places)) - slots]
 
 
-def _allocate(spec: Spec, make: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _allocate(spec: ArraySpec, make: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """An aligned array, and its bytes."""
     room = make(spec.nbytes + _ALIGNMENT, np.uint8)
     raw = room[-room.ctypes.data % _ALIGNMENT :][: spec.nbytes]
@@ -106,14 +108,14 @@ def _allocate(spec: Spec, make: Callable[..., np.ndarray]) -> tuple[np.ndarray, 
 
 
 def _padded(
-    spec: Spec, source: np.ndarray, at: np.ndarray, targets: np.ndarray, sizes: np.ndarray
+    spec: ArraySpec, source: np.ndarray, at: np.ndarray, targets: np.ndarray, sizes: np.ndarray
 ) -> np.ndarray:
     array, raw = _allocate(spec, np.empty if sizes.sum() == spec.nbytes else np.zeros)
     copy_runs(source, at, raw, targets, sizes)
     return array
 
 
-def _strided(spec: Spec, source: np.ndarray, start: int, unit: int, stride: int) -> np.ndarray:
+def _strided(spec: ArraySpec, source: np.ndarray, start: int, unit: int, stride: int) -> np.ndarray:
     """Out of frames that are all of one size, in one copy."""
     array, raw = _allocate(spec, np.empty)
     rows = raw.reshape(-1, unit)

@@ -5,12 +5,12 @@ from typing import Any
 from datapipe._core.arrays import backend_of
 from datapipe._core.hashing import derive
 from datapipe.errors import UsageError
-from datapipe.reading.positions import Geometry
-from datapipe.reading.spec import BatchForm
+from datapipe.reading.positions import Positions
+from datapipe.reading.spec import BatchSpec
 from datapipe.transforms import _Transform
 
 
-def finish(batch: dict[str, Any], form: BatchForm, epoch: Any) -> Any:
+def finish(batch: dict[str, Any], form: BatchSpec, epoch: Any) -> Any:
     """A dict, or with a label `(features, label, weight)` as Keras takes them."""
     request = form.request
     for number, transform in enumerate(request.transforms):
@@ -26,6 +26,6 @@ def finish(batch: dict[str, Any], form: BatchForm, epoch: Any) -> Any:
         return batch
     field = form.schema[request.label]
     per_position = field.variable and field.kind != "text"
-    real = Geometry(batch, field, form).real if per_position else batch["record_id"] >= 0
+    real = Positions(batch, field, form).real if per_position else batch["record_id"] >= 0
     features = {key: value for key, value in batch.items() if key != field.name}
     return features, batch[field.name], backend_of(real).cast(real, "float32")

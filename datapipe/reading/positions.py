@@ -4,10 +4,10 @@ from typing import Any
 
 from datapipe._core.arrays import backend_of
 from datapipe.format.schema import Field
-from datapipe.reading.spec import BatchForm
+from datapipe.reading.spec import BatchSpec
 
 
-class Geometry:
+class Positions:
     """
     Attributes:
         positions: of each value within its record.
@@ -15,7 +15,7 @@ class Geometry:
         real: false on padding. Like the others, it broadcasts to the field's outer axes.
     """
 
-    def __init__(self, batch: dict[str, Any], field: Field, form: BatchForm) -> None:
+    def __init__(self, batch: dict[str, Any], field: Field, form: BatchSpec) -> None:
         self._xp = xp = backend_of(batch["record_id"])
         self._segments = None
         if form.slots is not None and form.is_aligned(field):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.batching import Buckets, Packing
 from datapipe.dataset.records import Records
 from datapipe.errors import UsageError
@@ -23,7 +23,7 @@ _WIDTH_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """The keywords that all readers take; see `datapipe.load`."""
 
     batching: Batching
@@ -40,18 +40,18 @@ class Request:
     host_count: int = 1
 
     @classmethod
-    def of(cls, arguments: dict[str, Any]) -> "Request":
+    def of(cls, arguments: dict[str, Any]) -> "ReadOptions":
         """From the `locals()` of a reader, which spells its keywords out for its users' sake."""
         return cls(**{name: arguments[name] for name in cls.__dataclass_fields__})
 
     def __post_init__(self) -> None:
         if not isinstance(self.batching, Buckets | Packing):
-            whole("batching, unless it is Buckets or Packing,", self.batching)
+            check_int("batching, unless it is Buckets or Packing,", self.batching)
         for name, minimum in (("seed", 0), ("start_step", 0), ("host_index", 0), ("host_count", 1)):
-            object.__setattr__(self, name, whole(name, getattr(self, name), minimum))
+            object.__setattr__(self, name, check_int(name, getattr(self, name), minimum))
         for name in ("epochs", "shuffle_window"):
             if getattr(self, name) is not None:
-                whole(f"{name}, unless it is None,", getattr(self, name))
+                check_int(f"{name}, unless it is None,", getattr(self, name))
         if self.host_index >= self.host_count:
             raise UsageError(f"host_index={self.host_index} must be below host_count={self.host_count}.")
         if not isinstance(self.label, str | None):
@@ -75,7 +75,7 @@ class Request:
         return range(self.start_step, self.epochs * per_epoch)
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # NumPy's name, or "string"
 
@@ -86,7 +86,7 @@ class Spec(NamedTuple):
 
 
 @dataclass
-class BatchForm:
+class BatchSpec:
     """
     Attributes:
         rows: of one host's batch, for each bucket.
@@ -97,13 +97,13 @@ class BatchForm:
     """
 
     schema: Schema
-    request: Request
+    request: ReadOptions
     batching: Buckets | Packing
     slots: int | None = None
     partial_bins: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, records: Records, request: Request) -> "BatchForm":
+    def of(cls, records: Records, request: ReadOptions) -> "BatchSpec":
         batching = request.batching
         if not isinstance(batching, Buckets | Packing):
             batching = Buckets([max(int(records.lengths.max()), 1)], [batching])
@@ -171,23 +171,25 @@ class BatchForm:
                 stacklevel=5,
             )
 
-    def specs(self, bucket: int) -> dict[str, Spec]:
+    def specs(self, bucket: int) -> dict[str, ArraySpec]:
         rows = (self.rows[bucket],)
         per_record = rows if self.slots is None else (*rows, self.slots)
         specs = {}
         for own in self.fields:
             if own.kind == "text":
-                specs[own.name] = Spec(per_record, "string")
+                specs[own.name] = ArraySpec(per_record, "string")
             elif own.variable:
                 outer = rows if self.is_aligned(own) else per_record
-                specs[own.name] = Spec((*outer, self.widths[own.name][bucket], *own.unit_shape), own.dtype)
+                specs[own.name] = ArraySpec(
+                    (*outer, self.widths[own.name][bucket], *own.unit_shape), own.dtype
+                )
             else:
-                specs[own.name] = Spec((*per_record, *own.unit_shape), own.dtype)
+                specs[own.name] = ArraySpec((*per_record, *own.unit_shape), own.dtype)
             if own.variable:
-                specs[f"{own.name}_length"] = Spec(per_record, "int32")
-        specs |= {"record_id": Spec(per_record, "int64"), "row_mask": Spec(rows, "bool")}
+                specs[f"{own.name}_length"] = ArraySpec(per_record, "int32")
+        specs |= {"record_id": ArraySpec(per_record, "int64"), "row_mask": ArraySpec(rows, "bool")}
         if self.has_offsets:
-            specs["record_offset"] = Spec(per_record, "int32")
+            specs["record_offset"] = ArraySpec(per_record, "int32")
         if self.slots is not None:
-            specs |= dict.fromkeys(("segment_ids", "positions"), Spec((*rows, self.lengths[0]), "int32"))
+            specs |= dict.fromkeys(("segment_ids", "positions"), ArraySpec((*rows, self.lengths[0]), "int32"))
         return specs

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import igzip, isal_zlib
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
@@ -228,7 +228,7 @@ def describe(path: str, specs: Sequence[FieldSpec]) -> Description:
     for spec in specs:
         if spec.path not in _PARTS[kind]:
             raise DataError(
-                f"{path} is {kind}, which has no {spec.place}.{nearest(spec.path, _PARTS[kind])} "
+                f"{path} is {kind}, which has no {spec.place}.{did_you_mean(spec.path, _PARTS[kind])} "
                 f"It has {', '.join(_PARTS[kind])}."
             )
         if spec.attribute or spec.offsets or spec.column or spec.axis:

@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import Sequence
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.sources import fastx
 from datapipe.sources.hdf5.files import is_hdf5
@@ -45,7 +45,7 @@ def _matches(pattern: str) -> list[str]:
     if not glob.has_magic(pattern):
         folder, name = posixpath.split(pattern)
         raise DataError(
-            f"{pattern} does not exist.{nearest(name, store.names(folder)) or ' Check the path.'}"
+            f"{pattern} does not exist.{did_you_mean(name, store.names(folder)) or ' Check the path.'}"
         )
     paths = _glob_remote(pattern) if is_remote(pattern) else glob.glob(pattern, recursive=True)
     paths = [path for path in paths if not os.path.isdir(path)]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.dna import _channel_ids
 from datapipe.errors import UsageError
 from datapipe.format.schema import DTYPES, check_name
@@ -98,7 +98,7 @@ def _parse(text: str) -> FieldSpec:
         key, equals, value = option.strip().partition("=")
         if key not in _FLAGS + _VALUES:
             raise UsageError(
-                f"There is no option {key!r}.{nearest(key, _FLAGS + _VALUES)} The options are "
+                f"There is no option {key!r}.{did_you_mean(key, _FLAGS + _VALUES)} The options are "
                 rf"{', '.join(dict.fromkeys(_FLAGS + _VALUES))}; a comma in a path is written \,."
             )
         if key in given:
@@ -152,5 +152,5 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _dtype(text: str) -> str:
     if text not in DTYPES:
-        raise UsageError(f"There is no dtype {text!r}.{nearest(text, DTYPES)} Use {', '.join(DTYPES)}.")
+        raise UsageError(f"There is no dtype {text!r}.{did_you_mean(text, DTYPES)} Use {', '.join(DTYPES)}.")
     return text

@@ -5,7 +5,7 @@ import os
 
 import tensorflow as tf
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 
 
@@ -24,7 +24,7 @@ def make_strategy(
         central_variables: Keep one copy of the variables, on the CPU, in place of one on each replica.
     """
     if replicas is not None:
-        whole("replicas", replicas)
+        check_int("replicas", replicas)
     clustered = _cluster_size() > 1
     if tpu is None and not clustered:
         devices = _local_devices(replicas or 1)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import datapipe
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import DatapipeError, UsageError
 from datapipe.storage import locate
 from datapipe.training.checkpoints import Checkpoints
@@ -69,7 +69,7 @@ def fit(
         ("checkpoint_every", checkpoint_every),
         ("summary_every", summary_every),
     ):
-        whole(name, value)
+        check_int(name, value)
     for name in {"epochs", "start_step", "label"} & set(load_options):
         raise UsageError(
             f"fit reads whole batches without end, from the checkpoint's step. Leave out {name}."

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 import datapipe
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import DataError, UsageError
 from datapipe.storage import join, locate, store_for
 from datapipe.training import settings
@@ -56,9 +56,9 @@ def train(
     For the other arguments and the result, see `Trainer` and `fit`.
     """
     given = settings.check_options(model, options)
-    steps = whole("steps", settings.DEFAULT_STEPS[model] if steps is None else steps)
+    steps = check_int("steps", settings.DEFAULT_STEPS[model] if steps is None else steps)
     for name, value in (("checkpoint_every", checkpoint_every), ("summary_every", summary_every)):
-        whole(name, value)
+        check_int(name, value)
     path, run, strategy = locate(path), locate(run), strategy or tf.distribute.get_strategy()
     records = datapipe.open_records(path, split)
     check_fields(model, records.schema, field, label)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import datapipe
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import DataError, UsageError
 from datapipe.storage import locate, store_for
 from datapipe.training.checkpoints import Checkpoints
@@ -78,8 +78,8 @@ class Run:
             `samples`, `[count, ...]` in the field's own units and dtype; for DNA, base ids padded with 0,
             and `lengths`; for a model with a label, `labels`.
         """
-        subject, numbers = self._subject, np.arange(whole("The number of samples", count))
-        whole("seed", seed, minimum=0)
+        subject, numbers = self._subject, np.arange(check_int("The number of samples", count))
+        check_int("seed", seed, minimum=0)
         result, classes = {}, np.zeros((count, 0), np.float32)
         if label is not None and label not in subject.classes:
             known = (
@@ -162,7 +162,7 @@ class Run:
 
     def _lengths(self, numbers: np.ndarray, seed: int, length: int | None) -> np.ndarray:
         if length is not None:
-            return np.full(len(numbers), whole("length", length), np.int32)
+            return np.full(len(numbers), check_int("length", length), np.int32)
         known = np.array(self._subject.lengths, np.int32)
         return known[(Noise([seed, _LENGTHS], numbers).uniform().numpy() * len(known)).astype(int)]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 
 DISCRIMINATOR = "discriminator"
 GENERATOR = "generator"
@@ -27,8 +27,8 @@ class Schedule:
     joint: bool = False
 
     def __post_init__(self) -> None:
-        whole("The number of discriminator substeps", self.discriminator, minimum=0)
-        whole("The number of generator substeps", self.generator, minimum=0 if self.discriminator else 1)
+        check_int("The number of discriminator substeps", self.discriminator, minimum=0)
+        check_int("The number of generator substeps", self.generator, minimum=0 if self.discriminator else 1)
 
     @property
     def substeps(self) -> tuple[str, ...]:

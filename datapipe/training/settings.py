@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from datapipe._core.checks import nearest, whole
+from datapipe._core.checks import check_int, did_you_mean
 from datapipe.errors import UsageError
 from datapipe.training.schedule import Schedule
 
@@ -105,12 +105,14 @@ def flag(name: str) -> str:
 def check_options(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options in `given` that are not None, in the form in which they are stored."""
     if model not in MODELS:
-        raise UsageError(f"There is no model {model!r}.{nearest(model, MODELS)} Use {', '.join(MODELS)}.")
+        raise UsageError(
+            f"There is no model {model!r}.{did_you_mean(model, MODELS)} Use {', '.join(MODELS)}."
+        )
     checked = {}
     for name, value in given.items():
         if name not in OPTIONS:
             raise UsageError(
-                f"There is no option {name!r}.{nearest(name, OPTIONS)} See datapipe train --help."
+                f"There is no option {name!r}.{did_you_mean(name, OPTIONS)} See datapipe train --help."
             )
         if value is None:
             continue
@@ -146,7 +148,7 @@ def _number(name: str, option: Option, value: Any) -> float:
 
 
 def _whole(name: str, option: Option, value: Any) -> float:
-    return _number(name, option, whole(name, value, minimum=0 if option.zero else 1))
+    return _number(name, option, check_int(name, value, minimum=0 if option.zero else 1))
 
 
 def _range(name: str, _: Option, value: Any) -> list[float]:

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.devices import has_workers
 from datapipe.training.forward import Inputs, Outputs, forward_and_back
@@ -63,7 +63,7 @@ class Trainer:
         self.objective = objective
         self.strategy = strategy or tf.distribute.get_strategy()
         self.schedule = schedule or Schedule(discriminator=int(objective.discriminator is not None))
-        self.seed = whole("seed", seed, minimum=0)
+        self.seed = check_int("seed", seed, minimum=0)
         self._replicas = self.strategy.num_replicas_in_sync
         self.batch_multiple = self._replicas * len(self.schedule.substeps)
         if not 0 <= average_decay < 1:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.errors import UsageError
 
 # Beam imports these if it can, and works without them.
@@ -74,5 +74,5 @@ def parse_options(flags: Sequence[str]) -> Any:
         options._add_argparse_args(parser)
     if unknown := parser.parse_known_args(list(flags))[1]:
         word = unknown[0].partition("=")[0]
-        raise UnknownOption(word, nearest(word, parser._option_string_actions))
+        raise UnknownOption(word, did_you_mean(word, parser._option_string_actions))
     return PipelineOptions(list(flags))

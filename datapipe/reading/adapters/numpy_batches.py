@@ -9,7 +9,7 @@ from typing import Any
 
 from datapipe.reading.batches import PlannedReader
 from datapipe.reading.labels import finish
-from datapipe.reading.spec import Batching, Request, Transforms
+from datapipe.reading.spec import Batching, ReadOptions, Transforms
 
 
 def numpy_batches(
@@ -30,7 +30,7 @@ def numpy_batches(
     host_count: int = 1,
 ) -> "NumpyBatches":
     """The batches of `datapipe.load` as NumPy arrays, read ahead in the background. Text is arrays of bytes."""
-    return NumpyBatches(PlannedReader(path, split, Request.of(locals())))
+    return NumpyBatches(PlannedReader(path, split, ReadOptions.of(locals())))
 
 
 class NumpyBatches:

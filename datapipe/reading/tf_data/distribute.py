@@ -9,7 +9,7 @@ from datapipe.errors import UsageError
 from datapipe.planning.plan import shapes_of
 from datapipe.reading.tf_data.load import load
 from datapipe.reading.tf_data.stream.pipeline import stream
-from datapipe.reading.tf_data.tensors import plain, tf
+from datapipe.reading.tf_data.tensors import no_autograph, tf
 from datapipe.tpu_padding import Folding
 
 
@@ -56,9 +56,11 @@ def distribute(
         added["steps_per_epoch"] = dataset.steps_per_epoch
         if fold:
             added["folding"] = folding = Folding.of(dataset)
-            dataset = dataset.map(plain(lambda *batch: folding.fold(whole_batch(batch), replicas // hosts)))
+            dataset = dataset.map(
+                no_autograph(lambda *batch: folding.fold(whole_batch(batch), replicas // hosts))
+            )
         elif options.get("label"):
-            dataset = dataset.map(plain(_summable))
+            dataset = dataset.map(no_autograph(_summable))
         return in_pieces(dataset, replicas // hosts)
 
     distributed = strategy.distribute_datasets_from_function(for_host)
@@ -96,7 +98,7 @@ def in_pieces(dataset: Any, pieces: int) -> Any:
             stacked, [pieces, tensor.shape[0] and tensor.shape[0] // pieces, *tensor.shape[1:]]
         )
 
-    return dataset.map(plain(lambda *batch: tf.nest.map_structure(cut, whole_batch(batch)))).unbatch()
+    return dataset.map(no_autograph(lambda *batch: tf.nest.map_structure(cut, whole_batch(batch)))).unbatch()
 
 
 def _is_remote(strategy: Any) -> bool:

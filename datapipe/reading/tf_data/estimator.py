@@ -10,12 +10,12 @@ from datapipe.batching import Buckets, Packing
 from datapipe.errors import UsageError
 from datapipe.planning.plan import shapes_of
 from datapipe.reading.batches import PlannedReader
-from datapipe.reading.spec import Batching, Request
+from datapipe.reading.spec import Batching, ReadOptions
 from datapipe.reading.tf_data.distribute import in_pieces, whole_batch
 from datapipe.reading.tf_data.load import load
 from datapipe.reading.tf_data.stream.pipeline import stream
 from datapipe.reading.tf_data.stream.rounds import StoredRounds
-from datapipe.reading.tf_data.tensors import plain, tf, traced_specs
+from datapipe.reading.tf_data.tensors import no_autograph, tf, traced_specs
 from datapipe.tpu_padding import Folding, to_infeed_dtypes
 
 _PER_HOST_V2 = 3  # of tpu.InputPipelineConfig: each of a host's replicas takes a batch of its own
@@ -41,7 +41,7 @@ def make_input_fn(
             `params["batch_size"]` pieces, see `InputFn.folding`. By default, so under `TPUEstimator`.
         **options: those of `load`. `transforms` apply in every mode.
     """
-    if unknown := options.keys() - Request.__dataclass_fields__.keys() | options.keys() & {
+    if unknown := options.keys() - ReadOptions.__dataclass_fields__.keys() | options.keys() & {
         "host_index",
         "host_count",
     }:
@@ -95,7 +95,7 @@ class InputFn:
             host_count: how often `input_fn` is called for one evaluation; it matters to buckets and packing.
         """
         options: dict[str, Any] = self._options | self._one_pass() | {"host_count": host_count}
-        request = Request(self._batching or _batch_size(batch_size), **options)
+        request = ReadOptions(self._batching or _batch_size(batch_size), **options)
         if self._tpu is False:
             return PlannedReader(self._path, self._split, request).plan.steps_per_epoch
         return StoredRounds(self._path, self._split, request).steps_per_epoch
@@ -156,12 +156,13 @@ class InputFn:
             return to_infeed_dtypes(pair) if tpu else pair
 
         if not folds:
-            return in_pieces(dataset.map(plain(for_estimator)), place.batches)
+            return in_pieces(dataset.map(no_autograph(for_estimator)), place.batches)
         specs = [traced_specs(for_estimator, spec) for spec in dataset._datapipe_bucket_specs()]
         self._folding = folding = Folding(specs)
         pieces = params.get("batch_size", 1) * place.batches
         return in_pieces(
-            dataset.map(plain(lambda *batch: folding.fold(for_estimator(*batch), pieces))), place.batches
+            dataset.map(no_autograph(lambda *batch: folding.fold(for_estimator(*batch), pieces))),
+            place.batches,
         )
 
     def _training(self, host: int, config: Any, alone: bool) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from datapipe.reading.batches import PlannedReader
-from datapipe.reading.spec import Batching, Request, Transforms
-from datapipe.reading.tf_data.tensors import cardinality, described, finished, plain, tf
+from datapipe.reading.spec import Batching, ReadOptions, Transforms
+from datapipe.reading.tf_data.tensors import cardinality, described, finished, no_autograph, tf
 
 _AHEAD = 4
 
@@ -80,7 +80,7 @@ def load(
         drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
         host_index: batch sizes are global, and this host gets this one of `host_count` equal runs of rows.
     """
-    reader = PlannedReader(path, split, Request.of(locals()))
+    reader = PlannedReader(path, split, ReadOptions.of(locals()))
     form = reader.form
     specs = [form.specs(bucket) for bucket in range(len(form.rows))]
     dtypes = [tf.as_dtype(spec.dtype) for spec in specs[0].values()]
@@ -118,11 +118,11 @@ def load(
 
     finishing = bool(form.request.transforms or label)
     dataset = tf.data.Dataset.range(reader.groups.start, reader.groups.stop)
-    dataset = dataset.map(plain(fetch), reader.threads).flat_map(plain(deal))
+    dataset = dataset.map(no_autograph(fetch), reader.threads).flat_map(no_autograph(deal))
     if finishing:
         parallel = tf.data.AUTOTUNE if form.request.transforms else None
         dataset = dataset.map(
-            plain(lambda batch, epoch: finished(batch, form, tf.reshape(epoch, []))), parallel
+            no_autograph(lambda batch, epoch: finished(batch, form, tf.reshape(epoch, []))), parallel
         )
     dataset = dataset.apply(cardinality(reader.steps))
     return described(dataset.prefetch(_AHEAD), form, reader.plan.steps_per_epoch)

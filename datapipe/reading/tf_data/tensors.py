@@ -8,19 +8,19 @@ from typing import Any
 
 from datapipe._core.extras import require
 from datapipe.reading.labels import finish
-from datapipe.reading.spec import BatchForm
+from datapipe.reading.spec import BatchSpec
 
 tf: Any = require("tensorflow", "tf")
 
 
-def bucket_specs(form: BatchForm) -> list[dict[str, Any]]:
+def bucket_specs(form: BatchSpec) -> list[dict[str, Any]]:
     return [
         {key: tf.TensorSpec(*spec) for key, spec in form.specs(bucket).items()}
         for bucket in range(len(form.rows))
     ]
 
 
-def finished(batch: dict[str, Any], form: BatchForm, epoch: Any) -> Any:
+def finished(batch: dict[str, Any], form: BatchSpec, epoch: Any) -> Any:
     """Declares each dimension in which all buckets agree, and applies `finish`."""
     specs = bucket_specs(form)
     for key, tensor in batch.items():
@@ -36,7 +36,7 @@ def traced_specs(function: Any, specs: Any) -> Any:
     return tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), outputs)
 
 
-def described(dataset: Any, form: BatchForm, steps_per_epoch: int | None) -> Any:
+def described(dataset: Any, form: BatchSpec, steps_per_epoch: int | None) -> Any:
     """Adds `steps_per_epoch`, and for `Folding.of` the static shapes of each bucket, transforms included."""
     dataset.steps_per_epoch = steps_per_epoch
     dataset._datapipe_bucket_specs = lambda: [
@@ -45,7 +45,7 @@ def described(dataset: Any, form: BatchForm, steps_per_epoch: int | None) -> Any
     return dataset
 
 
-def plain(function: Any) -> Any:
+def no_autograph(function: Any) -> Any:
     """Keeps AutoGraph from rewriting a function for `tf.data`, which takes seconds and is not needed."""
     return tf.autograph.experimental.do_not_convert(function)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import h5py
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
 from datapipe.sources.hdf5 import conventions
 from datapipe.storage import is_remote, store_for
@@ -123,7 +123,7 @@ def find(file: h5py.File, path: str, name: str) -> Any:
         raise DataError(f"{path}: /{name} is a link to {target}, which cannot be opened. Restore its target.")
     names = list(islice(_paths(file), 5000))
     same_end = [other for other in names if posixpath.basename(other) == child]
-    hint = f" Did you mean {same_end[0]}?" if same_end else nearest(name, names)
+    hint = f" Did you mean {same_end[0]}?" if same_end else did_you_mean(name, names)
     raise DataError(f"{path} has no /{name}.{hint} `datapipe inspect` shows what it holds.")
 
 

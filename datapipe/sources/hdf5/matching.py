@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import h5py
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
 from datapipe.sources.hdf5.files import lookup, names_in, stored
 from datapipe.sources.syntax import FieldSpec, natural_key, split_at, unescape
@@ -61,7 +61,7 @@ def _expand(file: h5py.File, path: str, pattern: str) -> list[Key]:
             (f"{p}{name}/", key + m.groups()) for p, key, name in names if (m := expression.fullmatch(name))
         ]
         if not found:
-            example = nearest("".join(literals), (name for _, _, name in names[:1000]))
+            example = did_you_mean("".join(literals), (name for _, _, name in names[:1000]))
             raise DataError(
                 f"{path}: nothing matches /{pattern}.{example} `datapipe inspect` shows what it holds."
             )

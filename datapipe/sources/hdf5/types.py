@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe._core.ragged import Column, Ragged
 from datapipe.sources.findings import Unsuitable
 from datapipe.sources.hdf5.files import names_in, stored
@@ -24,7 +24,7 @@ def column_path(dtype: np.dtype, column: str | None) -> list[str]:
             raise Unsuitable(f"is not a table, so it has no column {column}. Leave out column")
         name, _, rest = (column, "", "") if column in names else column.partition(".")
         if name not in names:
-            raise Unsuitable(f"is not there.{nearest(column, names)} The columns are {', '.join(names)}")
+            raise Unsuitable(f"is not there.{did_you_mean(column, names)} The columns are {', '.join(names)}")
         steps.append(name)
         dtype, column = dtype.base[name], rest or None
     return steps
@@ -104,7 +104,7 @@ def _h5py_forgets_to_swap() -> bool:
 
 def read_attribute(node: Any, name: str) -> np.ndarray:
     if stored(name) not in node.attrs:
-        raise Unsuitable(f"is missing.{nearest(name, names_in(node.attrs))} Correct its name, or add it")
+        raise Unsuitable(f"is missing.{did_you_mean(name, names_in(node.attrs))} Correct its name, or add it")
     try:
         return attribute_array(node.attrs[stored(name)])
     except TypeError as error:

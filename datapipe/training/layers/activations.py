@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.layers.base import MaskingLayer, serializable
 
@@ -99,7 +99,7 @@ class Maxout(_Grouping):
 
     def __init__(self, pieces: int = 2, offset: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.pieces = whole("pieces", pieces)
+        self.pieces = check_int("pieces", pieces)
         self.offset = offset
         self._shift = _expected_maximum(pieces) if offset else 0.0
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.training.layers.activations import concat_elu
 from datapipe.training.layers.base import MaskingLayer, serializable, zero_padding
 from datapipe.training.layers.dropout import ReplicaDropout
@@ -40,7 +40,7 @@ class GatedResidualBlock(MaskingLayer):
 
     def __init__(self, kernel_size: int = 3, dropout: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.kernel_size = whole("kernel_size", kernel_size)
+        self.kernel_size = check_int("kernel_size", kernel_size)
         self.dropout = dropout
         self.drop = ReplicaDropout(dropout, dtype=self.dtype_policy) if dropout else None
 

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.layers.base import MaskingLayer, serializable
 
@@ -45,8 +45,8 @@ class ImageGrid(MaskingLayer):
 
     def __init__(self, columns: int | None = None, gap: int = 1, fill: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.columns = None if columns is None else whole("columns", columns)
-        self.gap = whole("gap", gap, minimum=0)
+        self.columns = None if columns is None else check_int("columns", columns)
+        self.gap = check_int("gap", gap, minimum=0)
         self.fill = fill
 
     def call(self, images: tf.Tensor) -> tf.Tensor:

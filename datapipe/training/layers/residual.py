@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.layers.base import (
     MaskingLayer,
@@ -54,8 +54,8 @@ class ResidualBlock(MaskingLayer):
             raise UsageError(f"resample must be None, 'down' or 'up', not {resample!r}.")
         if norm not in _NORMS:
             raise UsageError(f"norm must be None, 'batch' or 'layer', not {norm!r}.")
-        self.filters = whole("filters", filters)
-        self.kernel_size = whole("kernel_size", kernel_size)
+        self.filters = check_int("filters", filters)
+        self.kernel_size = check_int("kernel_size", kernel_size)
         self.resample = resample
         self.norm = norm
         self.activation = activation

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe._core.checks import whole
+from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.layers.base import MaskingLayer, resize_mask, serializable, zero_padding
 from datapipe.training.layers.batch_norm import masked_moments
@@ -101,7 +101,7 @@ class WeightNormDense(_WeightNorm):
 
     def __init__(self, units: int, init_scale: float = 1.0, **kwargs: Any) -> None:
         super().__init__(init_scale, **kwargs)
-        self.units = whole("units", units)
+        self.units = check_int("units", units)
 
     def build(self, input_shape: Any) -> None:
         self._add_weights((input_shape[-1], self.units))
@@ -120,9 +120,9 @@ class _WeightNormWindow(_WeightNorm):
         self, filters: int, kernel_size: int = 3, strides: int = 1, init_scale: float = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(init_scale, **kwargs)
-        self.filters = whole("filters", filters)
-        self.kernel_size = whole("kernel_size", kernel_size)
-        self.strides = whole("strides", strides)
+        self.filters = check_int("filters", filters)
+        self.kernel_size = check_int("kernel_size", kernel_size)
+        self.strides = check_int("strides", strides)
 
     def _window(self, input_shape: Any) -> tuple[int, ...]:
         return (self.kernel_size,) * self._spatial_rank(input_shape)

@@ -8,7 +8,7 @@ from datapipe.batching import Packing
 from datapipe.format.framing import Framing
 from datapipe.format.schema import Field
 from datapipe.planning.long_records import crop_starts, round_up
-from datapipe.reading.spec import BatchForm
+from datapipe.reading.spec import BatchSpec
 from datapipe.reading.tf_data.stream.items import Items
 from datapipe.reading.tf_data.tensors import tf
 
@@ -29,7 +29,7 @@ def of_bucket(values: list[int], bucket: Any) -> Any:
     return values[0] if len(set(values)) == 1 else tf.gather(values, bucket)
 
 
-def window_starts(items: Items, ids: Any, lengths: Any, form: BatchForm, epoch: Any) -> Any:
+def window_starts(items: Items, ids: Any, lengths: Any, form: BatchSpec, epoch: Any) -> Any:
     """Where each piece starts in its record, which has `lengths` positions."""
     if form.batching.too_long != "crop":
         return items.starts
@@ -37,7 +37,7 @@ def window_starts(items: Items, ids: Any, lengths: Any, form: BatchForm, epoch: 
     return tf.cast(crop_starts(ids, excess, epoch, form.request.seed, form.alignment), tf.int32)
 
 
-def bookkeeping(ids: Any, starts: Any, form: BatchForm) -> dict[str, Any]:
+def bookkeeping(ids: Any, starts: Any, form: BatchSpec) -> dict[str, Any]:
     keys = {"record_id": ids, "row_mask": (ids if form.slots is None else ids[:, 0]) >= 0}
     return keys | ({"record_offset": starts} if form.has_offsets else {})
 
@@ -45,7 +45,7 @@ def bookkeeping(ids: Any, starts: Any, form: BatchForm) -> dict[str, Any]:
 class StoredDecoder:
     """For the Examples that datapipe writes."""
 
-    def __init__(self, form: BatchForm, framing: Framing) -> None:
+    def __init__(self, form: BatchSpec, framing: Framing) -> None:
         self._form, self._framing = form, framing
         self._length_field = form.schema[form.schema.length_field] if form.schema.length_field else None
 

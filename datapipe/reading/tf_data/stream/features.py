@@ -9,10 +9,10 @@ import numpy as np
 
 from datapipe import dna
 from datapipe._core.arrays import spread
-from datapipe._core.checks import nearest
+from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field
-from datapipe.reading.spec import BatchForm
+from datapipe.reading.spec import BatchSpec
 from datapipe.reading.tf_data.stream.decode import bookkeeping, from_bytes, of_bucket, window_starts
 from datapipe.reading.tf_data.stream.items import Items
 from datapipe.reading.tf_data.tensors import tf
@@ -74,13 +74,13 @@ def basenji_features(statistics: dict[str, Any], path: str) -> dict[str, Feature
 class ForeignDecoder:
     """Takes the items of a global batch, and gives this host's rows."""
 
-    def __init__(self, form: BatchForm, features: Mapping[str, Feature], first: bytes, path: str) -> None:
+    def __init__(self, form: BatchSpec, features: Mapping[str, Feature], first: bytes, path: str) -> None:
         self._form, self._features = form, features
         stored = tf.train.Example.FromString(first).features.feature
         for name in features:
             if name not in stored:
                 raise DataError(
-                    f"{path} has no feature {name}.{nearest(name, stored)} It has {', '.join(sorted(stored))}."
+                    f"{path} has no feature {name}.{did_you_mean(name, stored)} It has {', '.join(sorted(stored))}."
                 )
         self._lists = {name: _LISTS[stored[name].WhichOneof("kind") or "bytes_list"] for name in features}
         for field in form.independent:

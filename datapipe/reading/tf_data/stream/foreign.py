@@ -17,10 +17,10 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import is_frame_header
 from datapipe.format.manifest import MANIFEST
 from datapipe.format.schema import Schema
-from datapipe.reading.spec import BatchForm, Request
+from datapipe.reading.spec import BatchSpec, ReadOptions
 from datapipe.reading.tf_data.stream.features import Feature, ForeignDecoder, basenji_features
 from datapipe.reading.tf_data.stream.items import Items, cut_items, seed_for
-from datapipe.reading.tf_data.tensors import plain, tf
+from datapipe.reading.tf_data.tensors import no_autograph, tf
 from datapipe.storage import join, locate, store_for
 
 _ROUND_BYTES = 64 << 20
@@ -90,7 +90,7 @@ class ForeignRounds:
         self,
         path: str | os.PathLike[str],
         split: str,
-        request: Request,
+        request: ReadOptions,
         schema: Mapping[str, Feature] | str | os.PathLike[str] | None,
     ) -> None:
         self._files = _find_files(locate(path), split)
@@ -106,8 +106,8 @@ class ForeignRounds:
             )
         if not isinstance(batching, Buckets):
             batching = Buckets([1], [batching])
-        self.host_form = BatchForm(fields, request, batching)
-        self.form = BatchForm(fields, replace(request, host_index=0, host_count=1), batching)
+        self.host_form = BatchSpec(fields, request, batching)
+        self.form = BatchSpec(fields, replace(request, host_index=0, host_count=1), batching)
         first = _first_example(self._files, self._compressions)
         self.decoder = ForeignDecoder(self.host_form, schema, first, self._files[0])
         self._round_records = min(max(_ROUND_BYTES // max(len(first), 1), 1), 1 << 16)
@@ -126,7 +126,7 @@ class ForeignRounds:
             size = self._round_records
             rounds = file.batch(size).enumerate()
             return rounds.map(
-                plain(lambda turn, examples: self._items(examples, number * 2**32 + turn * size, path))
+                no_autograph(lambda turn, examples: self._items(examples, number * 2**32 + turn * size, path))
             )
 
         def with_quota(turn: Any, items: Items) -> tuple[Items, Any]:
@@ -134,7 +134,10 @@ class ForeignRounds:
             return items, tf.fill([len(self.form.rows)], -tf.cast(due, tf.int32))
 
         rounds = (
-            tf.data.Dataset.from_tensor_slices(order).flat_map(plain(read)).enumerate().map(plain(with_quota))
+            tf.data.Dataset.from_tensor_slices(order)
+            .flat_map(no_autograph(read))
+            .enumerate()
+            .map(no_autograph(with_quota))
         )
         last = tf.fill([len(self.form.rows)], -1 if request.drop_remainder else -2)
         return rounds.concatenate(tf.data.Dataset.from_tensors((Items.none(), last)))

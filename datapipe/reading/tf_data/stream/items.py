@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from datapipe._core.hashing import derive
-from datapipe.reading.spec import BatchForm
-from datapipe.reading.tf_data.tensors import plain, tf
+from datapipe.reading.spec import BatchSpec
+from datapipe.reading.tf_data.tensors import no_autograph, tf
 
 
 class Items(NamedTuple):
@@ -40,7 +40,7 @@ def _shuffled(count: Any, seed: Any) -> Any:
     )
 
 
-def cut_items(examples: Any, ids: Any, lengths: Any, form: BatchForm) -> Items:
+def cut_items(examples: Any, ids: Any, lengths: Any, form: BatchSpec) -> Items:
     """The counterpart of `planning.cutting.Pieces`."""
     items = Items(examples, ids, tf.zeros_like(lengths), lengths)
     mode, limit = form.batching.too_long, form.limit
@@ -69,7 +69,7 @@ def _with_filler(items: Items, count: Any) -> Items:
     return Items(*map(padded, items))
 
 
-def batch_items(rounds: Any, form: BatchForm, epoch: Any) -> Any:
+def batch_items(rounds: Any, form: BatchSpec, epoch: Any) -> Any:
     """From one epoch's `(items, quota)` to `(one batch's items, its bucket, the epoch)`.
 
     A quota is the number of batches to give of each bucket, with filler if need be; -1 means all the full
@@ -110,6 +110,11 @@ def batch_items(rounds: Any, form: BatchForm, epoch: Any) -> Any:
             rows = order[begin:end]
             return _with_filler(items.take(rows), tf.gather(sizes, bucket) - tf.size(rows)), bucket, epoch
 
-        return tf.data.Dataset.from_tensor_slices(steps).map(plain(one))
+        return tf.data.Dataset.from_tensor_slices(steps).map(no_autograph(one))
 
-    return rounds.enumerate().scan(Items.none(*slots), plain(deal)).prefetch(1).flat_map(plain(give))
+    return (
+        rounds.enumerate()
+        .scan(Items.none(*slots), no_autograph(deal))
+        .prefetch(1)
+        .flat_map(no_autograph(give))
+    )

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from datapipe.reading.spec import Batching, Request, Transforms
+from datapipe.reading.spec import Batching, ReadOptions, Transforms
 from datapipe.reading.tf_data.stream.features import Feature
 from datapipe.reading.tf_data.stream.foreign import ForeignRounds, is_foreign
 from datapipe.reading.tf_data.stream.items import Items, batch_items
 from datapipe.reading.tf_data.stream.rounds import StoredRounds
-from datapipe.reading.tf_data.tensors import cardinality, counter, described, finished, plain, tf
+from datapipe.reading.tf_data.tensors import cardinality, counter, described, finished, no_autograph, tf
 
 
 def stream(
@@ -40,7 +40,7 @@ def stream(
         schema: reads other people's TFRecords, at a file, a glob or a folder: a `Feature` for each name, or
             the path of Basenji's `statistics.json`. Basenji's own folders need none.
     """
-    request = Request.of(locals())
+    request = ReadOptions.of(locals())
     source: StoredRounds | ForeignRounds
     if is_foreign(path, schema):
         source = ForeignRounds(path, split, request, schema)
@@ -56,8 +56,8 @@ def stream(
     def decode(items: Items, bucket: Any, epoch: Any) -> Any:
         return finished(source.decoder.decode(items, bucket, epoch), source.host_form, epoch)
 
-    dataset = counter(first_epoch, epochs).flat_map(plain(epoch_of_items)).skip(skipped)
-    dataset = dataset.map(plain(decode), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    dataset = counter(first_epoch, epochs).flat_map(no_autograph(epoch_of_items)).skip(skipped)
+    dataset = dataset.map(no_autograph(decode), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     if isinstance(source, StoredRounds):
         dataset = dataset.apply(cardinality(request.steps(source.steps_per_epoch)))
     return described(dataset.prefetch(tf.data.AUTOTUNE), source.host_form, source.steps_per_epoch)

@@ -19,10 +19,10 @@ from datapipe.dataset.records import open_records
 from datapipe.errors import UsageError
 from datapipe.format.manifest import REMEDY
 from datapipe.planning.plan import batches_for, cut, group_by, packer_for
-from datapipe.reading.spec import BatchForm, Request
+from datapipe.reading.spec import BatchSpec, ReadOptions
 from datapipe.reading.tf_data.stream.decode import StoredDecoder
 from datapipe.reading.tf_data.stream.items import Items, cut_items, pack_items, seed_for
-from datapipe.reading.tf_data.tensors import plain, tf
+from datapipe.reading.tf_data.tensors import no_autograph, tf
 
 _MOST_ROUND_BYTES = 256 << 20
 
@@ -34,11 +34,11 @@ class _Stretch(NamedTuple):
 
 
 class StoredRounds:
-    def __init__(self, path: str | os.PathLike[str], split: str, request: Request) -> None:
+    def __init__(self, path: str | os.PathLike[str], split: str, request: ReadOptions) -> None:
         self._records = records = open_records(path, split)
         if records._folder.startswith("s3://"):
             raise UsageError("TensorFlow cannot read s3:// itself. Use load with shuffle_window.")
-        self.form = self.host_form = form = BatchForm.of(records, request)
+        self.form = self.host_form = form = BatchSpec.of(records, request)
         pieces = cut(records.lengths, form.batching)
         buckets = np.searchsorted(form.lengths, pieces.lengths)
         form.measure(records, pieces, group_by(buckets, len(form.rows)))
@@ -117,7 +117,7 @@ class StoredRounds:
         due = tf.gather(tf.pad(ready, [[1, 0], [0, 0]]), np.arange(count) // window * window)
         due = tf.concat([due, self._batches[None]], 0)
         numbered = tf.data.Dataset.from_tensor_slices((order[request.host_index], due[1:] - due[:-1]))
-        return numbered.map(plain(lambda number, quota: (self._read(number, epoch), quota)))
+        return numbered.map(no_autograph(lambda number, quota: (self._read(number, epoch), quota)))
 
     def _digest(self, stretch: _Stretch) -> int:
         rows = self._records._index.rows[stretch.start : stretch.stop]
