@@ -24,14 +24,14 @@ _Batch = dict[str, Any]
 
 
 class _Transform:
-    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, spec: BatchSpec, epoch: Any, key: int) -> _Batch:
         """The entries that change."""
         raise NotImplementedError
 
 
-def _dna_field(transform: object, name: str | None, batch: _Batch, form: BatchSpec) -> Field:
+def _dna_field(transform: object, name: str | None, batch: _Batch, spec: BatchSpec) -> Field:
     """By default the length field if it is DNA, or else the first that is."""
-    candidates = sorted((f for f in form.fields if f.kind == "dna"), key=lambda f: not form.is_aligned(f))
+    candidates = sorted((f for f in spec.fields if f.kind == "dna"), key=lambda f: not spec.is_aligned(f))
     field = next((f for f in candidates if name in (None, f.name)), None)
     if field is None or field.name not in batch:
         raise UsageError(
@@ -46,8 +46,8 @@ def _dna_field(transform: object, name: str | None, batch: _Batch, form: BatchSp
     return field
 
 
-def _present(name: str, batch: _Batch, form: BatchSpec) -> Field:
-    field = form.schema[name]
+def _present(name: str, batch: _Batch, spec: BatchSpec) -> Field:
+    field = spec.schema[name]
     if name not in batch or field.kind == "text":
         raise UsageError(f"{name} is not among the batch's arrays. List it in fields.")
     return field
@@ -80,25 +80,25 @@ class ReverseComplement(_Transform):
             ):
                 raise UsageError(f"In strand_pairs, each track of {name} must name a partner that names it.")
 
-    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
-        leader = _dna_field(self, self.field, batch, form)
+    def _apply(self, batch: _Batch, spec: BatchSpec, epoch: Any, key: int) -> _Batch:
+        leader = _dna_field(self, self.field, batch, spec)
         xp = backend_of(batch["record_id"])
         flipped = draw(batch["record_id"], epoch, key) < int(self.probability * 2**32)
-        followers = [f for f in form.fields if f.follows == leader.name and f.name in batch]
+        followers = [f for f in spec.fields if f.follows == leader.name and f.name in batch]
         changed = {}
         for field in dict.fromkeys(
-            [leader, *followers, *(_present(name, batch, form) for name in self.reverse)]
+            [leader, *followers, *(_present(name, batch, spec) for name in self.reverse)]
         ):
             if (
-                field.name in form.partial_bins
+                field.name in spec.partial_bins
                 or not field.shape
-                or (form.slots and not form.is_aligned(field))
+                or (spec.slots and not spec.is_aligned(field))
             ):
                 raise UsageError(
                     f"{field.name} cannot be reversed with {leader.name}: it needs an axis of positions, and "
                     "whole bins in every record. Leave it out of fields, or cut records to whole bins."
                 )
-            at = Positions(batch, field, form)
+            at = Positions(batch, field, spec)
             turned = at.of_record(flipped) & at.real
             values = at.moved(
                 batch[field.name], xp.where(turned, at.lengths - 1 - at.positions, at.positions)
@@ -107,12 +107,12 @@ class ReverseComplement(_Transform):
                 xp.where(turned, xp.take(dna._COMPLEMENT, values), values) if field.kind == "dna" else values
             )
         for name, pairs in (self.strand_pairs or {}).items():
-            field, values = _present(name, batch, form), changed.get(name, batch.get(name))
+            field, values = _present(name, batch, spec), changed.get(name, batch.get(name))
             if field.shape[-1:] != (len(pairs),):
                 raise UsageError(
                     f"strand_pairs has {len(pairs)} tracks for {name}, which is {field.describe()}."
                 )
-            turned = Positions(batch, field, form).of_record(flipped) if field.variable else flipped
+            turned = Positions(batch, field, spec).of_record(flipped) if field.variable else flipped
             changed[name] = xp.where(spread(turned, values), xp.take(values, list(pairs), axis=-1), values)
         return changed
 
@@ -130,17 +130,17 @@ class Shift(_Transform):
     def __post_init__(self) -> None:
         check_int("max_shift", self.max_shift, 0)
 
-    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
-        leader = _dna_field(self, self.field, batch, form)
+    def _apply(self, batch: _Batch, spec: BatchSpec, epoch: Any, key: int) -> _Batch:
+        leader = _dna_field(self, self.field, batch, spec)
         xp = backend_of(batch["record_id"])
         shifts = xp.cast(
             draw(batch["record_id"], epoch, key) % (2 * self.max_shift + 1) - self.max_shift, "int32"
         )
-        at = Positions(batch, leader, form)
+        at = Positions(batch, leader, spec)
         sources = at.positions - at.of_record(shifts)
         inside = (sources >= 0) & (sources < at.lengths)
         changed = {}
-        for field in form.fields:
+        for field in spec.fields:
             if field.name in batch and (field == leader or (field.follows, field.bin) == (leader.name, 1)):
                 values = batch[field.name]
                 filler = xp.scalar(dna._N if field.kind == "dna" else 0, values)
@@ -162,8 +162,8 @@ class OneHot(_Transform):
     def __post_init__(self) -> None:
         dna._channel_ids(self.order)
 
-    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
-        name = _dna_field(self, self.field, batch, form).name
+    def _apply(self, batch: _Batch, spec: BatchSpec, epoch: Any, key: int) -> _Batch:
+        name = _dna_field(self, self.field, batch, spec).name
         return {name: dna.one_hot(batch[name], self.order, dtype=self.dtype, n_value=self.n_value)}
 
 
@@ -177,15 +177,15 @@ class Kmers(_Transform):
     k: int | dna.KmerEncoder
     field: str | None = None
 
-    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
-        field = _dna_field(self, self.field, batch, form)
+    def _apply(self, batch: _Batch, spec: BatchSpec, epoch: Any, key: int) -> _Batch:
+        field = _dna_field(self, self.field, batch, spec)
         name = field.name
-        if form.slots is not None:
+        if spec.slots is not None:
             raise UsageError("K-mers would join the ends of packed records. Use Buckets with Kmers.")
         encoder = self.k if isinstance(self.k, dna.KmerEncoder) else dna.KmerEncoder(self.k)
         changed = {
             name: encoder._tokens(
-                batch[name] * backend_of(batch[name]).cast(Positions(batch, field, form).real, "uint8")
+                batch[name] * backend_of(batch[name]).cast(Positions(batch, field, spec).real, "uint8")
             )
         }
         if (length := f"{name}_length") in batch:
@@ -199,11 +199,11 @@ class PadValues(_Transform):
 
     values: Mapping[str, float]
 
-    def _apply(self, batch: _Batch, form: BatchSpec, epoch: Any, key: int) -> _Batch:
+    def _apply(self, batch: _Batch, spec: BatchSpec, epoch: Any, key: int) -> _Batch:
         changed = {}
         for name, value in self.values.items():
-            field, values = _present(name, batch, form), batch.get(name)
+            field, values = _present(name, batch, spec), batch.get(name)
             xp = backend_of(values)
-            real = Positions(batch, field, form).real if field.variable else batch["record_id"] >= 0
+            real = Positions(batch, field, spec).real if field.variable else batch["record_id"] >= 0
             changed[name] = xp.where(spread(real, values), values, xp.scalar(value, values))
         return changed

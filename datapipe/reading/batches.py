@@ -62,10 +62,10 @@ class PlannedReader:
         self.threads = min(os.cpu_count() or 1, 4) if large else 1
         if lanes:
             reads = np.bincount(plan.blocks, minlength=len(lanes.lane_of_block))
-            self._fetcher, self.threads = BlockFetcher(records, lanes, reads, request.host_count), 1
+            self._fetcher, self.threads = BlockFetcher(self._fetcher, lanes, reads, request.host_count), 1
         # What is read counts, as well as what it is padded to.
         read = records._split.size // request.host_count // plan.steps_per_epoch
-        padded = sum(spec.nbytes for bucket in range(len(form.rows)) for spec in form.specs(bucket).values())
+        padded = sum(spec.nbytes for bucket in range(len(form.rows)) for spec in form.arrays(bucket).values())
         size = max(read, padded // len(form.rows), 1)
         by_request = is_remote(records._folder) and not lanes
         self._group_steps = 1 if by_request else min(max(_GROUP_BYTES // size, 1), _MOST_GROUP_STEPS)
@@ -75,10 +75,10 @@ class PlannedReader:
         self.groups = range(epoch * self._groups_per_epoch + step // self._group_steps, end)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PlannedReader, (self._records._folder, self._records._name, self.form.request)
+        return PlannedReader, (self._records._folder, self._records._name, self.form.options)
 
     def _choose_lanes(self) -> Lanes | None:
-        request, split, folder = self.form.request, self._records._split, self._records._folder
+        request, split, folder = self.form.options, self._records._split, self._records._folder
         if request.shuffle_window is None:
             if is_remote(folder):
                 warnings.warn(
@@ -99,7 +99,7 @@ class PlannedReader:
 
     def read(self, number: int) -> Group:
         """One of `groups`, before transforms. Safe in several threads."""
-        request, per_epoch = self.form.request, self.plan.steps_per_epoch
+        request, per_epoch = self.form.options, self.plan.steps_per_epoch
         epoch, within = divmod(number, self._groups_per_epoch)
         first = epoch * per_epoch + within * self._group_steps
         steps = range(max(first, request.start_step), min(first + self._group_steps, (epoch + 1) * per_epoch))
@@ -126,5 +126,5 @@ class PlannedReader:
         lengths = pieces.lengths.take(chosen).astype(np.int64)
         if pieces.mode == "crop":
             excess = self._records.lengths[ids] - lengths
-            starts = crop_starts(ids, excess, epoch, form.request.seed, form.alignment)
+            starts = crop_starts(ids, excess, epoch, form.options.seed, form.alignment)
         return ids, starts, lengths

@@ -10,22 +10,22 @@ from datapipe.reading.spec import BatchSpec
 from datapipe.transforms import _Transform
 
 
-def finish(batch: dict[str, Any], form: BatchSpec, epoch: Any) -> Any:
+def finish(batch: dict[str, Any], spec: BatchSpec, epoch: Any) -> Any:
     """A dict, or with a label `(features, label, weight)` as Keras takes them."""
-    request = form.request
-    for number, transform in enumerate(request.transforms):
+    options = spec.options
+    for number, transform in enumerate(options.transforms):
         if isinstance(transform, _Transform):
-            batch = batch | transform._apply(batch, form, epoch, derive(request.seed, "transform", number))
+            batch = batch | transform._apply(batch, spec, epoch, derive(options.seed, "transform", number))
             continue
         if not callable(transform) or not isinstance(batch := transform(dict(batch)), dict):
             raise UsageError(
                 f"{transform!r} is no transform. Use those of datapipe.transforms, or a function that takes a "
                 "batch's dict and returns a dict."
             )
-    if request.label is None:
+    if options.label is None:
         return batch
-    field = form.schema[request.label]
+    field = spec.schema[options.label]
     per_position = field.variable and field.kind != "text"
-    real = Positions(batch, field, form).real if per_position else batch["record_id"] >= 0
+    real = Positions(batch, field, spec).real if per_position else batch["record_id"] >= 0
     features = {key: value for key, value in batch.items() if key != field.name}
     return features, batch[field.name], backend_of(real).cast(real, "float32")

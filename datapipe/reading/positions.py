@@ -15,10 +15,10 @@ class Positions:
         real: false on padding. Like the others, it broadcasts to the field's outer axes.
     """
 
-    def __init__(self, batch: dict[str, Any], field: Field, form: BatchSpec) -> None:
+    def __init__(self, batch: dict[str, Any], field: Field, spec: BatchSpec) -> None:
         self._xp = xp = backend_of(batch["record_id"])
         self._segments = None
-        if form.slots is not None and form.is_aligned(field):
+        if spec.slots is not None and spec.is_aligned(field):
             self._segments = batch["segment_ids"][:, :: field.bin]
             self.positions = batch["positions"][:, :: field.bin] // field.bin
             self.lengths = self.of_record(batch[f"{field.name}_length"]) * xp.cast(

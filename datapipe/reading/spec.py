@@ -97,34 +97,34 @@ class BatchSpec:
     """
 
     schema: Schema
-    request: ReadOptions
+    options: ReadOptions
     batching: Buckets | Packing
     slots: int | None = None
     partial_bins: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, records: Records, request: ReadOptions) -> "BatchSpec":
-        batching = request.batching
+    def of(cls, records: Records, options: ReadOptions) -> "BatchSpec":
+        batching = options.batching
         if not isinstance(batching, Buckets | Packing):
             batching = Buckets([max(int(records.lengths.max()), 1)], [batching])
-        form = cls(records.schema, request, batching)
+        form = cls(records.schema, options, batching)
         binned = [f for f in form.fields if f.follows and f.variable and f.bin > 1]
         form.partial_bins = {f.name for f in binned if (records.lengths_of(f.follows or "") % f.bin).any()}
         return form
 
     def __post_init__(self) -> None:
-        schema, request, batching = self.schema, self.request, self.batching
-        names = [request.fields] if isinstance(request.fields, str) else request.fields
-        names = [*(schema.names if names is None else names), *filter(None, [request.label])]
+        schema, options, batching = self.schema, self.options, self.batching
+        names = [options.fields] if isinstance(options.fields, str) else options.fields
+        names = [*(schema.names if names is None else names), *filter(None, [options.label])]
         self.fields = [schema[name] for name in dict.fromkeys(names) if name not in ("record_id", "row_mask")]
         self.lengths = [length for _, length in shapes_of(batching)]
         sizes = [rows for rows, _ in shapes_of(batching)]
-        if any(size % request.host_count for size in sizes):
+        if any(size % options.host_count for size in sizes):
             raise UsageError(
-                f"The batch sizes {sizes} are global, and host_count={request.host_count} does not divide them "
-                f"all. Fit buckets with batch_multiple={request.host_count}, or choose such sizes."
+                f"The batch sizes {sizes} are global, and host_count={options.host_count} does not divide them "
+                f"all. Fit buckets with batch_multiple={options.host_count}, or choose such sizes."
             )
-        self.rows = [size // request.host_count for size in sizes]
+        self.rows = [size // options.host_count for size in sizes]
         self.limit = batching.length if isinstance(batching, Packing) else batching.max_length or 0
         self.has_offsets = batching.too_long in ("crop", "split")
         self.alignment = math.lcm(*(f.bin for f in schema if self.is_aligned(f)))
@@ -154,7 +154,7 @@ class BatchSpec:
 
     def measure(self, records: Records, pieces: Pieces, members: Sequence[np.ndarray]) -> None:
         """Gives each independent field the longest length that it has in each bucket, and reports any loss."""
-        multiple = _WIDTH_MULTIPLE if isinstance(self.request.batching, Buckets | Packing) else 1
+        multiple = _WIDTH_MULTIPLE if isinstance(self.options.batching, Buckets | Packing) else 1
         for own in self.independent:
             lengths = pieces.by_piece(records.lengths_of(own.follows or own.name))
             longest = [round_up(int(lengths[bucket].max(initial=1)), multiple) for bucket in members]
@@ -171,7 +171,7 @@ class BatchSpec:
                 stacklevel=5,
             )
 
-    def specs(self, bucket: int) -> dict[str, ArraySpec]:
+    def arrays(self, bucket: int) -> dict[str, ArraySpec]:
         rows = (self.rows[bucket],)
         per_record = rows if self.slots is None else (*rows, self.slots)
         specs = {}

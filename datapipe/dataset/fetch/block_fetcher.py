@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from datapipe.dataset.fetch.fetcher import Fetcher, joined
-from datapipe.dataset.records import Records
 from datapipe.planning.lanes import Lanes
 from datapipe.storage.store import CONNECTIONS
 
@@ -19,9 +18,9 @@ _LEAST_HELD_BYTES = 256 << 20
 class BlockFetcher(Fetcher):
     """Meant for one pass after another over the steps of a plan; any other order only costs more requests."""
 
-    def __init__(self, records: Records, lanes: Lanes, reads: np.ndarray, host_count: int) -> None:
+    def __init__(self, plain: Fetcher, lanes: Lanes, reads: np.ndarray, host_count: int) -> None:
         """`reads` has how many pieces each block gives to an epoch."""
-        super().__init__(records._folder, records._split, records._framing, records._index)
+        super().__init__(plain.folder, plain.split, plain.framing, plain.index)
         self._lanes, self._reads = lanes, reads
         firsts, lasts = self.index.rows[lanes.edges[:-1]], self.index.rows[lanes.edges[1:] - 1]
         self._shards = self.index.shard_of(lanes.edges[:-1])

@@ -82,7 +82,7 @@ def load(
     """
     reader = PlannedReader(path, split, ReadOptions.of(locals()))
     form = reader.form
-    specs = [form.specs(bucket) for bucket in range(len(form.rows))]
+    specs = [form.arrays(bucket) for bucket in range(len(form.rows))]
     dtypes = [tf.as_dtype(spec.dtype) for spec in specs[0].values()]
     unused = [
         {key: np.zeros((0, *s.shape), t.as_numpy_dtype) for (key, s), t in zip(own.items(), dtypes)}
@@ -116,11 +116,11 @@ def load(
             else batches
         )
 
-    finishing = bool(form.request.transforms or label)
+    finishing = bool(form.options.transforms or label)
     dataset = tf.data.Dataset.range(reader.groups.start, reader.groups.stop)
     dataset = dataset.map(no_autograph(fetch), reader.threads).flat_map(no_autograph(deal))
     if finishing:
-        parallel = tf.data.AUTOTUNE if form.request.transforms else None
+        parallel = tf.data.AUTOTUNE if form.options.transforms else None
         dataset = dataset.map(
             no_autograph(lambda batch, epoch: finished(batch, form, tf.reshape(epoch, []))), parallel
         )

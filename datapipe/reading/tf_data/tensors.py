@@ -15,7 +15,7 @@ tf: Any = require("tensorflow", "tf")
 
 def bucket_specs(form: BatchSpec) -> list[dict[str, Any]]:
     return [
-        {key: tf.TensorSpec(*spec) for key, spec in form.specs(bucket).items()}
+        {key: tf.TensorSpec(*spec) for key, spec in form.arrays(bucket).items()}
         for bucket in range(len(form.rows))
     ]
 

@@ -34,7 +34,7 @@ def window_starts(items: Items, ids: Any, lengths: Any, form: BatchSpec, epoch: 
     if form.batching.too_long != "crop":
         return items.starts
     excess = tf.cast(lengths - items.lengths, tf.int64)
-    return tf.cast(crop_starts(ids, excess, epoch, form.request.seed, form.alignment), tf.int32)
+    return tf.cast(crop_starts(ids, excess, epoch, form.options.seed, form.alignment), tf.int32)
 
 
 def bookkeeping(ids: Any, starts: Any, form: BatchSpec) -> dict[str, Any]:

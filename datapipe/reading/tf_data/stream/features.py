@@ -114,7 +114,7 @@ class ForeignDecoder:
     def decode(self, items: Items, bucket: Any, epoch: Any) -> dict[str, Any]:
         form = self._form
         rows = of_bucket(form.rows, bucket)
-        items = items.take(tf.range(rows) + rows * form.request.host_index)
+        items = items.take(tf.range(rows) + rows * form.options.host_index)
         ids = items.ids - 1
         starts = window_starts(items, ids, self.lengths(items.examples), form, epoch)
         batch = {}

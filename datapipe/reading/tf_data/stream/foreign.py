@@ -113,7 +113,7 @@ class ForeignRounds:
         self._round_records = min(max(_ROUND_BYTES // max(len(first), 1), 1), 1 << 16)
 
     def rounds(self, epoch: Any) -> Any:
-        request = self.form.request
+        request = self.form.options
         order = tf.range(len(self._files), dtype=tf.int64)
         if request.shuffle:
             order = tf.random.experimental.stateless_shuffle(

@@ -75,7 +75,7 @@ def batch_items(rounds: Any, form: BatchSpec, epoch: Any) -> Any:
     A quota is the number of batches to give of each bucket, with filler if need be; -1 means all the full
     ones, and -2 all that are begun.
     """
-    request, sizes = form.request, np.array(form.rows, np.int32)
+    request, sizes = form.options, np.array(form.rows, np.int32)
     slots = [] if form.slots is None else [form.slots]
 
     def deal(held: Items, numbered: tuple[Any, tuple[Items, Any]]) -> tuple[Items, Any]:

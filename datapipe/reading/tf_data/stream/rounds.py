@@ -65,7 +65,7 @@ class StoredRounds:
 
     def _stretches(self, host: int) -> list[_Stretch]:
         split, edges = self._records._split, self._records._index.shard_starts.tolist()
-        first, end = (split.records * h // self.form.request.host_count for h in (host, host + 1))
+        first, end = (split.records * h // self.form.options.host_count for h in (host, host + 1))
         stretches = []
         for number, (shard, (low, high)) in enumerate(zip(split.shards, pairwise(edges))):
             step = -(-shard.records // -(-shard.size // _MOST_ROUND_BYTES))
@@ -80,7 +80,7 @@ class StoredRounds:
         by_length = np.sort(lengths[members])
         packer = packer_for(np.arange(len(members)), by_length, form.batching, form.alignment)
         form.slots = max(form.slots or 1, packer.slots)
-        if host == form.request.host_index:
+        if host == form.options.host_index:
             rows = packer.rows(None)
             row = np.repeat(np.arange(len(rows)), rows.lengths)
             self._places[number] = np.empty((len(members), 2), np.int32)
@@ -94,7 +94,7 @@ class StoredRounds:
         records = self._records
         firsts = [stretch.start for stretch in self._own if stretch.stop]
         records._fetcher.fetch(records._index.rows["id"][firsts].astype(np.int64))
-        if self.form.request.shuffle and not records._manifest.made.get("shuffle", True):
+        if self.form.options.shuffle and not records._manifest.made.get("shuffle", True):
             warnings.warn(
                 f"{records._folder} was converted with --no-shuffle, and stream mixes only within shards. "
                 "Use load, or convert it again.",
@@ -103,7 +103,7 @@ class StoredRounds:
 
     def rounds(self, epoch: Any) -> Any:
         """A dataset of `(items, the batches of each bucket that are due after them)`."""
-        request = self.form.request
+        request = self.form.options
         hosts, count, _ = self._counts.shape
         order = tf.tile(tf.range(count)[None], [hosts, 1])
         if request.shuffle:
@@ -154,8 +154,8 @@ class StoredRounds:
             tf.gather(offsets_of(np.array([len(p) for p in self._places])), [number, number + 1])
         )
         key = (
-            seed_for(derive(self.form.request.seed, "slots"), epoch, number)
-            if self.form.request.shuffle
+            seed_for(derive(self.form.options.seed, "slots"), epoch, number)
+            if self.form.options.shuffle
             else None
         )
         return pack_items(items, tf.constant(np.concatenate(self._places))[first:end], self.form.slots, key)
