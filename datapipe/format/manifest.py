@@ -9,10 +9,10 @@ from typing import Any
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
-from datapipe.format.schema import Schema, check_name
+from datapipe.format.schema import Schema, check_name, format_version_of
 from datapipe.storage import join, store_for
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this release reads
 MANIFEST = "manifest.json"
 SOURCES = "sources.json"
 SKIPPED = "skipped.jsonl"
@@ -126,6 +126,11 @@ class Manifest:
             ):
                 raise ValueError(f"the record counts of {name} do not add up")
 
+    @property
+    def version(self) -> int:
+        """The format version of its file: the oldest that can hold the dataset."""
+        return format_version_of(self.schema)
+
     def files(self) -> Iterator[StoredFile]:
         for split in self.splits.values():
             yield from (*split.shards, split.index)
@@ -142,8 +147,8 @@ class Manifest:
     def encode(self) -> bytes:
         body = {
             "format": "datapipe",
-            "format_version": FORMAT_VERSION,
-            "schema": self.schema._to_json(),
+            "format_version": self.version,
+            "schema": self.schema.to_json(),
             "counts": self.counts,
             "made": self.made,
             "splits": {name: asdict(split) for name, split in self.splits.items()},
@@ -162,7 +167,7 @@ class Manifest:
                     f"{path} has format version {version}, which is newer than version {FORMAT_VERSION} that "
                     "this datapipe reads. Upgrade datapipe."
                 )
-            if body.pop("checksum") != _checksum(body) or version != FORMAT_VERSION:
+            if body.pop("checksum") != _checksum(body):
                 raise ValueError("its checksum does not match")
             splits = {
                 name: Split(
@@ -173,8 +178,13 @@ class Manifest:
                 for name, split in body["splits"].items()
             }
             skipped = None if body["skipped"] is None else StoredFile(**body["skipped"])
-            schema = Schema._from_json(body["schema"])
-            return cls(schema, splits, StoredFile(**body["sources"]), skipped, body["counts"], body["made"])
+            schema = Schema.from_json(body["schema"])
+            manifest = cls(
+                schema, splits, StoredFile(**body["sources"]), skipped, body["counts"], body["made"]
+            )
+            if version != manifest.version:
+                raise ValueError(f"it says version {version} and holds version {manifest.version}")
+            return manifest
         except DataError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

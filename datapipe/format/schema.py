@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +13,17 @@ from datapipe._core.checks import did_you_mean
 from datapipe.errors import UsageError
 
 MAX_RECORD_BYTES = 1 << 30
-BATCH_KEYS = ("record_id", "row_mask", "segment_ids", "positions", "record_offset", "batch_bucket")
+_RESERVED_NAMES = ("record_id", "row_mask", "segment_ids", "positions", "record_offset", "batch_bucket")
+# Only a mixture's batches have `dataset_id`. A field may have that name, and then a mixture cannot read it.
+BATCH_KEYS = (*_RESERVED_NAMES, "dataset_id")
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+_MAX_AXES = 16
+_MAX_LETTERS = 255
+_FORMAT_2_KEYS = ("alphabet", "crop", "margin", "tracks", "strand_pairs", "compressed")
 
 
 def check_name(what: str, name: str) -> None:
@@ -27,21 +32,41 @@ def check_name(what: str, name: str) -> None:
 
 
 def collides(name: str, variable_fields: Collection[str]) -> bool:
-    """Whether a batch would hold another value under this name."""
-    return name in BATCH_KEYS or (name.endswith("_length") and name[: -len("_length")] in variable_fields)
+    """Whether every batch would hold another value under this name."""
+    if name in _RESERVED_NAMES:
+        return True
+    return name.endswith("_length") and name.removesuffix("_length") in variable_fields
+
+
+def _is_count(value: object, minimum: int) -> bool:
+    return type(value) is int and value >= minimum
 
 
 @dataclass(frozen=True)
 class Field:
-    """One value of every record.
+    """One value that every record has, such as its sequence or its label.
 
-    Attributes:
+    Args:
+        name: its key in records and batches.
         kind: "array", "dna" (one base id per byte) or "text" (bytes, as the source has them).
         dtype: NumPy's name for the values, which are little-endian.
         shape: of one record's value. The first axis is None if its length varies.
         base_order: the channel order of the one-hot source, if there was one.
-        follows: the field that this one is aligned with, at one row for every `bin` positions.
+        follows: the field that this one is aligned with, which is called its leader.
+        bin: how many of the leader's positions each row of this field covers.
         enum: `(name, value)` for each member, if the source is an HDF5 enum.
+        alphabet: the letters that a uint8 array stands for. Id 1 is the first letter, and 0 is padding.
+        crop: how many of the leader's positions this field leaves uncovered at each end.
+        margin: how many of the leader's positions are stored extra at each end, for `transforms.Jitter`.
+            They count in `shape`. A leader and its followers have the same margin.
+        tracks: a name for each channel of the last axis.
+        strand_pairs: for each channel of the last axis, the channel that holds the other strand. An
+            unstranded channel names itself.
+        compressed: whether each value is stored as a zlib stream. Readers give plain values either way.
+
+    Example:
+        >>> Field("targets", "array", "float16", (896, 2), follows="sequence", bin=128).describe()
+        'float16 [896, 2], follows sequence in bins of 128'
     """
 
     name: str
@@ -52,16 +77,29 @@ class Field:
     follows: str | None = None
     bin: int = 1
     enum: tuple[tuple[str, int], ...] | None = None
+    alphabet: str | None = None
+    crop: int = 0
+    margin: int = 0
+    tracks: tuple[str, ...] | None = None
+    strand_pairs: tuple[int, ...] | None = None
+    compressed: bool = False
 
     def __post_init__(self) -> None:
         check_name("field", self.name)
+        self._check_type()
+        self._check_alphabet()
+        self._check_ends()
+        self._check_channels()
+
+    def _check_type(self) -> None:
         valid = (
             self.kind in ("array", "dna", "text")
             and self.dtype in DTYPES
-            and len(self.shape) <= 16
-            and all(type(size) is int and size > 0 for size in (*self.unit_shape, self.bin))
+            and len(self.shape) <= _MAX_AXES
+            and all(_is_count(size, 1) for size in (*self.unit_shape, self.bin))
             and (self.kind == "array" or (self.dtype == "uint8" and len(self.shape) == 1))
             and (self.kind != "text" or self.variable)
+            and type(self.compressed) is bool
         )
         if not valid:
             raise UsageError(
@@ -69,8 +107,58 @@ class Field:
                 f"shape without empty axes and one of {', '.join(DTYPES)}."
             )
 
+    def _check_alphabet(self) -> None:
+        letters = self.alphabet
+        if letters is None:
+            return
+        if (self.kind, self.dtype, len(self.shape)) != ("array", "uint8", 1):
+            raise UsageError(f"Field {self.name} cannot have an alphabet: it is not a row of uint8 ids.")
+        if not isinstance(letters, str) or not 0 < len(set(letters)) == len(letters) <= _MAX_LETTERS:
+            raise UsageError(
+                f"{letters!r} cannot be the alphabet of {self.name}. Give 1 to {_MAX_LETTERS} letters, each once."
+            )
+
+    def _check_ends(self) -> None:
+        for option, value in (("crop", self.crop), ("margin", self.margin)):
+            if not _is_count(value, 0):
+                raise UsageError(f"The {option} of {self.name} must be a whole number from 0, not {value!r}.")
+        if self.crop and self.follows is None:
+            raise UsageError(f"{self.name} has a crop but follows no field. Name the field with follows=.")
+        if not self.margin:
+            return
+        if self.margin % self.bin:
+            raise UsageError(
+                f"The margin of {self.margin} is not a whole number of {self.name}'s bins. Use a multiple "
+                f"of {self.bin}."
+            )
+        rows = self.shape[0] if self.shape else None
+        if rows is None or rows * self.bin <= 2 * self.margin:
+            raise UsageError(
+                f"{self.name} of shape {list(self.shape)} cannot have a margin of {self.margin}. It needs a "
+                "fixed length that is more than both margins."
+            )
+
+    def _check_channels(self) -> None:
+        channels = self.shape[-1] if self.shape else None
+        for option, values in (("tracks", self.tracks), ("strand_pairs", self.strand_pairs)):
+            if values is not None and (not isinstance(values, tuple) or len(values) != channels):
+                raise UsageError(
+                    f"The {option} of {self.name} must be a tuple with an entry for each channel of its last "
+                    f"axis, and its shape is {list(self.shape)}."
+                )
+        if not all(isinstance(track, str) for track in self.tracks or ()):
+            raise UsageError(f"The tracks of {self.name} must be names.")
+        pairs = self.strand_pairs or ()
+        for channel, partner in enumerate(pairs):
+            if not _is_count(partner, 0) or partner >= len(pairs) or pairs[partner] != channel:
+                raise UsageError(
+                    f"Track {channel} of {self.name} has the strand pair {partner!r}, which does not name it in "
+                    "return. Partners name each other, and an unstranded track names itself."
+                )
+
     @cached_property
     def variable(self) -> bool:
+        """Whether the length of the first axis differs between records."""
         return self.shape[:1] == (None,)
 
     @cached_property
@@ -80,30 +168,78 @@ class Field:
 
     @cached_property
     def unit_bytes(self) -> int:
+        """The bytes of `unit_shape`, uncompressed."""
         return math.prod(self.unit_shape) * np.dtype(self.dtype).itemsize
 
     def describe(self) -> str:
+        """The field in a few words, as `datapipe inspect` prints it."""
+        parts = [self._describe_values()]
+        if self.follows:
+            bins = f" in bins of {self.bin}" if self.bin > 1 else ""
+            parts.append(f"follows {self.follows}{bins}")
+        if self.crop:
+            parts.append(f"cropped by {self.crop} at each end")
+        if self.margin:
+            parts.append(f"with a margin of {self.margin}")
+        if self.compressed:
+            parts.append("compressed")
+        return ", ".join(parts)
+
+    def _describe_values(self) -> str:
         if self.kind == "text":
             return "text"
-        shape = ", ".join("*" if size is None else str(size) for size in self.shape)
-        words = ("DNA" if self.kind == "dna" else self.dtype) + (f" [{shape}]" if shape else "")
+        words = "DNA" if self.kind == "dna" else self.dtype
+        if self.shape:
+            sizes = ["*" if size is None else str(size) for size in self.shape]
+            words += f" [{', '.join(sizes)}]"
         if self.enum:
-            words += " (" + ", ".join(f"{name}={value}" for name, value in self.enum[:8]) + ")"
-        if self.follows:
-            words += f", follows {self.follows}" + (f" in bins of {self.bin}" if self.bin > 1 else "")
+            members = [f"{name}={value}" for name, value in self.enum[:8]]
+            words += f" ({', '.join(members)})"
+        if self.alphabet:
+            words += f" (ids of {self.alphabet})"
         return words
+
+
+def _field_to_json(field: Field) -> dict[str, Any]:
+    """Keys that format 1 lacks are left out at their defaults, so that its manifests keep their bytes."""
+    item = asdict(field)
+    for option in fields(Field):
+        if option.name in _FORMAT_2_KEYS and item[option.name] == option.default:
+            del item[option.name]
+    return item
+
+
+def _as_tuples(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_as_tuples(item) for item in value)
+    return value
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The fields of a dataset, in order, and the one whose length batches are planned by."""
+    """The fields of a dataset. Iterate over it, or look a field up by name.
+
+    Args:
+        fields: in stored order.
+        length_field: the name of the field whose length batches are planned by, if any length varies.
+
+    Example:
+        >>> schema = Schema.of([Field("sequence", "dna", "uint8", (None,)), Field("label", "array", "int32", ())])
+        >>> schema.names, schema.length_field, schema["label"].dtype
+        (['sequence', 'label'], 'sequence', 'int32')
+    """
 
     fields: tuple[Field, ...]
     length_field: str | None
 
     @classmethod
     def of(cls, fields: Collection[Field], length_field: str | None = None) -> "Schema":
-        """By default the length field is the first variable-length one that is not plain text."""
+        """Makes a schema, and chooses its length field unless one is given.
+
+        Args:
+            fields: in stored order.
+            length_field: by default, the first variable-length field that is not plain text.
+        """
         if length_field is None:
             candidates = (f.follows or f.name for f in fields if f.variable and f.kind != "text")
             length_field = next(candidates, None)
@@ -121,12 +257,7 @@ class Schema:
                     f"Batches have a key {field.name} of their own. Give the field another name."
                 )
             if field.follows is not None:
-                leader = self[field.follows]
-                if leader.follows or not leader.shape or not field.shape or leader.variable != field.variable:
-                    raise UsageError(
-                        f"{field.name} cannot follow {leader.name}, which is {leader.describe()}. Both need an "
-                        "axis of positions, and the followed field cannot follow another."
-                    )
+                _check_follower(field, self[field.follows])
         if self.length_field is not None:
             field = self[self.length_field]
             if not field.variable or field.kind == "text" or field.follows:
@@ -137,11 +268,12 @@ class Schema:
 
     @cached_property
     def names(self) -> list[str]:
+        """Of the fields, in stored order."""
         return [field.name for field in self.fields]
 
     @cached_property
     def variable_fields(self) -> list[Field]:
-        """In the order of the index's lengths."""
+        """The fields whose length varies, in the order of the index's lengths."""
         return [field for field in self.fields if field.variable]
 
     def __contains__(self, name: object) -> bool:
@@ -158,13 +290,47 @@ class Schema:
             )
         return self.fields[self.names.index(name)]
 
-    def _to_json(self) -> dict[str, Any]:
-        return {"fields": [asdict(field) for field in self.fields], "length_field": self.length_field}
+    def to_json(self) -> dict[str, Any]:
+        """The schema as the manifest holds it, ready for `json.dumps`."""
+        return {"fields": [_field_to_json(field) for field in self.fields], "length_field": self.length_field}
 
     @classmethod
-    def _from_json(cls, data: dict[str, Any]) -> "Schema":
-        fields = []
-        for item in data["fields"]:
-            enum = item["enum"] and tuple((name, value) for name, value in item["enum"])
-            fields.append(Field(**{**item, "shape": tuple(item["shape"]), "enum": enum}))
-        return cls(tuple(fields), data["length_field"])
+    def from_json(cls, data: dict[str, Any]) -> "Schema":
+        """The reverse of `to_json`.
+
+        Args:
+            data: the `schema` of a manifest.
+        """
+        found = [Field(**{key: _as_tuples(value) for key, value in item.items()}) for item in data["fields"]]
+        return cls(tuple(found), data["length_field"])
+
+    _to_json = to_json
+    _from_json = from_json
+
+
+def format_version_of(schema: Schema) -> int:
+    """The oldest version of the stored format that can hold this schema."""
+    used = {key for field in schema for key in _field_to_json(field)}
+    return 1 if used.isdisjoint(_FORMAT_2_KEYS) else 2
+
+
+def _check_follower(field: Field, leader: Field) -> None:
+    if leader.follows or not leader.shape or not field.shape or leader.variable != field.variable:
+        raise UsageError(
+            f"{field.name} cannot follow {leader.name}, which is {leader.describe()}. Both need an "
+            "axis of positions, and the followed field cannot follow another."
+        )
+    if field.margin != leader.margin:
+        raise UsageError(
+            f"{field.name} has a margin of {field.margin}, and {leader.name}, which it follows, of "
+            f"{leader.margin}. Give both the same."
+        )
+    rows, positions = field.shape[0], leader.shape[0]
+    if rows is None or positions is None or not (field.crop or field.margin):
+        return
+    if rows * field.bin != positions - 2 * field.crop:
+        raise UsageError(
+            f"{field.name} cannot follow {leader.name}: its {rows:,} bins of {field.bin} cover "
+            f"{rows * field.bin:,} positions, and {positions:,} less a crop of {field.crop:,} at each end "
+            f"leave {positions - 2 * field.crop:,}. Correct bin= or crop=."
+        )
