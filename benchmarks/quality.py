@@ -130,14 +130,14 @@ def buckets(folder: Path, public: Path, steps: int | None) -> dict[str, Any]:
 
     Buckets are timed over an epoch. With one shape every step costs the same, so 40 steps are enough.
     """
-    from datapipe.training.description import Description
-    from datapipe.training.presets import make_trainer
+    from datapipe.training.builtin.runs.run_config import RunConfig
+    from datapipe.training.builtin.train_model import make_trainer
 
     dataset, result = folder / "dataset", {}
     datapipe.convert(public / "nanopore_reads.h5", dataset, ["x=sequence,dna"], quiet=True)
     for name, shapes, timed in (("buckets", 8, steps or -1), ("one_shape", 1, steps or 40)):
         training.train("wgan", dataset, folder / name, field="x", steps=1, max_shapes=shapes, progress=False)
-        description = Description.read(str(folder / name))
+        description = RunConfig.read(str(folder / name))
         trainer = make_trainer(description, None, training.make_strategy(), xla=True)
         batches = datapipe.load(dataset, batching=description.batching)
         one_of_each, start = {tuple(batch["x"].shape): batch for batch in batches}, time.perf_counter()

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datapipe import training
-    from datapipe.training.sample_files import format_of, write_samples
+    from datapipe.training.builtin.runs.sample_files import format_of, write_samples
 
     format_of(args.output)
     trained = training.load_run(args.run, averaged=not args.no_average)

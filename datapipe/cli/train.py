@@ -3,15 +3,15 @@
 import argparse
 from typing import Any
 
-from datapipe.training import settings
+from datapipe.training.builtin import model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    steps = _by_model(settings.DEFAULT_STEPS)
+    steps = _by_model(model_options.DEFAULT_STEPS)
     add = parser.add_argument
     add(
         "model",
-        choices=settings.MODELS,
+        choices=model_options.MODELS,
         help="acgan for images with classes, wgan for DNA, flow for either or for vectors",
     )
     add("dataset", metavar="DIR", help="a dataset that datapipe-gen wrote")
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "model options", "They are stored with the run, and need not be repeated."
     ).add_argument
-    for name, option in settings.OPTIONS.items():
+    for name, option in model_options.OPTIONS.items():
         forms: dict[Any, dict[str, Any]] = {
             int: {"type": int, "metavar": "N"},
             float: {"type": float, "metavar": "X"},
@@ -64,13 +64,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         text = option.help
         if option.kind is not bool and None not in option.defaults.values():
             text += f" (default: {_by_model(option.defaults)})"
-        if len(option.defaults) < len(settings.MODELS):
+        if len(option.defaults) < len(model_options.MODELS):
             text = f"{', '.join(option.defaults)}: {text}"
-        add(settings.flag(name), help=text, **forms.get(option.kind, {"choices": option.kind}))
+        add(model_options.flag(name), help=text, **forms.get(option.kind, {"choices": option.kind}))
 
 
 def run(args: argparse.Namespace) -> None:
-    options = settings.check_options(args.model, {name: getattr(args, name) for name in settings.OPTIONS})
+    options = model_options.check_options(
+        args.model, {name: getattr(args, name) for name in model_options.OPTIONS}
+    )
     from datapipe import training
 
     losses = training.train(
@@ -91,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
         progress=not args.quiet,
         **options,
     )
-    steps = args.steps or settings.DEFAULT_STEPS[args.model]
+    steps = args.steps or model_options.DEFAULT_STEPS[args.model]
     if losses:
         print(f"Trained to step {steps:,}. Next: datapipe sample {args.output} -o samples.png")
     else:

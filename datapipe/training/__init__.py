@@ -12,12 +12,12 @@ from datapipe.errors import UsageError
 
 if TYPE_CHECKING:
     from datapipe.training import layers
+    from datapipe.training.builtin.runs.trained_run import Run, load_run
+    from datapipe.training.builtin.train_model import train
     from datapipe.training.devices import make_strategy
     from datapipe.training.loop import DivergedError, fit
     from datapipe.training.noise import Noise
     from datapipe.training.objective import Objective, Update
-    from datapipe.training.presets import train
-    from datapipe.training.runs import Run, load_run
     from datapipe.training.schedule import Schedule
     from datapipe.training.trainer import Trainer
 
@@ -40,15 +40,15 @@ _HOMES = {
     "DivergedError": "loop",
     "Noise": "noise",
     "Objective": "objective",
-    "Run": "runs",
+    "Run": "builtin.runs.trained_run",
     "Schedule": "schedule",
     "Trainer": "trainer",
     "Update": "objective",
     "fit": "loop",
     "layers": "layers",
-    "load_run": "runs",
+    "load_run": "builtin.runs.trained_run",
     "make_strategy": "devices",
-    "train": "presets",
+    "train": "builtin.train_model",
 }
 
 

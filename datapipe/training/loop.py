@@ -16,7 +16,7 @@ from datapipe.errors import DatapipeError, UsageError
 from datapipe.storage import locate
 from datapipe.training.checkpoints import Checkpoints
 from datapipe.training.devices import has_workers, is_chief
-from datapipe.training.progress import Progress
+from datapipe.training.progress_bar import ProgressBar
 from datapipe.training.summaries import Summaries
 from datapipe.training.trainer import Trainer
 
@@ -87,7 +87,7 @@ def fit(
     batches = iter(datapipe.distribute(trainer.strategy, path, **options))
     with contextlib.ExitStack() as stack:
         summaries = stack.enter_context(contextlib.closing(Summaries(run, trainer))) if chief else None
-        bar = stack.enter_context(Progress(start, steps, visible=progress and chief))
+        bar = stack.enter_context(ProgressBar(start, steps, visible=progress and chief))
         # A worker cannot end its step alone: the others would wait for it in the next.
         stop = stack.enter_context(_deferred_signals(enabled=not has_workers(trainer.strategy)))
         for step in range(start + 1, steps + 1):

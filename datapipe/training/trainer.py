@@ -13,7 +13,7 @@ import tensorflow as tf
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.devices import has_workers
-from datapipe.training.forward import Inputs, Outputs, forward_and_back
+from datapipe.training.gradients import SubstepInputs, SubstepOutputs, compute_gradients
 from datapipe.training.layers.weight_norm import awaiting_data, initializing
 from datapipe.training.noise import Noise, activate
 from datapipe.training.objective import (
@@ -92,7 +92,7 @@ class Trainer:
         alone = self.xla and not on_tpu and self._replicas == 1
         self._gradients, self._apply = {}, {}
         for substep in set(self.schedule.substeps):
-            core = functools.partial(forward_and_back, objective, substep, self._replicas)
+            core = functools.partial(compute_gradients, objective, substep, self._replicas)
             if self.xla and not on_tpu:
                 core = _traced(core, jit_compile=True)
             self._gradients[substep] = _traced(functools.partial(self._run_substep, core))
@@ -203,13 +203,15 @@ class Trainer:
         for weight, average in zip(self._averaged, self._averages):
             average.assign(weight.numpy())
 
-    def _run_substep(self, core: Callable[[Inputs], Outputs], batch: Batch, place: tf.Tensor) -> Outputs:
-        def on_replica(batch: Batch, place: tf.Tensor) -> Outputs:
+    def _run_substep(
+        self, core: Callable[[SubstepInputs], SubstepOutputs], batch: Batch, place: tf.Tensor
+    ) -> SubstepOutputs:
+        def on_replica(batch: Batch, place: tf.Tensor) -> SubstepOutputs:
             context = tf.distribute.get_replica_context()
             count = len(self.schedule.substeps)
             mine = {k: tf.gather(v, place + count * tf.range(v.shape[0] // count)) for k, v in batch.items()}
             return core(
-                Inputs(
+                SubstepInputs(
                     batch=mine,
                     weights={
                         role: [tf.convert_to_tensor(weight) for weight in network.weights]
@@ -224,7 +226,7 @@ class Trainer:
 
         return self.strategy.run(on_replica, args=(batch, place))
 
-    def _apply_updates(self, outputs: Outputs) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+    def _apply_updates(self, outputs: SubstepOutputs) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
         """Applies a substep's gradients and statistics. Returns its losses and its count of positions."""
         shares = (outputs.losses, outputs.faults, outputs.statistics, outputs.positions)
         losses, faults, statistics, positions = tf.nest.map_structure(

@@ -11,10 +11,11 @@ from PIL import Image
 import datapipe
 from benchmarks.quality_data import dataset_of, planted_motif
 from datapipe.cli import main
-from datapipe.training import load_run, settings
-from datapipe.training.description import Description
-from datapipe.training.sizing import reading_batches, training_batches
-from datapipe.training.survey import survey
+from datapipe.training import load_run
+from datapipe.training.builtin import model_options
+from datapipe.training.builtin.data.batch_sizes import reading_batches, training_batches
+from datapipe.training.builtin.data.data_survey import survey
+from datapipe.training.builtin.runs.run_config import RunConfig
 from tests.support import write_h5
 from tests.training.formulas import normal
 from tests.training.test_stored_runs import STORED
@@ -149,7 +150,7 @@ def test_evaluation_counts_every_base_once_however_records_are_cut(data, tmp_pat
 
 @pytest.mark.parametrize(("replicas", "substeps"), [(1, 1), (2, 4), (3, 2), (8, 6)])
 def test_batches_are_multiples_of_replicas_times_substeps(data, replicas, substeps):
-    records, options = datapipe.open_records(data), settings.with_defaults("flow", {})
+    records, options = datapipe.open_records(data), model_options.with_defaults("flow", {})
     sizes = [training_batches(records, "image", options, replicas, substeps)]
     sizes += training_batches(records, "bases", options, replicas, substeps).batch_sizes
     assert len(sizes) > 3
@@ -159,7 +160,9 @@ def test_batches_are_multiples_of_replicas_times_substeps(data, replicas, subste
 @pytest.mark.parametrize("count", [4, 9, 20, 40])
 def test_few_records_still_reach_the_generators_substep(tmp_path, count):
     data = dataset_of(tmp_path, {"train": {"x": ["ACGT" * 2 * (number + 1) for number in range(count)]}})
-    batching = training_batches(datapipe.open_records(data), "x", settings.with_defaults("wgan", {}), 1, 4)
+    batching = training_batches(
+        datapipe.open_records(data), "x", model_options.with_defaults("wgan", {}), 1, 4
+    )
     masks = [batch["row_mask"] for batch in datapipe.numpy_batches(data, batching=batching)]
     assert sum(mask[3::4].any() for mask in masks) > len(masks) / 2
 
@@ -168,7 +171,7 @@ def test_buckets_of_real_reads_have_under_a_quarter_of_the_positions_of_one_shap
     datapipe.convert(shared("nanopore_reads.h5"), tmp_path / "reads", ["x=sequence,dna"], quiet=True)
 
     def positions(**options):
-        options = settings.with_defaults("wgan", options)
+        options = model_options.with_defaults("wgan", options)
         batching = training_batches(datapipe.open_records(tmp_path / "reads"), "x", options, 1, 4)
         return sum(batch["x"].size for batch in datapipe.numpy_batches(tmp_path / "reads", batching=batching))
 
@@ -179,15 +182,15 @@ def test_fixed_length_dna_has_one_shape_and_is_never_cut(tmp_path):
     source = write_h5(tmp_path / "windows.h5", {"x": np.eye(4, dtype=np.uint8)[np.zeros((9, 50), int)]})
     datapipe.convert(source, tmp_path / "windows", ["x=x,dna=ACGT"], quiet=True)
     records, cutting = datapipe.open_records(tmp_path / "windows"), {"max_length": 20}
-    assert training_batches(records, "x", settings.with_defaults("flow", {}), 1, 1).lengths == [50]
+    assert training_batches(records, "x", model_options.with_defaults("flow", {}), 1, 1).lengths == [50]
     with pytest.raises(datapipe.UsageError, match="cuts variable-length DNA"):
-        training_batches(records, "x", settings.with_defaults("flow", cutting), 1, 1)
+        training_batches(records, "x", model_options.with_defaults("flow", cutting), 1, 1)
     # A run that was trained on windows can still score such records.
     assert reading_batches(records, "x", cutting).lengths == [50]
 
 
 def test_survey_finds_the_range_and_the_classes(data):
-    subject, examples = survey(str(data), "train", "image", "kind", settings.with_defaults("acgan", {}))
+    subject, examples = survey(str(data), "train", "image", "kind", model_options.with_defaults("acgan", {}))
     images = 100 + 10 * normal(40, 6, 5)
     assert (subject.low, subject.high, subject.classes) == (images.min(), images.max(), [-2, 4, 9])
     assert_array_equal(np.sort(examples, None), np.sort(images, None))
@@ -242,8 +245,8 @@ def test_another_tools_run_folder_is_left_alone(data, tmp_path, flag):
 
 
 def test_a_new_default_changes_no_old_run(monkeypatch):
-    monkeypatch.setitem(settings.OPTIONS["max_length"].defaults, "wgan", 5)
-    assert Description.read(str(STORED / "wgan")).options["max_length"] is None
+    monkeypatch.setitem(model_options.OPTIONS["max_length"].defaults, "wgan", 5)
+    assert RunConfig.read(str(STORED / "wgan")).options["max_length"] is None
 
 
 @pytest.mark.parametrize(

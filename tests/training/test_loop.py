@@ -15,7 +15,7 @@ from benchmarks.quality_data import dataset_of
 from datapipe import DataError
 from datapipe.training import DivergedError, Trainer, fit
 from datapipe.training.checkpoints import Checkpoints
-from datapipe.training.progress import Progress
+from datapipe.training.progress_bar import ProgressBar
 from tests.training.formulas import normal
 from tests.training.toys import Duel, Line, Normed, sgd, snapshot, trainer_on
 
@@ -144,7 +144,7 @@ def test_progress_shows_the_share_of_time_spent_waiting(monkeypatch, capsys):
             clock[0] += 1
             yield None
 
-    with Progress(0, 5, visible=True) as bar:
+    with ProgressBar(0, 5, visible=True) as bar:
         for compute in (100, 3, 3, 3, 3):
             bar.next_batch(batches())
             clock[0] += compute

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from datapipe.training import Noise, Schedule, Trainer, settings
-from datapipe.training.models import build_model, dequantize
-from datapipe.training.models.couplings import CouplingStack
-from datapipe.training.models.strided import Doubling, Halving
+from datapipe.training import Noise, Schedule, Trainer
+from datapipe.training.builtin import model_options
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.models import build_model, dequantize
+from datapipe.training.builtin.models.couplings import CouplingStack
+from datapipe.training.builtin.models.strided import Doubling, Halving
 from datapipe.training.noise import activate
-from datapipe.training.subject import Subject
 from tests.training.formulas import convolve, convolve_transposed, normal, randomize
 
 RNG = np.random.default_rng
@@ -19,7 +20,7 @@ RNG = np.random.default_rng
 
 def subject_of(shape, dtype="uint8", low=0, high=16, classes=(), counts=()):
     label = "y" if classes else None
-    return Subject("x", bool(counts), dtype, shape, low, high, list(counts), [8], label, list(classes))
+    return DataSpec("x", bool(counts), dtype, shape, low, high, list(counts), [8], label, list(classes))
 
 
 DNA = subject_of([None], high=5, counts=[30, 20, 20, 29, 1])
@@ -27,7 +28,7 @@ DNA = subject_of([None], high=5, counts=[30, 20, 20, 29, 1])
 
 def model_of(name, subject, **options):
     small = {"width": 4} | ({} if name == "acgan" else {"depth": 2})
-    return build_model(name, subject, settings.with_defaults(name, small | options))
+    return build_model(name, subject, model_options.with_defaults(name, small | options))
 
 
 def noise(rows):
@@ -150,7 +151,7 @@ def test_wgans_penalty_is_that_of_the_critics_slope_at_any_length(tf):
 @pytest.mark.parametrize("size", [(1, 1), (4, 6), (5, 7)])
 @pytest.mark.parametrize("accelerator", [False, True])
 def test_acgans_convolutions_follow_their_formulas(size, accelerator, monkeypatch):
-    monkeypatch.setattr("datapipe.training.models.strided._has_accelerator", lambda: accelerator)
+    monkeypatch.setattr("datapipe.training.builtin.models.strided._has_accelerator", lambda: accelerator)
     x = normal(2, *size, 3)
     for layer, formula in ((Halving(2), convolve), (Doubling(2), convolve_transposed)):
         layer.build(x.shape)
@@ -235,7 +236,7 @@ def test_classes_are_learnt_by_both_networks_in_the_generators_substep_only(tf):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
-@pytest.mark.parametrize("name", settings.MODELS)
+@pytest.mark.parametrize("name", model_options.MODELS)
 def test_mixed_precision_keeps_weights_and_losses_in_float32_and_stays_close(tf, name, precision):
     subject = subject_of([8, 8, 1], classes=[3, 7]) if name == "acgan" else DNA
     batch = images(tf, 16) if name == "acgan" else reads(tf, [16, 9, 0, 12], 16)

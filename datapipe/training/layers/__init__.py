@@ -16,7 +16,7 @@ from datapipe.training.layers.activations import (
 from datapipe.training.layers.batch_norm import MaskedBatchNorm
 from datapipe.training.layers.dropout import ReplicaDropout
 from datapipe.training.layers.gated import GatedResidualBlock
-from datapipe.training.layers.joining import ImageGrid, JoinCondition
+from datapipe.training.layers.layout_layers import ImageGrid, JoinCondition
 from datapipe.training.layers.residual import ResidualBlock
 from datapipe.training.layers.weight_norm import (
     WeightNormConv,

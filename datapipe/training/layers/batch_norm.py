@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from datapipe.training.layers.base import MaskingLayer, real_positions, serializable, zero_padding
+from datapipe.training.layers.masks import MaskingLayer, real_positions, serializable, zero_padding
 
 
 def masked_moments(x: tf.Tensor, mask: tf.Tensor | None, context: Any = None) -> tuple[Any, Any, Any]:

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from datapipe.errors import UsageError
-from datapipe.training.layers.base import MaskingLayer, serializable
+from datapipe.training.layers.masks import MaskingLayer, serializable
 from datapipe.training.noise import Noise, active_noise
 
 

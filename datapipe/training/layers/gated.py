@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from datapipe._core.checks import check_int
 from datapipe.training.layers.activations import concat_elu
-from datapipe.training.layers.base import MaskingLayer, serializable, zero_padding
 from datapipe.training.layers.dropout import ReplicaDropout
-from datapipe.training.layers.joining import at_every_position
+from datapipe.training.layers.layout_layers import at_every_position
+from datapipe.training.layers.masks import MaskingLayer, serializable, zero_padding
 from datapipe.training.layers.weight_norm import WeightNormConv, WeightNormDense
 
 

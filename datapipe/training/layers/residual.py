@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
-from datapipe.training.layers.base import (
+from datapipe.training.layers.batch_norm import MaskedBatchNorm
+from datapipe.training.layers.masks import (
     MaskingLayer,
     real_positions,
     resize_mask,
     serializable,
     zero_padding,
 )
-from datapipe.training.layers.batch_norm import MaskedBatchNorm
 
 _NORMS = {None: None, "batch": MaskedBatchNorm, "layer": keras.layers.LayerNormalization}
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
-from datapipe.training.layers.base import MaskingLayer, resize_mask, serializable, zero_padding
 from datapipe.training.layers.batch_norm import masked_moments
+from datapipe.training.layers.masks import MaskingLayer, resize_mask, serializable, zero_padding
 
 _initializing = contextvars.ContextVar("initializing", default=False)
 

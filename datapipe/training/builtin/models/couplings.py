@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from datapipe.training.layers.activations import concat_elu
-from datapipe.training.layers.base import zero_padding
 from datapipe.training.layers.gated import GatedResidualBlock, weight_norm_layer
+from datapipe.training.layers.masks import zero_padding
 
 # Each coupling's log-scale stays within this, so that neither direction can overflow.
 _MAX_LOG_SCALE = 2.0

@@ -10,7 +10,7 @@ import rich.progress
 _SECONDS_BETWEEN_LINES = 15
 
 
-class Progress:
+class ProgressBar:
     """Counts steps and the time spent waiting for batches. Use it as a context manager.
 
     The first step is left out of the rates, as it is mostly compilation.
@@ -31,7 +31,7 @@ class Progress:
         self._start = self._last_line = time.monotonic()
         self._waited = 0.0
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressBar":
         if self._console.is_terminal:
             self._bar.start()
         return self

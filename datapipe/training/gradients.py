@@ -12,7 +12,7 @@ from datapipe.training.objective import Batch, Objective, networks_of, row_weigh
 from datapipe.training.schedule import roles
 
 
-class Inputs(NamedTuple):
+class SubstepInputs(NamedTuple):
     """All that one replica's substep depends on."""
 
     batch: Batch
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     replica: tf.Tensor
 
 
-class Outputs(NamedTuple):
+class SubstepOutputs(NamedTuple):
     """One replica's shares, which sum over replicas to the values of the global slice."""
 
     losses: Mapping[str, tf.Tensor]
@@ -33,7 +33,9 @@ class Outputs(NamedTuple):
     positions: tf.Tensor
 
 
-def forward_and_back(objective: Objective, substep: str, replicas: int, inputs: Inputs) -> Outputs:
+def compute_gradients(
+    objective: Objective, substep: str, replicas: int, inputs: SubstepInputs
+) -> SubstepOutputs:
     """Runs the objective on given values of its weights, and changes no variable."""
     networks = networks_of(objective)
     updates = {name: u for name, u in objective.updates.items() if u.substep in roles(substep)}
@@ -96,10 +98,10 @@ def forward_and_back(objective: Objective, substep: str, replicas: int, inputs: 
         }
         for role in roles(substep)
     }
-    return Outputs(losses, gradients, faults, statistics, tf.reduce_sum(weights))
+    return SubstepOutputs(losses, gradients, faults, statistics, tf.reduce_sum(weights))
 
 
-def _fresh_seeds(networks: Mapping[str, keras.Layer], inputs: Inputs) -> list[tuple[Any, tf.Tensor]]:
+def _fresh_seeds(networks: Mapping[str, keras.Layer], inputs: SubstepInputs) -> list[tuple[Any, tf.Tensor]]:
     """New states for Keras's seed generators, which would otherwise draw the same on every replica."""
     states = []
     for network in networks.values():

@@ -6,13 +6,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.models.model import Model
 from datapipe.training.layers import JoinCondition, ResidualBlock
-from datapipe.training.layers.base import zero_padding
-from datapipe.training.models.base import Model
+from datapipe.training.layers.masks import zero_padding
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import DISCRIMINATOR, GENERATOR, roles
-from datapipe.training.subject import Subject
 
 _WINDOW = 9
 # A landmark must stand out from the noise around it, or the generator ignores it.
@@ -49,7 +49,7 @@ class WGAN(Model):
     third of the records without one that each should have once.
     """
 
-    def __init__(self, subject: Subject, options: Mapping[str, Any]) -> None:
+    def __init__(self, subject: DataSpec, options: Mapping[str, Any]) -> None:
         self.subject, self.options = subject, options
         self._letters = 5 if subject.base_counts[4] else 4
         generator = Stack(self._letters, options["width"], options["depth"])

@@ -10,10 +10,10 @@ from datapipe import dna
 from datapipe._core.extras import require
 from datapipe.errors import UsageError
 from datapipe.storage import locate, store_for
-from datapipe.training.subject import Subject
+from datapipe.training.builtin.data.data_spec import DataSpec
 
 if TYPE_CHECKING:
-    from datapipe.training.runs import Run
+    from datapipe.training.builtin.runs.trained_run import Run
 
 _FORMATS = {".npz": "npz", ".fa": "fasta", ".fasta": "fasta", ".png": "png"}
 _SMALLEST_SIDE = 512
@@ -55,8 +55,8 @@ def _write_fasta(file: IO[bytes], drawn: Mapping[str, np.ndarray]) -> None:
         file.write(f">sample_{number}{note}\n{dna.decode(ids[:length])}\n".encode())
 
 
-def _write_png(file: IO[bytes], samples: np.ndarray, subject: Subject, columns: int | None) -> None:
-    from datapipe.training.pictures import picture
+def _write_png(file: IO[bytes], samples: np.ndarray, subject: DataSpec, columns: int | None) -> None:
+    from datapipe.training.builtin.data.pictures import picture
 
     pixels = np.round(picture(samples, subject, columns) * 255).astype(np.uint8)
     zoom = max(_SMALLEST_SIDE // max(pixels.shape[:2]), 1)

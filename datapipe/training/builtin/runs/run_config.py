@@ -9,9 +9,9 @@ from datapipe._version import VERSION
 from datapipe.batching import Buckets
 from datapipe.errors import DataError
 from datapipe.storage import join, store_for
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.model_options import check_options, with_defaults
 from datapipe.training.checkpoints import FORMAT, check_format
-from datapipe.training.settings import check_options, with_defaults
-from datapipe.training.subject import Subject
 
 FILE = "run.json"
 
@@ -31,7 +31,7 @@ def is_foreign(run: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Description:
+class RunConfig:
     """How a run of a built-in model was set up.
 
     Attributes:
@@ -42,7 +42,7 @@ class Description:
 
     model: str
     options: dict[str, Any]
-    subject: Subject
+    subject: DataSpec
     dataset: str
     split: str
     fingerprint: str
@@ -53,7 +53,7 @@ class Description:
         store_for(run).write(join(run, FILE), json.dumps(content, indent=1).encode() + b"\n")
 
     @classmethod
-    def read(cls, run: str) -> "Description | None":
+    def read(cls, run: str) -> "RunConfig | None":
         """None if the folder holds no run."""
         path, store = join(run, FILE), store_for(run)
         if store.stat(path) is None or is_foreign(run):
@@ -65,7 +65,7 @@ class Description:
             model, batching = content["model"], content["batching"]
             check_options(model, content["options"])
             content["options"] = with_defaults(model, content["options"])
-            content["subject"] = Subject(**content["subject"])
+            content["subject"] = DataSpec(**content["subject"])
             content["batching"] = batching if isinstance(batching, int) else Buckets(**batching)
             return cls(**content)
         except DataError:

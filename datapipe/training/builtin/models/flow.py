@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from datapipe.training.layers.base import zero_padding
-from datapipe.training.models.base import Model
-from datapipe.training.models.couplings import CouplingStack, sum_rows
-from datapipe.training.models.dequantize import Bases, Levels, Numbers, normal_log_density
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.models.couplings import CouplingStack, sum_rows
+from datapipe.training.builtin.models.dequantize import Bases, Levels, Numbers, normal_log_density
+from datapipe.training.builtin.models.model import Model
+from datapipe.training.layers.masks import zero_padding
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import GENERATOR
-from datapipe.training.subject import Subject
 
 _MAX_LEVELS = 256
 
@@ -22,7 +22,7 @@ _MAX_LEVELS = 256
 class Flow(Model):
     """Trained by maximum likelihood. Its loss is in bits for each value of a record, or for each base."""
 
-    def __init__(self, subject: Subject, options: Mapping[str, Any]) -> None:
+    def __init__(self, subject: DataSpec, options: Mapping[str, Any]) -> None:
         self.subject, self.options = subject, options
         self._coder: Bases | Numbers
         if subject.dna:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Subject:
+class DataSpec:
     """A field of a dataset, and optionally its label.
 
     Attributes:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from datapipe.training.layers.joining import ImageGrid
-from datapipe.training.subject import Subject
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.layers.layout_layers import ImageGrid
 
 # Padding, A, C, G, T and N, in the colours of sequence logos.
 _BASE_COLOURS = np.array(
@@ -11,7 +11,7 @@ _BASE_COLOURS = np.array(
 )
 
 
-def picture(samples: np.ndarray, subject: Subject, columns: int | None = None) -> np.ndarray:
+def picture(samples: np.ndarray, subject: DataSpec, columns: int | None = None) -> np.ndarray:
     """`float32 [height, width, 1 or 3]` from 0 to 1: a grid of images, or one line for each other record."""
     if subject.dna:
         return _BASE_COLOURS[samples.astype(int)].astype(np.float32)

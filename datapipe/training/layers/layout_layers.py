@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
-from datapipe.training.layers.base import MaskingLayer, serializable
+from datapipe.training.layers.masks import MaskingLayer, serializable
 
 
 def at_every_position(vector: tf.Tensor, x: tf.Tensor) -> tf.Tensor:

@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.models.model import Model
+from datapipe.training.builtin.models.strided import Doubling, Halving
 from datapipe.training.layers import MaskedBatchNorm
-from datapipe.training.models.base import Model
-from datapipe.training.models.strided import Doubling, Halving
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import DISCRIMINATOR, GENERATOR, roles
-from datapipe.training.subject import Subject
 
 
 def _levels(height: int, width: int) -> int:
@@ -103,7 +103,7 @@ class ACGAN(Model):
     the discriminator learnt from fakes too, the two could agree on marks that are no part of the data.
     """
 
-    def __init__(self, subject: Subject, options: Mapping[str, Any]) -> None:
+    def __init__(self, subject: DataSpec, options: Mapping[str, Any]) -> None:
         self.subject, self.options = subject, options
         assert subject.image_shape is not None
         low, high = options["pixel_range"] or (subject.low, subject.high)

@@ -8,9 +8,9 @@ import numpy as np
 import datapipe
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field, Schema
-from datapipe.training.settings import schedule_of
-from datapipe.training.sizing import reading_batches
-from datapipe.training.subject import Subject
+from datapipe.training.builtin.data.batch_sizes import reading_batches
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.model_options import schedule_of
 
 # Ranges and base frequencies come from a random part of a large split. Labels are always read in full.
 _SURVEYED_VALUES = 1 << 27
@@ -65,7 +65,7 @@ def check_enough(model: str, records: int, options: Mapping[str, Any], place: st
 
 def survey(
     path: str, split: str, field: str, label: str | None, options: Mapping[str, Any]
-) -> tuple[Subject, np.ndarray]:
+) -> tuple[DataSpec, np.ndarray]:
     """Returns the subject and, unless it is DNA, some of its records."""
     records = datapipe.open_records(path, split)
     found = records.schema[field]
@@ -113,7 +113,7 @@ def survey(
         known = np.minimum(known[known > 0], options["max_length"] or known.max())
         places = (np.arange(_LENGTH_QUANTILES) + 0.5) / _LENGTH_QUANTILES
         lengths = np.quantile(known, places, method="inverted_cdf").astype(int).tolist()
-    subject = Subject(
+    subject = DataSpec(
         field=field,
         dna=dna,
         dtype=found.dtype,

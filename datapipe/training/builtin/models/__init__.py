@@ -6,18 +6,18 @@ from typing import Any
 
 import keras
 
-from datapipe.training.models.acgan import ACGAN
-from datapipe.training.models.base import Model
-from datapipe.training.models.flow import Flow
-from datapipe.training.models.wgan import WGAN
-from datapipe.training.subject import Subject
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.models.acgan import ACGAN
+from datapipe.training.builtin.models.flow import Flow
+from datapipe.training.builtin.models.model import Model
+from datapipe.training.builtin.models.wgan import WGAN
 
 __all__: list[str] = []
 
 _CLASSES: dict[str, Any] = {"acgan": ACGAN, "wgan": WGAN, "flow": Flow}
 
 
-def build_model(name: str, subject: Subject, options: Mapping[str, Any]) -> Model:
+def build_model(name: str, subject: DataSpec, options: Mapping[str, Any]) -> Model:
     """A model with the initial weights of its seed. Call it under the strategy's scope."""
     # Keras takes a layer's precision from a global policy, and its initialiser's seed from `random`.
     policy, state = keras.config.dtype_policy(), random.getstate()

@@ -9,16 +9,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.data.pictures import picture
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Objective
-from datapipe.training.pictures import picture
-from datapipe.training.subject import Subject
 
 
 class Model(Objective):
     """An objective that can also be sampled from and scored."""
 
-    subject: Subject
+    subject: DataSpec
     options: Mapping[str, Any]
 
     @abc.abstractmethod

@@ -12,14 +12,14 @@ import datapipe
 from datapipe._core.checks import check_int
 from datapipe.errors import DataError, UsageError
 from datapipe.storage import join, locate, store_for
-from datapipe.training import settings
+from datapipe.training.builtin import model_options
+from datapipe.training.builtin.data.batch_sizes import training_batches
+from datapipe.training.builtin.data.data_survey import check_enough, check_fields, survey
+from datapipe.training.builtin.models import build_model
+from datapipe.training.builtin.runs.run_config import RunConfig, is_foreign
 from datapipe.training.checkpoints import Checkpoints
-from datapipe.training.description import Description, is_foreign
 from datapipe.training.devices import is_chief
 from datapipe.training.loop import fit
-from datapipe.training.models import build_model
-from datapipe.training.sizing import training_batches
-from datapipe.training.survey import check_enough, check_fields, survey
 from datapipe.training.trainer import Trainer
 
 _AFRESH = "or pass --overwrite or another -o to start afresh"
@@ -55,28 +55,28 @@ def train(
 
     For the other arguments and the result, see `Trainer` and `fit`.
     """
-    given = settings.check_options(model, options)
-    steps = check_int("steps", settings.DEFAULT_STEPS[model] if steps is None else steps)
+    given = model_options.check_options(model, options)
+    steps = check_int("steps", model_options.DEFAULT_STEPS[model] if steps is None else steps)
     for name, value in (("checkpoint_every", checkpoint_every), ("summary_every", summary_every)):
         check_int(name, value)
     path, run, strategy = locate(path), locate(run), strategy or tf.distribute.get_strategy()
     records = datapipe.open_records(path, split)
     check_fields(model, records.schema, field, label)
     if records.schema[field].kind != "dna":
-        for name in (name for name in settings.FOR_DNA if name in given):
-            raise UsageError(f"{settings.flag(name)} is for DNA, and {field} is not DNA. Leave it out.")
+        for name in (name for name in model_options.FOR_DNA if name in given):
+            raise UsageError(f"{model_options.flag(name)} is for DNA, and {field} is not DNA. Leave it out.")
     if is_foreign(run):
         raise UsageError(f"{run} exists and is no training run. Name a new or an empty folder with -o.")
 
-    stored = None if overwrite else Description.read(run)
+    stored = None if overwrite else RunConfig.read(run)
     # Only a checkpoint binds a run to its options.
     if not Checkpoints(run).steps():
         stored = None
     examples = None
     if stored is None:
-        chosen = settings.with_defaults(model, given)
+        chosen = model_options.with_defaults(model, given)
         check_enough(model, len(records), chosen, f"{path}: {split}")
-        substeps = len(settings.schedule_of(chosen).substeps)
+        substeps = len(model_options.schedule_of(chosen).substeps)
         batching = training_batches(records, field, chosen, strategy.num_replicas_in_sync, substeps)
         subject, examples = survey(path, split, field, label, chosen)
         if model == "flow" and not subject.whole_numbers and (examples == examples.round()).all():
@@ -85,7 +85,7 @@ def train(
                 'dimension that mean something, convert it with ",dtype=uint8" or another integer type.',
                 stacklevel=2,
             )
-        description = Description(model, chosen, subject, path, split, records.fingerprint, batching)
+        description = RunConfig(model, chosen, subject, path, split, records.fingerprint, batching)
     else:
         _check_same(run, stored, {"model": model, "field": field, "label": label, "split": split, **given})
         if stored.fingerprint != records.fingerprint:
@@ -119,7 +119,7 @@ def train(
 
 
 def make_trainer(
-    description: Description, examples: Any, strategy: tf.distribute.Strategy, xla: bool
+    description: RunConfig, examples: Any, strategy: tf.distribute.Strategy, xla: bool
 ) -> Trainer:
     """A trainer at step 0. `examples` is from `survey`, or None if a checkpoint is to be restored."""
     options = description.options
@@ -129,7 +129,7 @@ def make_trainer(
         model.prepare(examples)
     return Trainer(
         model,
-        settings.schedule_of(options),
+        model_options.schedule_of(options),
         strategy=strategy,
         seed=options["seed"],
         average_decay=options["average_decay"],
@@ -137,11 +137,11 @@ def make_trainer(
     )
 
 
-def _check_same(run: str, stored: Description, asked: Mapping[str, Any]) -> None:
+def _check_same(run: str, stored: RunConfig, asked: Mapping[str, Any]) -> None:
     subject = stored.subject
     known = {"model": stored.model, "field": subject.field, "label": subject.label, "split": stored.split}
     for name, value in asked.items():
-        if name not in settings.ADJUSTABLE and (old := (known | stored.options)[name]) != value:
+        if name not in model_options.ADJUSTABLE and (old := (known | stored.options)[name]) != value:
             raise UsageError(
                 f"{run} was trained {_wording(name, old)}, not {_wording(name, value)}. Keep that to resume, "
                 f"{_AFRESH}."
@@ -152,13 +152,13 @@ def _wording(name: str, value: Any) -> str:
     if name == "model":
         return f"as {value}"
     if value is None or value is False:
-        return f"without {settings.flag(name)}"
+        return f"without {model_options.flag(name)}"
     values = [] if value is True else value if isinstance(value, list) else [value]
-    return " ".join(["with", settings.flag(name), *map(str, values)])
+    return " ".join(["with", model_options.flag(name), *map(str, values)])
 
 
 def _check_shares(run: str, sizes: list[int], options: Mapping[str, Any], replicas: int) -> None:
-    substeps = len(settings.schedule_of(options).substeps)
+    substeps = len(model_options.schedule_of(options).substeps)
     for size in sizes:
         if size % (replicas * substeps):
             raise UsageError(

@@ -11,13 +11,13 @@ import datapipe
 from datapipe._core.checks import check_int
 from datapipe.errors import DataError, UsageError
 from datapipe.storage import locate, store_for
+from datapipe.training.builtin.data.batch_sizes import reading_batches
+from datapipe.training.builtin.data.data_survey import check_fields, class_values
+from datapipe.training.builtin.models import build_model
+from datapipe.training.builtin.runs.run_config import FILE, RunConfig
 from datapipe.training.checkpoints import Checkpoints
-from datapipe.training.description import FILE, Description
-from datapipe.training.models import build_model
 from datapipe.training.noise import Noise
 from datapipe.training.objective import networks_of, row_weights, weighted_sum
-from datapipe.training.sizing import reading_batches
-from datapipe.training.survey import check_fields, class_values
 
 _VALUES_PER_CALL = 1 << 16
 # Keeps these streams of noise apart from each other and from the training steps', which count from 0.
@@ -42,7 +42,7 @@ class Run:
     """
 
     def __init__(self, folder: str, averaged: bool) -> None:
-        description = Description.read(folder)
+        description = RunConfig.read(folder)
         if description is None:
             raise DataError(
                 f"{folder} is no training run: it has no {FILE} of ours. Name the -o folder of datapipe train."

@@ -1,0 +1,1 @@
+"""The models of `datapipe train`, with their options, their data and their runs."""

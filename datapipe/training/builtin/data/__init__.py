@@ -1,0 +1,1 @@
+"""What a built-in model must know of a dataset, and the batches in which it reads one."""
