@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from datapipe.beam_jobs.transforms import ReadHDF5, Slab, WriteDataset
+    from datapipe.beam_jobs.ptransforms import ReadHDF5, Slab, WriteDataset
 
 __all__ = ["ReadHDF5", "Slab", "WriteDataset"]
 
@@ -15,5 +15,5 @@ __all__ = ["ReadHDF5", "Slab", "WriteDataset"]
 def __getattr__(name: str) -> Any:
     # Importing Beam takes seconds, and a large conversion needs it only in another process.
     if name in __all__:
-        return getattr(importlib.import_module("datapipe.beam_jobs.transforms"), name)
+        return getattr(importlib.import_module("datapipe.beam_jobs.ptransforms"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,15 +7,16 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from datapipe._core.checks import check_int
-from datapipe.beam_jobs import progress, staging
-from datapipe.beam_jobs.commit import files_to_replace
-from datapipe.beam_jobs.failures import RESUME, explain
-from datapipe.beam_jobs.job import Job
-from datapipe.beam_jobs.locking import locked
-from datapipe.beam_jobs.runners import local
-from datapipe.beam_jobs.runners.options import parse_options, quiet_beam
-from datapipe.beam_jobs.runners.remote import RemoteRunner
-from datapipe.beam_jobs.settings import writing_settings
+from datapipe.beam_jobs.job import progress_bar as progress
+from datapipe.beam_jobs.job import staging
+from datapipe.beam_jobs.job.failures import RESUME, explain
+from datapipe.beam_jobs.job.lock import locked
+from datapipe.beam_jobs.job.state import Job
+from datapipe.beam_jobs.job_options import writing_settings
+from datapipe.beam_jobs.runners import local_runner as local
+from datapipe.beam_jobs.runners.beam_options import parse_options, quiet_beam
+from datapipe.beam_jobs.runners.remote_runner import RemoteRunner
+from datapipe.beam_jobs.stages.commit import files_to_replace
 from datapipe.errors import DataError, DatapipeError, UsageError
 from datapipe.format.manifest import SKIPPED, Manifest, read_manifest
 from datapipe.sources.catalog import Inputs, as_list, make_catalog

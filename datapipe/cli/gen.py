@@ -58,7 +58,7 @@ def _interrupt(_signal: int, _frame: FrameType | None) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.convert import convert
-    from datapipe.beam_jobs.runners.options import UnknownOption, without_connectors
+    from datapipe.beam_jobs.runners.beam_options import UnknownOption, without_connectors
 
     keywords = vars(args)
     as_json, own_flags = keywords.pop("json"), keywords.pop("own_flags")

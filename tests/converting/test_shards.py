@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe.beam_jobs import layout, shards
+from datapipe.beam_jobs.stages import layout, shards
 from datapipe.sources import catalog
 from datapipe.storage.local import LocalStore
 from tests.support import DATAPIPE, column, contents, convert, ids_of, random_reads, write_h5

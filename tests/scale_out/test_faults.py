@@ -15,7 +15,8 @@ import pytest
 
 import datapipe
 from datapipe import DatapipeError
-from datapipe.beam_jobs import shards, transforms
+from datapipe.beam_jobs import ptransforms as transforms
+from datapipe.beam_jobs.stages import shards
 from datapipe.storage.local import LocalStore
 from tests.support import DATAPIPE, column, contents, finished_tasks, running, wait_until, write_h5
 
@@ -137,7 +138,7 @@ def interrupted(tmp_path, monkeypatch):
 
 
 def test_a_rerun_does_not_read_again_what_was_finished(interrupted, monkeypatch):
-    monkeypatch.setattr("datapipe.beam_jobs.spill.read_slabs", None)
+    monkeypatch.setattr("datapipe.beam_jobs.stages.spill.read_slabs", None)
     assert gen(*interrupted)["written"] == 9
 
 
@@ -196,7 +197,7 @@ def test_spills_shrink_as_shards_are_written_and_a_rerun_misses_nothing(
     options = {"num_shards": 4, "shuffle": shuffle}
     gen(source, tmp_path / "unbroken", **options)
     monkeypatch.setattr("datapipe.sources.catalog.Catalog.task_bytes", 400_000)
-    monkeypatch.setattr("datapipe.beam_jobs.layout._MOST_LOCAL_RUNS", most_runs)
+    monkeypatch.setattr("datapipe.beam_jobs.stages.layout._MOST_LOCAL_RUNS", most_runs)
     free, shares = shards.free_after_shard, []
 
     def free_and_crash(*arguments):
@@ -221,7 +222,7 @@ def test_every_step_may_run_twice(tmp_path, monkeypatch):
     def twice(step):
         return lambda work, *rest: step(work := list(work), *rest) * 0 + step(work, *rest)
 
-    monkeypatch.setattr("datapipe.beam_jobs.spill.exists", lambda _: False)
+    monkeypatch.setattr("datapipe.beam_jobs.stages.spill.exists", lambda _: False)
     monkeypatch.setattr(shards, "exists", lambda _: False)
     monkeypatch.setattr("datapipe.beam_jobs.convert.replace", lambda job, **_: job)  # as on a cluster
     spill, commit, deal = transforms.spill_tasks, transforms.commit, transforms._deal

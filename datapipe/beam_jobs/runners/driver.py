@@ -19,7 +19,7 @@ import threading
 import traceback
 from typing import IO, Any, NoReturn
 
-from datapipe.beam_jobs.runners.options import parse_options, without_connectors
+from datapipe.beam_jobs.runners.beam_options import parse_options, without_connectors
 
 _URN = "beam:env:datapipe_forked:v1"
 
@@ -62,8 +62,8 @@ def _run(order: dict[str, Any], pipes: list[int]) -> None:
     from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
     from apache_beam.transforms import environments
 
-    from datapipe.beam_jobs.job import Job
-    from datapipe.beam_jobs.transforms import build_conversion
+    from datapipe.beam_jobs.job.state import Job
+    from datapipe.beam_jobs.ptransforms import build_conversion
 
     class Forked(environments.Environment):
         def to_runner_api_parameter(self, context: Any) -> tuple[str, None]:
@@ -94,7 +94,7 @@ def main() -> None:
     gc.disable()  # a third of the time of these imports goes into looking for garbage
     with without_connectors():
         importlib.import_module("apache_beam.runners.portability.fn_api_runner")
-        importlib.import_module("datapipe.beam_jobs.transforms")
+        importlib.import_module("datapipe.beam_jobs.ptransforms")
     gc.freeze()
     gc.enable()
     order = json.loads(sys.stdin.readline() or "null") or _end_group()

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.beam_jobs.job import Job, exists, save
-from datapipe.beam_jobs.runs import BIN_BITS, BINS, gather, open_runs, write_run
+from datapipe.beam_jobs.job.state import Job, exists, save
+from datapipe.beam_jobs.stages.run_files import BIN_BITS, BINS, gather, open_runs, write_run
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.manifest import MAX_RECORDS, MAX_SHARDS

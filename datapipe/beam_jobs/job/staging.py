@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from datapipe._core.hashing import derive
-from datapipe.beam_jobs.commit import files_to_replace, swap
-from datapipe.beam_jobs.job import PLACEMENT, SEAL, SETTINGS, Job, exists, save
+from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, SETTINGS, Job, exists, save
+from datapipe.beam_jobs.stages.commit import files_to_replace, swap
 from datapipe.errors import DataError, DatapipeError
 from datapipe.format.manifest import MANIFEST, STAGING
 from datapipe.storage import is_remote, join, store_for

@@ -14,8 +14,8 @@ import numpy as np
 
 from datapipe._core.hashing import derive, scramble
 from datapipe._core.ragged import offsets_of
-from datapipe.beam_jobs.job import Job, exists, save
-from datapipe.beam_jobs.runs import Block, sort_keys, table_dtype, write_run
+from datapipe.beam_jobs.job.state import Job, exists, save
+from datapipe.beam_jobs.stages.run_files import Block, sort_keys, table_dtype, write_run
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing, crc32c
 from datapipe.format.schema import MAX_RECORD_BYTES, check_name

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from datapipe.beam_jobs.job import PLACEMENT, SEAL, Job, exists, save
-from datapipe.beam_jobs.layout import load_layout, notes_of
+from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, Job, exists, save
+from datapipe.beam_jobs.stages.layout import load_layout, notes_of
 from datapipe.errors import DataError, UsageError
 from datapipe.format import index
 from datapipe.format.framing import crc32c

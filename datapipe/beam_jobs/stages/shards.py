@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.ragged import offsets_of
-from datapipe.beam_jobs.freeing import free_after_shard
-from datapipe.beam_jobs.job import Job, exists, save
-from datapipe.beam_jobs.layout import load_layout, locate_step, runs_of_stretch
-from datapipe.beam_jobs.runs import Block, expect, gather, open_runs
+from datapipe.beam_jobs.job.state import Job, exists, save
+from datapipe.beam_jobs.stages.free_space import free_after_shard
+from datapipe.beam_jobs.stages.layout import load_layout, locate_step, runs_of_stretch
+from datapipe.beam_jobs.stages.run_files import Block, expect, gather, open_runs
 from datapipe.format.framing import Framing, crc32c
 from datapipe.format.index import row_dtype
 from datapipe.format.manifest import StoredFile, shard_name

@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Callable, Sequence
 
 from datapipe._core.extras import require
-from datapipe.beam_jobs.failures import recover
-from datapipe.beam_jobs.job import Job
-from datapipe.beam_jobs.runners.options import parse_options, quiet_beam
+from datapipe.beam_jobs.job.failures import recover
+from datapipe.beam_jobs.job.state import Job
+from datapipe.beam_jobs.runners.beam_options import parse_options, quiet_beam
 from datapipe.beam_jobs.runners.wheel import build_wheel
 from datapipe.errors import DatapipeError, UsageError
 from datapipe.storage import join
@@ -70,7 +70,7 @@ class RemoteRunner:
         with quiet_beam(), tempfile.TemporaryDirectory() as folder:
             import apache_beam as beam
 
-            from datapipe.beam_jobs.transforms import build_conversion
+            from datapipe.beam_jobs.ptransforms import build_conversion
 
             flags = [*self._flags, f"--extra_package={build_wheel(folder)}"]
             flags += [f"--temp_location={join(job.staged(), 'dataflow')}"] * self._own_temp

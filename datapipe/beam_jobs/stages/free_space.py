@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.ragged import offsets_of
-from datapipe.beam_jobs.job import Job
-from datapipe.beam_jobs.layout import runs_of_stretch
-from datapipe.beam_jobs.runs import Run, open_runs
+from datapipe.beam_jobs.job.state import Job
+from datapipe.beam_jobs.stages.layout import runs_of_stretch
+from datapipe.beam_jobs.stages.run_files import Run, open_runs
 from datapipe.format.framing import Framing
 from datapipe.format.manifest import shard_name
 from datapipe.storage import is_remote

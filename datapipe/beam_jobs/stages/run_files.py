@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipe._core.ragged import bytes_of, copy_runs, offsets_of
-from datapipe.beam_jobs.job import Job
+from datapipe.beam_jobs.job.state import Job
 from datapipe.format.framing import Framing, crc32c
 from datapipe.storage import store_for
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import apache_beam as beam
 
-from datapipe.beam_jobs import staging
-from datapipe.beam_jobs.commit import commit
-from datapipe.beam_jobs.failures import marked
-from datapipe.beam_jobs.job import Job
-from datapipe.beam_jobs.layout import count_shards, lay_out, regroup
-from datapipe.beam_jobs.locking import locked
-from datapipe.beam_jobs.settings import writing_settings
-from datapipe.beam_jobs.shards import write_shards
-from datapipe.beam_jobs.spill import spill_slab, spill_tasks
+from datapipe.beam_jobs.job import staging
+from datapipe.beam_jobs.job.failures import marked
+from datapipe.beam_jobs.job.lock import locked
+from datapipe.beam_jobs.job.state import Job
+from datapipe.beam_jobs.job_options import writing_settings
+from datapipe.beam_jobs.stages.commit import commit
+from datapipe.beam_jobs.stages.layout import count_shards, lay_out, regroup
+from datapipe.beam_jobs.stages.shards import write_shards
+from datapipe.beam_jobs.stages.spill import spill_slab, spill_tasks
 from datapipe.sources.catalog import Catalog, Inputs, make_catalog
 from datapipe.sources.reading import read_slabs
 from datapipe.sources.slab import Slab

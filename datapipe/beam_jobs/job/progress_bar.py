@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from datapipe.beam_jobs.job import Job, exists
-from datapipe.beam_jobs.layout import LAYOUT, count_shards
+from datapipe.beam_jobs.job.state import Job, exists
+from datapipe.beam_jobs.stages.layout import LAYOUT, count_shards
 from datapipe.errors import DatapipeError
 from datapipe.storage import is_remote, store_for
 

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from datapipe.beam_jobs.failures import recover
-from datapipe.beam_jobs.job import Job
-from datapipe.beam_jobs.runners.options import parse_options, quiet_beam
+from datapipe.beam_jobs.job.failures import recover
+from datapipe.beam_jobs.job.state import Job
+from datapipe.beam_jobs.runners.beam_options import parse_options, quiet_beam
 
 _WORKER_ENVIRONMENT = {
     # Freed memory is kept for the next slab. Otherwise glibc returns it, and every page faults in anew.
@@ -31,7 +31,7 @@ def run_in_process(job: Job, tasks: int, flags: Sequence[str]) -> None:
         import apache_beam as beam
         from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-        from datapipe.beam_jobs.transforms import build_conversion
+        from datapipe.beam_jobs.ptransforms import build_conversion
 
         pipeline = beam.Pipeline(FnApiRunner(), parse_options(flags))
         build_conversion(pipeline, job, tasks)
