@@ -11,6 +11,7 @@ from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.planning.bucket_fit import fewest_positions
 from datapipe.planning.long_records import Pieces, check_mode, round_up
+from datapipe.planning.shapes import Shapes
 
 __all__ = ["Buckets", "Packing", "bucket_boundaries"]
 
@@ -151,3 +152,26 @@ class Packing:
         for name, minimum in (("length", 1), ("batch_size", 1), ("gap", 0)):
             object.__setattr__(self, name, check_int(name, getattr(self, name), minimum))
         check_mode(self.too_long)
+
+
+def shapes_of(batching: Buckets | Packing | int, longest: int = 1) -> Shapes:
+    """Any batching in one form. A plain batch size is one bucket, of length `longest`."""
+    if isinstance(batching, Packing):
+        return Shapes(
+            lengths=(batching.length,),
+            batch_sizes=(batching.batch_size,),
+            limit=batching.length,
+            too_long=batching.too_long,
+            packed=True,
+            gap=batching.gap,
+        )
+    if isinstance(batching, Buckets):
+        return Shapes(
+            lengths=tuple(batching.lengths),
+            batch_sizes=tuple(batching.batch_sizes),
+            limit=batching.max_length or batching.lengths[-1],
+            too_long=batching.too_long,
+        )
+    batch_size = check_int("batching, unless it is Buckets or Packing,", batching)
+    length = max(longest, 1)
+    return Shapes(lengths=(length,), batch_sizes=(batch_size,), limit=length)

@@ -11,6 +11,11 @@ import numpy as np
 
 from datapipe._core.arrays import backend_of
 
+REPEAT_KEY = "record/repeat"
+"""Under this key a view's batch carries the `repeat` of `draw` to the transforms. No field can have the name."""
+
+_LOW_BITS = 0xFFFFFFFF
+
 
 def derive(*parts: int | str) -> int:
     """A 64-bit key from a seed and whatever tells its uses apart."""
@@ -48,14 +53,29 @@ def permutation(count: int, key: int) -> np.ndarray:
     return packed.view(np.int64)
 
 
-def draw(record_ids: Any, epoch: Any, key: int) -> Any:
-    """A uniform 32-bit number for each int64 record id, equal in NumPy and in TensorFlow."""
-    mask = 0xFFFFFFFF
+def draw(record_ids: Any, epoch: Any, key: int, window: Any = None, repeat: Any = None) -> Any:
+    """A uniform 32-bit number for each record, as int64, equal in NumPy and in TensorFlow.
+
+    Args:
+        record_ids: an int64 array or tensor.
+        epoch: a number or a scalar tensor.
+        key: from `derive`. It tells the uses of one seed apart.
+        window: for each record, what tells its windows apart, such as their offsets. None is like 0.
+        repeat: for each record, what tells its repeats within an epoch apart. None is like 0.
+    """
     xp = backend_of(record_ids)
-    x = record_ids & mask
-    # The multipliers are below 2**31, so that no product leaves int64.
-    for word in (key & mask, xp.cast(epoch, "int64") & mask, key >> 32):
-        x = x ^ word
-        x = ((x ^ (x // 65536)) * 0x21F0AAAD) & mask
-        x = ((x ^ (x // 32768)) * 0x735A2D97) & mask
+    # The salt is 0 for the first repeat of the first window of an id below 2**32.
+    salt = _mix((record_ids // 2**32) & _LOW_BITS)
+    for part in (window, repeat):
+        if part is not None:
+            salt = _mix(salt ^ xp.cast(part, "int64"))
+    x = (record_ids & _LOW_BITS) ^ salt
+    for word in (key & _LOW_BITS, xp.cast(epoch, "int64") & _LOW_BITS, key >> 32):
+        x = _mix(x ^ word)
     return x ^ (x // 32768)
+
+
+def _mix(x: Any) -> Any:
+    """A bijection of 32-bit numbers that keeps 0. Its multipliers are small enough for int64."""
+    x = ((x ^ (x // 65536)) * 0x21F0AAAD) & _LOW_BITS
+    return ((x ^ (x // 32768)) * 0x735A2D97) & _LOW_BITS

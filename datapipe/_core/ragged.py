@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,39 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
+
+
+def ranks_in_runs(lengths: np.ndarray) -> np.ndarray:
+    """`[0, 1, ..., l0 - 1, 0, 1, ..., l1 - 1, ...]` as int64."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+
+
+def round_up(value: Any, multiple: Any) -> Any:
+    """The least multiple of `multiple` that is at least `value`. Takes numbers, arrays and tensors."""
+    return -(-value // multiple) * multiple
+
+
+def stable_order(labels: np.ndarray) -> np.ndarray:
+    """The indices that sort whole numbers from 0 to 2**32 - 1, with equal ones left in their order."""
+    if labels.max(initial=0) < 1 << 16:  # NumPy sorts these by radix
+        return np.argsort(labels.astype(np.uint16, copy=False), kind="stable")
+    # Each index rides in the low bits of its label, since a plain sort is several times faster.
+    packed = labels.astype(np.uint64)
+    packed <<= np.uint64(32)
+    packed |= np.arange(len(labels), dtype=np.uint64)
+    packed.sort()
+    packed &= np.uint64(0xFFFFFFFF)
+    return packed.view(np.int64)
+
+
+def group_by(labels: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each label from 0 to `count - 1`, the rising indices at which it stands."""
+    dtype = np.int32 if len(labels) < 2**31 else np.int64
+    if count <= 16:  # as fast as sorting, without its 16 bytes for each label
+        return [np.flatnonzero(labels == label).astype(dtype) for label in range(count)]
+    ends = np.cumsum(np.bincount(labels, minlength=count))
+    return np.split(stable_order(labels).astype(dtype), ends[:-1])
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:

@@ -6,13 +6,10 @@ import numpy as np
 
 from datapipe._core.hashing import derive, draw
 from datapipe._core.ragged import offsets_of
+from datapipe._core.ragged import round_up as round_up
 from datapipe.errors import UsageError
 
 MODES = ("error", "drop", "truncate", "crop", "split")
-
-
-def round_up(value: Any, multiple: Any) -> Any:
-    return -(-value // multiple) * multiple
 
 
 def check_mode(too_long: str) -> None:
