@@ -1,106 +1,129 @@
 """Random access to the records of a split."""
 
-import json
 import operator
 import os
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from datapipe._core.hashing import derive
-from datapipe.dataset.fetch.fetcher import Fetcher, Frames
-from datapipe.format.framing import Framing
-from datapipe.format.index import shared_index
-from datapipe.format.manifest import read_manifest
+from datapipe.dataset.fetch.fetcher import Frames
+from datapipe.dataset.stored_split import StoredSplit
 from datapipe.format.schema import Schema
 from datapipe.storage import locate
 
+# Iterating fetches about this much at a time.
+_FETCH_BYTES = 4 << 20
+_MOST_FETCHED_RECORDS = 1024
+
 
 def open_records(path: str | os.PathLike[str], split: str = "train") -> "Records":
-    """Opens one split of a dataset, local or on `gs://` or `s3://`, and reads its index."""
-    return Records(locate(path), split)
+    """Opens one split of a dataset, and reads its index. Records are read only when you ask for them.
+
+    Args:
+        path: the dataset's folder: local, `gs://` or `s3://`.
+        split: the name of the split.
+
+    Example:
+        records = datapipe.open_records("reads")
+        print(len(records), records.lengths.max(), records[0]["sequence"])
+    """
+    return Records(StoredSplit(locate(path), split))
 
 
 class Records:
-    """The records of a split by id, which is their order in the source.
+    """The records of a split by id, which is their order in the source. `open_records` gives them.
 
     `records[i]` is a dict of NumPy values: arrays unpadded, DNA as uint8 base ids and text as bytes.
     """
 
-    def __init__(self, folder: str, split: str) -> None:
-        self._folder, self._name = folder, split
-        self._manifest = read_manifest(folder)
-        self._split = self._manifest.split(split)
-        self._framing = Framing(self.schema)
-        self._index = shared_index(folder, self._split, self._framing)
-        self._fetcher = Fetcher(folder, self._split, self._framing, self._index)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Records, (self._folder, self._name)
+    def __init__(self, stored: StoredSplit) -> None:
+        self._stored = stored
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} records of {', '.join(self.schema.names)} in {self._folder}, {self._name}>"
+        fields = ", ".join(self.schema.names)
+        return f"<{len(self):,} records of {fields} in {self._stored.folder}, {self._stored.name}>"
 
     @property
     def schema(self) -> Schema:
-        return self._manifest.schema
+        """The fields of each record."""
+        return self._stored.schema
 
     @property
     def lengths(self) -> np.ndarray:
         """int32 by record id, of the length field. Without one: the size of the first DNA field, or 1."""
-        return self._index.lengths
+        return self._stored.lengths
 
     def lengths_of(self, field: str) -> np.ndarray:
-        """int32 by record id, of any field's first axis."""
-        return self._index.lengths_of(field)
+        """The size of a field's first axis in each record, as int32.
+
+        Args:
+            field: the name of any field.
+        """
+        return self._stored.lengths_of(field)
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the split's stored records do."""
-        return f"{derive(*(file.crc32c for file in (self._split.index, *self._split.shards))):016x}"
+        """A short text that changes whenever the split's stored records do."""
+        return self._stored.fingerprint
+
+    def source(self, index: int) -> dict[str, Any]:
+        """Where a record came from: its `file`, its `row` there from 0, and its `group` if it has one.
+
+        Args:
+            index: the record's place among these records.
+        """
+        return self._stored.source(self._checked(index))
 
     def __len__(self) -> int:
-        return self._split.records
-
-    def _id(self, index: int) -> int:
-        if not -len(self) <= (number := operator.index(index)) < len(self):
-            raise IndexError(f"There is no record {number}: {self._name} has {len(self):,}.")
-        return number % len(self)
+        return len(self._stored)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return next(self._decode(self._fetcher.fetch(np.array([self._id(index)]))))
+        frames = self._stored.fetcher.fetch(np.array([self._checked(index)]))
+        return next(self._decode(frames))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        step = min(max((4 << 20) * len(self) // self._split.size, 1), 1024)
-        for start in range(0, len(self), step):
-            yield from self._decode(self._fetcher.fetch(np.arange(start, min(start + step, len(self)))))
+        fitting = _FETCH_BYTES * len(self) // self._stored.files.size
+        count = min(max(fitting, 1), _MOST_FETCHED_RECORDS)
+        for start in range(0, len(self), count):
+            ids = np.arange(start, min(start + count, len(self)))
+            yield from self._decode(self._stored.fetcher.fetch(ids))
+
+    def _checked(self, index: int) -> int:
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no record {number}: {self._stored.name} has {len(self):,}.")
+        return number % len(self)
 
     def _decode(self, frames: Frames) -> Iterator[dict[str, Any]]:
-        places = self._framing.variable_at(frames.starts, frames.lengths)
+        framing = self._stored.framing
+        places = framing.variable_at(frames.starts, frames.lengths)
         for row, start in enumerate(frames.starts):
             lengths = iter(frames.lengths[row])
             record: dict[str, Any] = {}
             for field in self.schema:
                 if field.variable:
                     at, count = places[field.name][row], next(lengths)
+                    shape = (count, *field.unit_shape)
                 else:
-                    at, count = start + self._framing.fixed_at[field.name], 1
+                    at, count = start + framing.fixed_at[field.name], 1
+                    shape = field.unit_shape
                 raw = frames.buffer[at : at + count * field.unit_bytes].copy()
-                shape = (count, *field.unit_shape) if field.variable else field.unit_shape
-                record[field.name] = (
-                    raw.tobytes() if field.kind == "text" else raw.view(field.dtype).reshape(shape)[()]
-                )
+                if field.kind == "text":
+                    record[field.name] = raw.tobytes()
+                else:
+                    record[field.name] = raw.view(field.dtype).reshape(shape)[()]
             yield record
 
-    @cached_property
-    def _sources(self) -> list[dict[str, Any]]:
-        return json.loads(self._manifest.sources.read(self._folder))
 
-    def source(self, index: int) -> dict[str, Any]:
-        """Where a record came from: its `file`, its `row` there from 0, and its `group` if it has one."""
-        row = self._index.rows[self._index.positions[self._id(index)]]
-        source = self._sources[row["file"]]
-        origin = {"file": source["path"], "row": int(row["row"])}
-        return {**origin, "group": source["groups"][row["row"]]} if source["groups"] else origin
+PathOrRecords = str | os.PathLike[str] | Records
+
+
+def as_records(path: PathOrRecords, split: str) -> Records:
+    """For the functions that take either a dataset's path and a split, or records that are already open."""
+    return path if isinstance(path, Records) else open_records(path, split)
+
+
+def stored_split_of(records: Records) -> StoredSplit:
+    """What the readers need of records, and users do not."""
+    return records._stored

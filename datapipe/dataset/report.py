@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from datapipe import dna
-from datapipe.dataset.records import Records
+from datapipe.dataset.records import open_records
 from datapipe.format.manifest import FORMAT_VERSION, read_manifest
 from datapipe.format.schema import Field
 
@@ -16,7 +16,7 @@ def inspect_dataset(folder: str) -> dict[str, Any]:
     manifest = read_manifest(folder)
     report: dict[str, Any] = {"path": folder, "format_version": FORMAT_VERSION, "splits": {}}
     for name, split in manifest.splits.items():
-        records = Records(folder, name)
+        records = open_records(folder, name)
         lengths = {
             field.name: _statistics(records.lengths_of(field.name))
             for field in records.schema.variable_fields

@@ -14,14 +14,14 @@ from datapipe.reading.spec import ArraySpec, BatchSpec
 _ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
 
 
-class Assembler:
+class Collator:
     def __init__(self, form: BatchSpec, framing: Framing) -> None:
         self._form, self._framing = form, framing
         self._specs = [form.arrays(bucket) for bucket in range(len(form.rows))]
         self._columns = {field.name: column for column, field in enumerate(form.schema.variable_fields)}
         self._aligned = {field.name for field in form.fields if form.is_aligned(field)}
 
-    def assemble(
+    def collate(
         self,
         bucket: int,
         count: int,

@@ -32,7 +32,11 @@ def distribute(
         **options: those of `load`, except the host, which the strategy knows. With `label`, for Keras,
             bools become uint8 and text is left out.
     """
-    readers = {"load": load, "stream": stream, "auto": stream if _is_remote(strategy) else load}
+    readers: dict[str, Any] = {
+        "load": load,
+        "stream": stream,
+        "auto": stream if _is_remote(strategy) else load,
+    }
     if reader not in readers or {"host_index", "host_count"} & options.keys():
         raise UsageError(
             "reader must be auto, load or stream, and the strategy decides host_index and host_count."

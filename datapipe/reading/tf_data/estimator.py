@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from datapipe._core.hashing import derive
 from datapipe.batching import Buckets, Packing
+from datapipe.dataset.records import as_records
 from datapipe.errors import UsageError
 from datapipe.planning.plan import shapes_of
-from datapipe.reading.batches import PlannedReader
-from datapipe.reading.spec import Batching, ReadOptions
+from datapipe.reading.batches import Batches
+from datapipe.reading.options import Batching, ReadOptions
 from datapipe.reading.tf_data.distribute import in_pieces, whole_batch
 from datapipe.reading.tf_data.load import load
 from datapipe.reading.tf_data.stream.pipeline import stream
@@ -97,7 +98,7 @@ class InputFn:
         options: dict[str, Any] = self._options | self._one_pass() | {"host_count": host_count}
         request = ReadOptions(self._batching or _batch_size(batch_size), **options)
         if self._tpu is False:
-            return PlannedReader(self._path, self._split, request).plan.steps_per_epoch
+            return Batches(as_records(self._path, self._split), request).steps_per_epoch
         return StoredRounds(self._path, self._split, request).steps_per_epoch
 
     @staticmethod

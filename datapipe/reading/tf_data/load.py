@@ -1,7 +1,6 @@
 """`load`: the planned batches as a `tf.data.Dataset`."""
 
 import atexit
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -9,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from datapipe.reading.batches import PlannedReader
-from datapipe.reading.spec import Batching, ReadOptions, Transforms
+from datapipe.dataset.records import PathOrRecords, as_records
+from datapipe.reading.batches import Batches
+from datapipe.reading.options import Batching, ReadOptions, Transforms
 from datapipe.reading.tf_data.tensors import cardinality, described, finished, no_autograph, tf
 
 _AHEAD = 4
@@ -45,7 +45,7 @@ atexit.register(_gate.close)
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: PathOrRecords,
     split: str = "train",
     *,
     batching: Batching,
@@ -80,8 +80,22 @@ def load(
         drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
         host_index: batch sizes are global, and this host gets this one of `host_count` equal runs of rows.
     """
-    reader = PlannedReader(path, split, ReadOptions.of(locals()))
-    form = reader.form
+    options = ReadOptions(
+        batching=batching,
+        fields=fields,
+        label=label,
+        transforms=transforms,
+        shuffle=shuffle,
+        shuffle_window=shuffle_window,
+        seed=seed,
+        epochs=epochs,
+        start_step=start_step,
+        drop_remainder=drop_remainder,
+        host_index=host_index,
+        host_count=host_count,
+    )
+    reader = Batches(as_records(path, split), options)
+    form = reader.spec
     specs = [form.arrays(bucket) for bucket in range(len(form.rows))]
     dtypes = [tf.as_dtype(spec.dtype) for spec in specs[0].values()]
     unused = [
@@ -90,8 +104,9 @@ def load(
     ]
 
     def read(number: np.int64) -> list[Any]:
+        steps = reader.steps_of(int(number))
         with _gate:
-            epoch, buckets, stacks = reader.read(int(number))
+            epoch, buckets, stacks = reader.read_group(range(max(steps.start, start_step), steps.stop))
         arrays = (stacks.get(bucket, empty)[key] for bucket, empty in enumerate(unused) for key in empty)
         return [np.int64(epoch), np.array(buckets, np.int64), *arrays]
 
@@ -117,7 +132,8 @@ def load(
         )
 
     finishing = bool(form.options.transforms or label)
-    dataset = tf.data.Dataset.range(reader.groups.start, reader.groups.stop)
+    end = 2**62 if reader.steps is None else reader.group_of(reader.steps.stop)
+    dataset = tf.data.Dataset.range(reader.group_of(start_step), end)
     dataset = dataset.map(no_autograph(fetch), reader.threads).flat_map(no_autograph(deal))
     if finishing:
         parallel = tf.data.AUTOTUNE if form.options.transforms else None
@@ -125,4 +141,4 @@ def load(
             no_autograph(lambda batch, epoch: finished(batch, form, tf.reshape(epoch, []))), parallel
         )
     dataset = dataset.apply(cardinality(reader.steps))
-    return described(dataset.prefetch(_AHEAD), form, reader.plan.steps_per_epoch)
+    return described(dataset.prefetch(_AHEAD), form, reader.steps_per_epoch)

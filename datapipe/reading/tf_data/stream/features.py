@@ -12,7 +12,7 @@ from datapipe._core.arrays import spread
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field
-from datapipe.reading.spec import BatchSpec
+from datapipe.reading.spec import BatchRules, BatchSpec
 from datapipe.reading.tf_data.stream.decode import bookkeeping, from_bytes, of_bucket, window_starts
 from datapipe.reading.tf_data.stream.items import Items
 from datapipe.reading.tf_data.tensors import tf
@@ -71,6 +71,19 @@ def basenji_features(statistics: dict[str, Any], path: str) -> dict[str, Feature
     }
 
 
+def foreign_spec(rules: BatchRules, features: Mapping[str, Feature]) -> BatchSpec:
+    """Without an index, a field with a length of its own is padded to the length that the user states."""
+    widths = {}
+    for field in rules.independent:
+        longest = features[field.name].max_length
+        if longest is None:
+            raise UsageError(
+                f"{field.name} varies in length on its own. Give its Feature a max_length, or follows."
+            )
+        widths[field.name] = [longest] * len(rules.rows)
+    return BatchSpec(rules.schema, rules.options, rules.batching, widths)
+
+
 class ForeignDecoder:
     """Takes the items of a global batch, and gives this host's rows."""
 
@@ -83,12 +96,6 @@ class ForeignDecoder:
                     f"{path} has no feature {name}.{did_you_mean(name, stored)} It has {', '.join(sorted(stored))}."
                 )
         self._lists = {name: _LISTS[stored[name].WhichOneof("kind") or "bytes_list"] for name in features}
-        for field in form.independent:
-            if (longest := features[field.name].max_length) is None:
-                raise UsageError(
-                    f"{field.name} varies in length on its own. Give its Feature a max_length, or follows."
-                )
-            form.widths[field.name] = [longest] * len(form.rows)
 
     def _parse(self, examples: Any, name: str) -> tuple[Any, Any]:
         """The feature's stored form, and how many values that holds in each record."""

@@ -8,7 +8,6 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from datapipe._core.hashing import derive
@@ -17,8 +16,9 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import is_frame_header
 from datapipe.format.manifest import MANIFEST
 from datapipe.format.schema import Schema
-from datapipe.reading.spec import BatchSpec, ReadOptions
-from datapipe.reading.tf_data.stream.features import Feature, ForeignDecoder, basenji_features
+from datapipe.reading.options import ReadOptions
+from datapipe.reading.spec import BatchRules
+from datapipe.reading.tf_data.stream.features import Feature, ForeignDecoder, basenji_features, foreign_spec
 from datapipe.reading.tf_data.stream.items import Items, cut_items, seed_for
 from datapipe.reading.tf_data.tensors import no_autograph, tf
 from datapipe.storage import join, locate, store_for
@@ -106,8 +106,8 @@ class ForeignRounds:
             )
         if not isinstance(batching, Buckets):
             batching = Buckets([1], [batching])
-        self.host_form = BatchSpec(fields, request, batching)
-        self.form = BatchSpec(fields, replace(request, host_index=0, host_count=1), batching)
+        self.host_form = foreign_spec(BatchRules(fields, request, batching), schema)
+        self.form = self.host_form.for_all_hosts()
         first = _first_example(self._files, self._compressions)
         self.decoder = ForeignDecoder(self.host_form, schema, first, self._files[0])
         self._round_records = min(max(_ROUND_BYTES // max(len(first), 1), 1), 1 << 16)

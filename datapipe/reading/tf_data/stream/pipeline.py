@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from datapipe.reading.spec import Batching, ReadOptions, Transforms
+from datapipe.reading.options import Batching, ReadOptions, Transforms
 from datapipe.reading.tf_data.stream.features import Feature
 from datapipe.reading.tf_data.stream.foreign import ForeignRounds, is_foreign
 from datapipe.reading.tf_data.stream.items import Items, batch_items
@@ -40,13 +40,26 @@ def stream(
         schema: reads other people's TFRecords, at a file, a glob or a folder: a `Feature` for each name, or
             the path of Basenji's `statistics.json`. Basenji's own folders need none.
     """
-    request = ReadOptions.of(locals())
+    options = ReadOptions(
+        batching=batching,
+        fields=fields,
+        label=label,
+        transforms=transforms,
+        shuffle=shuffle,
+        shuffle_window=shuffle_window,
+        seed=seed,
+        epochs=epochs,
+        start_step=start_step,
+        drop_remainder=drop_remainder,
+        host_index=host_index,
+        host_count=host_count,
+    )
     source: StoredRounds | ForeignRounds
     if is_foreign(path, schema):
-        source = ForeignRounds(path, split, request, schema)
+        source = ForeignRounds(path, split, options, schema)
         first_epoch, skipped = 0, start_step
     else:
-        source = StoredRounds(path, split, request)
+        source = StoredRounds(path, split, options)
         source.check()
         first_epoch, skipped = divmod(start_step, source.steps_per_epoch)
 
@@ -59,5 +72,5 @@ def stream(
     dataset = counter(first_epoch, epochs).flat_map(no_autograph(epoch_of_items)).skip(skipped)
     dataset = dataset.map(no_autograph(decode), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
     if isinstance(source, StoredRounds):
-        dataset = dataset.apply(cardinality(request.steps(source.steps_per_epoch)))
+        dataset = dataset.apply(cardinality(options.steps(source.steps_per_epoch)))
     return described(dataset.prefetch(tf.data.AUTOTUNE), source.host_form, source.steps_per_epoch)

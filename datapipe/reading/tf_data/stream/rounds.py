@@ -15,11 +15,12 @@ import numpy as np
 from datapipe._core.hashing import derive
 from datapipe._core.ragged import offsets_of
 from datapipe.batching import Packing
-from datapipe.dataset.records import open_records
+from datapipe.dataset.records import as_records, stored_split_of
 from datapipe.errors import UsageError
 from datapipe.format.manifest import REMEDY
 from datapipe.planning.plan import batches_for, cut, group_by, packer_for
-from datapipe.reading.spec import BatchSpec, ReadOptions
+from datapipe.reading.options import ReadOptions
+from datapipe.reading.spec import BatchRules, BatchSpec, warn_of_losses
 from datapipe.reading.tf_data.stream.decode import StoredDecoder
 from datapipe.reading.tf_data.stream.items import Items, cut_items, pack_items, seed_for
 from datapipe.reading.tf_data.tensors import no_autograph, tf
@@ -35,20 +36,20 @@ class _Stretch(NamedTuple):
 
 class StoredRounds:
     def __init__(self, path: str | os.PathLike[str], split: str, request: ReadOptions) -> None:
-        self._records = records = open_records(path, split)
-        if records._folder.startswith("s3://"):
+        self._records = records = stored_split_of(as_records(path, split))
+        if records.folder.startswith("s3://"):
             raise UsageError("TensorFlow cannot read s3:// itself. Use load with shuffle_window.")
-        self.form = self.host_form = form = BatchSpec.of(records, request)
+        self._rules = form = BatchRules.of(records, request)
+        self._slots: int | None = None
         pieces = cut(records.lengths, form.batching)
         buckets = np.searchsorted(form.lengths, pieces.lengths)
-        form.measure(records, pieces, group_by(buckets, len(form.rows)))
         hosts = [self._stretches(host) for host in range(request.host_count)]
         rounds = max(map(len, hosts))
         self._own = hosts[request.host_index] + [_Stretch(0, 0, 0)] * (
             rounds - len(hosts[request.host_index])
         )
         starts = [stretch.start for own in hosts for stretch in own]
-        homes = np.searchsorted(starts, pieces.by_piece(records._index.positions), side="right") - 1
+        homes = np.searchsorted(starts, pieces.by_piece(records.index.positions), side="right") - 1
         members = iter(group_by(homes, len(starts)))
         self._counts = np.zeros((len(hosts), rounds, len(form.rows)), np.int64)
         self._places = [np.zeros((0, 2), np.int32)] * rounds
@@ -59,13 +60,15 @@ class StoredRounds:
                 else:
                     self._counts[host, number] = np.bincount(buckets[group], minlength=len(form.rows))
         self._batches = batches_for(self._counts.sum(axis=1), np.array(form.rows), request.drop_remainder)
-        form.report_starved(self._counts.sum(axis=(0, 1)), self._batches)
+        warn_of_losses(pieces, self._counts.sum(axis=(0, 1)), self._batches)
+        by_bucket = group_by(buckets, len(form.rows))
+        self.form = self.host_form = BatchSpec.measure(form, records, pieces, by_bucket, self._slots)
         self.steps_per_epoch: int = int(self._batches.sum())
-        self.decoder = StoredDecoder(form, records._framing)
+        self.decoder = StoredDecoder(self.form, records.framing)
 
     def _stretches(self, host: int) -> list[_Stretch]:
-        split, edges = self._records._split, self._records._index.shard_starts.tolist()
-        first, end = (split.records * h // self.form.options.host_count for h in (host, host + 1))
+        split, edges = self._records.files, self._records.index.shard_starts.tolist()
+        first, end = (split.records * h // self._rules.options.host_count for h in (host, host + 1))
         stretches = []
         for number, (shard, (low, high)) in enumerate(zip(split.shards, pairwise(edges))):
             step = -(-shard.records // -(-shard.size // _MOST_ROUND_BYTES))
@@ -75,11 +78,11 @@ class StoredRounds:
 
     def _pack(self, members: np.ndarray, lengths: np.ndarray, host: int, number: int) -> int:
         """Notes the row and slot of a stretch's shortest piece, its second shortest, and so on."""
-        form = self.form
+        form = self._rules
         assert isinstance(form.batching, Packing)
         by_length = np.sort(lengths[members])
         packer = packer_for(np.arange(len(members)), by_length, form.batching, form.alignment)
-        form.slots = max(form.slots or 1, packer.slots)
+        self._slots = max(self._slots or 1, packer.slots)
         if host == form.options.host_index:
             rows = packer.rows(None)
             row = np.repeat(np.arange(len(rows)), rows.lengths)
@@ -93,10 +96,10 @@ class StoredRounds:
         """TensorFlow's checksums cannot tell a sound shard from the wrong one; the index can."""
         records = self._records
         firsts = [stretch.start for stretch in self._own if stretch.stop]
-        records._fetcher.fetch(records._index.rows["id"][firsts].astype(np.int64))
-        if self.form.options.shuffle and not records._manifest.made.get("shuffle", True):
+        records.fetcher.fetch(records.index.rows["id"][firsts].astype(np.int64))
+        if self.form.options.shuffle and not records.manifest.made.get("shuffle", True):
             warnings.warn(
-                f"{records._folder} was converted with --no-shuffle, and stream mixes only within shards. "
+                f"{records.folder} was converted with --no-shuffle, and stream mixes only within shards. "
                 "Use load, or convert it again.",
                 stacklevel=3,
             )
@@ -120,12 +123,12 @@ class StoredRounds:
         return numbered.map(no_autograph(lambda number, quota: (self._read(number, epoch), quota)))
 
     def _digest(self, stretch: _Stretch) -> int:
-        rows = self._records._index.rows[stretch.start : stretch.stop]
-        return int(rows["id"].astype(np.int64) @ self._records._framing.sizes(rows["lengths"]))
+        rows = self._records.index.rows[stretch.start : stretch.stop]
+        return int(rows["id"].astype(np.int64) @ self._records.framing.sizes(rows["lengths"]))
 
     def _read(self, number: Any, epoch: Any) -> Items:
-        edges = self._records._index.shard_starts
-        path = tf.gather([self._records._fetcher.path(stretch.shard) for stretch in self._own], number)
+        edges = self._records.index.shard_starts
+        path = tf.gather([self._records.fetcher.path(stretch.shard) for stretch in self._own], number)
         spans = np.array([(s.start - edges[s.shard], s.stop - s.start) for s in self._own], np.int64)
         # Not tf.unstack: tf.data's optimizer crashes on a count that is an op's second output.
         skip, count = tf.gather(spans[:, 0], number), tf.gather(spans[:, 1], number)

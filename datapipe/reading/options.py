@@ -1,0 +1,66 @@
+"""The keywords that all readers take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datapipe._core.checks import check_int
+from datapipe.batching import Buckets, Packing
+from datapipe.errors import UsageError
+
+Batching = Buckets | Packing | int
+Transforms = Sequence[Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The checked keywords of a reader. `datapipe.numpy_batches` explains each."""
+
+    batching: Batching
+    fields: Sequence[str] | None = None
+    label: str | None = None
+    transforms: Transforms = ()
+    shuffle: bool = True
+    shuffle_window: int | None = None
+    seed: int = 0
+    epochs: int | None = 1
+    start_step: int = 0
+    drop_remainder: bool = False
+    host_index: int = 0
+    host_count: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.batching, Buckets | Packing):
+            check_int("batching, unless it is Buckets or Packing,", self.batching)
+        for name, minimum in (("seed", 0), ("start_step", 0), ("host_index", 0), ("host_count", 1)):
+            object.__setattr__(self, name, check_int(name, getattr(self, name), minimum))
+        for name in ("epochs", "shuffle_window"):
+            if getattr(self, name) is not None:
+                check_int(f"{name}, unless it is None,", getattr(self, name))
+        if self.host_index >= self.host_count:
+            raise UsageError(f"host_index={self.host_index} must be below host_count={self.host_count}.")
+        if not isinstance(self.label, str | None):
+            raise UsageError(
+                f"label names one field, not {self.label!r}. For several, map over the batches' dicts."
+            )
+        if isinstance(self.fields, str):
+            object.__setattr__(self, "fields", [self.fields])
+        object.__setattr__(self, "transforms", _as_tuple(self.transforms))
+
+    def steps(self, steps_per_epoch: int) -> range | None:
+        """The steps that are asked for, or None if they have no end."""
+        if self.epochs is None:
+            return None
+        end = self.epochs * steps_per_epoch
+        if self.start_step > end:
+            raise UsageError(
+                f"start_step={self.start_step} lies beyond the {end:,} steps of epochs={self.epochs}, which "
+                "count from step 0. Raise epochs, or pass epochs=None."
+            )
+        return range(self.start_step, end)
+
+
+def _as_tuple(transforms: Any) -> tuple[Any, ...]:
+    if transforms is None:
+        return ()
+    return tuple(transforms) if isinstance(transforms, Sequence) else (transforms,)
