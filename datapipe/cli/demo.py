@@ -5,6 +5,9 @@ import os
 import tempfile
 from collections import Counter
 
+import datapipe
+from datapipe.errors import UsageError
+
 _RECORDS = 5000
 
 _NEXT_STEPS = """
@@ -15,50 +18,63 @@ The same with your own file:
   datapipe plan dataset            # shapes, steps and padding
 
   buckets = datapipe.Buckets.fit(datapipe.open_records("dataset").lengths)
-  model.fit(datapipe.load("dataset", batching=buckets, label="label"))"""
+  batches = datapipe.numpy_batches("dataset", batching=buckets)"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none, and leaves no file behind."""
+    parser.add_argument(
+        "--keep",
+        metavar="FILE",
+        help="leave the synthetic HDF5 file here; the manual's examples use reads.h5",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    import datapipe
-
+    if args.keep and os.path.lexists(args.keep):
+        raise UsageError(f"{args.keep} already exists. Give --keep another name, or delete the file.")
     with tempfile.TemporaryDirectory() as folder:
-        source, dataset = os.path.join(folder, "synthetic.h5"), os.path.join(folder, "dataset")
-        _write_synthetic(source)
+        source = args.keep or os.path.join(folder, "reads.h5")
+        dataset = os.path.join(folder, "dataset")
+        write_synthetic_reads(source)
         print(f"1. Wrote {_RECORDS:,} synthetic reads (random bases, log-normal lengths) to {source}.\n")
         print("2. Converting them with Beam.", flush=True)
         datapipe.convert(source, dataset, ["sequence=sequence,dna", "label=label"])
-        lengths = datapipe.open_records(dataset).lengths
-        batches = datapipe.numpy_batches(dataset, batching=datapipe.Buckets.fit(lengths))
-        shapes: Counter[tuple[int, int]] = Counter()
-        records = positions = 0
-        for batch in batches:
-            shapes[batch["sequence"].shape] += 1
-            records += batch["row_mask"].sum()
-            positions += batch["sequence"][batch["row_mask"]].size
-    print(f"\n3. Fitted buckets and read one epoch: {records:,} records in {len(batches)} batches.")
-    for shape, count in sorted(shapes.items(), key=lambda item: item[0][1]):
-        print(f"  {count:3} of shape {list(shape)}")
-    padded = len(lengths) * int(lengths.max())
-    print(
-        f"Padding is {1 - lengths.sum() / positions:.0%} of the positions. In one shape it would be "
-        f"{1 - lengths.sum() / padded:.0%}, and {padded / positions:.1f} times the work."
-    )
+        _read_an_epoch(dataset)
     print(_NEXT_STEPS)
 
 
-def _write_synthetic(path: str) -> None:
+def _read_an_epoch(dataset: str) -> None:
+    lengths = datapipe.open_records(dataset).lengths
+    batches = datapipe.numpy_batches(dataset, batching=datapipe.Buckets.fit(lengths))
+    shapes: Counter[tuple[int, int]] = Counter()
+    records = 0
+    positions = 0
+    for batch in batches:
+        shapes[batch["sequence"].shape] += 1
+        records += batch["row_mask"].sum()
+        positions += batch["sequence"].size
+    print(f"\n3. Fitted buckets and read one epoch: {records:,} records in {len(batches)} batches.")
+    for shape in sorted(shapes, key=lambda shape: shape[1]):
+        print(f"  {shapes[shape]:3} of shape {list(shape)}")
+    bases = int(lengths.sum())
+    in_one_shape = len(lengths) * int(lengths.max())
+    print(
+        f"{bases / positions:.0%} of the positions are real bases, and the rest is padding and filler rows. "
+        f"In one shape {bases / in_one_shape:.0%} would be, at {in_one_shape / positions:.1f} times the work."
+    )
+
+
+def write_synthetic_reads(path: str | os.PathLike[str]) -> None:
+    """Writes the datasets `sequence`, `mean_quality` and `label`, with a row for each read."""
     import h5py
     import numpy as np
 
     random = np.random.default_rng(0)
     lengths = random.lognormal(np.log(300), 0.8, _RECORDS).clip(20, 4096).astype(int)
     letters = np.frombuffer(b"ACGT", np.uint8)
-    with h5py.File(path, "w") as file:
-        file.attrs["description"] = "Synthetic data from `datapipe demo`: random bases and labels."
-        reads = [random.choice(letters, length).tobytes() for length in lengths]
+    reads = [random.choice(letters, length).tobytes() for length in lengths]
+    with h5py.File(path, "x") as file:
+        file.attrs["description"] = "Synthetic data from `datapipe demo`: random bases, qualities and labels."
         file.create_dataset("sequence", data=reads, dtype=h5py.string_dtype("ascii"))
         file["label"] = random.integers(0, 2, _RECORDS)
+        file["mean_quality"] = random.uniform(5, 20, _RECORDS).astype(np.float32)
