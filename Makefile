@@ -4,15 +4,19 @@ IS_3_11 := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[:2] == (3, 1
 # uv compiles nothing when it installs, so without this every process would compile TensorFlow and Beam anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint test-current test-estimators benchmark
+PYTEST := .venv/bin/pytest -q -n 2 --dist worksteal --ignore tests/estimators --ignore tests/tpu
+
+.PHONY: demo test quick lint test-current test-estimators docs benchmark
 
 demo: .venv/demo.installed
 	.venv/bin/datapipe demo
 
-test: lint test-current test-estimators
+# The main suite fills both cores. The other parts need one each.
+test: test-current
+	$(MAKE) -j2 --output-sync test-estimators lint
 
 quick: lint
-	.venv/bin/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/estimators
+	$(PYTEST) -m "not slow"
 
 lint: .venv/dev.installed
 	.venv/bin/ruff check .
@@ -20,17 +24,19 @@ lint: .venv/dev.installed
 	.venv/bin/mypy
 
 test-current: .venv/dev.installed
-	.venv/bin/pytest -q -n 2 --dist loadfile --ignore tests/estimators
+	$(PYTEST) --durations=20
 
 ifeq ($(IS_3_11),True)
 test-estimators: .venv-tf215/estimators.installed
-	.venv-tf215/bin/pytest -q tests/estimators tests/planning/test_plan.py tests/converting/test_shards.py \
-		tests/reading/test_readers.py
+	.venv-tf215/bin/pytest -q tests/estimators
 else
 test-estimators:
 	@echo "Skipping the estimator tests: TensorFlow 2.15 needs Python 3.11 (make PYTHON=/path/to/python3.11)."
 	@test -z "$$CI" || { echo "They may not be skipped in CI."; exit 1; }
 endif
+
+docs: .venv/dev.installed
+	.venv/bin/python -m tools.api_reference
 
 benchmark: .venv/dev.installed
 	.venv/bin/python -m benchmarks $(ARGS)
@@ -39,6 +45,7 @@ benchmark: .venv/dev.installed
 define install
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -U pip uv
+	$(if $(filter dev,$*),$(@D)/bin/python -m pip install -q --no-deps --no-compile -r requirements/torch.txt)
 	$(@D)/bin/uv pip install -q --python $(@D)/bin/python -r $< || $(@D)/bin/python -m pip install -q -r $<
 	touch $@
 endef

@@ -1,11 +1,14 @@
 """From HDF5 to an accelerator: convert with Beam, then read planned, static-shape batches.
 
-Names load on first use, so that importing the package imports neither TensorFlow nor Beam.
+`convert` writes a dataset, `open_records` opens it, and `Buckets.fit` chooses its shapes. Then `numpy_batches`,
+`torch_batches`, `keras_batches` or `load` (for `tf.data`) gives the batches.
+
+Names load on first use, so that importing the package imports no framework and not Beam.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from datapipe._core.lazy import load_name
 from datapipe._version import VERSION as __version__
 from datapipe.errors import DataError, DatapipeError, UsageError
 
@@ -13,8 +16,9 @@ if TYPE_CHECKING:
     from datapipe import batching, dna, tpu_padding, transforms
     from datapipe.batching import Buckets, Packing
     from datapipe.beam_jobs.convert import convert
-    from datapipe.dataset.records import open_records
-    from datapipe.reading.adapters.numpy_batches import numpy_batches
+    from datapipe.dataset.records import Records, open_records
+    from datapipe.format.schema import Field, Schema
+    from datapipe.reading.adapters.numpy_batches import NumpyBatches, numpy_batches
     from datapipe.reading.tf_data.distribute import distribute
     from datapipe.reading.tf_data.estimator import make_input_fn
     from datapipe.reading.tf_data.load import load
@@ -26,7 +30,11 @@ __all__ = [
     "DataError",
     "DatapipeError",
     "Feature",
+    "Field",
+    "NumpyBatches",
     "Packing",
+    "Records",
+    "Schema",
     "UsageError",
     "__version__",
     "batching",
@@ -45,23 +53,29 @@ __all__ = [
 _HOMES = {
     "Buckets": "batching",
     "Feature": "reading.tf_data.stream.features",
+    "Field": "format.schema",
+    "NumpyBatches": "reading.adapters.numpy_batches",
     "Packing": "batching",
+    "Records": "dataset.records",
+    "Schema": "format.schema",
+    "batching": None,
+    "beam_jobs": None,
     "convert": "beam_jobs.convert",
     "distribute": "reading.tf_data.distribute",
+    "dna": None,
     "load": "reading.tf_data.load",
     "make_input_fn": "reading.tf_data.estimator",
     "numpy_batches": "reading.adapters.numpy_batches",
     "open_records": "dataset.records",
     "stream": "reading.tf_data.stream.pipeline",
+    "tpu_padding": None,
+    "training": None,
+    "transforms": None,
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"datapipe.{_HOMES[name]}"), name)
-    if name in __all__ or name in ("beam_jobs", "training"):
-        return importlib.import_module(f"datapipe.{name}")
-    raise AttributeError(f"module 'datapipe' has no attribute {name!r}")
+    return load_name(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

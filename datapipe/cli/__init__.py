@@ -16,7 +16,7 @@ from datapipe.errors import DatapipeError, UsageError
 
 __all__: list[str] = []
 
-_COMMANDS = {
+COMMANDS = {
     "gen": "convert HDF5, FASTA or FASTQ files into a dataset (also: datapipe-gen)",
     "inspect": "show what a source file or a dataset holds",
     "plan": "show shapes, batch sizes, steps and padding before training",
@@ -66,14 +66,14 @@ def _dispatch(argv: list[str]) -> None:
         print(f"datapipe {VERSION}")
         return
     if not argv or argv[0] in ("-h", "--help"):
-        lines = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
+        lines = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
         print(f"usage: datapipe COMMAND [--help]\n\nFrom HDF5 to an accelerator.\n\n{lines}")
         if not argv:
             raise UsageError("Name a command.")
         return
     name = argv[0]
-    if name not in _COMMANDS:
-        raise UsageError(f"There is no command {name!r}.{did_you_mean(name, _COMMANDS)} See datapipe --help.")
+    if name not in COMMANDS:
+        raise UsageError(f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} See datapipe --help.")
     command = importlib.import_module(f"datapipe.cli.{name}")
     parser = _Parser(
         prog="datapipe-gen" if name == "gen" else f"datapipe {name}",
