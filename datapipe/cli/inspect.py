@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
 
         report, show = inspect_dataset(path), _show_dataset
     else:
-        from datapipe.sources.inspection import inspect_source
+        from datapipe.sources.autodetect.file_report import inspect_source
         from datapipe.sources.paths import expand
 
         report, show = inspect_source(expand([path])[0], args.path), _show_source

@@ -13,9 +13,11 @@ from datapipe.format.framing import Framing
 from datapipe.format.manifest import MAX_RECORDS
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
 from datapipe.planning.long_records import round_up
-from datapipe.sources import fastx, hdf5, paths
-from datapipe.sources.choosing import choose
-from datapipe.sources.presets import apply_preset
+from datapipe.sources import paths
+from datapipe.sources.autodetect.choice import choose
+from datapipe.sources.fastx import fastx_reader as fastx
+from datapipe.sources.files.known_layouts import apply_preset
+from datapipe.sources.hdf5 import hdf5_reader as hdf5
 from datapipe.sources.source import Description, Source, too_large
 from datapipe.sources.syntax import FieldSpec, parse_field
 from datapipe.storage import store_for
@@ -110,15 +112,13 @@ class Catalog:
     def to_json(self) -> dict[str, Any]:
         return {
             "fields": self.fields,
-            "schema": self.schema._to_json(),
+            "schema": self.schema.to_json(),
             "files": list(map(asdict, self.files)),
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Catalog":
-        return cls(
-            data["fields"], Schema._from_json(data["schema"]), [SourceFile(**f) for f in data["files"]]
-        )
+        return cls(data["fields"], Schema.from_json(data["schema"]), [SourceFile(**f) for f in data["files"]])
 
 
 def as_list(value: Any) -> list[str]:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
-from datapipe.sources import fastx
-from datapipe.sources.hdf5.files import is_hdf5
+from datapipe.sources.fastx import fastx_reader as fastx
+from datapipe.sources.hdf5.access import is_hdf5
 from datapipe.sources.syntax import natural_key
 from datapipe.storage import is_remote, join, locate, store_for
 

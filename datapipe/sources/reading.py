@@ -11,10 +11,10 @@ from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.schema import MAX_RECORD_BYTES, Field
 from datapipe.sources.catalog import SOURCES, Catalog, SourceFile, Span
-from datapipe.sources.findings import count_in_each
 from datapipe.sources.slab import Slab, first_axis
 from datapipe.sources.source import Reading, too_large
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.values.findings import count_in_each
 
 
 def read_slabs(catalog: Catalog, span: Span, skip_bad_records: bool) -> Iterator[Slab]:

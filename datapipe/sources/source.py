@@ -6,8 +6,8 @@ from typing import Protocol
 
 from datapipe._core.ragged import Column
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.sources.findings import Findings
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.values.findings import Findings
 
 # Small enough for a slab's temporaries to stay in the processor's cache and be reused by the allocator.
 SLAB_BYTES = 4 << 20

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from datapipe import DataError
-from datapipe.sources import hdf5
+from datapipe.sources.hdf5 import hdf5_reader as hdf5
 from datapipe.sources.hdf5.chunks import RowReader
 from tests.support import column, convert, write_h5
 

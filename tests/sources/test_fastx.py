@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from datapipe import DataError, dna
-from datapipe.sources import fastx
+from datapipe.sources.fastx import fastx_reader as fastx
 from tests.support import column, convert
 
 FASTA = b">one first\nACGTAC\nGT\n>two\n>three > 3\nNNAC\n"

@@ -7,8 +7,9 @@ import pytest
 
 import datapipe
 from datapipe import DataError, dna
-from datapipe.sources import catalog, hdf5
+from datapipe.sources import catalog
 from datapipe.sources.hdf5 import chunks, groups
+from datapipe.sources.hdf5 import hdf5_reader as hdf5
 from tests.support import assert_rows_equal, column, convert, ids_of, write_h5
 
 DTYPES = ["?", "i1", "<u2", ">i2", ">u4", "<i8", ">u8", "<f2", ">f4", "<f8", "<c8"]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from datapipe import DataError
+from datapipe.sources.autodetect.choice import Ambiguous, choose
 from datapipe.sources.catalog import make_catalog
-from datapipe.sources.choosing import Ambiguous, choose
 from tests.support import assert_rows_equal, column, convert, write_h5
 
 SQUARE = np.arange(16.0).reshape(4, 4)  # so that counts cannot tell the axes apart

@@ -8,7 +8,7 @@ import deflate
 import h5py
 import numpy as np
 
-from datapipe.sources.hdf5.files import filters_of
+from datapipe.sources.hdf5.access import filters_of
 from datapipe.storage import is_remote
 from datapipe.storage.remote_file import open_binary
 

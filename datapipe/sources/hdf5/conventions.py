@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from datapipe.sources.findings import Unsuitable
+from datapipe.sources.values.findings import Unsuitable
 
 _PHYSICAL = {  # each with the value at which it changes nothing
     "scale_factor": 1,

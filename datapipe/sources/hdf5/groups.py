@@ -13,12 +13,13 @@ import numpy as np
 from datapipe._core.ragged import Ragged
 from datapipe.errors import DataError
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.sources import values
-from datapipe.sources.findings import Findings, Unsuitable
-from datapipe.sources.hdf5 import conventions, files, types
-from datapipe.sources.hdf5.matching import Key, Matches, fill, match, stem
+from datapipe.sources.hdf5 import access as files
+from datapipe.sources.hdf5 import conventions, types
+from datapipe.sources.hdf5.wildcards import Key, Matches, fill, match, stem
 from datapipe.sources.source import SLAB_BYTES, Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec, unescape
+from datapipe.sources.values import field_options as values
+from datapipe.sources.values.findings import Findings, Unsuitable
 from datapipe.storage import store_for
 
 _SAMPLES = 16

@@ -9,9 +9,9 @@ import numpy as np
 from datapipe._core.ragged import Column, Ragged, offsets_of
 from datapipe.dna import _N
 from datapipe.format.schema import DTYPES, Field
-from datapipe.sources import bases
-from datapipe.sources.findings import Findings, Unsuitable, first_in_each
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.values import letters as bases
+from datapipe.sources.values.findings import Findings, Unsuitable, first_in_each
 
 
 @dataclass(frozen=True)

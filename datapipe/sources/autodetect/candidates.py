@@ -9,14 +9,15 @@ import h5py
 import numpy as np
 
 from datapipe._core.ragged import Column, Ragged
-from datapipe.sources import values
-from datapipe.sources.bases import looks_like_dna
-from datapipe.sources.findings import Findings, Unsuitable
-from datapipe.sources.hdf5 import files, types
-from datapipe.sources.hdf5.matching import stem
+from datapipe.sources.autodetect.contents import Entry, Survey
+from datapipe.sources.hdf5 import access as files
+from datapipe.sources.hdf5 import types
 from datapipe.sources.hdf5.rows import holds_only_ends
-from datapipe.sources.hdf5.survey import Entry, Survey
+from datapipe.sources.hdf5.wildcards import stem
 from datapipe.sources.syntax import FieldSpec, escape, split_at
+from datapipe.sources.values import field_options as values
+from datapipe.sources.values.findings import Findings, Unsuitable
+from datapipe.sources.values.letters import looks_like_dna
 
 _BOOKKEEPING = {
     "CLASS",

@@ -4,9 +4,9 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 
-from datapipe.sources.hdf5.candidates import Candidate
-from datapipe.sources.hdf5.matching import stem
-from datapipe.sources.hdf5.survey import Survey
+from datapipe.sources.autodetect.candidates import Candidate
+from datapipe.sources.autodetect.contents import Survey
+from datapipe.sources.hdf5.wildcards import stem
 
 _MOST_LIKE_FIELDS = 32
 _STRUCTURAL = {"codes", "data", "indices", "values", "mask"}  # every categorical or sparse matrix has these

@@ -6,10 +6,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe.sources import fastx, paths
-from datapipe.sources.choosing import Ambiguous, Choice, choose_among
-from datapipe.sources.hdf5.files import open_hdf5
-from datapipe.sources.hdf5.survey import Entry, survey
+from datapipe.sources import paths
+from datapipe.sources.autodetect.choice import Ambiguous, Choice, choose_among
+from datapipe.sources.autodetect.contents import Entry, survey
+from datapipe.sources.fastx import fastx_reader as fastx
+from datapipe.sources.hdf5.access import open_hdf5
 
 
 def inspect_source(path: str, shown_path: str) -> dict[str, Any]:

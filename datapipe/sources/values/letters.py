@@ -4,7 +4,7 @@ import numpy as np
 
 from datapipe._core.ragged import Column, Ragged
 from datapipe.dna import _AMBIGUOUS, _ID_OF_LETTER, _INVALID, _N, _channel_ids
-from datapipe.sources.findings import Findings, count_in_each, first_in_each
+from datapipe.sources.values.findings import Findings, count_in_each, first_in_each
 
 _CACHED_POSITIONS = 1 << 16
 

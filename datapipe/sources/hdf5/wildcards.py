@@ -9,7 +9,7 @@ import h5py
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
-from datapipe.sources.hdf5.files import lookup, names_in, stored
+from datapipe.sources.hdf5.access import lookup, names_in, stored
 from datapipe.sources.syntax import FieldSpec, natural_key, split_at, unescape
 
 Key = tuple[str, ...]

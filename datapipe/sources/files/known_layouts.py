@@ -1,7 +1,7 @@
 """Known layouts, as the fields that convert them."""
 
 from datapipe.errors import DataError, UsageError
-from datapipe.sources.hdf5.files import find, open_hdf5
+from datapipe.sources.hdf5.access import find, open_hdf5
 
 PRESETS = ("gene-expression",)
 

@@ -9,10 +9,11 @@ import h5py
 import numpy as np
 
 from datapipe.errors import DataError
-from datapipe.sources.findings import Unsuitable
-from datapipe.sources.hdf5 import conventions, files
-from datapipe.sources.hdf5.matching import expression_of
+from datapipe.sources.hdf5 import access as files
+from datapipe.sources.hdf5 import conventions
+from datapipe.sources.hdf5.wildcards import expression_of
 from datapipe.sources.syntax import escape, natural_key
+from datapipe.sources.values.findings import Unsuitable
 
 _SAMPLES = 24  # of a folded pattern's members, this many are opened
 _MOST_OBJECTS = 20_000

@@ -20,10 +20,10 @@ from datapipe._core.checks import did_you_mean
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
-from datapipe.sources import values
-from datapipe.sources.findings import Findings, Unsuitable, first_in_each
 from datapipe.sources.source import SLAB_BYTES, Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.values import field_options as values
+from datapipe.sources.values.findings import Findings, Unsuitable, first_in_each
 from datapipe.storage import store_for
 from datapipe.storage.remote_file import open_binary
 

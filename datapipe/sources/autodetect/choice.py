@@ -10,11 +10,12 @@ import h5py
 
 from datapipe.errors import DataError
 from datapipe.format.schema import collides
-from datapipe.sources import fastx, paths
-from datapipe.sources.hdf5 import doubts
-from datapipe.sources.hdf5.candidates import Candidate, candidates
-from datapipe.sources.hdf5.files import open_hdf5
-from datapipe.sources.hdf5.survey import Survey, survey
+from datapipe.sources import paths
+from datapipe.sources.autodetect import doubts
+from datapipe.sources.autodetect.candidates import Candidate, candidates
+from datapipe.sources.autodetect.contents import Survey, survey
+from datapipe.sources.fastx import fastx_reader as fastx
+from datapipe.sources.hdf5.access import open_hdf5
 
 _SPLIT_WORDS = ("training", "train", "validation", "valid", "val", "dev", "eval", "testing", "test")
 

@@ -1,0 +1,1 @@
+"""FASTA and FASTQ files."""

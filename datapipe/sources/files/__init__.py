@@ -1,0 +1,1 @@
+"""The source made of HDF5, FASTA and FASTQ files, each of which adds records."""

@@ -1,0 +1,1 @@
+"""Dividing the records of any source among splits: by share, by group, or by the value of a field."""

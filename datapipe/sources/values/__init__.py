@@ -1,0 +1,1 @@
+"""From values as a file holds them to values as they are stored."""
