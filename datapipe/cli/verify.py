@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     problems = list(find_damage(folder, manifest))
     remedy = "Copy these files again, or convert the dataset anew."
     if args.source and not problems:
-        from datapipe.sources.comparing import find_differences
+        from datapipe.sources.verify_source import find_differences
 
         problems = list(find_differences(folder, manifest))
         remedy = "The source has changed since the conversion: convert it again with --overwrite."

@@ -16,13 +16,13 @@ from datapipe.planning.long_records import round_up
 from datapipe.sources import paths
 from datapipe.sources.autodetect.choice import choose
 from datapipe.sources.fastx import fastx_reader as fastx
+from datapipe.sources.file_reader import Description, FileReader, too_large
 from datapipe.sources.files.known_layouts import apply_preset
 from datapipe.sources.hdf5 import hdf5_reader as hdf5
-from datapipe.sources.source import Description, Source, too_large
 from datapipe.sources.syntax import FieldSpec, parse_field
 from datapipe.storage import store_for
 
-SOURCES: dict[str, Source] = {"HDF5": hdf5, "FASTA": fastx, "FASTQ": fastx}
+SOURCES: dict[str, FileReader] = {"HDF5": hdf5, "FASTA": fastx, "FASTQ": fastx}
 _COMPARED_FILES = 4
 _RECORD_OVERHEAD = 128  # bytes of framing, and of the shuffle's keys and offsets
 

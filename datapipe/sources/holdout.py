@@ -39,8 +39,8 @@ class Holdout:
 
     def lots(self, slab: Slab) -> np.ndarray:
         if self.group_by is None:
-            return scramble(origins(slab._file_number, slab.rows), derive(self.seed, "holdout"))
-        column = slab._columns[self.group_by]
+            return scramble(origins(slab.file_number, slab.rows), derive(self.seed, "holdout"))
+        column = slab.columns[self.group_by]
         if not isinstance(column, Ragged):
             column = Ragged.of_matrix(bytes_of(column).reshape(len(slab), -1))
         groups = column.byte_rows()

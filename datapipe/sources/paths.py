@@ -23,6 +23,17 @@ _LOOKALIKES = {
 }
 
 
+Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def as_list(value: Inputs | None) -> list[str]:
+    """One name or several, as a list."""
+    if value is None:
+        return []
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+
+
 def expand(patterns: Sequence[str]) -> list[str]:
     """Files in the order given, each glob's in natural order. A file's own name wins over a glob."""
     paths = [path for pattern in patterns for path in _matches(locate(pattern))]

@@ -11,8 +11,8 @@ from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.schema import MAX_RECORD_BYTES, Field
 from datapipe.sources.catalog import SOURCES, Catalog, SourceFile, Span
-from datapipe.sources.slab import Slab, first_axis
-from datapipe.sources.source import Reading, too_large
+from datapipe.sources.file_reader import Reading, too_large
+from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, first_axis
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.findings import count_in_each
 
@@ -43,19 +43,9 @@ def read_slabs(catalog: Catalog, span: Span, skip_bad_records: bool) -> Iterator
         rows = np.arange(reading.start, reading.start + reading.count)
         groups = dict(enumerate(reading.groups, reading.start))
         columns = {field.name: reading.columns.get(field.name, _blank(field)) for field in schema}
-        slab = Slab(
-            schema,
-            file.split,
-            file.path,
-            rows,
-            number,
-            columns,
-            reading.start,
-            groups,
-            skipped,
-            +changes,
-            frozenset(reading.linked),
-        )
+        listed = tuple(map(SkippedRecord.from_json, skipped))
+        notes = SlabNotes(reading.start, groups, listed, +changes, frozenset(reading.linked))
+        slab = Slab(schema, file.split, file.path, rows, number, columns, notes)
         yield slab.select(good) if skipped else slab
     file.check_unchanged()
 

@@ -1,65 +1,136 @@
-"""What every kind of source file provides."""
+"""What a conversion needs of whatever gives it records."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
-from datapipe._core.ragged import Column
-from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values.findings import Findings
+from datapipe.errors import DataError, UsageError
+from datapipe.format.schema import Schema
+from datapipe.sources.slab import Slab, too_large
+from datapipe.storage import store_for
+
+__all__ = ["SLAB_BYTES", "Input", "Source", "Stamp", "check_unchanged", "stamp_of", "too_large"]
 
 # Small enough for a slab's temporaries to stay in the processor's cache and be reused by the allocator.
 SLAB_BYTES = 4 << 20
-SLAB_ROWS = 1 << 16
+_RECORD_OVERHEAD = 128  # bytes of framing, and of the shuffle's keys and offsets
+
+Stamp = list[int | str]
+"""A file's size and version. It is empty if there is no such file."""
 
 
-def too_large(size: int) -> str:
-    return (
-        f"it has {size:,} bytes, above the limit of {MAX_RECORD_BYTES:,} for a record. "
-        "Cut it into shorter records"
-    )
-
-
-@dataclass
-class Description:
-    """What can be known of a file before its records are read.
+@dataclass(frozen=True)
+class Input:
+    """A file whose rows become records. Its place in `Source.inputs` is its number in the dataset's index.
 
     Attributes:
+        path: what the dataset names as its records' origin.
+        split: the split that it is read for.
         count: its records, or None if only reading it from start to end can tell.
         size: about how many bytes its records have when decoded.
-        chunk_rows: tasks should start at multiples of this.
-        least_rows: shorter tasks would decompress the same chunks again and again.
-        linked: other files that hold some of its data.
     """
 
-    fields: list[Field]
+    path: str
+    split: str
     count: int | None
     size: int
-    chunk_rows: int = 1
-    least_rows: int = 1
-    linked: set[str] = field(default_factory=set)
-    notices: list[str] = field(default_factory=list)
+
+    @property
+    def weight(self) -> int:
+        """The bytes that converting it takes in memory."""
+        return self.size + _RECORD_OVERHEAD * (self.count or 0)
 
 
-@dataclass
-class Reading:
-    """Records from `start` on, with each field's options applied but not yet aligned or filtered."""
+class Source(ABC):
+    """Records in a fixed order, cut into tasks that any worker can read on its own.
 
-    start: int
-    count: int
-    columns: dict[str, Column]  # may be incomplete if every record is bad
-    findings: dict[str, Findings]
-    groups: Sequence[str] = ()
-    lines: Sequence[int] = ()
-    linked: set[str] = field(default_factory=set)  # other files that these records were read from
+    A subclass is a frozen dataclass, and has a line in `datapipe.sources.registry`.
+
+    Attributes:
+        kind: its name in the registry.
+        schema: the fields of every slab.
+        inputs: the files that the records' rows belong to. A source may read others beside them.
+    """
+
+    kind: ClassVar[str]
+    schema: Schema
+    inputs: Sequence[Input]
+
+    @property
+    def splits(self) -> list[str]:
+        """Every split that a slab may have."""
+        return list(dict.fromkeys(file.split for file in self.inputs))
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of work there are."""
+        return sum(file.size for file in self.inputs)
+
+    @property
+    def task_bytes(self) -> int:
+        """Enough tasks for many cores. Huge jobs get larger ones, since the shuffle reads from each."""
+        weight = sum(file.weight for file in self.inputs)
+        if weight > 64 << 30:
+            return 128 << 20
+        return min(max(weight // 32, 2 << 20), 32 << 20)
+
+    @property
+    @abstractmethod
+    def task_count(self) -> int:
+        """The number of tasks. It never depends on the workers."""
+
+    def prepare(self, folder: str) -> "Source":
+        """Puts what all tasks need into a folder that every worker sees, and gives the source that reads it there.
+
+        It runs before any `read`, and may be repeated.
+        """
+        return self
+
+    @abstractmethod
+    def read(self, task: int, skip_bad_records: bool = False) -> Iterator[Slab]:
+        """The records of one task.
+
+        Over all tasks in turn, `(slab.file_number, slab.notes.first_row)` rises.
+
+        Args:
+            task: from 0 to `task_count - 1`.
+            skip_bad_records: whether a bad record is listed in its slab's notes instead of raising DataError.
+        """
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]:
+        """All that a worker needs. It has the files' stamps, so that it changes whenever the records may."""
+
+    @classmethod
+    @abstractmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_json`. It opens no file."""
+
+    def options(self) -> dict[str, Any] | None:
+        """What a manifest keeps so that `reopen` can give these records again, or None if nothing can."""
+        return None
+
+    @classmethod
+    def reopen(cls, options: Mapping[str, Any]) -> "Source":
+        """Opens the files anew, as they are now."""
+        raise UsageError(f"A source of the kind {cls.kind} cannot be read again. Leave out --source.")
+
+    def only(self, names: Collection[str]) -> "Source":
+        """The same records with at least these fields. A source that reads faster without the rest drops them."""
+        return self
+
+    def holdout_warnings(self, group_by: str | None) -> list[str]:
+        """Sentences about related records that a holdout with this grouping would put into different splits."""
+        return []
 
 
-class Source(Protocol):
-    """A module that reads one kind of file."""
+def stamp_of(path: str) -> Stamp:
+    stat = store_for(path).stat(path)
+    return [] if stat is None else [stat.size, stat.version]
 
-    def describe(self, path: str, specs: Sequence[FieldSpec]) -> Description: ...
 
-    def read(
-        self, path: str, specs: Sequence[FieldSpec], schema: Schema, start: int, stop: int | None
-    ) -> Iterator[Reading]: ...
+def check_unchanged(stamps: Mapping[str, Stamp]) -> None:
+    for path, stamp in stamps.items():
+        if stamp_of(path) != stamp:
+            raise DataError(f"{path} changed or vanished during the conversion. Run the command again.")

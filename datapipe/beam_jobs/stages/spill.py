@@ -58,8 +58,8 @@ def _spill_task(task: int, job: Job, linked: dict[str, Any]) -> Iterator[str]:
                 yield _write_part(held, job, holdout)
                 held, size = [], 0
             held.append(slab)
-            linked.update({path: stamp_of(path) for path in slab._linked - linked.keys()})
-            size += int(framing.sizes(framing.lengths(slab._columns)).sum()) + 256 * len(slab._skipped)
+            linked.update({path: stamp_of(path) for path in slab.notes.linked - linked.keys()})
+            size += int(framing.sizes(framing.lengths(slab.columns)).sum()) + 256 * len(slab.notes.skipped)
     if held:
         yield _write_part(held, job, holdout)
 
@@ -69,9 +69,9 @@ def spill_slab(slab: Slab, job: Job) -> str:
     if not isinstance(slab, Slab):
         raise DataError(f"WriteDataset takes the Slab objects of ReadHDF5, not {type(slab).__name__}.")
     check_name("split", slab.split)
-    slab._check_alignment()
+    slab.check()
     framing = Framing(slab.schema)
-    if len(slab) and (size := int(framing.sizes(framing.lengths(slab._columns)).max())) > MAX_RECORD_BYTES:
+    if len(slab) and (size := int(framing.sizes(framing.lengths(slab.columns)).max())) > MAX_RECORD_BYTES:
         raise DataError(f"{slab.file}: a record near row {slab.rows[0]} is too large: {too_large(size)}.")
     return _write_part([slab], job, None, unique=True)
 
@@ -84,19 +84,21 @@ def _write_part(slabs: Sequence[Slab], job: Job, holdout: Holdout | None, unique
                 by_split[piece.split].append(piece)
     blocks = {split: _encode(own, job.settings) for split, own in by_split.items()}
     first = slabs[0]
-    name = f"{first._file_number:08x}{first._first_row:08x}"
+    name = f"{first.file_number:08x}{first.notes.first_row:08x}"
     if unique:
         content = sum(crc32c(block.frames.data) for block in blocks.values())
         name += f"{int(first.rows[:1].sum()):08x}{content:08x}{uuid.uuid4().hex}"
     for split, block in blocks.items():
         write_run(job.spilled("runs", f"{name}.{split}"), block)
-    changes = sum((slab._changes for slab in slabs), Counter())
+    changes = sum((Counter(slab.notes.changes) for slab in slabs), Counter())
     note = {
         "schema": first.schema._to_json() if blocks else None,
         "runs": {split: [len(block.table), len(block.frames)] for split, block in blocks.items()},
-        "files": list({(slab._file_number, slab.file) for slab in slabs}),
-        "groups": [[slab._file_number, row, group] for slab in slabs for row, group in slab._groups.items()],
-        "skipped": [[slab._file_number, entry] for slab in slabs for entry in slab._skipped],
+        "files": list({(slab.file_number, slab.file) for slab in slabs}),
+        "groups": [
+            [slab.file_number, row, group] for slab in slabs for row, group in slab.notes.groups.items()
+        ],
+        "skipped": [[slab.file_number, entry.to_json()] for slab in slabs for entry in slab.notes.skipped],
         "changes": [[*key, count] for key, count in changes.items()],
     }
     save(job.spilled("parts", name), note)
@@ -111,12 +113,12 @@ def _encode(slabs: Sequence[Slab], settings: dict[str, Any]) -> Block:
     for slab, start in zip(slabs, edges):
         rows = table[start : start + len(slab)]
         rows["file"], rows["row"], rows["lengths"] = (
-            slab._file_number,
+            slab.file_number,
             slab.rows,
-            framing.lengths(slab._columns),
+            framing.lengths(slab.columns),
         )
         # A key depends on where a record is in the source alone, and so the order on nothing else.
-        rows["key"] = scramble(origins(slab._file_number, slab.rows), derive(settings["seed"], slab.split))
+        rows["key"] = scramble(origins(slab.file_number, slab.rows), derive(settings["seed"], slab.split))
     if not settings["shuffle"]:
         table["key"] = table["id"].astype(np.uint64) * np.uint64((2**64 - 1) // len(table))
     order = sort_keys(table["key"])
@@ -126,5 +128,5 @@ def _encode(slabs: Sequence[Slab], settings: dict[str, Any]) -> Block:
     starts[order] = offsets[:-1]
     frames = np.empty(offsets[-1], np.uint8)
     for slab, start in zip(slabs, edges):
-        framing.write(slab._columns, frames, starts[start : start + len(slab)])
+        framing.write(slab.columns, frames, starts[start : start + len(slab)])
     return Block(table, frames, offsets)

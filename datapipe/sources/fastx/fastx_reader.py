@@ -20,7 +20,7 @@ from datapipe._core.checks import did_you_mean
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
-from datapipe.sources.source import SLAB_BYTES, Description, Reading, too_large
+from datapipe.sources.file_reader import SLAB_BYTES, Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import field_options as values
 from datapipe.sources.values.findings import Findings, Unsuitable, first_in_each

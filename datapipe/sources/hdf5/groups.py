@@ -13,10 +13,10 @@ import numpy as np
 from datapipe._core.ragged import Ragged
 from datapipe.errors import DataError
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
+from datapipe.sources.file_reader import SLAB_BYTES, Description, Reading, too_large
 from datapipe.sources.hdf5 import access as files
 from datapipe.sources.hdf5 import conventions, types
 from datapipe.sources.hdf5.wildcards import Key, Matches, fill, match, stem
-from datapipe.sources.source import SLAB_BYTES, Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec, unescape
 from datapipe.sources.values import field_options as values
 from datapipe.sources.values.findings import Findings, Unsuitable

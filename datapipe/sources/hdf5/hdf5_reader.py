@@ -9,12 +9,12 @@ import numpy as np
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
+from datapipe.sources.file_reader import SLAB_BYTES, SLAB_ROWS, Description, Reading, too_large
 from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.access import check_readable, lookup, open_hdf5, stored
 from datapipe.sources.hdf5.chunks import RowReader
 from datapipe.sources.hdf5.groups import GroupFields
 from datapipe.sources.hdf5.rows import RowField
-from datapipe.sources.source import SLAB_BYTES, SLAB_ROWS, Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec, unescape
 from datapipe.sources.values.findings import Findings
 

@@ -10,10 +10,10 @@ import numpy as np
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError
 from datapipe.format.schema import MAX_RECORD_BYTES
+from datapipe.sources.file_reader import Description, Reading, too_large
 from datapipe.sources.hdf5 import access as files
 from datapipe.sources.hdf5 import types
 from datapipe.sources.hdf5.chunks import RowReader
-from datapipe.sources.source import Description, Reading, too_large
 from datapipe.sources.syntax import FieldSpec, unescape
 from datapipe.sources.values import field_options as values
 from datapipe.sources.values.findings import Unsuitable

@@ -48,7 +48,7 @@ def find_differences(folder: str, manifest: Manifest) -> Iterator[tuple[str, str
 
     for span in (span for task in catalog.tasks for span in task):
         for slab in read_slabs(catalog, span, skip_bad_records=True):
-            newly_bad = [e["row"] for e in slab._skipped if (e["file"], e["split"], e["row"]) not in skipped]
+            newly_bad = [e.row for e in slab.notes.skipped if (e.file, e.split, e.row) not in skipped]
             yield from report(slab.file, np.array(newly_bad, np.int64), "is a bad record now")
             wanted = origins(span[0], slab.rows)
             at = np.minimum(places.searchsorted(wanted), len(places) - 1)
@@ -57,9 +57,9 @@ def find_differences(folder: str, manifest: Manifest) -> Iterator[tuple[str, str
             slab, at = slab.select(present), at[present]
             if len(slab):
                 seen[at] = True
-                offsets = offsets_of(framing.sizes(framing.lengths(slab._columns)))
+                offsets = offsets_of(framing.sizes(framing.lengths(slab.columns)))
                 frames = np.empty(offsets[-1], np.uint8)
-                framing.write(slab._columns, frames, offsets[:-1])
+                framing.write(slab.columns, frames, offsets[:-1])
                 differs = framing.seal(frames, offsets, stored["id"][at]) != stored["checksum"][at]
                 yield from report(slab.file, slab.rows[differs], "differs from its stored record")
     for number, file in enumerate(catalog.files):

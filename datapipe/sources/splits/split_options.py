@@ -1,0 +1,115 @@
+"""How a user asks for records to be divided among splits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from datapipe.errors import UsageError
+from datapipe.format.schema import check_name
+
+Shares = Mapping[str, float] | str | Sequence[str]
+"""`{"valid": 0.05}`, or texts such as `valid=0.05`."""
+
+Assignments = Mapping[str, str | int | Sequence[str | int]] | str | Sequence[str]
+"""`{"test": ["chr8", "chr9"]}`, or texts such as `test=chr8,chr9`."""
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """The flags that divide records.
+
+    Attributes:
+        holdout: the share of the training records that each held-out split takes.
+        group_by: a field whose equal values stay in one split.
+        assign: the values of `group_by` that form each named split.
+        split_by: a field whose value names each record's split.
+    """
+
+    holdout: Mapping[str, float] = field(default_factory=dict)
+    group_by: str | None = None
+    assign: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    split_by: str | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        holdout: Shares | None = None,
+        group_by: str | None = None,
+        assign: Assignments | None = None,
+        split_by: str | None = None,
+    ) -> "SplitOptions":
+        options = cls(parse_shares(holdout), group_by, parse_assignments(assign), split_by)
+        if group_by and not (options.holdout or options.assign):
+            raise UsageError(
+                "--group-by needs --holdout or --assign, such as --holdout valid=0.05 or --assign test=chr8."
+            )
+        if options.assign and not group_by:
+            raise UsageError("--assign needs the field that holds these values, such as --group-by chrom.")
+        for name in options.holdout:
+            if name in options.assign:
+                raise UsageError(f"Both --assign and --holdout make the split {name}. Leave it out of one.")
+        return options
+
+    def made(self) -> dict[str, Any]:
+        """The entries of a manifest's `made`. Those that format 1 lacks appear only when they are used."""
+        entries: dict[str, Any] = {"holdout": dict(self.holdout), "group_by": self.group_by}
+        if self.assign:
+            entries["assign"] = {split: list(groups) for split, groups in self.assign.items()}
+        if self.split_by:
+            entries["split_by"] = self.split_by
+        return entries
+
+
+def _texts(value: str | Sequence[str] | None) -> Sequence[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def parse_shares(holdout: Shares | None) -> dict[str, float]:
+    try:
+        if isinstance(holdout, Mapping):
+            pairs: list[Any] = list(holdout.items())
+        else:
+            pairs = [part.split("=") for text in _texts(holdout) for part in text.split(",")]
+        shares = {name: float(share) for name, share in pairs}
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(f"Write a holdout as NAME=SHARE, such as valid=0.05, not {holdout!r}.") from None
+    for name in shares:
+        check_name("split", name)
+    positive = all(share > 0 for share in shares.values())
+    if len(shares) < len(pairs) or not positive or sum(shares.values()) >= 1:
+        raise UsageError(
+            "Held-out splits need distinct names, and shares above 0 that add up to less than 1."
+        )
+    return shares
+
+
+def parse_assignments(assign: Assignments | None) -> dict[str, tuple[str, ...]]:
+    """The groups of each split. No group is in two."""
+    pairs = assign.items() if isinstance(assign, Mapping) else map(_assignment, _texts(assign))
+    split_of: dict[str, str] = {}
+    for split, value in pairs:
+        check_name("split", split)
+        for group in _groups(split, value):
+            if split_of.setdefault(group, split) != split:
+                raise UsageError(f"{group} is assigned to both {split_of[group]} and {split}. Name it once.")
+    splits = dict.fromkeys(split_of.values())
+    return {split: tuple(group for group in split_of if split_of[group] == split) for split in splits}
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    if not isinstance(text, str) or "=" not in text:
+        raise UsageError(f"Write an assignment as SPLIT=GROUP,..., such as test=chr8,chr9, not {text!r}.")
+    split, _, groups = text.partition("=")
+    return split, groups
+
+
+def _groups(split: str, value: Any) -> list[str]:
+    if isinstance(value, str):
+        groups = [group.strip() for group in value.split(",") if group.strip()]
+    elif hasattr(value, "__iter__"):
+        groups = [str(group) for group in value]
+    else:
+        groups = [str(value)]
+    if not groups:
+        raise UsageError(f"No group is assigned to {split}. Name some, such as {split}=chr8,chr9.")
+    return groups

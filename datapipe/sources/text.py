@@ -1,0 +1,118 @@
+"""Text files as people save them: compressed or not, with any line ends and byte-order marks."""
+
+import codecs
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+from xopen import xopen
+
+from datapipe.errors import DataError
+from datapipe.sources.watched_file import WatchedFile
+
+_BLOCK_BYTES = 4 << 20
+_BGZF_FLAGS, _BGZF_FIELD = b"\x1f\x8b\x08\x04", b"BC\x02\x00"
+_BGZF_END = bytes.fromhex("1f8b08040000000000ff0600424302001b0003000000000000000000")
+
+
+@contextlib.contextmanager
+def open_decompressed(path: str) -> Iterator[IO[bytes]]:
+    """The bytes of a local or remote file, unpacked if it is gzip, bgzip, bzip2, xz or zstd, whatever its name.
+
+    Reading raises DataError if the file is damaged, and OSError if the disk or the store fails.
+    """
+    with WatchedFile(path) as raw:
+        file = io.BufferedReader(raw)
+        _check_bgzip_end(file, path)
+        with xopen(file, "rb", threads=0) as unpacked:
+            yield io.BufferedReader(_Unpacked(unpacked, raw, path))
+
+
+class _Unpacked(io.RawIOBase):
+    """Each decompressor has errors of its own. Whatever it raises while the file can be read is damage."""
+
+    def __init__(self, unpacked: Any, raw: WatchedFile, path: str) -> None:
+        self._unpacked, self._raw, self._path = unpacked, raw, path
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._unpacked.readinto(buffer)
+        except MemoryError:
+            raise
+        except Exception as error:
+            self._raw.raise_failure()
+            raise _damaged(self._path, error) from error
+
+
+def _damaged(path: str, error: Exception) -> DataError:
+    return DataError(f"{path} is cut short or damaged ({error}). Copy or download it again.")
+
+
+def _check_bgzip_end(file: io.BufferedReader, path: str) -> None:
+    """A bgzip file that is cut between two blocks is sound as gzip. Only its missing last block tells."""
+    head = file.peek(16)
+    if (head[:4], head[12:16]) != (_BGZF_FLAGS, _BGZF_FIELD):
+        return
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - len(_BGZF_END), 0))
+    if file.read() != _BGZF_END:
+        raise DataError(
+            f"{path} is cut short: it lacks the end-of-file block of bgzip. Copy or download it again. If you "
+            "know that it is whole, unpack it with gzip -d."
+        )
+    file.seek(0)
+
+
+def text_blocks(path: str, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
+    """The file as UTF-8 with `\\n` for every line end, in blocks of about `size` bytes.
+
+    A block may end anywhere in a line. The last ends with a line end that is added, so a file that has its
+    own gains a blank line.
+    """
+    with open_decompressed(path) as opened:
+        start = opened.read(2)
+        blocks = _blocks(start, opened, size)
+        if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            blocks = _from_utf16(blocks, path)
+        held = b""
+        for block in blocks:
+            block = held + block
+            # A line end or a byte-order mark may straddle two blocks.
+            cut = len(block.rstrip(b"\r\xef\xbb"))
+            block, held = block[:cut], block[cut:]
+            if b"\r" in block:
+                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            # Files that were joined with `cat` have byte-order marks inside, too.
+            yield block if block.isascii() else block.replace(codecs.BOM_UTF8, b"")
+        yield held.replace(b"\r", b"") + b"\n"
+
+
+def _blocks(start: bytes, file: IO[bytes], size: int) -> Iterator[bytes]:
+    block = start + file.read(size)
+    while block:
+        yield block
+        block = file.read(size)
+
+
+def _from_utf16(blocks: Iterator[bytes], path: str) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(blocks, "utf-16"):
+            yield text.encode()
+    except UnicodeError as error:
+        raise _damaged(path, error) from error
+
+
+def text_lines(path: str) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, without its line end, after its number. The first line is number 1."""
+    number, rest = 0, b""
+    for block in text_blocks(path):
+        *lines, rest = (rest + block).split(b"\n")
+        for line in lines:
+            number += 1
+            if line.strip():
+                yield number, line.decode(errors="replace")
