@@ -7,25 +7,91 @@ has ended. PyTorch's DataLoader forks, and programs do train in a thread of thei
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def _fulfil(future: Future[Result], function: Callable[..., Result], arguments: tuple[Any, ...]) -> None:
+    try:
+        future.set_result(function(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def in_background(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
     """Calls `function` in a new thread. A forked child must not wait for a future that its parent made."""
     future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="datapipe").start()
+    threading.Thread(target=_fulfil, args=(future, function, arguments), name="datapipe").start()
     return future
+
+
+def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
+    """`list(map(function, items))` in up to `threads` threads, the caller's among them.
+
+    After an error no further item is begun. Those under way end, and the earliest item's error is raised.
+    """
+    waiting = deque(enumerate(items))
+    results: list[Any] = [None] * len(waiting)
+    errors: dict[int, BaseException] = {}
+
+    def work() -> None:
+        while not errors:
+            try:
+                number, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[number] = function(item)
+            except BaseException as error:
+                errors[number] = error
+
+    helpers = [in_background(work) for _ in range(min(threads, len(waiting)) - 1)]
+    try:
+        work()
+    finally:
+        waiting.clear()
+    for helper in helpers:
+        helper.result()
+    if errors:
+        interrupts = [error for error in errors.values() if not isinstance(error, Exception)]
+        raise interrupts[0] if interrupts else errors[min(errors)]
+    return results
+
+
+class TaskQueue:
+    """Runs calls in the order given, `threads` at a time. Its threads end when it is empty, or with the program.
+
+    A forked child must make a queue of its own.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._spare_threads = threads
+        self._waiting: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
+        self._lock = threading.Lock()
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        future: Future[Result] = Future()
+        with self._lock:
+            self._waiting.append((future, function, arguments))
+            if self._spare_threads:
+                threading.Thread(target=self._work, name="datapipe", daemon=True).start()
+                self._spare_threads -= 1
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._spare_threads += 1
+                    return
+                future, function, arguments = self._waiting.popleft()
+            if future.set_running_or_notify_cancel():
+                _fulfil(future, function, arguments)
 
 
 class ForkSafeLock:

@@ -1,38 +1,64 @@
 """TFRecord frames of `tf.train.Example`, assembled and taken apart for many records at once.
 
 A frame is `length (8 bytes) | its checksum (4) | Example | its checksum (4)`. Inside the Example come the
-record id, the fixed-size fields and then the variable-length ones. Every varint that differs between records
+record id, the values of fixed size and then those whose size varies. Every varint that differs between records
 is padded to five bytes, which protobuf allows. So where each value lies follows from the lengths alone.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from datapipe._core.ragged import Column, Ragged, bytes_of, cells, copy_runs
-from datapipe.format.schema import Schema
+from datapipe.format.schema import Field, Schema
 
-_HEADER, _TRAILER, _WIDE = 12, 4, 5
+_HEADER = 12
+_TRAILER = 4
+_WIDE = 5  # the bytes of a padded varint
+_FIRST_FIELD = b"\x0a"  # the tag of a message's first field, such as a Feature's bytes_list
+_SECOND_FIELD = b"\x12"
+_INT64_LIST = b"\x1a"
+
+
+@dataclass(frozen=True)
+class Streams:
+    """One compressed field of several records: the zlib stream of each value, and the rows that it holds."""
+
+    data: Ragged
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+
+StoredColumn = Column | Streams
 
 
 def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+    if value < 128:
+        return bytes([value])
+    return bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 def _wide_varints(values: np.ndarray) -> np.ndarray:
     """`[count, 5]` bytes."""
-    x = values.astype("<u8")
-    spread = np.full(len(x), 0x80808080, "<u8")
+    values = values.astype("<u8")
+    spread = np.full(len(values), 0x80808080, "<u8")
     for group in range(_WIDE):
-        spread |= (x & np.uint64(127 << 7 * group)) << np.uint64(group)
+        spread |= (values & np.uint64(127 << 7 * group)) << np.uint64(group)
     return spread.view(np.uint8).reshape(-1, 8)[:, :_WIDE]
 
 
-def _entry(name: str, size: int, list_tag: bytes = b"\x0a") -> bytes:
+def _key(name: str) -> bytes:
+    return _FIRST_FIELD + _varint(len(name)) + name.encode()
+
+
+def _entry(name: str, size: int, list_tag: bytes = _FIRST_FIELD) -> bytes:
     """A map entry of `Features`, up to its one value of `size` bytes."""
     head = b""
-    for tag in (b"\x0a", list_tag, b"\x0a" + _varint(len(name)) + name.encode() + b"\x12", b"\x0a"):
+    for tag in (_FIRST_FIELD, list_tag, _key(name) + _SECOND_FIELD, _FIRST_FIELD):  # from the inside out
         head = tag + _varint(len(head) + size) + head
     return head
 
@@ -40,8 +66,7 @@ def _entry(name: str, size: int, list_tag: bytes = b"\x0a") -> bytes:
 def _wide_entries(name: str, sizes: np.ndarray) -> np.ndarray:
     """`_entry` for values of differing sizes, as rows of equal width."""
     blank = bytes(_WIDE)
-    key = b"\x0a" + _varint(len(name)) + name.encode()
-    template = b"\x0a" + blank + key + b"\x12" + blank + (b"\x0a" + blank) * 2
+    template = _FIRST_FIELD + blank + _key(name) + _SECOND_FIELD + blank + (_FIRST_FIELD + blank) * 2
     heads = np.tile(np.frombuffer(template, np.uint8), (len(sizes), 1))
     width = len(template)
     for end in (1 + _WIDE, width - 2 * (1 + _WIDE), width - (1 + _WIDE), width):
@@ -55,6 +80,7 @@ def _masked(checksums: np.ndarray) -> np.ndarray:
 
 
 def is_frame_header(head: bytes) -> bool:
+    """Whether these first bytes of a file are a TFRecord's length with its checksum."""
     return _masked(np.array([crc32c(head[:8])], np.uint32)).tobytes() == head[8:_HEADER]
 
 
@@ -62,6 +88,11 @@ def _scatter(target: np.ndarray, at: np.ndarray, rows: np.ndarray) -> None:
     """Writes row `i` of an array to `target[at[i]:]`."""
     width = rows[:1].nbytes
     copy_runs(bytes_of(rows), np.arange(len(at)) * width, target, at, np.full(len(at), width))
+
+
+def _stamp(target: np.ndarray, at: np.ndarray, data: bytes) -> None:
+    """Writes the same bytes to `target[at[i]:]`, for every `i`."""
+    cells(target, len(data))[at] = np.void(data)
 
 
 def checksums_of(buffer: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -87,72 +118,142 @@ def first_mismatch(frames: np.ndarray, offsets: np.ndarray, checksums: np.ndarra
     return int(np.argmax(checksums_of(frames, offsets[:-1], offsets[1:]) != checksums))
 
 
+def _rows_of(column: StoredColumn) -> np.ndarray:
+    assert isinstance(column, Ragged | Streams), "a variable-length field needs a ragged column"
+    return column.lengths
+
+
+def _stream_sizes(field: Field, column: StoredColumn) -> np.ndarray:
+    """A column that has yet to be compressed counts with its plain size."""
+    if isinstance(column, Streams):
+        return column.data.lengths
+    if isinstance(column, Ragged):
+        return column.lengths * field.unit_bytes
+    return np.full(len(column), field.unit_bytes)
+
+
 class Framing:
     """Where the values of a schema lie in a frame.
 
-    Throughout, `lengths` is `[records, variable-length fields]`, in positions.
+    Throughout, `lengths` is `[records, length_columns]`. It has the rows of each variable-length field, and
+    then the bytes of each compressed field's stream.
+
+    Attributes:
+        compressed_fields: in schema order.
+        fixed_at: where in a frame each value of fixed size begins.
+        empty_size: the bytes of a frame whose lengths are all 0.
+        id_in_example: where in an Example the five bytes of the record id begin.
     """
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
-        self._opening = bytes(_HEADER) + b"\x0a" + bytes(_WIDE) + _entry("record_id", _WIDE, b"\x1a")
-        self._id_at = len(self._opening)
+        self.compressed_fields = [field for field in schema if field.compressed]
+        variable = schema.variable_fields
+        self.length_columns = len(variable) + len(self.compressed_fields)
+        self._rows_column = {field.name: column for column, field in enumerate(variable)}
+        self._stream_column = {
+            field.name: column for column, field in enumerate(self.compressed_fields, len(variable))
+        }
+        self._units = np.ones(self.length_columns, np.int64)
+        self._units[: len(variable)] = [0 if field.compressed else field.unit_bytes for field in variable]
+
+        before_id = bytes(_HEADER) + _FIRST_FIELD + bytes(_WIDE) + _entry("record_id", _WIDE, _INT64_LIST)
+        self._id_at = len(before_id)
         self.id_in_example = self._id_at - _HEADER
-        self._opening += bytes(_WIDE)
+        self._opening = before_id + bytes(_WIDE)
+
         at = len(self._opening)
         self.fixed_at: dict[str, int] = {}
+        self._length_at: dict[str, int] = {}
         for field in schema:
-            if not field.variable:
+            if field.variable and field.compressed:
+                self._length_at[field.name] = at + len(self._length_entry(field))
+                at = self._length_at[field.name] + _WIDE
+            elif not field.variable and not field.compressed:
                 self.fixed_at[field.name] = at + len(_entry(field.name, field.unit_bytes))
                 at = self.fixed_at[field.name] + field.unit_bytes
         self._fixed_end = at
-        self._units = np.array([field.unit_bytes for field in schema.variable_fields], np.int64)
-        self._heads = [_wide_entries(f.name, np.zeros(1, np.int64)).size for f in schema.variable_fields]
-        self.empty_size = at + sum(self._heads) + _TRAILER
+        varying = [field for field in schema if field.name not in self.fixed_at]
+        self._heads = {field: _wide_entries(field.name, np.zeros(1, np.int64)).size for field in varying}
+        self.empty_size = at + sum(self._heads.values()) + _TRAILER
 
-    def lengths(self, columns: Mapping[str, Column]) -> np.ndarray:
+    @staticmethod
+    def _length_entry(field: Field) -> bytes:
+        """With it, a reader that has no index knows a value's length without inflating it."""
+        return _entry(f"{field.name}_length", _WIDE, _INT64_LIST)
+
+    def lengths(self, columns: Mapping[str, StoredColumn]) -> np.ndarray:
         count = len(next(iter(columns.values())))
-        ragged = [columns[field.name] for field in self.schema.variable_fields]
-        rows = [column.lengths for column in ragged if isinstance(column, Ragged)]
-        return np.array(rows, np.int64).reshape(len(rows), count).T
+        table = [_rows_of(columns[field.name]) for field in self.schema.variable_fields]
+        table += [_stream_sizes(field, columns[field.name]) for field in self.compressed_fields]
+        return np.array(table, np.int64).reshape(len(table), count).T
 
     def sizes(self, lengths: np.ndarray) -> np.ndarray:
         """The bytes of each frame."""
         return lengths.astype(np.int64, copy=False) @ self._units + self.empty_size
 
+    def plain_sizes(self, lengths: np.ndarray) -> np.ndarray:
+        """The bytes that each frame would have with its streams inflated."""
+        sizes = self.sizes(lengths)
+        for field in self.compressed_fields:
+            sizes += self.rows(field, lengths) * field.unit_bytes - self.stored_sizes(field, lengths)
+        return sizes
+
+    def rows(self, field: Field, lengths: np.ndarray) -> np.ndarray:
+        """The length of a field in each record, or 1 if it is fixed."""
+        if field.variable:
+            return lengths[:, self._rows_column[field.name]].astype(np.int64, copy=False)
+        return np.ones(len(lengths), np.int64)
+
+    def stored_sizes(self, field: Field, lengths: np.ndarray) -> np.ndarray:
+        """The bytes that a field's value takes in each frame."""
+        if field.compressed:
+            return lengths[:, self._stream_column[field.name]].astype(np.int64, copy=False)
+        return self.rows(field, lengths) * field.unit_bytes
+
     def variable_at(self, starts: np.ndarray, lengths: np.ndarray) -> dict[str, np.ndarray]:
-        """Where each variable-length value begins, in frames that begin at `starts`."""
+        """Where each value that is not in `fixed_at` begins, in frames that begin at `starts`."""
         places = {}
         at = starts + self._fixed_end
-        for column, (field, head) in enumerate(zip(self.schema.variable_fields, self._heads)):
+        for field, head in self._heads.items():
             places[field.name] = at + head
-            at = places[field.name] + lengths[:, column] * self._units[column]
+            at = places[field.name] + self.stored_sizes(field, lengths)
         return places
 
-    def write(self, columns: Mapping[str, Column], target: np.ndarray, starts: np.ndarray) -> None:
-        """Writes frames into the bytes `target`. Their ids and last checksums are left to `seal`."""
+    def write(self, columns: Mapping[str, StoredColumn], target: np.ndarray, starts: np.ndarray) -> None:
+        """Writes frames into the bytes `target`. Their ids and last checksums are left to `seal`.
+
+        The columns of compressed fields must come from `compression.compress_columns`.
+        """
         lengths = self.lengths(columns)
         example_sizes = self.sizes(lengths) - _HEADER - _TRAILER
-        distinct, which = np.unique(example_sizes, return_inverse=True)
-        openings = np.tile(np.frombuffer(self._opening, np.uint8), (len(distinct), 1))
-        openings[:, :8] = bytes_of(distinct.astype("<u8")).reshape(-1, 8)
-        checks = np.array(list(map(crc32c, distinct.astype("<u8").view("V8").tolist())), np.uint32)
-        openings[:, 8:_HEADER] = bytes_of(_masked(checks)).reshape(-1, 4)
-        openings[:, _HEADER + 1 : _HEADER + 1 + _WIDE] = _wide_varints(distinct - 1 - _WIDE)
-        _scatter(target, starts, openings.take(which, axis=0))
-        cells(target, _TRAILER)[starts + _HEADER + example_sizes] = np.void(bytes(_TRAILER))
+        _scatter(target, starts, self._openings(example_sizes))
+        _stamp(target, starts + _HEADER + example_sizes, bytes(_TRAILER))
         places = self.variable_at(starts, lengths)
         for field in self.schema:
             column = columns[field.name]
-            if isinstance(column, Ragged):
-                at, sizes = places[field.name], column.lengths * field.unit_bytes
-                heads = _wide_entries(field.name, sizes)
-                _scatter(target, at - heads.shape[1], heads)
-                copy_runs(bytes_of(column.values), column.offsets[:-1] * field.unit_bytes, target, at, sizes)
+            assert isinstance(column, Streams) == field.compressed, f"{field.name} is not in its stored form"
+            if isinstance(column, Streams):
+                _write_varying(field.name, column.data, 1, target, places[field.name])
+                if field.variable:
+                    at = starts + self._length_at[field.name]
+                    _write_fixed(self._length_entry(field), _wide_varints(column.lengths), target, at)
+            elif isinstance(column, Ragged):
+                _write_varying(field.name, column, field.unit_bytes, target, places[field.name])
             else:
-                at, head = starts + self.fixed_at[field.name], _entry(field.name, field.unit_bytes)
-                cells(target, len(head))[at - len(head)] = np.void(head)
-                _scatter(target, at, column)
+                at = starts + self.fixed_at[field.name]
+                _write_fixed(_entry(field.name, field.unit_bytes), column, target, at)
+
+    def _openings(self, example_sizes: np.ndarray) -> np.ndarray:
+        """The bytes of each frame up to its first value. Sizes repeat, so each is worked out once."""
+        sizes, which = np.unique(example_sizes, return_inverse=True)
+        stored_sizes = sizes.astype("<u8")
+        checksums = np.array([crc32c(size) for size in stored_sizes.view("V8").tolist()], np.uint32)
+        openings = np.tile(np.frombuffer(self._opening, np.uint8), (len(sizes), 1))
+        openings[:, :8] = bytes_of(stored_sizes).reshape(-1, 8)
+        openings[:, 8:_HEADER] = bytes_of(_masked(checksums)).reshape(-1, 4)
+        openings[:, _HEADER + 1 : _HEADER + 1 + _WIDE] = _wide_varints(sizes - 1 - _WIDE)
+        return openings.take(which, axis=0)
 
     def seal(self, frames: np.ndarray, offsets: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Completes the frames between `offsets`, and returns the checksum of each whole frame."""
@@ -165,3 +266,15 @@ class Framing:
         """The record id that each frame holds."""
         groups = frames[starts[:, None] + (self._id_at + np.arange(_WIDE))] & 127
         return groups.astype(np.int64) @ (1 << 7 * np.arange(_WIDE))
+
+
+def _write_fixed(head: bytes, values: np.ndarray, target: np.ndarray, at: np.ndarray) -> None:
+    _stamp(target, at - len(head), head)
+    _scatter(target, at, values)
+
+
+def _write_varying(name: str, values: Ragged, unit_bytes: int, target: np.ndarray, at: np.ndarray) -> None:
+    sizes = values.lengths * unit_bytes
+    heads = _wide_entries(name, sizes)
+    _scatter(target, at - heads.shape[1], heads)
+    copy_runs(bytes_of(values.values), values.offsets[:-1] * unit_bytes, target, at, sizes)

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.ragged import offsets_of
-from datapipe.errors import DataError
 from datapipe.format.framing import Framing
-from datapipe.format.manifest import REMEDY, Split
+from datapipe.format.manifest import Split
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
+from datapipe.format.stored_file import DamageError, StoredFile
 from datapipe.storage import join, store_for
 
 
 def _columns(schema: Schema) -> list[tuple[Any, ...]]:
     """`checksum` is the whole frame's; `file` and `row` say where in the source the record came from."""
     numbers = [(name, "<u4") for name in ("id", "checksum", "file", "row")]
-    return [("offset", "<u8"), *numbers, ("lengths", "<u4", (len(schema.variable_fields),))]
+    return [("offset", "<u8"), *numbers, ("lengths", "<u4", (Framing(schema).length_columns,))]
 
 
 def row_dtype(schema: Schema) -> np.dtype:
@@ -26,14 +26,40 @@ def row_dtype(schema: Schema) -> np.dtype:
 
 def header(schema: Schema, records: int) -> bytes:
     """The `.npy` header, spelt out here so that its bytes cannot change with NumPy."""
-    text = (
-        f"{{'descr': {_columns(schema)}, 'fortran_order': False, 'shape': ({records},), }}".ljust(245) + "\n"
-    )
+    description = f"{{'descr': {_columns(schema)}, 'fortran_order': False, 'shape': ({records},), }}"
+    text = description.ljust(245) + "\n"
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+
+
+def _mismatch(folder: str, index: StoredFile) -> DamageError:
+    return DamageError(f"{join(folder, index.name)} does not describe this split's shards")
+
+
+def _read_rows(folder: str, index: StoredFile, schema: Schema) -> np.ndarray:
+    data = index.read(folder)
+    head = header(schema, index.records)
+    dtype = row_dtype(schema)
+    if not data.startswith(head) or len(data) != len(head) + index.records * dtype.itemsize:
+        raise _mismatch(folder, index)
+    return np.frombuffer(data, dtype, offset=len(head))
+
+
+def _describes(rows: np.ndarray, shard: StoredFile, framing: Framing) -> bool:
+    """Whether the rows' frames fill the shard exactly, and no record is above the limit."""
+    lengths = rows["lengths"]
+    if lengths.max(initial=0) > MAX_RECORD_BYTES:
+        return False
+    plain_sizes = framing.plain_sizes(lengths)
+    if plain_sizes.min() <= 0 or plain_sizes.max() > MAX_RECORD_BYTES:
+        return False
+    offsets = offsets_of(framing.sizes(lengths))
+    return bool(offsets[-1] == shard.size and (offsets[:-1] == rows["offset"]).all())
 
 
 class Index:
     """A split's index, checked against the manifest: no offset or length in it points outside a shard.
+
+    It joins the index files of all parts.
 
     Attributes:
         rows: by stored position; see `row_dtype`.
@@ -42,32 +68,29 @@ class Index:
     """
 
     def __init__(self, folder: str, split: Split, framing: Framing) -> None:
-        self._schema = schema = framing.schema
-        damaged = DataError(
-            f"{join(folder, split.index.name)} does not describe this split's shards. {REMEDY}"
-        )
-        data = split.index.read(folder)
-        head, dtype = header(schema, split.records), row_dtype(schema)
-        if not data.startswith(head) or len(data) != len(head) + split.records * dtype.itemsize:
-            raise damaged
-        if framing.empty_size > MAX_RECORD_BYTES or any(f.unit_bytes > MAX_RECORD_BYTES for f in schema):
-            raise damaged
-        self.rows = np.frombuffer(data, dtype, offset=len(head))
+        self._framing = framing
+        self._schema = framing.schema
+        if max(framing.empty_size, *(field.unit_bytes for field in self._schema)) > MAX_RECORD_BYTES:
+            raise _mismatch(folder, split.index)
+        parts = store_for(folder).map(lambda index: _read_rows(folder, index, self._schema), split.indexes)
+        self.rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
         self.shard_starts = offsets_of(np.array([shard.records for shard in split.shards]))
+
+        def mismatch_at(position: int) -> DamageError:
+            ends = np.cumsum([index.records for index in split.indexes])
+            return _mismatch(folder, split.indexes[int(ends.searchsorted(position, side="right"))])
+
         unset = split.records
         self.positions = np.full(split.records, unset, np.uint32)
         for shard, start in zip(split.shards, self.shard_starts.tolist()):
             rows = self.rows[start : start + shard.records]
-            if rows["id"].max() >= split.records or rows["lengths"].max(initial=0) > MAX_RECORD_BYTES:
-                raise damaged
-            sizes = framing.sizes(rows["lengths"])
-            offsets = offsets_of(sizes)
-            within_limit = sizes.min() > 0 and sizes.max() <= MAX_RECORD_BYTES
-            if not within_limit or offsets[-1] != shard.size or (offsets[:-1] != rows["offset"]).any():
-                raise damaged
+            if rows["id"].max() >= split.records or not _describes(rows, shard, framing):
+                raise mismatch_at(start)
             self.positions[rows["id"]] = np.arange(start, start + shard.records)
         if self.positions.max() == unset:
-            raise damaged
+            raise mismatch_at(
+                int(self.positions.argmax())
+            )  # a part's ids span the same range as its positions
 
     def shard_of(self, positions: np.ndarray) -> np.ndarray:
         return self.shard_starts.searchsorted(positions, side="right") - 1
@@ -83,10 +106,21 @@ class Index:
     @cached_property
     def lengths(self) -> np.ndarray:
         """Of the length field. Without one, of the first DNA field, or else all ones."""
-        name = self._schema.length_field or next((f.name for f in self._schema if f.kind == "dna"), None)
-        lengths = self.lengths_of(name) if name else np.ones(len(self.rows), np.int32)
+        dna_fields = [field.name for field in self._schema if field.kind == "dna"]
+        if self._schema.length_field:
+            lengths = self.lengths_of(self._schema.length_field)
+        elif dna_fields:
+            lengths = self.lengths_of(dna_fields[0])
+        else:
+            lengths = np.ones(len(self.rows), np.int32)
         lengths.flags.writeable = False
         return lengths
+
+    @cached_property
+    def plain_bytes(self) -> int:
+        """The size that the split's shards would have without compression."""
+        shards = np.split(self.rows["lengths"], self.shard_starts[1:-1])
+        return sum(int(self._framing.plain_sizes(lengths).sum()) for lengths in shards)
 
 
 _in_use: weakref.WeakValueDictionary[object, Index] = weakref.WeakValueDictionary()
@@ -94,6 +128,10 @@ _in_use: weakref.WeakValueDictionary[object, Index] = weakref.WeakValueDictionar
 
 def shared_index(folder: str, split: Split, framing: Framing) -> Index:
     """Programs open a split to fit buckets, and again for each reader. They then hold its index only once."""
-    path = join(folder, split.index.name)
-    key = path, store_for(path).stat(path), split, repr(framing.schema)
-    return _in_use.get(key) or _in_use.setdefault(key, Index(folder, split, framing))
+    store = store_for(folder)
+    stats = store.map(store.stat, [join(folder, index.name) for index in split.indexes])
+    key = (folder, tuple(stats), split, framing.schema)
+    index = _in_use.get(key)
+    if index is None:
+        index = _in_use[key] = Index(folder, split, framing)
+    return index

@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.schema import Schema, check_name, format_version_of
+from datapipe.format.stored_file import REMEDY, StoredFile
 from datapipe.storage import join, store_for
 
 FORMAT_VERSION = 2  # the newest that this release reads
@@ -22,7 +24,8 @@ STAGING = ".datapipe-staging"
 MAX_RECORDS = 2**32 - 1
 MAX_SHARDS = 99_999
 SHARD_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}\.tfrecord")
-REMEDY = "Copy the dataset again or convert it anew; `datapipe verify` lists all that is damaged."
+INDEX_NAME = re.compile(r"(.+)\.index(?:\.\d+)?\.npy")
+_OTHER_NAME = re.compile(r"manifest\.json|sources(\.\d+)?\.json|skipped(\.\d+)?\.jsonl")
 _MAX_MANIFEST_BYTES = 256 << 20
 
 
@@ -30,75 +33,105 @@ def shard_name(split: str, number: int, count: int) -> str:
     return f"{split}-{number:05}-of-{count:05}.tfrecord"
 
 
-def index_name(split: str) -> str:
-    return f"{split}.index.npy"
+def index_name(split: str, part: int = 0) -> str:
+    return name_in_part(f"{split}.index.npy", part)
 
 
-@dataclass(frozen=True)
-class StoredFile:
-    name: str
-    size: int
-    crc32c: int
-    records: int
-
-    def __post_init__(self) -> None:
-        if not all(type(value) is int and value >= 0 for value in (self.size, self.crc32c, self.records)):
-            raise ValueError(f"the entry of {self.name} is not made of whole numbers")
-
-    def find_damage(self, folder: str, *, thorough: bool = True) -> str | None:
-        """What is wrong with the file, if anything. Unless `thorough`, only its size is looked at."""
-        path = join(folder, self.name)
-        store = store_for(path)
-        stat = store.stat(path)
-        if stat is None:
-            return f"{path} is missing"
-        if stat.size != self.size:
-            state = "truncated" if stat.size < self.size else "too long"
-            return f"{path} is {state}: it has {stat.size:,} bytes, not {self.size:,}"
-        return self._altered(path) if thorough and checksum_of(path, self.size) != self.crc32c else None
-
-    @staticmethod
-    def _altered(path: str) -> str:
-        return f"{path} is altered: its checksum is not the manifest's"
-
-    def check_size(self, folder: str) -> None:
-        if damage := self.find_damage(folder, thorough=False):
-            raise DataError(f"{damage}. {REMEDY}")
-
-    def read(self, folder: str) -> bytes:
-        """The whole file, checked."""
-        self.check_size(folder)
-        path = join(folder, self.name)
-        data = store_for(path).read(path, 0, self.size)
-        if crc32c(data) != self.crc32c:
-            raise DataError(f"{self._altered(path)}. {REMEDY}")
-        return data
+def name_in_part(name: str, part: int) -> str:
+    """`sources.json` for the first part, then `sources.1.json`, and so on."""
+    stem, _, extension = name.rpartition(".")
+    return f"{stem}.{part}.{extension}" if part else name
 
 
-def checksum_of(path: str, size: int) -> int:
-    checksum, step = 0, 16 << 20
-    for start in range(0, size, step):
-        checksum = crc32c(store_for(path).read(path, start, min(step, size - start)), checksum)
-    return checksum
+def is_dataset_file(name: str) -> bool:
+    """Whether a dataset may have a file of this name."""
+    return any(pattern.fullmatch(name) for pattern in (SHARD_NAME, INDEX_NAME, _OTHER_NAME))
 
 
 @dataclass(frozen=True)
 class Split:
+    """The files of a split. Each index describes the shards that come after those of the index before it."""
+
     records: int
     index: StoredFile
     shards: tuple[StoredFile, ...]
+    appended_indexes: tuple[StoredFile, ...] = ()
+
+    @property
+    def indexes(self) -> tuple[StoredFile, ...]:
+        return (self.index, *self.appended_indexes)
 
     @property
     def size(self) -> int:
+        """The bytes of its shards."""
         return sum(shard.size for shard in self.shards)
+
+    @property
+    def first_shard_count(self) -> int:
+        """How many shards it had before anything was appended. All their names end in this number."""
+        ends = accumulate(shard.records for shard in self.shards)
+        return sum(end <= self.index.records for end in ends)
+
+    def check(self, name: str) -> None:
+        """Raises ValueError unless the files have the names and counts that a split of this name must have."""
+        counts = [shard.records for shard in self.shards]
+        adds_up = (
+            type(self.records) is int
+            and 0 < min(counts) <= sum(counts) == self.records <= MAX_RECORDS
+            and sum(index.records for index in self.indexes) == self.records
+        )
+        if not adds_up:
+            raise ValueError(f"the record counts of {name} do not add up")
+        count = self.first_shard_count
+        expected = [shard_name(name, number, count) for number in range(len(self.shards))]
+        expected += [index_name(name, part) for part in range(len(self.indexes))]
+        if [file.name for file in (*self.shards, *self.indexes)] != expected:
+            raise ValueError(f"it lists the wrong files for {name}")
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        if not self.appended_indexes:
+            del data["appended_indexes"]
+        return data
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Split":
+        shards = tuple(StoredFile(**shard) for shard in data["shards"])
+        appended = tuple(StoredFile(**index) for index in data.get("appended_indexes", ()))
+        return cls(data["records"], StoredFile(**data["index"]), shards, appended)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Where the records of one conversion came from. A dataset has one part, and one more for each append.
+
+    Attributes:
+        sources: the list of its source files.
+        skipped: the list of its skipped records, if there were any.
+        made: its settings. They hold no time and no runner, so equal jobs give equal bytes.
+        first_file: the number by which indexes know its first source file.
+    """
+
+    sources: StoredFile
+    skipped: StoredFile | None
+    made: dict[str, Any]
+    first_file: int = 0
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Part":
+        skipped = None if data["skipped"] is None else StoredFile(**data["skipped"])
+        return cls(StoredFile(**data["sources"]), skipped, data["made"], data.get("first_file", 0))
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """
+    """What a dataset consists of.
+
     Attributes:
-        counts: records read, written and skipped, and by field whatever else conversion changed.
-        made: the settings of the conversion. They hold no time and no runner, so equal jobs give equal bytes.
+        splits: with the records of all parts.
+        sources, skipped, made: those of the first `Part`.
+        counts: records read, written and skipped, and by field whatever else conversion changed, in all parts.
+        appended: the parts after the first.
     """
 
     schema: Schema
@@ -107,34 +140,47 @@ class Manifest:
     skipped: StoredFile | None
     counts: dict[str, Any]
     made: dict[str, Any]
+    appended: tuple[Part, ...] = ()
 
     def __post_init__(self) -> None:
         # Names are derived, never trusted: a manifest cannot point outside its folder.
-        if self.sources.name != SOURCES or (self.skipped and self.skipped.name != SKIPPED) or not self.splits:
-            raise ValueError("it lists the wrong files")
-        if not isinstance(self.counts, dict) or not isinstance(self.made, dict):
-            raise ValueError("its counts or settings are not objects")
+        if not self.splits:
+            raise ValueError("it lists no splits")
+        files = 0
+        for number, part in enumerate(self.parts):
+            if part.sources.name != name_in_part(SOURCES, number) or part.first_file != files:
+                raise ValueError("it lists the wrong files")
+            if part.skipped and part.skipped.name != name_in_part(SKIPPED, number):
+                raise ValueError("it lists the wrong files")
+            if not isinstance(self.counts, dict) or not isinstance(part.made, dict):
+                raise ValueError("its counts or settings are not objects")
+            files += part.sources.records
         for name, split in self.splits.items():
             check_name("split", name)
-            expected = [shard_name(name, i, len(split.shards)) for i in range(len(split.shards))]
-            if [shard.name for shard in split.shards] != expected or split.index.name != index_name(name):
-                raise ValueError(f"it lists the wrong files for {name}")
-            counts = [shard.records for shard in split.shards]
-            if (
-                type(split.records) is not int
-                or not 0 < min(counts) <= sum(counts) == split.records <= MAX_RECORDS
-            ):
-                raise ValueError(f"the record counts of {name} do not add up")
+            split.check(name)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Part(self.sources, self.skipped, self.made), *self.appended)
 
     @property
     def version(self) -> int:
         """The format version of its file: the oldest that can hold the dataset."""
-        return format_version_of(self.schema)
+        return 2 if self.appended else format_version_of(self.schema)
 
     def files(self) -> Iterator[StoredFile]:
+        """All files but the manifest itself."""
         for split in self.splits.values():
-            yield from (*split.shards, split.index)
-        yield from filter(None, (self.sources, self.skipped))
+            yield from split.shards
+            yield from split.indexes
+        yield from self.lists()
+
+    def lists(self) -> Iterator[StoredFile]:
+        """The files that list sources and skipped records."""
+        for part in self.parts:
+            yield part.sources
+            if part.skipped:
+                yield part.skipped
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
@@ -151,14 +197,17 @@ class Manifest:
             "schema": self.schema.to_json(),
             "counts": self.counts,
             "made": self.made,
-            "splits": {name: asdict(split) for name, split in self.splits.items()},
+            "splits": {name: split.to_json() for name, split in self.splits.items()},
             "sources": asdict(self.sources),
-            "skipped": self.skipped and asdict(self.skipped),
+            "skipped": asdict(self.skipped) if self.skipped else None,
         }
+        if self.appended:
+            body["appended"] = [asdict(part) for part in self.appended]
         return (json.dumps({**body, "checksum": _checksum(body)}, indent=1) + "\n").encode()
 
     @classmethod
     def decode(cls, data: bytes, path: str) -> "Manifest":
+        """The reverse of `encode`. `path` is for messages."""
         try:
             body = json.loads(data)
             version = body["format_version"]
@@ -169,18 +218,15 @@ class Manifest:
                 )
             if body.pop("checksum") != _checksum(body):
                 raise ValueError("its checksum does not match")
-            splits = {
-                name: Split(
-                    split["records"],
-                    StoredFile(**split["index"]),
-                    tuple(StoredFile(**shard) for shard in split["shards"]),
-                )
-                for name, split in body["splits"].items()
-            }
-            skipped = None if body["skipped"] is None else StoredFile(**body["skipped"])
-            schema = Schema.from_json(body["schema"])
+            first = Part.from_json(body)
             manifest = cls(
-                schema, splits, StoredFile(**body["sources"]), skipped, body["counts"], body["made"]
+                schema=Schema.from_json(body["schema"]),
+                splits={name: Split.from_json(split) for name, split in body["splits"].items()},
+                sources=first.sources,
+                skipped=first.skipped,
+                counts=body["counts"],
+                made=first.made,
+                appended=tuple(Part.from_json(part) for part in body.get("appended", ())),
             )
             if version != manifest.version:
                 raise ValueError(f"it says version {version} and holds version {manifest.version}")
@@ -212,3 +258,16 @@ def read_manifest(folder: str) -> Manifest:
     if stat.size > _MAX_MANIFEST_BYTES:
         raise DataError(f"{path} is damaged: no manifest has {stat.size:,} bytes. {REMEDY}")
     return Manifest.decode(store.read(path), path)
+
+
+class SourceEntry(NamedTuple):
+    """A source file's path and, where its records are groups, their names by row."""
+
+    path: str | None
+    groups: list[str | None]
+
+
+def read_sources(folder: str, manifest: Manifest) -> list[SourceEntry]:
+    """The source files of all parts, by the numbers that the indexes use."""
+    entries = [entry for part in manifest.parts for entry in json.loads(part.sources.read(folder))]
+    return [SourceEntry(entry["path"], entry["groups"]) for entry in entries]
