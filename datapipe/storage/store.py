@@ -5,11 +5,12 @@ import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
+
+from datapipe._core.threads import parallel_map
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -125,5 +126,4 @@ class ObjectStore(Store):
         self.map(self.delete, [f"{folder}/{name}" for name in names])
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            return list(pool.map(function, items))
+        return parallel_map(function, items, CONNECTIONS)

@@ -9,7 +9,7 @@ import pytest
 
 import datapipe
 from datapipe import Buckets, Packing
-from datapipe.storage import blocks, store_for
+from datapipe.storage import remote_file, store_for
 from tests.support import assert_batches_equal, contents, convert, real_ids, write_h5
 
 pytestmark = pytest.mark.slow
@@ -108,7 +108,7 @@ def test_an_overwrite_swaps_though_answers_are_lost(cloud, tmp_path, no_backoff)
     (tmp_path / "a.fa").write_text(">a\nACGT\n>b\nGG\n")
     url, out = upload(tmp_path / "a.fa", f"{cloud.url}/a.fa"), f"{cloud.url}/out"
     datapipe.convert(url, out, num_shards=2, quiet=True)
-    blocks._cache.clear()
+    remote_file._cache.clear()
     cloud.fail("after")
     datapipe.convert(url, out, overwrite=True, scratch=f"{cloud.url}/scratch", quiet=True)
     assert [record["name"] for record in datapipe.open_records(out)] == [b"a", b"b"]

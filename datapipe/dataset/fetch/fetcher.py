@@ -1,138 +1,158 @@
-"""Reading the frames of chosen records, each checked against the index."""
+"""The values of chosen records, wherever and however they are stored."""
 
-import os
-import resource
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from datapipe._core.ragged import offsets_of
-from datapipe.dataset.fetch import gather
-from datapipe.dataset.fetch.open_shards import Handle, OpenShards, open_shards
-from datapipe.errors import DataError
-from datapipe.format.framing import Framing, first_mismatch
-from datapipe.format.index import Index
-from datapipe.format.manifest import REMEDY, Split
-from datapipe.storage import is_remote, join, store_for
+from datapipe._core.notices import warn
+from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of
+from datapipe.dataset.fetch.frames import FrameReader, Frames
+from datapipe.dataset.fetch.long_values import LongRecordReader
+from datapipe.dataset.fetch.ranges import LocalReader, RangeReader, RemoteReader
+from datapipe.dataset.fetch.values import Values, Window
+from datapipe.format.framing import Framing
+from datapipe.format.index import Index, shared_index
+from datapipe.format.manifest import Split
+from datapipe.format.schema import Field, Schema
+from datapipe.storage import is_remote
 
-# Above this mean size, frames are read straight into one buffer; below it, joining them is cheaper.
-_LARGE_FRAME = 8192
-# Many small frames come from memory maps, but only while those are in the page cache: a disk is faster with plain
-# reads, of which it can be told in advance. So maps are tried after a pause, which doubles whenever they wait.
-_LEAST_GATHERED = 32
-_FIRST_PAUSE, _LONGEST_PAUSE = 4, 1024  # in fetches
-
-
-class Frames(NamedTuple):
-    buffer: np.ndarray  # uint8; a frame's first four bytes are not as they are stored
-    starts: np.ndarray  # where each frame begins in it
-    lengths: np.ndarray  # [frames, variable-length fields]
-
-    def part(self, frames: slice) -> "Frames":
-        return Frames(self.buffer, self.starts[frames], self.lengths[frames])
+_SLOW_BYTES_PER_SECOND = 300e6
+_SLOW_AFTER_BYTES = 8 << 20
 
 
 class Fetcher:
-    """Reads records one by one, wherever they lie. Safe in several threads."""
+    """Reads a split's records by id, and checks all that it reads.
+
+    It can be used in several threads and after a fork. An unpickled copy reads the same files, also when records
+    have been appended meanwhile.
+    """
 
     def __init__(self, folder: str, split: Split, framing: Framing, index: Index) -> None:
-        self.folder, self.split, self.framing, self.index = folder, split, framing, index
-        self._owner = object()
-        self._pause = self._until_mapping = _FIRST_PAUSE
-        self._blocks_read = -1
+        self.folder = folder
+        self.split = split
+        self.framing = framing
+        self.index = index
+        self.reader = RemoteReader(folder, split) if is_remote(folder) else LocalReader(folder, split)
+        self._frames = FrameReader(folder, split, framing, index)
+        self._long = LongRecordReader(self._frames)
+        self._warned = False
 
-    def __del__(self, shards: OpenShards = open_shards) -> None:
-        shards.release(self._owner)
+    @classmethod
+    def open(cls, folder: str, split: Split, schema: Schema) -> "Fetcher":
+        framing = Framing(schema)
+        return cls(folder, split, framing, shared_index(folder, split, framing))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fetcher.open, (self.folder, self.split, self.framing.schema)
 
     def path(self, shard: int) -> str:
-        return join(self.folder, self.split.shards[shard].name)
+        return self._frames.path(shard)
 
-    def fetch(self, ids: np.ndarray) -> Frames:
-        positions = self.index.positions.take(ids)
-        rows = self.index.rows.take(positions)
-        lengths = rows["lengths"].astype(np.int64)
-        offsets = offsets_of(self.framing.sizes(lengths))
-        shards = self.index.shard_of(positions)
-        buffer = self._read(positions, shards, rows["offset"].astype(np.int64), offsets)
-        if (at := first_mismatch(buffer, offsets, rows["checksum"])) is not None:
-            self.split.shards[shards[at]].check_size(self.folder)
-            raise DataError(
-                f"{self.path(shards[at])} is damaged or swapped: record {ids[at]}, at byte "
-                f"{rows['offset'][at]:,}, fails its checksum. {REMEDY}"
-            )
-        return Frames(buffer, offsets[:-1], lengths)
+    def fetch(self, ids: np.ndarray, reader: RangeReader | None = None) -> Frames:
+        return self._frames.read(ids, reader or self.reader)
 
-    def _read(
-        self, positions: np.ndarray, shards: np.ndarray, at: np.ndarray, offsets: np.ndarray
-    ) -> np.ndarray:
-        """The frames back to back. Where a shard ends too early, the buffer is short or holds zeros."""
-        if is_remote(self.folder):
-            requests = zip(shards.tolist(), at.tolist(), np.diff(offsets).tolist())
-            return joined(store_for(self.folder).map(lambda request: self.read_range(*request), requests))
-        large = offsets[-1] > _LARGE_FRAME * len(at)
-        few_shards = len(self.split.shards) <= open_shards.limit
-        if gather.AVAILABLE and few_shards and not large and len(at) >= _LEAST_GATHERED:
-            self._until_mapping -= 1
-            if self._until_mapping < 0 and (buffer := self._gather(shards, at, offsets)) is not None:
-                return buffer
-        return self._read_each(shards, at, offsets, large, len(at) if few_shards else open_shards.limit // 4)
+    def read(
+        self,
+        ids: np.ndarray,
+        names: Sequence[str],
+        windows: Mapping[str, Window] | None = None,
+        reader: RangeReader | None = None,
+    ) -> dict[str, Values]:
+        """The named fields of some records.
 
-    def _read_each(
-        self, shards: np.ndarray, at: np.ndarray, offsets: np.ndarray, large: bool, step: int
-    ) -> np.ndarray:
-        """With a system call for each frame, `step` frames at a time."""
-        buffer = np.empty(offsets[-1] if large else 0, np.uint8)
-        frames: list[bytes] = []
-        # Advice lets the disk work on all at once. Large frames skip it while nothing comes from a disk.
-        blocks, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-        advise = len(at) > 1 and hasattr(os, "posix_fadvise") and (not large or blocks != self._blocks_read)
-        for start in range(0, len(at), max(step, 1)):
-            numbers, sources = shards[start : start + step].tolist(), at[start : start + step].tolist()
-            targets = offsets[start : start + step + 1]
-            sizes = np.diff(targets).tolist()
-            handles = {shard: self._handle(shard) for shard in set(numbers)}
-            descriptors = [handles[shard].descriptor for shard in numbers]
-            for request in zip(descriptors, sources, sizes) if advise else ():
-                os.posix_fadvise(*request, os.POSIX_FADV_WILLNEED)
-            if not large:
-                frames += map(os.pread, descriptors, sizes, sources)
-                continue
-            for descriptor, source, target, size in zip(descriptors, sources, targets.tolist(), sizes):
-                done = os.preadv(descriptor, [buffer.data[target : target + size]], source)
-                buffer[target + done : target + size] = 0
-        return buffer if large else joined(frames)
+        Args:
+            ids: of the records, which may repeat.
+            names: of the fields. With none, the records are only checked.
+            windows: for some of those fields, the rows that are wanted. A long record is then read whole only
+                the first time.
+            reader: where the bytes come from, if not straight from the shards.
+        """
+        fields = [self.framing.schema[name] for name in names]
+        windows = {name: window for name, window in (windows or {}).items() if name in names}
+        reader = reader or self.reader
+        long = self._long.which_are_long(ids, windows) if windows else np.zeros(0, bool)
+        if not long.any():
+            return self._read_whole(ids, fields, windows, reader)
+        short_values = self._read_whole(ids[~long], fields, _part(windows, ~long), reader)
+        long_values = self._long.read(ids[long], fields, _part(windows, long), reader)
+        return {
+            field.name: _interleave(field, long, long_values[field.name], short_values[field.name])
+            for field in fields
+        }
 
-    def _gather(self, shards: np.ndarray, at: np.ndarray, offsets: np.ndarray) -> np.ndarray | None:
-        """None leaves it to plain reads, which can say what is wrong."""
-        handles = {shard: self._handle(shard) for shard in np.flatnonzero(np.bincount(shards)).tolist()}
-        addresses, waits = np.zeros(len(self.split.shards), np.int64), gather.disk_waits()
-        try:
-            maps = [handle.mapped for handle in handles.values()]
-            addresses[list(handles)] = [mapped.ctypes.data for mapped in maps]
-            buffer = gather.gather(addresses[shards] + at, offsets)
-        except (OSError, ValueError):
-            buffer = None
-        if buffer is None or (gather.disk_waits() - waits) * _LEAST_GATHERED > len(at):
-            self._pause = self._until_mapping = min(2 * self._pause, _LONGEST_PAUSE)
+    def _read_whole(
+        self, ids: np.ndarray, fields: Sequence[Field], windows: Mapping[str, Window], reader: RangeReader
+    ) -> dict[str, Values]:
+        values = self._frames.values(self._frames.read(ids, reader), fields)
+        for name, window in windows.items():
+            skipped = window.first * self.framing.schema[name].unit_bytes
+            values[name] = Values(values[name].buffer, values[name].starts + skipped, window.count)
+        return values
+
+    def scan(
+        self, names: Sequence[str], ids: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, dict[str, Values]]]:
+        """Goes through records in stored order, a few megabytes at a time, which is the fastest way to see many.
+
+        Args:
+            names: of the fields.
+            ids: of the records; by default, all.
+
+        Yields:
+            the places in `ids` of some records, and their values.
+        """
+        if ids is None:
+            places = in_order = self.index.rows["id"].astype(np.int64)
         else:
-            self._pause = _FIRST_PAUSE
-        return buffer
+            places = np.argsort(self.index.positions.take(ids), kind="stable")
+            in_order = ids[places]
+        for chunk in self._frames.chunks(in_order):
+            yield places[chunk], self.read(in_order[chunk], names)
 
-    def read_range(self, shard: int, start: int, size: int) -> bytes:
-        try:
-            return store_for(self.folder).read(self.path(shard), start, size)
-        except FileNotFoundError:
-            self.split.shards[shard].check_size(self.folder)
-            raise
+    def column(self, ids: np.ndarray, name: str) -> Column:
+        """One field of any number of records: `[records, *shape]`, or ragged if it is of variable length.
 
-    def _handle(self, shard: int) -> Handle:
-        handle = open_shards.get(self._owner, shard)
-        if handle is None:
-            self.split.shards[shard].check_size(self.folder)
-            handle = Handle(self.path(shard), self.split.shards[shard].size)
-            open_shards.add(self._owner, shard, handle)
-        return handle
+        No other field is inflated or kept. The records are read whole all the same, since their checksums are.
+        """
+        field = self.framing.schema[name]
+        unit = field.unit_bytes
+        offsets = offsets_of(self.framing.rows(field, self._frames.lengths(ids)))
+        rows = np.empty((offsets[-1], *field.unit_shape), field.dtype)
+        for places, found in self.scan([name], ids):
+            values = found[name]
+            copy_runs(
+                values.buffer, values.starts, bytes_of(rows), offsets[places] * unit, values.lengths * unit
+            )
+        return Ragged(rows, offsets) if field.variable else rows
+
+    def warn_if_slow(self) -> None:
+        """For those who read in a shuffled order without `shuffle_window`. It warns at most once."""
+        reader = self.reader
+        if self._warned or not isinstance(reader, LocalReader) or reader.cold_bytes < _SLOW_AFTER_BYTES:
+            return
+        rate = reader.cold_bytes / reader.cold_seconds
+        if rate < _SLOW_BYTES_PER_SECOND:
+            self._warned = True
+            warn(
+                f"{self.folder} is not in the page cache, and its records come from the disk one by one, at "
+                f"{rate / 1e6:,.0f} MB/s. Pass shuffle_window, such as shuffle_window=4, to read it in large blocks."
+            )
 
 
-def joined(frames: list[bytes]) -> np.ndarray:
-    return np.frombuffer(bytearray().join(frames), np.uint8)
+def _part(windows: Mapping[str, Window], records: np.ndarray) -> dict[str, Window]:
+    return {name: window.part(records) for name, window in windows.items()}
+
+
+def _interleave(field: Field, mask: np.ndarray, where_true: Values, where_false: Values) -> Values:
+    if mask.all():
+        return where_true
+    lengths = np.empty(len(mask), np.int64)
+    lengths[mask] = where_true.lengths
+    lengths[~mask] = where_false.lengths
+    sizes = lengths * field.unit_bytes
+    offsets = offsets_of(sizes)
+    buffer = np.empty(offsets[-1], np.uint8)
+    for chosen, values in ((mask, where_true), (~mask, where_false)):
+        copy_runs(values.buffer, values.starts, buffer, offsets[:-1][chosen], sizes[chosen])
+    return Values(buffer, offsets[:-1], lengths)

@@ -8,13 +8,14 @@ the pieces in a file in memory, and reports such trouble as an error.
 import ctypes
 import functools
 import os
-import resource
 from typing import IO, Any
 
 import numpy as np
 
 AVAILABLE = hasattr(os, "memfd_create") and ctypes.sizeof(ctypes.c_void_p) == 8
 _MOST_PIECES = 1024  # IOV_MAX
+_FEWEST_PIECES = 32
+_LARGEST_MEAN_PIECE = 8192  # the second copy of a larger piece costs more than a call of its own
 
 _spare_files: list[IO[bytes]] = []
 os.register_at_fork(after_in_child=_spare_files.clear)
@@ -27,6 +28,12 @@ def _pwritev() -> Any:
     function.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
     function.restype = ctypes.c_ssize_t
     return function
+
+
+def pays(offsets: np.ndarray) -> bool:
+    """Whether `gather` is available, and faster for these pieces than a call for each."""
+    count = len(offsets) - 1
+    return AVAILABLE and count >= _FEWEST_PIECES and offsets[-1] <= _LARGEST_MEAN_PIECE * count
 
 
 def gather(addresses: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -47,8 +54,3 @@ def gather(addresses: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         return joined
     finally:
         _spare_files.append(file)
-
-
-def disk_waits() -> int:
-    """How often this thread has waited for a mapped page that was not in memory."""
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt

@@ -3,31 +3,34 @@
 import mmap
 import os
 import resource
-import threading
+import weakref
 from collections import OrderedDict
-from functools import cached_property
 
 import numpy as np
+
+from datapipe._core.threads import ForkSafeLock
+
+_MOST_OPEN = 4096
+_mapping = ForkSafeLock()
 
 
 class Handle:
     """An open file of `size` bytes that closes once no thread holds it."""
 
-    descriptor = -1
-
     def __init__(self, path: str, size: int) -> None:
-        self.descriptor, self._size = os.open(path, os.O_RDONLY), size
+        self.descriptor = os.open(path, os.O_RDONLY)
+        self._size = size
+        self._mapped: np.ndarray | None = None
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
 
-    @cached_property
-    def mapped(self) -> np.ndarray:
-        """For `gather` alone, which says why. Raises OSError or ValueError if the file cannot be mapped."""
-        mapped = mmap.mmap(self.descriptor, self._size, prot=mmap.PROT_READ)
-        mapped.madvise(mmap.MADV_RANDOM)
-        return np.frombuffer(mapped, np.uint8)
-
-    def __del__(self, close: object = os.close) -> None:
-        if self.descriptor >= 0 and callable(close):
-            close(self.descriptor)
+    def address(self) -> int:
+        """Where the file is mapped, for `gather` alone. Raises OSError or ValueError if it cannot be mapped."""
+        with _mapping:
+            if self._mapped is None:
+                mapped = mmap.mmap(self.descriptor, self._size, prot=mmap.PROT_READ)
+                mapped.madvise(mmap.MADV_RANDOM)
+                self._mapped = np.frombuffer(mapped, np.uint8)
+        return self._mapped.ctypes.data
 
 
 class OpenShards:
@@ -35,9 +38,11 @@ class OpenShards:
 
     def __init__(self) -> None:
         self._handles: OrderedDict[tuple[object, int], Handle] = OrderedDict()
-        self._lock = threading.RLock()
-        soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.limit = 4096 if soft == resource.RLIM_INFINITY else min(max(soft // 4, 8), 4096)
+        self._lock = ForkSafeLock()
+        self.limit = _MOST_OPEN
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if allowed != resource.RLIM_INFINITY:
+            self.limit = min(max(allowed // 4, 8), _MOST_OPEN)
 
     def get(self, owner: object, shard: int) -> Handle | None:
         return self._handles.get((owner, shard))
@@ -50,8 +55,9 @@ class OpenShards:
 
     def release(self, owner: object) -> None:
         with self._lock:
-            for key in [key for key in list(self._handles) if key[0] is owner]:
-                self._handles.pop(key, None)
+            for key in list(self._handles):
+                if key[0] is owner:
+                    self._handles.pop(key, None)
 
 
 open_shards = OpenShards()

@@ -1,0 +1,188 @@
+"""Reading by blocks, for `shuffle_window`: a block is fetched whole, ahead of its use, and kept until it is used up.
+
+Blocks of an object store are held in memory. Those of local files are left to the page cache, which processes
+share, and are only announced to the disk.
+"""
+
+import os
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from datapipe._core.ragged import offsets_of
+from datapipe._core.threads import ForkSafeLock, TaskQueue
+from datapipe.dataset.fetch import gather
+from datapipe.dataset.fetch.fetcher import Fetcher
+from datapipe.dataset.fetch.ranges import RangeReader, Ranges, RemoteReader
+from datapipe.dataset.fetch.values import Values, Window
+from datapipe.storage import store_for
+from datapipe.storage.store import CONNECTIONS
+
+# Room for the blocks in use, for those read ahead, and for those that rare buckets still hold on to.
+_HELD_WINDOWS = 4
+_LEAST_HELD_BYTES = 256 << 20
+_ADVICE_BYTES = 128 << 10  # Linux may ignore what one piece of advice has beyond this
+_NO_BYTES = np.zeros(0, np.uint8)
+
+
+class BlockOrder(NamedTuple):
+    """How an epoch goes through the blocks.
+
+    Attributes:
+        turns: for each block, which of its lane's windows it is in. Without them nothing is read ahead.
+        reads: how many ids the epoch asks of each block. Without them a block is kept until its room is needed.
+    """
+
+    epoch: int
+    turns: np.ndarray | None = None
+    reads: np.ndarray | None = None
+
+
+class _Progress(NamedTuple):
+    """For each block: whether an epoch has fetched it, and how many ids it has asked of it."""
+
+    begun: np.ndarray
+    asked: np.ndarray
+
+
+class BlockFetcher:
+    """Meant for one pass after another over the steps of a plan; any other order only costs more requests.
+
+    Args:
+        fetcher: of the split.
+        edges: block `k` holds the stored positions from `edges[k]` up to `edges[k + 1]`, all in one shard.
+        lane_of_block: the lane of each block.
+        blocks_in_use: how many blocks this host mixes at a time.
+    """
+
+    def __init__(
+        self, fetcher: Fetcher, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int
+    ) -> None:
+        self._fetcher = fetcher
+        self._edges = edges
+        self._lane_of_block = lane_of_block
+        index = fetcher.index
+        self._shards = index.shard_of(edges[:-1])
+        self._starts = index.rows["offset"][edges[:-1]].astype(np.int64)
+        lasts = index.rows[edges[1:] - 1]
+        self._sizes = (
+            lasts["offset"].astype(np.int64) + fetcher.framing.sizes(lasts["lengths"]) - self._starts
+        )
+        self._budget = max(_HELD_WINDOWS * blocks_in_use * int(self._sizes.max()), _LEAST_HELD_BYTES)
+        self._lock = ForkSafeLock()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._queue = TaskQueue(CONNECTIONS if isinstance(self._fetcher.reader, RemoteReader) else 1)
+        self._held: OrderedDict[int, Future[np.ndarray]] = OrderedDict()
+        self._held_bytes = 0
+        self._epochs: dict[int, _Progress] = {}
+
+    def read(
+        self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
+    ) -> dict[str, Values]:
+        """As `Fetcher.read`. Safe in several threads, and after a fork."""
+        return self._fetcher.read(ids, names, windows, self.reader_for(ids, order))
+
+    def reader_for(self, ids: np.ndarray, order: BlockOrder) -> RangeReader:
+        if not len(ids):
+            return self._fetcher.reader
+        blocks = self._edges.searchsorted(self._fetcher.index.positions.take(ids), side="right") - 1
+        needed, counts = np.unique(blocks, return_counts=True)
+        with self._lock:
+            if self._process != os.getpid():
+                self._reset()  # the threads that were fetching are not in this process
+            futures = self._take(needed, counts, order)
+        data = [future.result() for future in futures]
+        if not isinstance(self._fetcher.reader, RemoteReader):
+            return self._fetcher.reader
+        shard_starts = offsets_of(np.array([shard.size for shard in self._fetcher.split.shards]))
+        return _HeldBlocks(data, shard_starts[self._shards[needed]] + self._starts[needed], shard_starts)
+
+    def _take(self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder) -> list[Future[np.ndarray]]:
+        progress = self._progress(order.epoch)
+        futures = [self._hold(block) for block in needed.tolist()]
+        progress.begun[needed] = True
+        progress.asked[needed] += counts
+        if order.reads is not None:
+            for block in needed[progress.asked[needed] >= order.reads[needed]].tolist():
+                self._release(block)
+        for block in self._upcoming(needed, counts, order, progress).tolist():
+            self._hold(block)
+            progress.begun[block] = True
+        while self._held_bytes > self._budget:
+            self._release(next(iter(self._held)))
+        return futures
+
+    def _progress(self, epoch: int) -> _Progress:
+        if epoch not in self._epochs:
+            # Readers that run ahead straddle two epochs at most.
+            self._epochs = {number: kept for number, kept in self._epochs.items() if number == epoch - 1}
+            count = len(self._sizes)
+            self._epochs[epoch] = _Progress(np.zeros(count, bool), np.zeros(count, np.int64))
+        return self._epochs[epoch]
+
+    def _upcoming(
+        self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder, progress: _Progress
+    ) -> np.ndarray:
+        """The blocks of the same lanes' present and next window that are yet to be fetched, earliest first."""
+        if order.turns is None:
+            return needed[:0]
+        # The commonest turn, since a batch of a rare bucket draws on windows that are far apart.
+        turn = np.bincount(order.turns[needed], counts).argmax()
+        wanted = ~progress.begun & (order.turns >= turn) & (order.turns <= turn + 1)
+        if order.reads is not None:
+            wanted &= order.reads > 0
+        blocks = np.flatnonzero(wanted)
+        blocks = blocks[np.isin(self._lane_of_block[blocks], self._lane_of_block[needed])]
+        return blocks[np.argsort(order.turns[blocks], kind="stable")]
+
+    def _hold(self, block: int) -> Future[np.ndarray]:
+        future = self._held.get(block)
+        if future is not None and future.done() and future.exception():
+            self._release(block)  # a failed request is no answer to keep
+        if block not in self._held:
+            self._held[block] = self._queue.submit(self._load, block)
+            self._held_bytes += int(self._sizes[block])
+        self._held.move_to_end(block)
+        return self._held[block]
+
+    def _release(self, block: int) -> None:
+        del self._held[block]
+        self._held_bytes -= int(self._sizes[block])
+
+    def _load(self, block: int) -> np.ndarray:
+        shard, start, size = int(self._shards[block]), int(self._starts[block]), int(self._sizes[block])
+        reader = self._fetcher.reader
+        if isinstance(reader, RemoteReader):
+            data = np.empty(size, np.uint8)
+            reader.read_into(shard, start, data)
+            return data
+        path = self._fetcher.path(shard)
+        stop = start + size
+        pieces = [range(at, min(at + _ADVICE_BYTES, stop)) for at in range(start, stop, _ADVICE_BYTES)]
+        store_for(path).expect(path, pieces)
+        return _NO_BYTES
+
+
+class _HeldBlocks(NamedTuple):
+    """Blocks in memory, in stored order. `starts` and `shard_starts` count bytes through all shards."""
+
+    data: list[np.ndarray]
+    starts: np.ndarray
+    shard_starts: np.ndarray
+
+    def read(self, ranges: Ranges) -> np.ndarray:
+        at = self.shard_starts[ranges.shards] + ranges.starts
+        blocks = self.starts.searchsorted(at, side="right") - 1
+        within = at - self.starts[blocks]
+        if gather.pays(ranges.offsets):
+            addresses = np.array([block.ctypes.data for block in self.data], np.int64)
+            return gather.gather(addresses[blocks] + within, ranges.offsets)
+        places = zip(blocks.tolist(), within.tolist(), np.diff(ranges.offsets).tolist())
+        parts = [self.data[block].data[start : start + size] for block, start, size in places]
+        return np.frombuffer(bytearray().join(parts), np.uint8)

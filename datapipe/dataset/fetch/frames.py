@@ -1,0 +1,103 @@
+"""Reading whole records, each checked against the index."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datapipe._core.ragged import offsets_of
+from datapipe.dataset.fetch.ranges import RangeReader, Ranges
+from datapipe.dataset.fetch.values import Values
+from datapipe.format.compression import BadStreamError, inflate
+from datapipe.format.framing import Framing, first_mismatch
+from datapipe.format.index import Index
+from datapipe.format.manifest import Split
+from datapipe.format.schema import Field
+from datapipe.format.stored_file import DamageError
+from datapipe.storage import join
+
+_CHUNK_BYTES = 16 << 20
+
+
+class Frames(NamedTuple):
+    """The checked frames of some records, back to back. A frame's first four bytes are not as stored."""
+
+    buffer: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray  # as `Framing` takes them
+    ids: np.ndarray
+    ranges: Ranges  # where they are stored
+
+    def part(self, frames: slice) -> "Frames":
+        return self._replace(starts=self.starts[frames], lengths=self.lengths[frames])
+
+
+class FrameReader:
+    """Finds records' frames by the index, checks them, and takes their values out."""
+
+    def __init__(self, folder: str, split: Split, framing: Framing, index: Index) -> None:
+        self.folder = folder
+        self.split = split
+        self.framing = framing
+        self.index = index
+
+    def path(self, shard: int) -> str:
+        return join(self.folder, self.split.shards[shard].name)
+
+    def lengths(self, ids: np.ndarray) -> np.ndarray:
+        """The records' lengths, as `Framing` takes them."""
+        return self.index.rows.take(self.index.positions.take(ids))["lengths"].astype(np.int64)
+
+    def chunks(self, ids: np.ndarray) -> Iterator[slice]:
+        """Cuts `ids` into runs of a few megabytes, or of one larger record."""
+        edges = offsets_of(self.framing.plain_sizes(self.lengths(ids)))
+        first = 0
+        while first < len(ids):
+            end = max(int(edges.searchsorted(edges[first] + _CHUNK_BYTES, side="right")) - 1, first + 1)
+            yield slice(first, end)
+            first = end
+
+    def read(self, ids: np.ndarray, reader: RangeReader) -> Frames:
+        positions = self.index.positions.take(ids)
+        rows = self.index.rows.take(positions)
+        lengths = rows["lengths"].astype(np.int64)
+        offsets = offsets_of(self.framing.sizes(lengths))
+        ranges = Ranges(self.index.shard_of(positions), rows["offset"].astype(np.int64), offsets)
+        buffer = reader.read(ranges)
+        wrong = first_mismatch(buffer, offsets, rows["checksum"])
+        if wrong is not None:
+            raise self.damage(ranges.shards[wrong], ids[wrong], ranges.starts[wrong])
+        return Frames(buffer, offsets[:-1], lengths, ids, ranges)
+
+    def damage(self, shard: int, record_id: int, byte: int) -> DamageError:
+        """The error for bytes that fail their checksum. A shard of the wrong size is the likelier cause."""
+        self.split.shards[shard].check_size(self.folder)
+        return DamageError(
+            f"{self.path(shard)} is damaged or swapped: record {record_id}, at byte {byte:,}, fails its checksum"
+        )
+
+    def values(self, frames: Frames, fields: Sequence[Field]) -> dict[str, Values]:
+        """Only the given fields are inflated."""
+        framing = self.framing
+        places = framing.variable_at(frames.starts, frames.lengths)
+        stride = 0 if framing.length_columns else framing.empty_size
+        values = {}
+        for field in fields:
+            name = field.name
+            rows = framing.rows(field, frames.lengths)
+            if field.compressed:
+                values[name] = self._inflate(frames, field, places[name], rows)
+            elif field.variable:
+                values[name] = Values(frames.buffer, places[name], rows)
+            else:
+                values[name] = Values(frames.buffer, frames.starts + framing.fixed_at[name], rows, stride)
+        return values
+
+    def _inflate(self, frames: Frames, field: Field, starts: np.ndarray, rows: np.ndarray) -> Values:
+        sizes = rows * field.unit_bytes
+        try:
+            buffer = inflate(frames.buffer, starts, self.framing.stored_sizes(field, frames.lengths), sizes)
+        except BadStreamError as error:
+            path = self.path(frames.ranges.shards[error.place])
+            raise DamageError(f"{path} is damaged: {error.describe(field.name, frames.ids)}") from error
+        return Values(buffer, offsets_of(sizes)[:-1], rows, 0 if field.variable else field.unit_bytes)

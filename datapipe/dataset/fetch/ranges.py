@@ -1,0 +1,149 @@
+"""Reading ranges of bytes from a split's shards: from local files, or with requests to an object store."""
+
+import os
+import resource
+import time
+import weakref
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from datapipe.dataset.fetch import gather
+from datapipe.dataset.fetch.open_shards import Handle, open_shards
+from datapipe.format.manifest import Split
+from datapipe.storage import join, store_for
+
+_MERGED_BYTES = 4 << 20
+_PAGE_BYTES = 4096
+_COLD_SHARE = 1 / 32  # of a read's pages: if more came from the disk, the next read is announced to it
+_CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")
+
+
+class Ranges(NamedTuple):
+    """Range `i` begins at byte `starts[i]` of shard `shards[i]`, and fills `offsets[i]` to `offsets[i + 1]`."""
+
+    shards: np.ndarray
+    starts: np.ndarray
+    offsets: np.ndarray
+
+    def merged(self) -> "Ranges":
+        """The same bytes, with ranges that follow each other in a shard joined, up to a few megabytes."""
+        shifts = self.starts - self.offsets[:-1]
+        begins = np.ones(len(self.offsets), bool)
+        begins[1:-1] = (
+            np.diff(shifts) | np.diff(self.shards) | np.diff(self.offsets[:-1] // _MERGED_BYTES)
+        ) != 0
+        return Ranges(self.shards[begins[:-1]], self.starts[begins[:-1]], self.offsets[begins])
+
+    def targets(self, buffer: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
+        """The shard and start of each range, and the part of `buffer` that it fills."""
+        parts = [buffer[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        return list(zip(self.shards.tolist(), self.starts.tolist(), parts))
+
+
+class RangeReader(Protocol):
+    def read(self, ranges: Ranges) -> np.ndarray:
+        """The ranges back to back, as uint8. Zeros stand for what lies beyond the end of a shard."""
+
+
+class RemoteReader:
+    """One request for each range, several at a time."""
+
+    def __init__(self, folder: str, split: Split) -> None:
+        self._folder = folder
+        self._split = split
+
+    def read(self, ranges: Ranges) -> np.ndarray:
+        buffer = np.empty(ranges.offsets[-1], np.uint8)
+        store_for(self._folder).map(lambda target: self.read_into(*target), ranges.merged().targets(buffer))
+        return buffer
+
+    def read_into(self, shard: int, start: int, target: np.ndarray) -> None:
+        file = self._split.shards[shard]
+        try:
+            done = store_for(self._folder).read_into(join(self._folder, file.name), start, target)
+        except FileNotFoundError:
+            file.check_size(self._folder)
+            raise
+        target[done:] = 0
+
+
+def _bytes_from_disk() -> int:
+    """What this thread has read so far that was not in the page cache."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock * 512 if _CAN_ADVISE else 0
+
+
+class LocalReader:
+    """Many small ranges are gathered from maps of the shards. Others get a system call each.
+
+    Attributes:
+        cold_bytes, cold_seconds: the size and duration of all reads that had to go to the disk.
+    """
+
+    def __init__(self, folder: str, split: Split) -> None:
+        self._folder = folder
+        self._split = split
+        self._owner = object()
+        self._cold = _CAN_ADVISE
+        self.cold_bytes = 0
+        self.cold_seconds = 0.0
+        weakref.finalize(self, open_shards.release, self._owner).atexit = False
+
+    def read(self, ranges: Ranges) -> np.ndarray:
+        began = time.perf_counter()
+        before = _bytes_from_disk()
+        if self._cold and len(ranges.shards) > 1:
+            self._advise(ranges.merged())
+        buffer = self._gather(ranges)
+        if buffer is None:
+            buffer = self._read_each(ranges.merged())
+        touched = len(buffer) + _PAGE_BYTES * len(ranges.shards)
+        self._cold = _bytes_from_disk() - before > _COLD_SHARE * touched
+        if self._cold:
+            self.cold_bytes += len(buffer)
+            self.cold_seconds += time.perf_counter() - began
+        return buffer
+
+    def _advise(self, ranges: Ranges) -> None:
+        """Lets the disk work on all ranges at once."""
+        sizes = np.diff(ranges.offsets)
+        for shard, start, size in zip(ranges.shards.tolist(), ranges.starts.tolist(), sizes.tolist()):
+            handle = self._handle(shard)
+            if size:  # 0 would mean the rest of the file
+                os.posix_fadvise(handle.descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+    def _gather(self, ranges: Ranges) -> np.ndarray | None:
+        """None leaves it to plain reads, which can also say what is wrong with a file."""
+        if not gather.pays(ranges.offsets) or len(self._split.shards) > open_shards.limit:
+            return None
+        shards = np.flatnonzero(np.bincount(ranges.shards))
+        handles = [self._handle(shard) for shard in shards.tolist()]  # which keep the maps alive
+        addresses = np.zeros(len(self._split.shards), np.int64)
+        try:
+            addresses[shards] = [handle.address() for handle in handles]
+            return gather.gather(addresses[ranges.shards] + ranges.starts, ranges.offsets)
+        except (OSError, ValueError):
+            return None
+
+    def _read_each(self, ranges: Ranges) -> np.ndarray:
+        buffer = np.empty(ranges.offsets[-1], np.uint8)
+        for shard, start, target in ranges.targets(buffer):
+            handle = self._handle(shard)
+            try:
+                done = os.preadv(handle.descriptor, [target.data], start)
+            except OSError as error:
+                error.filename = join(self._folder, self._split.shards[shard].name)
+                raise
+            if done < len(target):
+                target[done:] = 0
+        return buffer
+
+    def _handle(self, shard: int) -> Handle:
+        handle = open_shards.get(self._owner, shard)
+        if handle is None:
+            file = self._split.shards[shard]
+            file.check_size(self._folder)
+            handle = Handle(join(self._folder, file.name), file.size)
+            open_shards.add(self._owner, shard, handle)
+        return handle
