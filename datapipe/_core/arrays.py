@@ -1,12 +1,36 @@
 """The few array operations with which one function serves both NumPy arrays and TensorFlow tensors."""
 
+import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from datapipe.errors import UsageError
+
+Array: TypeAlias = Any
+"""A NumPy array or a TensorFlow tensor. TensorFlow is optional, so its type cannot be named."""
+
+_ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
+
+
+def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """Like `np.empty`, at an address that lets TensorFlow use the array as it is."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % _ALIGNMENT)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def numpy_dtype(dtype: Any) -> np.dtype:
+    """Of NumPy's or TensorFlow's dtype, or of a dtype's name."""
+    return np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
 
 
 def _exactly(value: float, dtype: np.dtype) -> Any:
@@ -23,28 +47,39 @@ class _NumPy:
     where = staticmethod(np.where)
     clip = staticmethod(np.clip)
     pad = staticmethod(np.pad)
+    equal = staticmethod(np.equal)
+    ones_like = staticmethod(np.ones_like)
+    count_nonzero = staticmethod(np.count_nonzero)
 
-    def array(self, x: Any) -> Any:
+    def array(self, x: Any) -> Array:
         return np.asarray(x)
 
-    def cast(self, x: Any, dtype: Any) -> Any:
-        return np.asarray(x).astype(dtype, copy=False)
+    def cast(self, x: Any, dtype: Any) -> Array:
+        return np.asarray(x).astype(numpy_dtype(dtype), copy=False)
 
-    def scalar(self, value: float, like: Any) -> Any:
+    def scalar(self, value: float, like: Array) -> Array:
+        """`value` in the dtype of `like`. It refuses a value that an integer dtype would change."""
         return _exactly(value, like.dtype)
 
-    def size(self, x: Any, axis: int) -> Any:
+    def size(self, x: Array, axis: int) -> Any:
         return x.shape[axis]
 
-    def arange(self, count: Any) -> Any:
+    def arange(self, count: Any) -> Array:
         return np.arange(count, dtype=np.int32)
 
-    def take(self, x: Any, indices: Any, axis: int = 0) -> Any:
+    def take(self, x: Any, indices: Any, axis: int = 0) -> Array:
         return np.take(x, indices, axis=axis)
 
-    def take_in_rows(self, x: Any, indices: Any) -> Any:
+    def take_in_rows(self, x: Array, indices: Array) -> Array:
         """`result[i, j] = x[i, indices[i, j]]`."""
         return x[np.arange(len(x))[:, None], indices]
+
+    def slice_rows(self, x: Array, starts: Array, width: int) -> Array:
+        """`result[i] = x[i, starts[i] : starts[i] + width]`."""
+        result = aligned_empty((len(x), width, *x.shape[2:]), x.dtype)
+        for row, start in enumerate(starts.tolist()):
+            result[row] = x[row, start : start + width]
+        return result
 
 
 class _TensorFlow:
@@ -53,27 +88,35 @@ class _TensorFlow:
         self.where = tf.where
         self.clip = tf.clip_by_value
         self.pad = tf.pad
+        self.equal = tf.equal  # in an estimator's graph, `==` compares tensors by identity
+        self.ones_like = tf.ones_like
+        self.count_nonzero = tf.math.count_nonzero
         self.cast = tf.cast
         self.array = tf.convert_to_tensor
 
-    def scalar(self, value: float, like: Any) -> Any:
-        return self.tf.constant(_exactly(value, np.dtype(like.dtype.as_numpy_dtype)))
+    def scalar(self, value: float, like: Array) -> Array:
+        return self.tf.constant(_exactly(value, numpy_dtype(like.dtype)))
 
-    def size(self, x: Any, axis: int) -> Any:
+    def size(self, x: Array, axis: int) -> Any:
         return self.tf.shape(x)[axis] if x.shape[axis] is None else x.shape[axis]
 
-    def arange(self, count: Any) -> Any:
+    def arange(self, count: Any) -> Array:
         return self.tf.range(count, dtype="int32")
 
-    def take(self, x: Any, indices: Any, axis: int = 0) -> Any:
+    def take(self, x: Any, indices: Any, axis: int = 0) -> Array:
         return self.tf.gather(x, self.tf.cast(indices, "int32"), axis=axis)
 
-    def take_in_rows(self, x: Any, indices: Any) -> Any:
+    def take_in_rows(self, x: Array, indices: Array) -> Array:
         return self.tf.gather(x, indices, batch_dims=1)
+
+    def slice_rows(self, x: Array, starts: Array, width: int) -> Array:
+        return self.take_in_rows(x, starts[:, None] + self.arange(width))
 
 
 def is_tensor(x: Any) -> bool:
     """Whether `x` is a TensorFlow tensor. Never imports TensorFlow."""
+    if isinstance(x, np.ndarray):
+        return False
     tf = sys.modules.get("tensorflow")
     return tf is not None and tf.is_tensor(x)
 
@@ -83,7 +126,7 @@ def backend_of(x: Any) -> Any:
     return _TensorFlow(sys.modules["tensorflow"]) if is_tensor(x) else _NumPy()
 
 
-def spread(mask: Any, over: Any) -> Any:
+def spread(mask: Array, over: Array) -> Array:
     """Adds trailing axes to `mask` until it broadcasts against `over`."""
-    index: Sequence[Any] = (..., *[None] * (len(over.shape) - len(mask.shape)))
-    return mask[index]
+    missing = len(over.shape) - len(mask.shape)
+    return mask[(..., *[None] * missing)]

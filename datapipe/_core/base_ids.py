@@ -1,0 +1,100 @@
+"""The ids that stand for bases, and the tables that turn them into one another, letters and one-hot rows.
+
+Ids are 0 padding, 1 A, 2 C, 3 G, 4 T and 5 N. `datapipe.dna` is the public face of this module.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from datapipe._core.arrays import Array, aligned_empty, backend_of, is_tensor, numpy_dtype
+from datapipe.errors import UsageError
+
+BASES = "ACGTN"
+N = 5
+MASKED = 6  # what `transforms.MaskTokens` leaves in a batch; never stored
+# `ID_OF_LETTER` has two marks beside the ids.
+AMBIGUOUS = 6  # an IUPAC code other than N: stored as N, and counted
+INVALID = 255
+
+_COMPLEMENT = np.array([0, 4, 3, 2, 1, N], np.uint8)
+# `np.take` widens its indices to 8 bytes each. This many of them stay in the cache.
+_PAIRS_AT_ONCE = 1 << 15
+
+
+def _letter_table() -> bytes:
+    table = bytearray([INVALID]) * 256
+    ids = {"A": 1, "C": 2, "G": 3, "T": 4, "U": 4, "N": N} | dict.fromkeys("RYSWKMBDHV", AMBIGUOUS)
+    for letter, base in ids.items():
+        table[ord(letter)] = base
+        table[ord(letter.lower())] = base
+    return bytes(table)
+
+
+ID_OF_LETTER = _letter_table()
+"""For `bytes.translate`."""
+
+
+def channel_ids(order: str) -> list[int]:
+    """The base id of each channel of a one-hot array."""
+    letters = order.upper().replace("U", "T")
+    if sorted(letters) not in (sorted("ACGT"), sorted(BASES)):
+        raise UsageError(f"{order!r} is not a base order. Name each of A, C, G and T once, such as ACGT.")
+    return [BASES.index(letter) + 1 for letter in letters]
+
+
+def complement(ids: Array) -> Array:
+    """The partner of each base. Padding and N stay."""
+    if is_tensor(ids) or ids.dtype != np.uint8:
+        xp = backend_of(ids)
+        return xp.take(xp.cast(_COMPLEMENT, ids.dtype), ids)
+    # Arithmetic on bytes is ten times as fast as a table. Less one, A, C, G and T are 0 to 3, and a
+    # base's partner has both low bits flipped.
+    result = ids - np.uint8(1)
+    flips = (result < 4).view(np.uint8)
+    flips *= np.uint8(3)
+    result ^= flips
+    result += np.uint8(1)
+    return result
+
+
+def one_hot_rows(ids: Array, order: str, dtype: Any, n_value: float) -> Array:
+    """Ids `[...]` from 0 to `MASKED`, which the caller has checked, to `[..., channels]`."""
+    if is_tensor(ids):
+        xp = backend_of(ids)
+        return xp.take(xp.cast(_one_hot_table(order, n_value), dtype), ids)
+    dtype = numpy_dtype(dtype)
+    flat = np.ascontiguousarray(ids, np.uint8).reshape(-1)
+    result = aligned_empty((len(flat), len(order)), dtype)
+    # `np.take` spends its time by the index rather than by the byte, so two bases are looked up at once.
+    table = _pair_table(order, dtype, float(n_value))
+    even = len(flat) // 2 * 2
+    pairs = flat[:even].view("<u2")
+    targets = result[:even].reshape(-1).view(table.dtype)
+    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+        part = slice(start, start + _PAIRS_AT_ONCE)
+        table.take(pairs[part], out=targets[part], mode="clip")  # in any other mode, `out` is buffered
+    if even < len(flat):
+        result[-1] = _one_hot_table(order, n_value)[flat[-1]]
+    return result.reshape(*ids.shape, len(order))
+
+
+def _one_hot_table(order: str, n_value: float) -> np.ndarray:
+    channels = channel_ids(order)
+    table = np.zeros((MASKED + 1, len(channels)), np.float32)
+    if N not in channels:
+        table[N] = n_value
+    table[channels, range(len(channels))] = 1.0
+    return table
+
+
+@functools.lru_cache(maxsize=16)
+def _pair_table(order: str, dtype: np.dtype, n_value: float) -> np.ndarray:
+    """Item `first + 256 * second` holds the bytes of both one-hot rows."""
+    single = _one_hot_table(order, n_value).astype(dtype)
+    count, channels = single.shape
+    table = np.zeros((count, 256, 2, channels), dtype)
+    table[:, :count, 0] = single[None, :]
+    table[:, :count, 1] = single[:, None]
+    return table.reshape(-1).view(f"V{2 * channels * dtype.itemsize}")
