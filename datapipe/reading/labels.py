@@ -5,9 +5,9 @@ from typing import Any
 from datapipe._core.arrays import backend_of
 from datapipe._core.hashing import derive
 from datapipe.errors import UsageError
-from datapipe.reading.positions import Positions
 from datapipe.reading.spec import BatchSpec
 from datapipe.transforms import _Transform
+from datapipe.transforms.positions import Positions
 
 
 def finish(batch: dict[str, Any], spec: BatchSpec, epoch: Any) -> Any:

@@ -15,8 +15,8 @@ from datapipe._core.checks import check_int
 from datapipe._core.hashing import draw
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.reading.positions import Positions
 from datapipe.reading.spec import BatchSpec
+from datapipe.transforms.positions import Positions
 
 __all__ = ["Kmers", "OneHot", "PadValues", "ReverseComplement", "Shift"]
 
