@@ -38,14 +38,14 @@ endif
 docs: .venv/dev.installed
 	.venv/bin/python -m tools.api_reference
 
-benchmark: .venv/dev.installed
-	.venv/bin/python -m benchmarks $(ARGS)
+benchmark: .venv-benchmarks/benchmarks.installed
+	.venv-benchmarks/bin/python -m benchmarks $(ARGS)
 
 # uv installs in seconds what takes pip minutes; pip steps in where only its settings reach an index.
 define install
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -U pip uv
-	$(if $(filter dev,$*),$(@D)/bin/python -m pip install -q --no-deps --no-compile -r requirements/torch.txt)
+	$(if $(filter dev benchmarks,$*),$(@D)/bin/python -m pip install -q --no-deps --no-compile -r requirements/torch.txt)
 	$(@D)/bin/uv pip install -q --python $(@D)/bin/python -r $< || $(@D)/bin/python -m pip install -q -r $<
 	touch $@
 endef
@@ -54,4 +54,7 @@ endef
 	$(install)
 
 .venv-tf215/%.installed: requirements/%.txt pyproject.toml
+	$(install)
+
+.venv-benchmarks/%.installed: requirements/%.txt pyproject.toml
 	$(install)

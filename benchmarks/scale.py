@@ -9,12 +9,14 @@ import h5py
 import numpy as np
 import psutil
 
-from benchmarks.speed import run
+from benchmarks.processes import run
 from benchmarks.workloads import LETTERS
 
 _FIRST_BATCH = """
 import re, sys, time
-import datapipe, datapipe.reading.adapters.numpy_batches
+import datapipe
+if sys.argv[2] == 'load':
+    import tensorflow
 reader = getattr(datapipe, sys.argv[2])
 # Not getrusage, whose peak is inherited from the parent process.
 kilobytes = lambda key: int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
@@ -83,7 +85,8 @@ def measure(folder, share):
         for amount in (int(unit * share), int(10 * unit * share)):
             shutil.rmtree(out, ignore_errors=True)
             seconds, peak = _convert(source, write(source, amount), out)
-            results.append((seconds, peak, copying := _copy(source)))
+            copying = _copy(source)
+            results.append((seconds, peak, copying))
             ratios = [
                 f"{now / before:.2f}" if len(results) > 1 else ""
                 for now, before in zip(results[-1], results[0])

@@ -1,4 +1,4 @@
-"""The peers of `datapipe-gen`, each run as a process: `python -m benchmarks.converters PEER SOURCE OUT`.
+"""The peers of `datapipe-gen`, each run as a process: `python -m benchmarks.peers.converters PEER SOURCE OUT`.
 
 They store the same values as datapipe. None shuffles or checks its input, except TFDS, which shuffles.
 """
@@ -14,7 +14,7 @@ SHARDS = 8
 _IDS = bytes.maketrans(b"ACGTNacgtn", bytes([1, 2, 3, 4, 5] * 2))
 
 
-def _open(source):
+def open_source(source):
     """With a chunk cache large enough that no chunk is decompressed twice."""
     return h5py.File(source, "r", rdcc_nbytes=64 << 20)
 
@@ -30,12 +30,7 @@ def _slab_rows(x):
     return 8192 if x.ndim == 1 else max((4 << 20) // (x.shape[1] * 4) // x.chunks[0], 1) * x.chunks[0]
 
 
-def _by_row(x, y):
-    for row in range(len(x)):
-        yield x[row].translate(_IDS) if x.ndim == 1 else _base_ids(x[row]).tobytes(), y[row]
-
-
-def _by_slab(x, y, start=0, stop=None):
+def source_records(x, y, start=0, stop=None):
     step, stop = _slab_rows(x), len(x) if stop is None else stop
     for at in range(start, stop, step):
         rows = slice(at, min(at + step, stop))
@@ -43,34 +38,26 @@ def _by_slab(x, y, start=0, stop=None):
         yield from zip(ids, y[rows])
 
 
-def _write_examples(records, source, out):
+def slabs(source, out):
+    """The usual script, with h5py and `tf.train.Example`, but reading many rows at a time."""
     import tensorflow as tf
 
     writers = [tf.io.TFRecordWriter(f"{out}/train-{shard}.tfrecord") for shard in range(SHARDS)]
-    with _open(source) as file:
-        for number, (ids, y) in enumerate(records(file["x"], file["y"])):
-            features = {
-                "x": tf.train.Feature(bytes_list=tf.train.BytesList(value=[ids])),
-                "y": tf.train.Feature(bytes_list=tf.train.BytesList(value=[y.tobytes()]))
-                if y.ndim
-                else tf.train.Feature(int64_list=tf.train.Int64List(value=[y])),
-            }
+    with open_source(source) as file:
+        for number, (ids, y) in enumerate(source_records(file["x"], file["y"])):
+            features = {"x": tf.train.Feature(bytes_list=tf.train.BytesList(value=[ids]))}
+            if y.ndim:
+                features["y"] = tf.train.Feature(bytes_list=tf.train.BytesList(value=[y.tobytes()]))
+            else:
+                features["y"] = tf.train.Feature(int64_list=tf.train.Int64List(value=[y]))
             example = tf.train.Example(features=tf.train.Features(feature=features))
             writers[number % SHARDS].write(example.SerializeToString())
     for writer in writers:
         writer.close()
 
 
-def rows(source, out):
-    _write_examples(_by_row, source, out)
-
-
-def slabs(source, out):
-    _write_examples(_by_slab, source, out)
-
-
 def _floor_share(source, out, share, shares, size):
-    with _open(source) as file, open(f"{out}/{share}", "wb") as target:
+    with open_source(source) as file, open(f"{out}/{share}", "wb") as target:
         x, y = file["x"], file["y"]
         step = _slab_rows(x)
         filler = bytes(size * step // len(x))
@@ -87,8 +74,8 @@ def floor(source, out, size):
 
 
 def _tfds_examples(span, source):
-    with _open(source) as file:
-        for number, (ids, y) in enumerate(_by_slab(file["x"], file["y"], *span), span[0]):
+    with open_source(source) as file:
+        for number, (ids, y) in enumerate(source_records(file["x"], file["y"], *span), span[0]):
             yield number, {"x": np.frombuffer(ids, np.uint8), "y": y}
 
 
@@ -98,7 +85,7 @@ def tfds_beam(source, out):
     import tensorflow_datasets as tfds
     from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-    from benchmarks.converters import _tfds_examples as examples  # by a name that workers can import
+    from benchmarks.peers.converters import _tfds_examples as examples  # by a name that workers can import
 
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
 
@@ -115,7 +102,7 @@ def tfds_beam(source, out):
             return {"train": self._generate_examples()}
 
         def _generate_examples(self):
-            with _open(source) as file:
+            with open_source(source) as file:
                 count = len(file["x"])
             spans = [(at, min(at + 8192, count)) for at in range(0, count, 8192)]
             return beam.Create(spans) | beam.FlatMap(examples, source)
@@ -126,17 +113,6 @@ def tfds_beam(source, out):
         beam_runner=FnApiRunner(), beam_options=options, try_download_gcs=False
     )
     Reads(data_dir=out).download_and_prepare(download_config=config)
-
-
-def array_record(source, out):
-    """Not timed: it writes what Grain reads, uncompressed and one record to a group, as Grain advises."""
-    from array_record.python.array_record_module import ArrayRecordWriter
-
-    writer = ArrayRecordWriter(f"{out}/train.array_record", "group_size:1,uncompressed")
-    with _open(source) as file:
-        for ids, y in _by_slab(file["x"], file["y"]):
-            writer.write(y.tobytes() + ids)
-    writer.close()
 
 
 if __name__ == "__main__":

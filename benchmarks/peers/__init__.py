@@ -1,0 +1,1 @@
+"""Other ways to do the same jobs, each with its best settings."""
