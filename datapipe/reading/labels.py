@@ -1,31 +1,102 @@
-"""The last steps of every reader, on arrays or tensors: transforms, and setting the label apart."""
+"""Setting labels apart from the features, each with a weight that is 0 on padding and filler."""
 
 from typing import Any
 
-from datapipe._core.arrays import backend_of
-from datapipe._core.hashing import derive
+from datapipe._core.arrays import Array, backend_of, spread
 from datapipe.errors import UsageError
-from datapipe.reading.spec import BatchSpec
-from datapipe.transforms import _Transform
+from datapipe.format.schema import Field, Schema
+from datapipe.reading.options import ReadOptions
+from datapipe.transforms.batch_fields import Batch, BatchFields, entry
+from datapipe.transforms.chain import calls_user_code, keys_added_by
+from datapipe.transforms.masks import real_values
 from datapipe.transforms.positions import Positions
 
 
-def finish(batch: dict[str, Any], spec: BatchSpec, epoch: Any) -> Any:
-    """A dict, or with a label `(features, label, weight)` as Keras takes them."""
-    options = spec.options
-    for number, transform in enumerate(options.transforms):
-        if isinstance(transform, _Transform):
-            batch = batch | transform._apply(batch, spec, epoch, derive(options.seed, "transform", number))
-            continue
-        if not callable(transform) or not isinstance(batch := transform(dict(batch)), dict):
-            raise UsageError(
-                f"{transform!r} is no transform. Use those of datapipe.transforms, or a function that takes a "
-                "batch's dict and returns a dict."
-            )
-    if options.label is None:
-        return batch
-    field = spec.schema[options.label]
-    per_position = field.variable and field.kind != "text"
-    real = Positions(batch, field, spec).real if per_position else batch["record_id"] >= 0
-    features = {key: value for key, value in batch.items() if key != field.name}
-    return features, batch[field.name], backend_of(real).cast(real, "float32")
+def fields_to_read(schema: Schema, options: ReadOptions) -> list[Field]:
+    """Those that are asked for, and the labels and weights that are stored rather than made by a transform."""
+    names = list(schema.names if options.fields is None else options.fields)
+    added = keys_added_by(options.transforms)
+    for name in options.set_apart:
+        may_be_made = name not in schema and calls_user_code(options.transforms)
+        if name not in added and not may_be_made:
+            names.append(name)
+    return [schema[name] for name in dict.fromkeys(names) if name not in ("record_id", "row_mask")]
+
+
+def split_labels(batch: Batch, fields: BatchFields, options: ReadOptions) -> tuple[Batch, Any, Any]:
+    """`(features, label, weight)` as Keras takes them. For a list of labels, the last two are dicts."""
+    labels = {name: entry(batch, name, "label=") for name in options.labels}
+    entry(batch, "record_id", "The weight of a label")
+    weights = {name: _weight(batch, name, fields, options.weight) for name in labels}
+    features = {key: values for key, values in batch.items() if key not in options.set_apart}
+    if isinstance(options.label, str):
+        return features, labels[options.label], weights[options.label]
+    return features, labels, weights
+
+
+def _weight(batch: Batch, name: str, fields: BatchFields, weight_key: str | None) -> Array:
+    """float32, with the shape of the label's loss before that is averaged."""
+    label = batch[name]
+    xp = backend_of(batch["record_id"])
+    real = real_values(batch, name, fields)
+    axes = _loss_axes(name, label, real, fields)
+    real = _leading_axes(real, axes)
+    if "row_mask" in batch:
+        real = real & spread(xp.cast(batch["row_mask"], "bool"), real)
+    if len(real.shape) < axes or real.shape != label.shape[:axes]:
+        template = _leading_axes(label, axes)
+        real = spread(real, template) & xp.ones_like(template, "bool")
+    if weight_key is None:
+        return xp.cast(real, "float32")
+    stored = _stored_weight(batch, weight_key, name, real, fields)
+    # Not a product: a transform may have left anything on the padding, and NaN times 0 is NaN.
+    return xp.where(spread(real, stored), spread(stored, real), xp.scalar(0, stored))
+
+
+def _loss_axes(name: str, label: Array, real: Array, fields: BatchFields) -> int:
+    """A loss averages over a label's last axis, unless that counts records or positions."""
+    rank = len(label.shape)
+    field = fields.by_name.get(name)
+    if field is None:
+        return max(rank - 1, len(real.shape))
+    outer_axes = 1 if fields.is_aligned(field) else fields.record_axes
+    has_positions = field.kind != "text" and (field.variable or field.kind == "dna" or bool(field.alphabet))
+    return min(rank, max(rank - 1, outer_axes + has_positions))
+
+
+def _leading_axes(values: Array, count: int) -> Array:
+    dropped = len(values.shape) - count
+    return values[(..., *[0] * dropped)] if dropped > 0 else values
+
+
+def _stored_weight(batch: Batch, key: str, label_name: str, real: Array, fields: BatchFields) -> Array:
+    """The field of weights as float32, with leading axes that are the label's."""
+    weight, label = entry(batch, key, "weight="), batch[label_name]
+    weight = backend_of(weight).cast(weight, "float32")
+    if fields.packed and _is_by_record(key, batch, fields) and not _is_by_record(label_name, batch, fields):
+        leader = fields.by_name.get(label_name) or fields.by_name.get(fields.schema.length_field or "")
+        if leader is not None and leader.name in batch and len(real.shape) > 1:
+            weight = Positions(batch, leader, fields).of_record(weight)
+    sizes = zip(weight.shape, label.shape)
+    is_like_label = all(None in (size, wanted) or size in (1, wanted) for size, wanted in sizes)
+    if len(weight.shape) > len(label.shape) or not is_like_label:
+        raise UsageError(
+            f"The weight {key} has the shape {list(weight.shape)}, which does not fit the label {label_name} of "
+            f"shape {list(label.shape)}. Use one weight for each record, or for each of the label's positions."
+        )
+    return weight
+
+
+def _is_by_record(key: str, batch: Batch, fields: BatchFields) -> bool:
+    """Whether the second axis of a packed batch's array counts slots, and not positions."""
+    field = fields.by_name.get(key)
+    if field is not None:
+        return not fields.is_aligned(field)
+    return batch[key].shape[1:2] == batch["record_id"].shape[1:2]
+
+
+def finish(batch: Batch, spec: Any, epoch: Any) -> Any:
+    """Until the readers make a `Postprocessor`."""
+    import importlib
+
+    return importlib.import_module("datapipe.reading.postprocess").Postprocessor(spec)(batch, epoch)

@@ -1,15 +1,18 @@
 """The keywords that all readers take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from datapipe._core.checks import check_int
 from datapipe.batching import Buckets, Packing
 from datapipe.errors import UsageError
+from datapipe.transforms.base import Transform
 
 Batching = Buckets | Packing | int
-Transforms = Sequence[Callable[..., Any]]
+Label = str | Sequence[str] | None
+Transforms = Sequence[Transform]
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class ReadOptions:
 
     batching: Batching
     fields: Sequence[str] | None = None
-    label: str | None = None
+    label: Label = None
+    weight: str | None = None
     transforms: Transforms = ()
     shuffle: bool = True
     shuffle_window: int | None = None
@@ -39,13 +43,40 @@ class ReadOptions:
                 check_int(f"{name}, unless it is None,", getattr(self, name))
         if self.host_index >= self.host_count:
             raise UsageError(f"host_index={self.host_index} must be below host_count={self.host_count}.")
-        if not isinstance(self.label, str | None):
-            raise UsageError(
-                f"label names one field, not {self.label!r}. For several, map over the batches' dicts."
-            )
+        self._check_labels()
         if isinstance(self.fields, str):
             object.__setattr__(self, "fields", [self.fields])
         object.__setattr__(self, "transforms", _as_tuple(self.transforms))
+
+    def _check_labels(self) -> None:
+        label = self.label
+        if not isinstance(label, str | None):
+            if (
+                not isinstance(label, Sequence)
+                or not label
+                or not all(isinstance(name, str) for name in label)
+            ):
+                raise UsageError(f"label must be a field's name or a list of such names, not {label!r}.")
+            object.__setattr__(self, "label", tuple(dict.fromkeys(label)))
+        if not isinstance(self.weight, str | None):
+            raise UsageError(
+                f"weight must be the name of a field, not {self.weight!r}. To draw some records more often "
+                "than others, use records.weighted."
+            )
+        if self.weight is not None and label is None:
+            raise UsageError(f"weight={self.weight!r} weighs a label, and there is none. Pass label too.")
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """Their names, however many there are."""
+        if self.label is None:
+            return ()
+        return (self.label,) if isinstance(self.label, str) else tuple(self.label)
+
+    @cached_property
+    def set_apart(self) -> tuple[str, ...]:
+        """The keys that are not among the features."""
+        return self.labels if self.weight is None else (*self.labels, self.weight)
 
     def steps(self, steps_per_epoch: int) -> range | None:
         """The steps that are asked for, or None if they have no end."""

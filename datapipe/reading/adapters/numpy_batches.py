@@ -7,9 +7,9 @@ from typing import Any
 
 from datapipe._core.checks import check_int
 from datapipe.dataset.records import PathOrRecords, as_records
-from datapipe.reading.adapters.read_ahead import ReadAhead
+from datapipe.reading.adapters.read_ahead import NO_END, ReadAhead
 from datapipe.reading.batches import Batches
-from datapipe.reading.options import Batching, ReadOptions, Transforms
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
 
 
 def numpy_batches(
@@ -18,7 +18,8 @@ def numpy_batches(
     *,
     batching: Batching,
     fields: Sequence[str] | None = None,
-    label: str | None = None,
+    label: Label = None,
+    weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
     shuffle_window: int | None = None,
@@ -40,8 +41,10 @@ def numpy_batches(
         split: the split to read from that folder.
         batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
         fields: the names of the fields to read; by default all.
-        label: a field to set apart. Each batch is then `(features, label, weight)`, as Keras takes it, with
-            weight 0 on filler rows and padding.
+        label: a field to set apart, or a key that a transform adds. Each batch is then `(features, label,
+            weight)`, as Keras takes it. The weight is float32, and 0 on filler rows and padding. For a list of
+            names, `label` and `weight` are dicts.
+        weight: a field that multiplies the weight: one number for each record, or for each position of the label.
         transforms: from `datapipe.transforms`, or functions from a batch's dict to a dict. Applied in order.
         shuffle: whether each epoch has an order of its own. If not, records come by id within each bucket.
         shuffle_window: mix only about this many shards at a time, and read them in large blocks. Start with 4
@@ -63,6 +66,7 @@ def numpy_batches(
         batching=batching,
         fields=fields,
         label=label,
+        weight=weight,
         transforms=transforms,
         shuffle=shuffle,
         shuffle_window=shuffle_window,
@@ -104,7 +108,7 @@ class NumpyBatches:
         return len(self._batches.steps)
 
     def __iter__(self) -> Iterator[Any]:
-        return ReadAhead(self._batches, self._start, self._stop)
+        return ReadAhead(self._batches, range(self._start, NO_END if self._stop is None else self._stop))
 
     def __next__(self) -> Any:
         return next(self._iterator)
@@ -148,4 +152,4 @@ class Epoch:
         return len(self._steps)
 
     def __iter__(self) -> Iterator[Any]:
-        return ReadAhead(self._batches, self._steps.start, self._steps.stop)
+        return ReadAhead(self._batches, self._steps)

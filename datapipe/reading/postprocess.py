@@ -1,0 +1,126 @@
+"""The last steps of every reader, on arrays or tensors: the transforms, and setting labels apart."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from datapipe._core.arrays import Array
+from datapipe._core.hashing import REPEAT_KEY
+from datapipe.dataset.records import open_records
+from datapipe.errors import UsageError
+from datapipe.format.manifest import read_manifest
+from datapipe.reading.labels import split_labels
+from datapipe.reading.spec import ArraySpec, BatchSpec
+from datapipe.transforms.base import ChannelStatistics, no_statistics
+from datapipe.transforms.batch_fields import Batch, BatchFields
+from datapipe.transforms.chain import Chain
+
+# Small batches go through the transforms together, since NumPy has a high cost for each call. This much of
+# them still stays in the processor's cache.
+_TOGETHER_BYTES = 1 << 19
+_TRAINING_SPLIT = "train"
+
+
+class Postprocessor:
+    """Turns collated batches into what the user gets. Making one checks the transforms and labels.
+
+    A stack is several batches of one bucket, with a first axis that counts them.
+
+    Args:
+        folders: the dataset of each `dataset_id`, for the transforms that need its statistics.
+
+    Attributes:
+        changes_batches: false if batches are final as they are collated.
+        needs_completing: false if they are final after `begin`.
+    """
+
+    def __init__(self, spec: BatchSpec, folders: Sequence[str] = ()) -> None:
+        self._spec = spec
+        self._options = options = spec.options
+        self._fields = BatchFields(spec.schema, tuple(spec.fields), spec.slots is not None, spec.partial_bins)
+        if options.weight is not None and options.weight in self._fields.by_name:
+            self._fields.array(options.weight)
+        statistics = functools.partial(_training_statistics, folders) if folders else no_statistics
+        has_windows = spec.batching.too_long == "split"
+        self._chain = Chain(
+            options.transforms, self._fields, statistics, seed=options.seed, has_windows=has_windows
+        )
+        always = bool(options.labels) or REPEAT_KEY in spec.arrays(0)
+        self.changes_batches = always or len(self._chain) > 0
+        self.needs_completing = always or len(self._chain) > self._chain.rowwise_steps
+
+    def __call__(self, batch: Batch, epoch: Array) -> Any:
+        """A dict, or with a label `(features, label, weight)`."""
+        return self._from_step(0, batch, epoch)
+
+    def batches_of(self, stack: Batch, epoch: int) -> Iterator[Any]:
+        """The final batches of a stack. Large results and the user's functions wait until they are asked for."""
+        count = len(stack["record_id"])
+        steps = self._chain.compact_steps
+        batch_bytes = sum(values.nbytes for values in stack.values()) // count
+        together = max(_TOGETHER_BYTES // batch_bytes, 1) if steps else count
+        for start in range(0, count, together):
+            part = {key: values[start : start + together] for key, values in stack.items()}
+            part = self._on_stack(part, epoch, steps)
+            for arrays in zip(*part.values()):
+                yield self._from_step(steps, dict(zip(part, arrays)), epoch)
+
+    def begin(self, stack: Batch, epoch: int) -> Batch:
+        """Runs the leading built-in transforms on a whole stack. NumPy does that faster than TensorFlow."""
+        return self._on_stack(stack, epoch, self._chain.rowwise_steps)
+
+    def begun_arrays(self, bucket: int) -> dict[str, ArraySpec]:
+        """The keys of one batch after `begin`."""
+        collated = self._spec.arrays(bucket)
+        rows = collated["record_id"].shape[0]
+        filler_row = {
+            key: np.zeros((1, 1, *shape[1:]), object if dtype == "string" else dtype)
+            for key, (shape, dtype) in collated.items()
+        }
+        return {
+            key: ArraySpec(
+                (rows, *values.shape[2:]), "string" if values.dtype == object else values.dtype.name
+            )
+            for key, values in self.begin(filler_row, 0).items()
+        }
+
+    def complete(self, batch: Batch, epoch: Array) -> Any:
+        """Does to one batch what `begin` has left."""
+        return self._from_step(self._chain.rowwise_steps, batch, epoch)
+
+    def _on_stack(self, stack: Batch, epoch: int, steps: int) -> Batch:
+        if not steps:
+            return stack
+        count, rows = stack["row_mask"].shape
+        joined = {key: values.reshape(count * rows, *values.shape[2:]) for key, values in stack.items()}
+        joined = self._chain.run(joined, epoch, stop=steps)
+        return {key: values.reshape(count, rows, *values.shape[1:]) for key, values in joined.items()}
+
+    def _from_step(self, step: int, batch: Batch, epoch: Array) -> Any:
+        if not self.changes_batches:
+            return batch
+        batch = self._chain.run(batch, epoch, start=step)
+        batch.pop(REPEAT_KEY, None)
+        return split_labels(batch, self._fields, self._options) if self._options.labels else batch
+
+
+def _training_statistics(folders: Sequence[str], name: str, remedy: str) -> list[ChannelStatistics]:
+    found = []
+    for folder in folders:
+        splits = list(read_manifest(folder).splits)
+        if _TRAINING_SPLIT not in splits and len(splits) > 1:
+            raise UsageError(
+                f"{folder} has no split named {_TRAINING_SPLIT} to take the statistics of {name} from, only "
+                f"{', '.join(splits)}. {remedy}"
+            )
+        split = _TRAINING_SPLIT if _TRAINING_SPLIT in splits else splits[0]
+        found.append(_statistics(folder, split, open_records(folder, split).fingerprint, name))
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _statistics(folder: str, split: str, fingerprint: str, name: str) -> ChannelStatistics:
+    """Cached, since a job makes several readers. The fingerprint keeps a rewritten dataset from matching."""
+    return open_records(folder, split).statistics(name)

@@ -1,0 +1,109 @@
+"""A reader's list of transforms, checked once and then run on every batch."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from datapipe._core.arrays import Array
+from datapipe._core.hashing import REPEAT_KEY, derive, draw
+from datapipe.errors import UsageError
+from datapipe.transforms.base import BuiltIn, Setting, TrainingStatistics, Transform
+from datapipe.transforms.batch_fields import Batch, BatchFields, entry
+from datapipe.transforms.jitter import CutMargins, Jitter
+
+
+class Chain:
+    """The steps that a batch goes through: the user's transforms, and before them any cut of stored margins.
+
+    Args:
+        seed: the reader's.
+        has_windows: whether long records are split, so that `record_offset` tells a record's rows apart.
+
+    Attributes:
+        rowwise_steps: how many of the first steps may run in NumPy on the rows of several batches at once.
+        compact_steps: how many of those keep the batch at about its size.
+    """
+
+    def __init__(
+        self,
+        transforms: Sequence[Transform],
+        fields: BatchFields,
+        statistics: TrainingStatistics,
+        *,
+        seed: int,
+        has_windows: bool,
+    ) -> None:
+        self._fields = fields
+        self._has_windows = has_windows
+        self._steps: list[Transform] = []
+        self._keys: list[int] = []
+        has_jitter = any(isinstance(transform, Jitter) for transform in transforms)
+        if not has_jitter and any(field.margin for field in fields.read):
+            self._steps.append(CutMargins())
+            self._keys.append(0)
+        for number, transform in enumerate(transforms):
+            self._steps.append(_prepared(transform, Setting(fields, tuple(self._steps), statistics)))
+            self._keys.append(derive(seed, "transform", number))
+        self.rowwise_steps = self._count_leading(lambda step: step._rowwise)
+        self.compact_steps = self._count_leading(lambda step: step._rowwise and not step._expands)
+
+    def _count_leading(self, holds: Callable[[BuiltIn], bool]) -> int:
+        leading = itertools.takewhile(lambda step: isinstance(step, BuiltIn) and holds(step), self._steps)
+        return len(list(leading))
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def run(self, batch: Batch, epoch: Array, start: int = 0, stop: int | None = None) -> Batch:
+        """Runs the steps from `start` up to `stop`. The result keeps `REPEAT_KEY`, which no step sees."""
+        batch = dict(batch)
+        repeat = batch.pop(REPEAT_KEY, None)
+        for step, key in zip(self._steps[start:stop], self._keys[start:stop]):
+            if isinstance(step, BuiltIn):
+                entry(batch, "record_id", type(step).__name__)
+                draw_records = functools.partial(self._draw, batch, epoch, key, repeat)
+                batch = step._apply(batch, self._fields, draw_records)
+            else:
+                batch = step(dict(batch))
+                if not isinstance(batch, dict):
+                    raise _no_transform(step)
+        return batch if repeat is None else batch | {REPEAT_KEY: repeat}
+
+    def _draw(self, batch: Batch, epoch: Array, key: int, repeat: Array | None) -> Array:
+        window = entry(batch, "record_offset", "A random transform") if self._has_windows else None
+        return draw(batch["record_id"], epoch, key, window, repeat)
+
+
+def keys_added_by(transforms: Sequence[Transform]) -> set[str]:
+    """Those that the built-in transforms add."""
+    return {key for transform in transforms if isinstance(transform, BuiltIn) for key in transform._adds}
+
+
+def calls_user_code(transforms: Sequence[Transform]) -> bool:
+    """Whether there is a function that may add any key."""
+    return not all(isinstance(transform, BuiltIn) and transform._rowwise for transform in transforms)
+
+
+def _prepared(transform: Transform, setting: Setting) -> Transform:
+    if isinstance(transform, type) and issubclass(transform, BuiltIn):
+        raise UsageError(
+            f"{transform.__name__} is a class, and so no transform. Write {transform.__name__}()."
+        )
+    if not callable(transform):
+        raise _no_transform(transform)
+    if not isinstance(transform, BuiltIn):
+        return transform
+    added = keys_added_by(setting.earlier)
+    if transform._moves and added:
+        raise UsageError(
+            f"{type(transform).__name__} would move the tokens away from their {' and '.join(sorted(added))}. "
+            "Put it before MaskTokens and NextToken."
+        )
+    return transform._prepare(setting)
+
+
+def _no_transform(transform: object) -> UsageError:
+    return UsageError(
+        f"{transform!r} is no transform. Use those of datapipe.transforms, or a function that takes a "
+        "batch's dict and returns a dict."
+    )

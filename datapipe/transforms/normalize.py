@@ -1,0 +1,107 @@
+"""`Normalize`: values with mean 0 and standard deviation 1 in each channel."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from datapipe._core.arrays import Array, backend_of, numpy_dtype
+from datapipe.errors import UsageError
+from datapipe.transforms.base import BuiltIn, Draw, Setting
+from datapipe.transforms.batch_fields import Batch, BatchFields, entry
+from datapipe.transforms.masks import fill_padding, true_sizes_field
+from datapipe.transforms.positions import Positions
+
+_REMEDY = "Pass mean= and std= to Normalize; records.statistics(name) gives both for any records."
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(BuiltIn):
+    """Replaces a field by `(values - mean) / std`, as float32. Padding and filler rows stay zero.
+
+    By default `mean` and `std` are those of each channel in the split named train, whichever split or view is
+    read, so that evaluation sees what training saw. In a mixture each dataset has its own. Finding them reads
+    that field once, when the reader is made. A constant channel is only centred. float64 stays float64.
+
+    Args:
+        field: the name of a field of numbers.
+        mean: one number, or one for each channel of the last axis. Give it with `std` for folds, for data too
+            large to read at each start, and after a transform of your own has changed the field.
+        std: likewise.
+
+    Example:
+        batches = datapipe.numpy_batches("jets", "test", batching=32, transforms=[Normalize("particles")])
+    """
+
+    field: str
+    _: KW_ONLY
+    mean: ArrayLike | None = None
+    std: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.mean is not None and not np.isfinite(self.mean).all():
+            raise UsageError(f"The mean of {self.field} must be finite, not {self.mean!r}.")
+        if self.std is not None and not (np.isfinite(self.std) & (np.asarray(self.std) >= 0)).all():
+            raise UsageError(f"The std of {self.field} must be finite and not negative, not {self.std!r}.")
+
+    def _prepare(self, setting: Setting) -> BuiltIn:
+        fields = setting.fields
+        is_given = self.mean is not None and self.std is not None
+        if is_given and self.field not in fields.schema:
+            return _Standardize(self.field, np.array([self.mean]), np.array([self.std]))
+        field = fields.array(self.field)
+        if field.kind == "dna" or field.alphabet or field.dtype.startswith("complex"):
+            raise UsageError(f"Normalize needs real numbers, and {field.name} is {field.describe()}.")
+        sizes = true_sizes_field(field, fields.schema)
+        if sizes is not None and sizes not in fields.read:
+            raise UsageError(
+                f"Normalize needs {sizes.name} to find the padding of {field.name}. List it in fields."
+            )
+        means, stds = [self.mean], [self.std]
+        if not is_given:
+            by_dataset = setting.statistics(field.name, _REMEDY)
+            means = [found.mean if self.mean is None else self.mean for found in by_dataset]
+            stds = [found.std if self.std is None else self.std for found in by_dataset]
+        return _Standardize(field.name, np.array(means), np.array(stds))
+
+
+class _Standardize(BuiltIn):
+    """`Normalize` once its numbers are known. They have a first axis for the datasets of a mixture."""
+
+    def __init__(self, name: str, means: np.ndarray, stds: np.ndarray) -> None:
+        self._name = name
+        # A channel without one finite value has no statistics.
+        self._means = np.nan_to_num(means.astype(np.float64))
+        self._stds = np.where(stds > 0, stds, 1).astype(np.float64)
+
+    def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
+        values = entry(batch, self._name, "Normalize")
+        xp = backend_of(values)
+        dtype = "float64" if numpy_dtype(values.dtype) == "float64" else "float32"
+        means = self._for_each_value(self._means.astype(dtype), batch, fields)
+        stds = self._for_each_value(self._stds.astype(dtype), batch, fields)
+        scaled = (xp.cast(values, dtype) - means) / stds
+        return batch | {self._name: fill_padding(batch, self._name, fields, scaled, 0)}
+
+    def _for_each_value(self, numbers: np.ndarray, batch: Batch, fields: BatchFields) -> Array:
+        """The numbers in a shape that broadcasts against the field."""
+        values = batch[self._name]
+        field = fields.by_name.get(self._name)
+        outer_axes = 2 if field is not None and field.variable else fields.record_axes
+        channels, inner_shape = numbers.shape[1:], tuple(values.shape[outer_axes:])
+        if numbers[0].size == 1:
+            numbers, channels = numbers.reshape(len(numbers)), ()
+        pairs = zip(reversed(channels), reversed(inner_shape))
+        if len(channels) > len(inner_shape) or any(size not in (1, wanted) for size, wanted in pairs):
+            raise UsageError(
+                f"Normalize has a mean or std of shape {list(channels)}, and the values of {self._name} have "
+                f"the shape {list(inner_shape)}. Give one number, or one for each channel of the last axis."
+            )
+        if len(numbers) == 1:
+            return numbers[0]
+        xp = backend_of(values)
+        datasets = xp.clip(entry(batch, "dataset_id", "Normalize"), 0, len(numbers) - 1)
+        if field is not None and fields.packed and fields.is_aligned(field):
+            datasets = Positions(batch, field, fields).of_record(datasets)
+        between = len(values.shape) - len(datasets.shape) - len(channels)
+        return xp.take(numbers, datasets[(..., *[None] * between)])
