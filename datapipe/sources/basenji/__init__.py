@@ -1,0 +1,1 @@
+"""Importing the TFRecords of a Basenji or Baskerville folder, without TensorFlow."""

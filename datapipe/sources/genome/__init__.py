@@ -1,0 +1,1 @@
+"""Windows of a genome with their coverage tracks."""

@@ -1,0 +1,1 @@
+"""A genome's chromosomes, and the files that name places on them."""

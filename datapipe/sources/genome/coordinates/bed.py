@@ -1,0 +1,158 @@
+"""BED and narrowPeak files as people save them. Coordinates count from 0, and an end is exclusive."""
+
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from datapipe.errors import DataError
+from datapipe.sources.genome.coordinates.assembly import Assembly
+from datapipe.sources.text import text_lines
+
+_NARROW_PEAK_COLUMNS = 10
+_MAX_POSITION = 1 << 40
+# R writes 100000 as 1e+05, and pandas as 100000.0. A spreadsheet's 1.23E+08 has lost digits, so it is refused.
+_EXACT_FLOAT = re.compile(r"-?\d+\.0*|\d(\.\d+)?e\+\d\d")
+_START_HEADINGS = ("start", "chromstart", "chrom_start", "begin", "v2")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column of words, as each row's place in `words`."""
+
+    words: list[str]
+    codes: np.ndarray
+
+    def __getitem__(self, row: int) -> str:
+        return self.words[self.codes[row]]
+
+    def rows_of(self, word: str) -> np.ndarray:
+        return np.flatnonzero(self.codes == (self.words.index(word) if word in self.words else -1))
+
+
+@dataclass(frozen=True)
+class Bed:
+    """The intervals of a file, in its order.
+
+    Attributes:
+        summits: each summit's distance from its start, or -1 where a line has none.
+        names: the fourth column, if it was asked for.
+        lines: each interval's line in the file, from 1.
+    """
+
+    path: str
+    chromosomes: Labels
+    starts: np.ndarray
+    ends: np.ndarray
+    summits: np.ndarray
+    names: Labels
+    lines: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def place(self, row: int) -> str:
+        return f"{self.path} line {self.lines[row]}"
+
+    def chromosome_numbers(self, assembly: Assembly) -> np.ndarray:
+        """Each interval's chromosome in the genome, or -1. Raises if the two spell their names differently."""
+        assembly.check_names(self.path, dict.fromkeys(self.chromosomes.words))
+        numbers = [assembly.numbers.get(name, -1) for name in self.chromosomes.words]
+        return np.array(numbers, np.int64)[self.chromosomes.codes]
+
+    def past_the_end(self, assembly: Assembly) -> np.ndarray:
+        """The rows that start beyond the end of their chromosome."""
+        numbers = self.chromosome_numbers(assembly)
+        return np.flatnonzero((numbers >= 0) & (self.starts >= np.array(assembly.lengths)[numbers]))
+
+    def describe_past_the_end(self, row: int, assembly: Assembly) -> str:
+        name = self.chromosomes[row]
+        return (
+            f"{name}:{self.starts[row]}-{self.ends[row]} lies beyond the end of {name}, which has "
+            f"{assembly.lengths[assembly.numbers[name]]:,} bases in {assembly.path}"
+        )
+
+
+def read_bed(path: str, *, with_names: bool = False, with_summits: bool = False) -> Bed:
+    """Reads a BED or narrowPeak file.
+
+    A summit is the tenth column of a line that has ten, or of any line of a file named `.narrowPeak`: ENCODE
+    and ChromBPNet call their narrowPeak files `.bed`.
+    """
+    chromosomes: dict[str, int] = {}
+    names: dict[str, int] = {}
+    named_narrow_peak = ".narrowpeak" in path.rpartition("/")[2].lower()
+    numbers = array("q")
+    for line, cells in _rows(path):
+        start = _position(cells[1], "start", path, line)
+        end = _position(cells[2], "end", path, line)
+        if not 0 <= start <= end < _MAX_POSITION:
+            raise DataError(
+                f"{path} line {line}: {start} to {end} is not an interval. A start is at least 0 and at most "
+                "its end, on either strand: correct or remove the line."
+            )
+        summit, name = -1, 0
+        extra_columns = len(cells) - _NARROW_PEAK_COLUMNS
+        if with_summits and (extra_columns == 0 or (extra_columns > 0 and named_narrow_peak)):
+            summit = _summit(cells[_NARROW_PEAK_COLUMNS - 1], end - start, path, line)
+        if with_names:
+            name = names.setdefault(cells[3].strip() if len(cells) > 3 else "", len(names))
+        numbers.extend((chromosomes.setdefault(cells[0], len(chromosomes)), start, end, summit, name, line))
+    codes, starts, ends, summits, name_codes, lines = np.frombuffer(numbers, np.int64).reshape(-1, 6).T
+    return Bed(
+        path, Labels(list(chromosomes), codes), starts, ends, summits, Labels(list(names), name_codes), lines
+    )
+
+
+def _rows(path: str) -> Iterator[tuple[int, list[str]]]:
+    """The number and the cells of each line that holds an interval."""
+    for line, text in text_lines(path):
+        text = text.replace('"', "").strip()
+        if not text or text[0] == "#":
+            continue
+        cells = text.split("\t")
+        # Where tabs separate the cells, a name may hold spaces.
+        if len(cells) < 3 or not (cells[1].isdigit() and cells[2].isdigit()) or " " in cells[0]:
+            cells = text.split()
+            if cells[0] in ("track", "browser") or _is_heading(cells):
+                continue
+        if len(cells) < 3:
+            raise DataError(
+                f"{path} line {line}: {text[:60]!r} is not a line of a BED file. Give a chromosome, a start "
+                "and an end with tabs between them, or begin the line with '#'."
+            )
+        yield line, cells
+
+
+def _is_heading(cells: list[str]) -> bool:
+    return len(cells) >= 3 and cells[1].lower().startswith(_START_HEADINGS) and not cells[2][0].isdigit()
+
+
+def _position(text: str, what: str, path: str, line: int) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        if _EXACT_FLOAT.fullmatch(text) and float(text).is_integer():
+            return int(float(text))
+    raise DataError(
+        f"{path} line {line}: the {what} {text[:30]!r} is not a whole number. Write it in plain digits, or "
+        "begin the line with '#' if it is no interval."
+    )
+
+
+def _summit(text: str, length: int, path: str, line: int) -> int:
+    remedy = "Correct it, or centre on the intervals by keeping the first columns only: cut -f 1-6."
+    try:
+        summit = -1 if text.strip() == "." else _position(text, "summit", path, line)
+    except DataError:
+        raise DataError(
+            f"{path} line {line}: the summit {text[:30]!r} is not a whole number. {remedy}"
+        ) from None
+    if not -1 <= summit <= length:
+        raise DataError(
+            f"{path} line {line}: the summit {summit} is outside its peak of {length:,} bases. The tenth "
+            f"column is the distance from the start, or -1. {remedy}"
+        )
+    return summit

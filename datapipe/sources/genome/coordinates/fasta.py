@@ -1,0 +1,124 @@
+"""A genome's FASTA file: its chromosomes, its runs of N, and a copy in which any window is one read.
+
+A gzipped file cannot be read from the middle, and an index beside a file may be missing or stale. So every
+file is read from start to end, and workers read from a copy that holds one base id for each genome position.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from datapipe._core.base_ids import AMBIGUOUS, ID_OF_LETTER, INVALID, N
+from datapipe.errors import DataError
+from datapipe.sources.genome.coordinates.assembly import Assembly
+from datapipe.sources.text import text_blocks
+
+# X marks a masked base. The copy keeps AMBIGUOUS apart from N, so that the windows can count it.
+_ID_OF_LETTER = bytes(AMBIGUOUS if code in b"Xx" else ID_OF_LETTER[code] for code in range(256))
+_SPACE = b" \t\n\v\f"
+_MARKS = (b">", b";", b"#")
+_MARKED_LINE = re.compile(rb"\n[ \t]*([>;#][^\n]*)")
+
+
+class Locus(NamedTuple):
+    """The bases from `start` to `end` of the chromosome with the number `chromosome`."""
+
+    chromosome: int
+    start: int
+    end: int
+
+
+class _Piece(NamedTuple):
+    """The base ids of a chromosome from `start` on. Its header is a piece without bases."""
+
+    name: str
+    start: int
+    ids: bytes
+
+
+def scan_fasta(path: str, least_gap: int) -> tuple[Assembly, list[Locus]]:
+    """The chromosomes, and the contigs: the stretches between runs of at least `least_gap` N."""
+    lengths: dict[str, int] = {}
+    gaps: dict[str, list[list[int]]] = {}
+    for name, start, ids in _pieces(path):
+        if not ids and name in lengths:
+            raise DataError(f"{path} has two sequences named {name}. Remove or rename one.")
+        lengths[name] = start + len(ids)
+        runs = gaps.setdefault(name, [])
+        for run_start, run_end in _runs_of_n(ids, least_gap):
+            if runs and runs[-1][1] == start + run_start:
+                runs[-1][1] = start + run_end
+            else:
+                runs.append([start + run_start, start + run_end])
+    if not any(lengths.values()):
+        raise DataError(f"{path} has no bases. Name the genome's FASTA file.")
+    contigs = []
+    for number, (name, length) in enumerate(lengths.items()):
+        edges = [edge for run in gaps[name] if run[1] - run[0] >= least_gap for edge in run]
+        edges = [0, *edges, length]
+        contigs += [Locus(number, start, end) for start, end in zip(edges[::2], edges[1::2]) if start < end]
+    return Assembly(path, tuple(lengths), tuple(lengths.values())), contigs
+
+
+def copy_base_ids(path: str, file: IO[bytes]) -> None:
+    """Writes the base ids of all chromosomes, end to end."""
+    for piece in _pieces(path):
+        file.write(piece.ids)
+
+
+def _runs_of_n(ids: bytes, least_gap: int) -> list[list[int]]:
+    """The runs that are long enough, and those at either end, which may go on in the next piece."""
+    if N not in ids:
+        return []
+    is_n = np.frombuffer(ids, np.uint8) == N
+    runs = np.flatnonzero(np.diff(is_n, prepend=False, append=False)).reshape(-1, 2)
+    starts, ends = runs.T
+    return runs[(ends - starts >= least_gap) | (starts == 0) | (ends == len(ids))].tolist()
+
+
+def _pieces(path: str) -> Iterator[_Piece]:
+    name, position = None, 0
+    for text in _headers_and_letters(path):
+        if isinstance(text, str):
+            if not text.split():
+                raise DataError(f"{path} has a '>' line without a name. Give every chromosome a name.")
+            name, position = text.split()[0], 0
+            yield _Piece(name, 0, b"")
+            continue
+        ids = text.translate(_ID_OF_LETTER, _SPACE)
+        if not ids:
+            continue
+        if name is None:
+            raise DataError(
+                f"{path} is not FASTA: it begins with {text.strip()[:24]!r}, and not with '>'. Name the "
+                "genome's FASTA file. A .2bit file is converted by twoBitToFa."
+            )
+        wrong = ids.find(INVALID)
+        if wrong >= 0:
+            letter = repr(text.translate(None, _SPACE)[wrong : wrong + 1])[1:]
+            raise DataError(
+                f"{path}: {letter} at position {position + wrong:,} of {name} is not a base. A genome has "
+                "A, C, G, T, N and the IUPAC codes: correct the file, or name another."
+            )
+        yield _Piece(name, position, ids)
+        position += len(ids)
+
+
+def _headers_and_letters(path: str) -> Iterator[str | bytes]:
+    """Each header as text without its '>', and the lines between as bytes. Comments are left out."""
+    held = b""
+    for block in text_blocks(path):
+        block, held = held + block, b""
+        if not any(mark in block for mark in _MARKS):
+            yield block
+            continue
+        last_line = block[block.rfind(b"\n") + 1 :]
+        if last_line.lstrip(b" \t").startswith(_MARKS):
+            block, held = block[: -len(last_line)], last_line
+        for place, text in enumerate(_MARKED_LINE.split(b"\n" + block)):
+            if place % 2 == 0:
+                yield text
+            elif text.startswith(b">"):
+                yield text[1:].decode(errors="replace")

@@ -1,0 +1,77 @@
+"""What `datapipe genome` was asked to make."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from datapipe._core.checks import check_int
+from datapipe.errors import UsageError
+from datapipe.sources.genome.tracks.scaling import SCALINGS
+from datapipe.sources.genome.windows.shape import WindowShape
+from datapipe.sources.genome.windows.split_scheme import SplitScheme
+
+
+@dataclass(frozen=True)
+class GenomeOptions:
+    """Paths are absolute, or whole URLs.
+
+    Attributes:
+        tracks: one table, or files and globs of tracks.
+        directory: the working directory, to which the files of a table may be relative.
+        stride: between tiled windows. None is the target span, so that the targets meet.
+        unmappable_share: a window is left out if at least this share of its bins is unmappable.
+        unmappable_clip: the quantile of a window's values to which its unmappable bins are limited.
+        decimals: to which the targets are rounded.
+    """
+
+    fasta: str
+    shape: WindowShape
+    tracks: Sequence[str] = ()
+    directory: str = ""
+    intervals: str | None = None
+    stride: int | None = None
+    splits: SplitScheme = field(default_factory=SplitScheme)
+    scaling: str = "baskerville"
+    blacklist: str | None = None
+    unmappable: str | None = None
+    unmappable_share: float = 0.5
+    unmappable_clip: float | None = None
+    decimals: int | None = None
+    skip_bad_records: bool = False
+
+    def __post_init__(self) -> None:
+        if self.scaling not in SCALINGS:
+            raise UsageError(f"There is no scaling {self.scaling!r}. Use {' or '.join(SCALINGS)}.")
+        if self.stride is not None:
+            check_int("--stride", self.stride)
+        if self.decimals is not None:
+            check_int("--decimals", self.decimals, minimum=0)
+        if self.intervals and self.stride:
+            raise UsageError(
+                "--intervals places the windows, and --stride tiles the genome. Use one of them."
+            )
+        if self.splits.by_name and not self.intervals:
+            raise UsageError("--split-by name takes the splits from a BED file. Name it with --intervals.")
+        if not 0 < self.unmappable_share <= 1:
+            raise UsageError(
+                f"--unmappable-share must be above 0 and at most 1, not {self.unmappable_share}."
+            )
+        if self.unmappable_clip is not None and not 0 <= self.unmappable_clip <= 1:
+            raise UsageError(f"--unmappable-clip is a quantile from 0 to 1, not {self.unmappable_clip}.")
+        if self.unmappable_clip is not None and not self.unmappable:
+            raise UsageError("--unmappable-clip needs the regions. Name them with --unmappable.")
+        changes_targets = {
+            "--blacklist": self.blacklist,
+            "--unmappable-clip": self.unmappable_clip,
+            "--decimals": self.decimals,
+        }
+        for flag, value in changes_targets.items():
+            if value is not None and not self.tracks:
+                raise UsageError(f"{flag} changes the values of tracks, and there are none. Add --tracks.")
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "GenomeOptions":
+        return cls(**{**data, "shape": WindowShape(**data["shape"]), "splits": SplitScheme(**data["splits"])})

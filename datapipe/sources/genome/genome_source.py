@@ -1,0 +1,216 @@
+"""A genome, its intervals and its tracks as a source of records."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from datapipe._core.base_ids import AMBIGUOUS, N
+from datapipe._core.ragged import Column
+from datapipe.format.schema import Field, Schema
+from datapipe.sources.genome.coordinates.assembly import Assembly
+from datapipe.sources.genome.genome_options import GenomeOptions
+from datapipe.sources.genome.genome_plan import plan_genome
+from datapipe.sources.genome.genome_scratch import GenomeScratch
+from datapipe.sources.genome.targets import TargetReader, prepare_regions
+from datapipe.sources.genome.tracks.track_list import Track
+from datapipe.sources.genome.window_fields import COORDINATES, coordinate_columns
+from datapipe.sources.genome.window_plan import filled_splits
+from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
+from datapipe.sources.source import Input, Source, Stamp, check_unchanged
+
+# A task opens every track once, so it should not be small; and it holds its records, so it must not be large.
+_MAX_TASK_BYTES = 64 << 20
+_MAX_TASK_WINDOWS = 1 << 16
+_MIN_TASK_VALUES = 1 << 22
+_MAX_TASK_VALUES = 1 << 31
+_WANTED_TASKS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class GenomeSource(Source):
+    """The records' rows are the lines of the intervals, or the numbers of the tiled windows.
+
+    Attributes:
+        split_names: what the windows' split numbers stand for. `filled_splits` are those that have windows.
+        skipped: the intervals that are not on the genome.
+        windows: known only where the source was opened. Workers read theirs from `folder`.
+    """
+
+    kind: ClassVar[str] = "genome"
+
+    genome: GenomeOptions
+    assembly: Assembly
+    tracks: Sequence[Track]
+    window_count: int
+    split_names: Sequence[str]
+    filled_splits: Sequence[str]
+    skipped: Sequence[SkippedRecord]
+    stamps: Mapping[str, Stamp]
+    folder: str | None = None
+    windows: np.ndarray | None = field(default=None, repr=False)
+
+    @classmethod
+    def open(cls, options: GenomeOptions, say: Callable[[str], None]) -> Self:
+        """Opens every file, and raises for whatever can be known to be wrong. Notices go to `say`."""
+        plan = plan_genome(options, say)
+        splits = filled_splits(plan.windows, options)
+        skipped = [
+            SkippedRecord(str(options.intervals), splits[0], bad.row, "chrom", bad.reason, line=bad.line)
+            for bad in plan.windows.bad_intervals
+        ]
+        return cls(
+            genome=options,
+            assembly=plan.assembly,
+            tracks=plan.tracks,
+            window_count=len(plan.windows.windows),
+            split_names=plan.windows.splits,
+            filled_splits=splits,
+            skipped=skipped,
+            stamps=plan.stamps,
+            windows=plan.windows.windows,
+        )
+
+    @cached_property
+    def schema(self) -> Schema:  # type: ignore[override]
+        shape = self.genome.shape
+        fields = [Field("sequence", "dna", "uint8", (shape.stored_length,), margin=shape.margin)]
+        if self.tracks:
+            targets = Field(
+                "targets",
+                "array",
+                "float16",
+                (shape.stored_bins, len(self.tracks)),
+                follows="sequence",
+                bin=shape.bin,
+                crop=shape.crop,
+                margin=shape.margin,
+                tracks=tuple(track.identifier for track in self.tracks),
+                strand_pairs=tuple(track.strand_pair for track in self.tracks),
+            )
+            fields.append(targets)
+        return Schema.of([*fields, *COORDINATES])
+
+    @property
+    def _path(self) -> str:
+        return self.genome.intervals or self.genome.fasta
+
+    @property
+    def _record_bytes(self) -> int:
+        return self.genome.shape.record_bytes(len(self.tracks))
+
+    @property
+    def _values_per_window(self) -> int:
+        """A measure of the work, which goes by the bases that are read and not by the bins that are stored."""
+        shape = self.genome.shape
+        return shape.stored_length + shape.stored_span * len(self.tracks)
+
+    @cached_property
+    def inputs(self) -> Sequence[Input]:  # type: ignore[override]
+        return [Input(self._path, self.splits[0], self.window_count, self.window_count * self._record_bytes)]
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self.filled_splits)
+
+    @property
+    def size(self) -> int:
+        return self.window_count * max(self._values_per_window, self._record_bytes)
+
+    @cached_property
+    def _task_windows(self) -> int:
+        values = min(max(self.size // _WANTED_TASKS, _MIN_TASK_VALUES), _MAX_TASK_VALUES)
+        fitting = min(
+            values // self._values_per_window, _MAX_TASK_BYTES // self._record_bytes, _MAX_TASK_WINDOWS
+        )
+        return max(fitting, 1)
+
+    @property
+    def task_count(self) -> int:
+        return -(-self.window_count // self._task_windows)
+
+    def prepare(self, folder: str) -> Self:
+        assert self.windows is not None, "only the source that was opened knows its windows"
+        scratch = GenomeScratch(folder, self.assembly)
+        scratch.write_bases()
+        scratch.write_windows(self.windows)
+        prepare_regions(self.genome, self.tracks, scratch)
+        check_unchanged(self.stamps)
+        return replace(self, folder=folder, windows=None)
+
+    def read(self, task: int, skip_bad_records: bool = False) -> Iterator[Slab]:
+        assert self.folder is not None, "a source is prepared before it is read"
+        scratch = GenomeScratch(self.folder, self.assembly)
+        first = task * self._task_windows
+        windows = scratch.windows(range(first, min(first + self._task_windows, self.window_count)))
+        columns, changes = self._read_columns(windows, scratch)
+        slab = Slab.from_columns(self.schema, columns, file=self._path, rows=windows["row"])
+        skipped = tuple(self.skipped) if task == 0 else ()
+        # Each split's records form a slab. They come in the order of their first rows.
+        for split in dict.fromkeys(windows["split"].tolist()):
+            chosen = windows["split"] == split
+            part = slab if chosen.all() else slab.select(chosen)
+            notes = SlabNotes(int(part.rows[0]), skipped=skipped, changes=changes)
+            yield replace(part, split=self.split_names[split], notes=notes)
+            skipped, changes = (), {}
+
+    def _read_columns(
+        self, windows: np.ndarray, scratch: GenomeScratch
+    ) -> tuple[dict[str, Column], dict[tuple[str, str], int]]:
+        """The values of the windows, and how many were changed on purpose."""
+        shape = self.genome.shape
+        names = [self.assembly.names[number] for number in windows["chromosome"].tolist()]
+        columns = coordinate_columns(names, windows["start"], shape.span)
+        changes = {}
+        starts = windows["start"] - shape.crop - shape.margin
+        sequences = scratch.bases(windows["chromosome"], starts, shape.stored_length)
+        if sequences.max() == AMBIGUOUS:
+            changes["sequence", "ambiguity codes stored as N"] = int(np.count_nonzero(sequences == AMBIGUOUS))
+            sequences[sequences == AMBIGUOUS] = N
+        columns["sequence"] = sequences
+        if self.tracks:
+            columns["targets"], saturated = TargetReader(windows, self.genome, self.tracks, scratch).read()
+            check_unchanged({track.file: self.stamps[track.file] for track in self.tracks})
+            if saturated:
+                changes["targets", "values saturated at 65,504, the limit of float16"] = int(saturated)
+        return columns, changes
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "genome": self.genome.to_json(),
+            "chromosomes": [list(self.assembly.names), list(self.assembly.lengths)],
+            "tracks": [asdict(track) for track in self.tracks],
+            "window_count": self.window_count,
+            "split_names": list(self.split_names),
+            "filled_splits": list(self.filled_splits),
+            "skipped": [record.to_json() for record in self.skipped],
+            "stamps": dict(self.stamps),
+            "folder": self.folder,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        genome = GenomeOptions.from_json(data["genome"])
+        names, lengths = data["chromosomes"]
+        return cls(
+            genome=genome,
+            assembly=Assembly(genome.fasta, tuple(names), tuple(lengths)),
+            tracks=[Track(**track) for track in data["tracks"]],
+            window_count=data["window_count"],
+            split_names=data["split_names"],
+            filled_splits=data["filled_splits"],
+            skipped=[SkippedRecord.from_json(record) for record in data["skipped"]],
+            stamps=data["stamps"],
+            folder=data["folder"],
+        )
+
+    def options(self) -> dict[str, Any]:
+        """With each track's settings, which a user needs to undo the scaling."""
+        return {**self.genome.to_json(), "track_settings": [asdict(track) for track in self.tracks]}
+
+    @classmethod
+    def reopen(cls, options: Mapping[str, Any]) -> Self:
+        asked = {key: value for key, value in options.items() if key != "track_settings"}
+        return cls.open(GenomeOptions.from_json(asked), lambda _: None)

@@ -1,0 +1,170 @@
+"""The targets of some windows: every track read, limited by the blacklist, binned, scaled and rounded.
+
+Tracks are taken one at a time, so that thousands of them need no more open files or memory than one does.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from datapipe.errors import DataError
+from datapipe.sources.genome.genome_options import GenomeOptions
+from datapipe.sources.genome.genome_scratch import GenomeScratch
+from datapipe.sources.genome.tracks.binning import round_like_float16, zero_missing
+from datapipe.sources.genome.tracks.coverage import BedCoverage, Coverage, open_bigwig, open_hdf5_track
+from datapipe.sources.genome.tracks.scaling import scaled_bins
+from datapipe.sources.genome.tracks.track_list import Track
+from datapipe.sources.genome.windows.window_groups import WindowGroup, group_windows
+from datapipe.storage import store_for
+
+FLOAT16_MAX = 65504.0
+_BLACKLIST_WIDENING = 20
+_LEAST_BINS_FOR_MEDIAN = 8
+_TRACKS_AT_ONCE = 64
+
+
+def prepare_regions(options: GenomeOptions, tracks: Sequence[Track], scratch: GenomeScratch) -> None:
+    """Writes the BED files that `TargetReader` needs."""
+    if options.blacklist:
+        scratch.write_intervals("blacklist", options.blacklist, _BLACKLIST_WIDENING)
+    if options.unmappable and options.unmappable_clip is not None:
+        scratch.write_intervals("unmappable", options.unmappable)
+    for channel, track in enumerate(tracks):
+        if track.format == "BED":
+            scratch.write_intervals(f"track-{channel}", track.file)
+
+
+class TargetReader:
+    """Makes the targets of one task's windows."""
+
+    def __init__(
+        self, windows: np.ndarray, options: GenomeOptions, tracks: Sequence[Track], scratch: GenomeScratch
+    ) -> None:
+        self._options, self._shape, self._tracks, self._scratch = options, options.shape, tracks, scratch
+        self._chromosomes = windows["chromosome"]
+        self._starts = windows["start"] - self._shape.margin
+        self._groups = group_windows(self._chromosomes, self._starts, self._shape.stored_span)
+        self._blacklisted = self._find_blacklisted() if options.blacklist else {}
+        self._unmappable = self._find_unmappable() if options.unmappable_clip is not None else {}
+
+    def read(self) -> tuple[np.ndarray, int]:
+        """float16 `[windows, bins, tracks]`, and how many values were beyond its range."""
+        count, bins = len(self._starts), self._shape.stored_bins
+        targets = np.empty((count, bins, len(self._tracks)), np.float16)
+        saturated = 0
+        for first in range(0, len(self._tracks), _TRACKS_AT_ONCE):
+            channels = range(first, min(first + _TRACKS_AT_ONCE, len(self._tracks)))
+            # A store with latency reads several tracks side by side.
+            results = store_for(self._tracks[first].file).map(self._read_track, channels)
+            saturated += sum(beyond for _, beyond in results)
+            for window in range(count):
+                rows = np.stack([values[window] for values, _ in results])
+                targets[window, :, channels.start : channels.stop] = rows.T
+        return targets, saturated
+
+    def _loci(self) -> list[tuple[int, int, int]]:
+        width = self._shape.stored_span
+        return [
+            (number, start, start + width)
+            for number, start in zip(self._chromosomes.tolist(), self._starts.tolist())
+        ]
+
+    def _find_blacklisted(self) -> dict[int, np.ndarray]:
+        """A mask `[base of the bin, bin]` for each window that the blacklist touches."""
+        blacklist = self._scratch.intervals("blacklist")
+        return {
+            window: blacklist.bases(*locus).reshape(-1, self._shape.bin).T
+            for window, locus in enumerate(self._loci())
+            if blacklist.within(*locus)
+        }
+
+    def _find_unmappable(self) -> dict[int, np.ndarray]:
+        """A mask of bins for each window that has unmappable ones."""
+        regions = self._scratch.intervals("unmappable")
+        masks = (regions.bins(*locus, self._shape.bin) for locus in self._loci())
+        return {window: mask for window, mask in enumerate(masks) if mask.any()}
+
+    def _open(self, channel: int) -> AbstractContextManager[Coverage]:
+        track = self._tracks[channel]
+        if track.format == "BED":
+            return contextlib.nullcontext(BedCoverage(self._scratch.intervals(f"track-{channel}")))
+        opener = open_bigwig if track.format == "bigWig" else open_hdf5_track
+        return opener(track.file, self._scratch.assembly)
+
+    def _read_track(self, channel: int) -> tuple[np.ndarray, int]:
+        """float16 `[windows, bins]`, and how many values were beyond its range."""
+        track, shape = self._tracks[channel], self._shape
+        result = np.empty((len(self._starts), shape.stored_bins), np.float16)
+        saturated = 0
+        # All groups share these, since fresh memory costs more than the arithmetic.
+        read_buffer = np.empty(max(group.size for group in self._groups))
+        work_buffers = np.empty(
+            (2, max(len(group.members) for group in self._groups) * shape.stored_span), np.float32
+        )
+        with self._open(channel) as coverage:
+            for group in self._groups:
+                as_read = read_buffer[: group.size]
+                for locus, part in group.parts_of(as_read):
+                    coverage.read(locus, part)
+                bases = self._clean_bases(track, group, as_read, work_buffers)
+                values = scaled_bins(bases, track, self._options.scaling).reshape(len(group.members), -1)
+                if not np.abs(values).max() <= FLOAT16_MAX:
+                    self._check_numbers(track, group, values)
+                    saturated += np.count_nonzero(np.abs(values) > FLOAT16_MAX)
+                    values = values.clip(-FLOAT16_MAX, FLOAT16_MAX)
+                result[group.members] = values
+        return self._finish(result), saturated
+
+    def _clean_bases(
+        self, track: Track, group: WindowGroup, as_read: np.ndarray, buffers: np.ndarray
+    ) -> np.ndarray:
+        """float32 `[base of the bin, bin]` of the group's windows, one after the other."""
+        shape = self._shape
+        by_bin = group.windows_of(as_read).reshape(-1, shape.bin)
+        bases, spare = (buffer[: by_bin.size].reshape(shape.bin, -1) for buffer in buffers)
+        np.copyto(bases, by_bin.T, casting="same_kind")
+        if track.format == "bigWig":
+            round_like_float16(bases, spare)
+        if self._blacklisted:
+            for place, window in enumerate(group.members.tolist()):
+                if window in self._blacklisted:
+                    columns = slice(place * shape.stored_bins, (place + 1) * shape.stored_bins)
+                    self._limit_to_baseline(bases[:, columns], self._blacklisted[window])
+        zero_missing(bases, spare)
+        return bases
+
+    def _limit_to_baseline(self, bases: np.ndarray, blacklisted: np.ndarray) -> None:
+        """The baseline is the window's median. As in Baskerville, one base without data makes it 0."""
+        middle = bases[:, self._shape.middle_bins]
+        baseline = np.float32(0)
+        if middle.shape[1] >= _LEAST_BINS_FOR_MEDIAN and not np.isnan(middle).any():
+            baseline = np.abs(np.median(middle))
+        bases[blacklisted] = bases[blacklisted].clip(-baseline, baseline)
+
+    def _check_numbers(self, track: Track, group: WindowGroup, values: np.ndarray) -> None:
+        if not np.isnan(values).any():
+            return
+        place, bin_number = np.argwhere(np.isnan(values))[0]
+        window = group.members[place]
+        name = self._scratch.assembly.names[self._chromosomes[window]]
+        position = self._starts[window] + bin_number * self._shape.bin
+        raise DataError(
+            f"{track.file} has negative or infinite values at {name}:{position}, of which the sum_stat "
+            f"{track.sum_stat} is no number. For a minus strand stored below zero, give the track a negative "
+            "scale with --scaling baskerville. For a signed track, use sum or mean."
+        )
+
+    def _finish(self, values: np.ndarray) -> np.ndarray:
+        """Limits the unmappable bins of float16 `[windows, bins]`, and rounds."""
+        options = self._options
+        for window, marked in self._unmappable.items():
+            row = values[window]
+            limit = np.quantile(
+                row[self._shape.middle_bins].astype(np.float32), options.unmappable_clip or 0.0
+            )
+            row[marked] = np.minimum(row[marked], np.float16(limit))
+        if options.decimals is not None:
+            return values.astype(np.float32).round(options.decimals).astype(np.float16)
+        return values

@@ -1,0 +1,1 @@
+"""From coverage files to the binned and scaled targets of windows."""

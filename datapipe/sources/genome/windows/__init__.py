@@ -1,0 +1,1 @@
+"""Where the windows lie, and which split each belongs to."""
