@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := .venv/bin/pytest -q -n 2 --dist worksteal --ignore tests/estimators --ignore tests/tpu
 
-.PHONY: demo test quick lint test-current test-estimators docs benchmark
+.PHONY: demo test quick lint test-current test-estimators test-tpu docs benchmark
 
 demo: .venv/demo.installed
 	.venv/bin/datapipe demo
@@ -34,6 +34,9 @@ test-estimators:
 	@echo "Skipping the estimator tests: TensorFlow 2.15 needs Python 3.11 (make PYTHON=/path/to/python3.11)."
 	@test -z "$$CI" || { echo "They may not be skipped in CI."; exit 1; }
 endif
+
+test-tpu: .venv/dev.installed
+	.venv/bin/pytest -q -n 2 --dist worksteal --durations=5 tests/tpu
 
 docs: .venv/dev.installed
 	.venv/bin/python -m tools.api_reference

@@ -9,7 +9,9 @@ from tests.support import random_reads, write_h5
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # No library may look for a cloud's metadata server, in this process or in any that it starts.
-os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TFDS_DISABLE_GCS="1")
+os.environ.update(
+    NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TFDS_DISABLE_GCS="1", TPU_SKIP_MDS_QUERY="1"
+)
 # A shell starts background jobs with Ctrl-C ignored, which the tests of Ctrl-C and their processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
