@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from datapipe import batching, dna, tpu_padding, transforms
     from datapipe.batching import Buckets, Packing
     from datapipe.beam_jobs.convert import convert
-    from datapipe.dataset.records import Records, open_records
+    from datapipe.dataset.records import Records, mix, open_records
     from datapipe.format.schema import Field, Schema
     from datapipe.reading.adapters.numpy_batches import NumpyBatches, numpy_batches
     from datapipe.reading.tf_data.distribute import distribute
@@ -43,6 +43,7 @@ __all__ = [
     "dna",
     "load",
     "make_input_fn",
+    "mix",
     "numpy_batches",
     "open_records",
     "stream",
@@ -65,6 +66,7 @@ _HOMES = {
     "dna": None,
     "load": "reading.tf_data.load",
     "make_input_fn": "reading.tf_data.estimator",
+    "mix": "dataset.records",
     "numpy_batches": "reading.adapters.numpy_batches",
     "open_records": "dataset.records",
     "stream": "reading.tf_data.stream.pipeline",

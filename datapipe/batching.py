@@ -8,16 +8,26 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from datapipe._core.checks import check_int
+from datapipe._core.ragged import round_up
 from datapipe.errors import UsageError
-from datapipe.planning.bucket_fit import fewest_positions
-from datapipe.planning.long_records import Pieces, check_mode, round_up
+from datapipe.planning.bucket_fit import cheapest_buckets, refit_for_top_up
+from datapipe.planning.long_records import Pieces, check_mode
 from datapipe.planning.shapes import Shapes
 
 __all__ = ["Buckets", "Packing", "bucket_boundaries"]
 
 
 def bucket_boundaries(max_length: int, min_length: int = 8, step: float = 1.1) -> list[int]:
-    """Tensor2Tensor's geometric boundaries: from `min_length`, while below `max_length`."""
+    """Tensor2Tensor's geometric boundaries. `Buckets.geometric` makes buckets of them.
+
+    Args:
+        max_length: all boundaries are below this.
+        min_length: the first boundary.
+        step: each boundary is this many times the one before, rounded down, and at least one more.
+
+    Example:
+        bucket_boundaries(100, min_length=16, step=2)  # [16, 32, 64]
+    """
     check_int("max_length", max_length)
     if not step > 1:
         raise UsageError(f"step must be above 1, not {step!r}.")
@@ -33,12 +43,19 @@ def bucket_boundaries(max_length: int, min_length: int = 8, step: float = 1.1) -
 class Buckets:
     """A few static shapes. A record is padded to the shortest of `lengths` that holds it.
 
-    Attributes:
+    `Buckets.fit` chooses the shapes for you.
+
+    Args:
         lengths: the padded length of each bucket, rising and inclusive.
         batch_sizes: the rows in a global batch of each bucket.
         max_length: the longest record allowed, by default the last of `lengths`.
         too_long: what happens to a longer one: "error", "drop", "truncate" (keep its start), "crop" (another
             seeded window each epoch) or "split" (one row for each window of `max_length`).
+        top_up: whether shorter records fill each bucket's last batch, in place of filler rows. That saves steps
+            when buckets have few batches each.
+
+    Example:
+        buckets = datapipe.Buckets(lengths=[512, 4096], batch_sizes=[128, 16], too_long="crop")
     """
 
     lengths: Sequence[int]
@@ -46,6 +63,7 @@ class Buckets:
     _: KW_ONLY
     max_length: int | None = None
     too_long: str = "error"
+    top_up: bool = False
 
     def __post_init__(self) -> None:
         lengths = [check_int("Each bucket length", length) for length in self.lengths]
@@ -61,9 +79,10 @@ class Buckets:
         object.__setattr__(self, "lengths", lengths)
         object.__setattr__(self, "batch_sizes", sizes)
         object.__setattr__(self, "max_length", limit)
+        object.__setattr__(self, "top_up", bool(self.top_up))
 
     def __hash__(self) -> int:
-        return hash((*self.lengths, *self.batch_sizes, self.max_length, self.too_long))
+        return hash(shapes_of(self))
 
     @classmethod
     def fit(
@@ -75,11 +94,30 @@ class Buckets:
         length_multiple: int = 8,
         max_length: int | None = None,
         too_long: str = "error",
+        *,
+        top_up: bool = False,
+        quadratic_length: int | None = None,
     ) -> "Buckets":
-        """The buckets, at most `max_shapes` of them, that pad `lengths` to exactly the fewest positions.
+        """The buckets that pad these lengths to exactly the fewest positions.
 
-        Each shape costs one XLA compilation. Each batch size is the largest multiple of `batch_multiple`
-        (the replica count, say) whose batch has at most `tokens_per_batch` positions.
+        Args:
+            lengths: of the records, such as `records.lengths`. Join those of all splits that share the buckets.
+            max_shapes: the most buckets. Each costs one XLA compilation.
+            tokens_per_batch: the most positions in a global batch. It sets each bucket's batch size.
+            batch_multiple: batch sizes are multiples of this, such as the number of replicas.
+            length_multiple: bucket lengths are multiples of this.
+            max_length: records above this are treated as `too_long` says. It does not add a bucket: if all of
+                `lengths` are shorter, the last bucket fits the longest of them, and other records are cut there.
+            too_long: "error", "drop", "truncate", "crop" or "split"; see `Buckets`.
+            top_up: fill each bucket's last batch with shorter records. The boundaries then move to where whole
+                batches have fewer positions.
+            quadratic_length: for attention. A row of length `n` counts as `n + n * n / quadratic_length`
+                positions, in the fit and against `tokens_per_batch`. Give the length at which attention costs as
+                much as the rest of the model.
+
+        Example:
+            records = datapipe.open_records("reads")
+            buckets = datapipe.Buckets.fit(records.lengths, max_shapes=4, top_up=True)
         """
         check_int("max_shapes", max_shapes)
         check_int("length_multiple", length_multiple)
@@ -94,9 +132,23 @@ class Buckets:
         distinct, counts = np.unique(lengths, return_counts=True)
         rounded = round_up(np.maximum(distinct.astype(np.int64), 1), length_multiple)
         candidates, firsts = np.unique(rounded, return_index=True)
-        best = fewest_positions(candidates, np.add.reduceat(counts, firsts), max_shapes)
-        sizes = _batch_sizes(best, tokens_per_batch, batch_multiple)
-        return cls(best, sizes, max_length=min(max_length or best[-1], best[-1]), too_long=too_long)
+        counts = np.add.reduceat(counts, firsts)
+        row_costs = candidates
+        if quadratic_length is not None:
+            quadratic_length = check_int("quadratic_length, unless it is None,", quadratic_length)
+            row_costs = candidates + candidates * (candidates / quadratic_length)
+        sizes = _batch_sizes(candidates.tolist(), tokens_per_batch, batch_multiple, quadratic_length)
+        chosen = cheapest_buckets(row_costs, counts, max_shapes)
+        if top_up:
+            chosen = refit_for_top_up(chosen, row_costs, counts, np.array(sizes))
+        longest = int(candidates[-1])
+        return cls(
+            lengths=candidates[chosen].tolist(),
+            batch_sizes=[sizes[index] for index in chosen],
+            max_length=min(max_length or longest, longest),
+            too_long=too_long,
+            top_up=top_up,
+        )
 
     @classmethod
     def geometric(
@@ -110,25 +162,42 @@ class Buckets:
         length_multiple: int = 8,
         too_long: str = "error",
     ) -> "Buckets":
-        """`bucket_boundaries` rounded up to `length_multiple`, then `max_length`. For unknown lengths."""
+        """Buckets at `bucket_boundaries` and at `max_length`, for records whose lengths are not known.
+
+        Args:
+            max_length: the length of the last bucket.
+            tokens_per_batch: the most positions in a global batch. It sets each bucket's batch size.
+            min_length: the length of the first bucket.
+            step: about the ratio of each length to the one before. A larger one gives fewer shapes.
+            batch_multiple: batch sizes are multiples of this, such as the number of replicas.
+            length_multiple: the lengths below `max_length` are rounded up to multiples of this.
+            too_long: what happens to a record above `max_length`; see `Buckets`.
+
+        Example:
+            buckets = datapipe.Buckets.geometric(8192, step=1.5)
+        """
         check_int("length_multiple", length_multiple)
-        rounded = {
-            round_up(edge, length_multiple) for edge in bucket_boundaries(max_length, min_length, step)
-        }
+        boundaries = bucket_boundaries(max_length, min_length, step)
+        rounded = {round_up(boundary, length_multiple) for boundary in boundaries}
         lengths = [*sorted(length for length in rounded if length < max_length), max_length]
         return cls(lengths, _batch_sizes(lengths, tokens_per_batch, batch_multiple), too_long=too_long)
 
 
-def _batch_sizes(lengths: list[int], tokens: int, multiple: int) -> list[int]:
-    if check_int("tokens_per_batch", tokens) < (
-        needed := lengths[-1] * check_int("batch_multiple", multiple)
-    ):
+def _batch_sizes(lengths: list[int], tokens: int, multiple: int, quadratic: int | None = None) -> list[int]:
+    tokens = check_int("tokens_per_batch", tokens)
+    multiple = check_int("batch_multiple", multiple)
+    # Costs are counted in 1 / scale of a position, so that they are whole numbers.
+    scale = quadratic or 1
+    costs = lengths if quadratic is None else [length * (quadratic + length) for length in lengths]
+    needed = round_up(costs[-1] * multiple, scale) // scale
+    if tokens < needed:
+        counted = "" if quadratic is None else f" with quadratic_length={quadratic}"
         raise UsageError(
-            f"The smallest batch of the longest bucket, {multiple} x {lengths[-1]:,}, exceeds "
+            f"The smallest batch of the longest bucket, {multiple} x {lengths[-1]:,}{counted}, exceeds "
             f"tokens_per_batch={tokens}. Raise tokens_per_batch to {needed}, lower batch_multiple, or cut "
             "long records with max_length and too_long."
         )
-    return [tokens // length // multiple * multiple for length in lengths]
+    return [tokens * scale // cost // multiple * multiple for cost in costs]
 
 
 @dataclass(frozen=True)
@@ -137,9 +206,16 @@ class Packing:
 
     It wastes less than buckets do, but the model must respect `segment_ids`.
 
-    Attributes:
+    Args:
+        length: the positions in a row.
+        batch_size: the rows in a global batch.
         gap: padding positions between neighbours, so that a convolution cannot reach across.
         too_long: what happens to a record above `length`; see `Buckets`.
+        slots: the most records in a row. Values of whole records are `[rows, slots]`. By default it is what
+            the records need, which differs between splits: fix it so that one compiled step serves them all.
+
+    Example:
+        packing = datapipe.Packing(length=4096, batch_size=16, gap=8, slots=48)
     """
 
     length: int
@@ -147,10 +223,13 @@ class Packing:
     _: KW_ONLY
     gap: int = 0
     too_long: str = "error"
+    slots: int | None = None
 
     def __post_init__(self) -> None:
         for name, minimum in (("length", 1), ("batch_size", 1), ("gap", 0)):
             object.__setattr__(self, name, check_int(name, getattr(self, name), minimum))
+        if self.slots is not None:
+            object.__setattr__(self, "slots", check_int("slots, unless it is None,", self.slots))
         check_mode(self.too_long)
 
 
@@ -164,6 +243,7 @@ def shapes_of(batching: Buckets | Packing | int, longest: int = 1) -> Shapes:
             too_long=batching.too_long,
             packed=True,
             gap=batching.gap,
+            slots=batching.slots,
         )
     if isinstance(batching, Buckets):
         return Shapes(
@@ -171,6 +251,7 @@ def shapes_of(batching: Buckets | Packing | int, longest: int = 1) -> Shapes:
             batch_sizes=tuple(batching.batch_sizes),
             limit=batching.max_length or batching.lengths[-1],
             too_long=batching.too_long,
+            top_up=batching.top_up,
         )
     batch_size = check_int("batching, unless it is Buckets or Packing,", batching)
     length = max(longest, 1)

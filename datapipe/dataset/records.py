@@ -1,14 +1,20 @@
-"""Random access to the records of a split."""
+"""`Records`: random access to a split, and views of it."""
 
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from datapipe.dataset.fetch.fetcher import Frames
+from datapipe._core.ragged import Ragged
+from datapipe.dataset import views
+from datapipe.dataset.record_set import RecordSet
+from datapipe.dataset.statistics import Statistics, statistics_of
 from datapipe.dataset.stored_split import StoredSplit
+from datapipe.errors import UsageError
+from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Schema
 from datapipe.storage import locate
 
@@ -17,42 +23,89 @@ _FETCH_BYTES = 4 << 20
 _MOST_FETCHED_RECORDS = 1024
 
 
-def open_records(path: str | os.PathLike[str], split: str = "train") -> "Records":
-    """Opens one split of a dataset, and reads its index. Records are read only when you ask for them.
+def open_records(path: str | os.PathLike[str], split: str | Sequence[str] = "train") -> "Records":
+    """Opens a split of a dataset, and reads its index. Records are read only when you ask for them.
 
     Args:
         path: the dataset's folder: local, `gs://` or `s3://`.
-        split: the name of the split.
+        split: the name of the split, or a list of names. A list gives those splits one after another, and its
+            batches have a `dataset_id`: each record's split, by its place in the list.
 
     Example:
         records = datapipe.open_records("reads")
         print(len(records), records.lengths.max(), records[0]["sequence"])
     """
-    return Records(StoredSplit(locate(path), split))
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"A dataset is named by the path of one folder, not by a {type(path).__name__}. To read several "
+            "datasets together, pass datapipe.mix([first, second])."
+        )
+    folder = locate(path)
+    manifest = read_manifest(folder)
+    if isinstance(split, str):
+        return Records(RecordSet((StoredSplit(folder, split, manifest),)))
+    names = list(split) if isinstance(split, Sequence | np.ndarray) else []
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise UsageError(
+            f"split must be a name, or a list of different names, not {split!r}. "
+            f"The splits are {', '.join(manifest.splits)}."
+        )
+    return Records(views.mixed([RecordSet((StoredSplit(folder, str(name), manifest),)) for name in names]))
+
+
+def mix(parts: "Sequence[PathOrRecords]", shares: ArrayLike | None = None) -> "Records":
+    """A view of several datasets or views as one. Its batches add `dataset_id`, each record's place in `parts`.
+
+    Rows of different parts share batches if the fields that are read have the same shapes. Otherwise each batch
+    is of one part. The fields that are read must have the same names and dtypes in all parts.
+
+    Args:
+        parts: records or views. A path stands for its `train` split.
+        shares: for each part, its share of an epoch's records; only their ratios matter. An epoch is as large as
+            the parts together, so small parts repeat and large ones come in turn. By default each part comes
+            as it is.
+
+    Example:
+        both = datapipe.mix([datapipe.open_records("human"), datapipe.open_records("mouse")], shares=[0.7, 0.3])
+    """
+    if not isinstance(parts, list | tuple) or not parts:
+        raise UsageError(f"mix takes a list of one or more records, as in mix([a, b]), not {parts!r}.")
+    return Records(views.mixed([record_set_of(as_records(part, "train")) for part in parts], shares))
 
 
 class Records:
-    """The records of a split by id, which is their order in the source. `open_records` gives them.
+    """The records of a split, in the order of their ids; or a *view*, which picks, weighs or mixes such records.
+
+    `open_records` and `mix` give them, and any reader but `stream` takes them in place of a path. A view copies
+    no data. It counts its own records from 0, while `record_id` in its batches stays the stored id.
 
     `records[i]` is a dict of NumPy values: arrays unpadded, DNA as uint8 base ids and text as bytes.
+
+    Example:
+        records = datapipe.open_records("reads")
+        good = records.select(records.column("mean_quality") > 10).balanced("label")
+        batches = datapipe.numpy_batches(good, batching=32)
     """
 
-    def __init__(self, stored: StoredSplit) -> None:
-        self._stored = stored
+    def __init__(self, record_set: RecordSet) -> None:
+        self._set = record_set
 
     def __repr__(self) -> str:
-        fields = ", ".join(self.schema.names)
-        return f"<{len(self):,} records of {fields} in {self._stored.folder}, {self._stored.name}>"
+        places = " + ".join(f"{part.folder}, {part.name}" for part in self._set.used_parts)
+        text = f"{len(self):,} records of {', '.join(self.schema.names)} in {places}"
+        if self._set.weights is not None:
+            text += f"; {self._set.epoch_size:,.0f} an epoch"
+        return f"<a view of {text}>" if self._set.is_view else f"<{text}>"
 
     @property
     def schema(self) -> Schema:
-        """The fields of each record."""
-        return self._stored.schema
+        """The fields of each record. Of a mixture: those that all parts have, as the first part has them."""
+        return self._set.schema
 
     @property
     def lengths(self) -> np.ndarray:
-        """int32 by record id, of the length field. Without one: the size of the first DNA field, or 1."""
-        return self._stored.lengths
+        """int32 for each record, of the length field. Without one: the size of the first DNA field, or 1."""
+        return self._set.lengths
 
     def lengths_of(self, field: str) -> np.ndarray:
         """The size of a field's first axis in each record, as int32.
@@ -60,12 +113,12 @@ class Records:
         Args:
             field: the name of any field.
         """
-        return self._stored.lengths_of(field)
+        return self._set.lengths_of(field)
 
     @property
     def fingerprint(self) -> str:
-        """A short text that changes whenever the split's stored records do."""
-        return self._stored.fingerprint
+        """A short text that changes whenever the stored records do, or a view's choice or weights."""
+        return self._set.fingerprint
 
     def source(self, index: int) -> dict[str, Any]:
         """Where a record came from: its `file`, its `row` there from 0, and its `group` if it has one.
@@ -73,57 +126,139 @@ class Records:
         Args:
             index: the record's place among these records.
         """
-        return self._stored.source(self._checked(index))
+        parts, ids = self._set.locate(self._checked(index))
+        return self._set.parts[parts[0]].source(ids[0])
+
+    def column(self, field: str) -> np.ndarray:
+        """One field of all records: `[records, *shape]`. No other field is decoded.
+
+        Text gives an object array of bytes, and a variable-length field an object array of arrays.
+
+        Args:
+            field: the name of any field, or "record_id", or in a mixture "dataset_id".
+        """
+        if field == "record_id":
+            return self._set.locate()[1].copy()
+        if field == "dataset_id" and self._set.dataset_ids is not None and field not in self.schema:
+            return np.array(self._set.dataset_ids, np.int32)[self._set.locate()[0]]
+        column = self._set.column(field)
+        if not isinstance(column, Ragged):
+            return column
+        rows = column.byte_rows() if self.schema[field].kind == "text" else column.rows()
+        return np.fromiter(rows, object, len(rows))
+
+    def statistics(self, field: str) -> Statistics:
+        """The `mean`, `std`, `min`, `max` and `non_finite` count of a field, for each channel, without padding.
+
+        The channels are the last axis, unless that is the variable one. Each record counts once.
+
+        Args:
+            field: the name of a field of real numbers.
+        """
+        return statistics_of(self._set, field)
+
+    def select(self, ids_or_mask: ArrayLike) -> "Records":
+        """A view of some of these records. Each comes once in an epoch, or as often as it already does.
+
+        Args:
+            ids_or_mask: their places among these records, in the order wanted and without repeats; or a bool for
+                each record.
+        """
+        return Records(views.selected(self._set, ids_or_mask))
+
+    def weighted(self, times: ArrayLike) -> "Records":
+        """A view in which record `i` comes `times[i]` times in an epoch, on average.
+
+        A record of weight 2.5 comes two or three times in each epoch, and records of weight 0.1 all come in
+        turn, once in ten epochs. Each repeat gets its own augmentation, and all epochs have equally many steps.
+
+        Args:
+            times: a number of at least 0 for each record, or one for all. It multiplies any earlier weights.
+        """
+        return Records(views.weighted(self._set, times))
+
+    def balanced(self, field: str) -> "Records":
+        """A view that is weighted so that all classes come equally often, and an epoch keeps its size.
+
+        Args:
+            field: the name of a field that holds each record's class: a whole number, a bool or text.
+        """
+        if field in self.schema and self.schema[field].variable and self.schema[field].kind != "text":
+            raise UsageError(
+                f"{field} is {self.schema[field].describe()}, and balanced needs one class for each record. "
+                f'Work out weights from records.column("{field}"), and pass them to weighted.'
+            )
+        return Records(views.balanced(self._set, field, self.column(field)))
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self._set)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        frames = self._stored.fetcher.fetch(np.array([self._checked(index)]))
-        return next(self._decode(frames))
+        return self._read(self._checked(index))[0]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        fitting = _FETCH_BYTES * len(self) // self._stored.files.size
-        count = min(max(fitting, 1), _MOST_FETCHED_RECORDS)
+        record_bytes = max(part.record_bytes for part in self._set.used_parts)
+        count = min(max(_FETCH_BYTES // record_bytes, 1), _MOST_FETCHED_RECORDS)
         for start in range(0, len(self), count):
-            ids = np.arange(start, min(start + count, len(self)))
-            yield from self._decode(self._stored.fetcher.fetch(ids))
+            yield from self._read(np.arange(start, min(start + count, len(self))))
 
-    def _checked(self, index: int) -> int:
-        number = operator.index(index)
+    def _checked(self, index: int) -> np.ndarray:
+        """The index from 0, in an array."""
+        if isinstance(index, str):
+            raise UsageError(
+                f'records[i] gives one record. For a field of all, use records.column("{index}").'
+            )
+        try:
+            number = operator.index(index)
+        except TypeError:
+            raise UsageError(
+                f"records[i] gives one record, and takes no {type(index).__name__}. For several, use "
+                "records.select(ids_or_mask), as in records.select(range(5))."
+            ) from None
         if not -len(self) <= number < len(self):
-            raise IndexError(f"There is no record {number}: {self._stored.name} has {len(self):,}.")
-        return number % len(self)
+            holder = "this view" if self._set.is_view else self._set.parts[0].name
+            raise IndexError(f"There is no record {number}: {holder} has {len(self):,}.")
+        return np.array([number % len(self)])
 
-    def _decode(self, frames: Frames) -> Iterator[dict[str, Any]]:
-        framing = self._stored.framing
-        places = framing.variable_at(frames.starts, frames.lengths)
-        for row, start in enumerate(frames.starts):
-            lengths = iter(frames.lengths[row])
-            record: dict[str, Any] = {}
-            for field in self.schema:
-                if field.variable:
-                    at, count = places[field.name][row], next(lengths)
-                    shape = (count, *field.unit_shape)
-                else:
-                    at, count = start + framing.fixed_at[field.name], 1
-                    shape = field.unit_shape
-                raw = frames.buffer[at : at + count * field.unit_bytes].copy()
-                if field.kind == "text":
-                    record[field.name] = raw.tobytes()
-                else:
-                    record[field.name] = raw.view(field.dtype).reshape(shape)[()]
-            yield record
+    def _read(self, indices: np.ndarray) -> list[dict[str, Any]]:
+        records: list[dict[str, Any]] = [{} for _ in indices]
+        for part, places, ids in self._set.by_part(indices):
+            for name, values in part.fetcher.read(ids, part.schema.names).items():
+                field = part.schema[name]
+                column = values.to_column(field)
+                rows = column.rows() if isinstance(column, Ragged) else column
+                for place, row in zip(places.tolist(), rows):
+                    # A copy, so that a record that is kept does not hold on to its neighbours.
+                    records[place][name] = row.tobytes() if field.kind == "text" else row.copy()
+        return records
 
 
 PathOrRecords = str | os.PathLike[str] | Records
 
 
-def as_records(path: PathOrRecords, split: str) -> Records:
+def as_records(path: PathOrRecords, split: str | Sequence[str]) -> Records:
     """For the functions that take either a dataset's path and a split, or records that are already open."""
-    return path if isinstance(path, Records) else open_records(path, split)
+    if not isinstance(path, Records):
+        return open_records(path, split)
+    asked = [split] if isinstance(split, str) else list(split)
+    if asked not in (["train"], [part.name for part in record_set_of(path).parts]):
+        raise UsageError(
+            f"split={split!r} was given with records that are already open: {path!r}. Leave it out, or pass "
+            f"datapipe.open_records(folder, {split!r})."
+        )
+    return path
+
+
+def record_set_of(records: Records) -> RecordSet:
+    """What the readers need of records, and users do not."""
+    return records._set
 
 
 def stored_split_of(records: Records) -> StoredSplit:
-    """What the readers need of records, and users do not."""
-    return records._stored
+    """For `stream`, which reads whole shards and so cannot follow a view."""
+    if records._set.is_view:
+        raise UsageError(
+            "stream reads one whole stored split, and not a view or a list of splits. Use load, or store the view "
+            "as a dataset with datapipe.write(view, folder) and stream that."
+        )
+    return records._set.parts[0]

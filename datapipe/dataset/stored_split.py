@@ -1,6 +1,5 @@
 """One split of a dataset on disk or in an object store, opened for the readers."""
 
-import json
 from functools import cached_property
 from typing import Any
 
@@ -9,30 +8,33 @@ import numpy as np
 from datapipe._core.hashing import derive
 from datapipe.dataset.fetch.fetcher import Fetcher
 from datapipe.errors import DataError
-from datapipe.format.framing import Framing
-from datapipe.format.index import shared_index
-from datapipe.format.manifest import read_manifest
+from datapipe.format.manifest import Manifest, SourceEntry, read_manifest, read_sources
 
 
 class StoredSplit:
     """A split's manifest entry, its index, and the fetcher of its records.
 
+    An unpickled copy has the same records, also if others have been appended meanwhile.
+
     Attributes:
         files: the shards and the index, as the manifest lists them.
     """
 
-    def __init__(self, folder: str, name: str) -> None:
+    def __init__(self, folder: str, name: str, manifest: Manifest | None = None) -> None:
         self.folder = folder
         self.name = name
-        self.manifest = read_manifest(folder)
+        self.manifest = manifest or read_manifest(folder)
         self.schema = self.manifest.schema
         self.files = self.manifest.split(name)
-        self.framing = Framing(self.schema)
-        self.index = shared_index(folder, self.files, self.framing)
-        self.fetcher = Fetcher(folder, self.files, self.framing, self.index)
+        self.fetcher = Fetcher.open(folder, self.files, self.schema)
+        self.framing = self.fetcher.framing
+        self.index = self.fetcher.index
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.folder, self.name, self.fingerprint)
+        return _reopen, (self.folder, self.name, self.manifest)
+
+    def __str__(self) -> str:
+        return f"{self.folder} ({self.name})"
 
     def __len__(self) -> int:
         return self.files.records
@@ -45,29 +47,35 @@ class StoredSplit:
         return self.index.lengths_of(field)
 
     @property
+    def record_bytes(self) -> int:
+        """The mean size of a record, without compression."""
+        return self.index.plain_bytes // len(self)
+
+    @property
     def fingerprint(self) -> str:
-        checksums = [file.crc32c for file in (self.files.index, *self.files.shards)]
+        checksums = [file.crc32c for file in (*self.files.indexes, *self.files.shards)]
         return f"{derive(*checksums):016x}"
 
     @cached_property
-    def _sources(self) -> list[dict[str, Any]]:
-        return json.loads(self.manifest.sources.read(self.folder))
+    def _sources(self) -> list[SourceEntry]:
+        return read_sources(self.folder, self.manifest)
 
     def source(self, record_id: int) -> dict[str, Any]:
         """The file and row that a record came from, and its group if it has one."""
         entry = self.index.rows[self.index.positions[record_id]]
-        source = self._sources[entry["file"]]
-        origin = {"file": source["path"], "row": int(entry["row"])}
-        if source["groups"]:
-            origin["group"] = source["groups"][entry["row"]]
+        source, row = self._sources[entry["file"]], int(entry["row"])
+        origin: dict[str, Any] = {"file": source.path, "row": row}
+        if source.groups:
+            origin["group"] = source.groups[row]
         return origin
 
 
-def _reopen(folder: str, name: str, fingerprint: str) -> StoredSplit:
-    stored = StoredSplit(folder, name)
-    if stored.fingerprint != fingerprint:
+def _reopen(folder: str, name: str, manifest: Manifest) -> StoredSplit:
+    then = manifest.split(name)
+    now = read_manifest(folder).splits.get(name)
+    if now is None or now.index != then.index or now.shards[: len(then.shards)] != then.shards:
         raise DataError(
             f"The split {name} of {folder} has changed since it was opened, so its ids and batches would differ. "
             "Open it again, and make new readers from it."
         )
-    return stored
+    return StoredSplit(folder, name, manifest)

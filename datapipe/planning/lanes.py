@@ -1,64 +1,180 @@
-"""Locality for `shuffle_window`: each run of rows in a batch draws on its own stretch of the shards.
+"""Locality for `shuffle_window`: each run of rows in a batch draws on one stretch of the shards.
 
 The stored records are cut into equal *lanes*, and each lane into *blocks* that one request can fetch. Lane
-`l` of `L` fills the `l`-th of `L` equal runs of rows of every batch, so a host needs only its own lanes. The
-lanes depend on the batch sizes and the dataset, and never on the hosts.
+`l` of `L` fills the `l`-th of `L` equal runs of rows of every batch, so a host reads only some of the lanes.
+The lanes depend on the batch sizes and the records, and never on the hosts. In a mixture each lane has a stretch
+of every part.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from datapipe._core.hashing import derive, permutation
-from datapipe._core.ragged import offsets_of
+from datapipe._core.ragged import offsets_of, ranks_in_runs, stable_order
 
 _SMALLEST_BLOCK_BYTES = 2 << 20
+# Many short lanes would add filler. So there are at most as many as shards, within these bounds.
+_USUAL_LANES = 64
+_MOST_LANES = 256
+_PROGRESS_BITS = 23
+_GOLDEN_RATIO = 1.618033988749895
 
 
-def lane_count(batch_sizes: Sequence[int], shards: int) -> int:
-    """The most lanes that divide every batch size. Many short lanes would add filler, hence the cap."""
+class StoredPart(NamedTuple):
+    """How one split is stored."""
+
+    shard_records: Sequence[int]
+    size: int  # in bytes
+
+
+def lane_count(parts: Sequence[StoredPart], batch_sizes: Sequence[int]) -> int:
+    """The most lanes that divide every batch size."""
     common = math.gcd(*batch_sizes)
-    return max(lanes for lanes in range(1, min(max(64, shards), 256) + 1) if common % lanes == 0)
+    shards = sum(len(part.shard_records) for part in parts)
+    most = min(max(_USUAL_LANES, shards), _MOST_LANES)
+    return max(lanes for lanes in range(1, most + 1) if common % lanes == 0)
+
+
+def why_hosts_share_lanes(parts: Sequence[StoredPart], batch_sizes: Sequence[int], hosts: int) -> str:
+    """The cause and the remedy, when the hosts do not divide the lanes."""
+    lanes = lane_count(parts, batch_sizes)
+    shards = sum(len(part.shard_records) for part in parts)
+    common = math.gcd(*batch_sizes)
+    fault = (
+        f"With shuffle_window these records have {lanes} lanes, which {hosts} hosts cannot share evenly, so some "
+        "blocks are fetched by several hosts."
+    )
+    if hosts > _MOST_LANES:
+        return f"{fault} There are at most {_MOST_LANES} lanes: read on no more hosts than that."
+    enough = max(count for count in range(hosts, _MOST_LANES + 1, hosts) if common % count == 0)
+    if enough > max(_USUAL_LANES, shards):
+        return (
+            f"{fault} Above {_USUAL_LANES} there are no more lanes than shards, and the dataset has {shards}. "
+            f"Convert it with --num-shards {enough}."
+        )
+    return (
+        f"{fault} The number of lanes is the largest that divides the batch sizes {list(batch_sizes)}. Use batch "
+        "sizes and a number of hosts that are powers of two."
+    )
 
 
 class Lanes:
-    """Lanes and blocks over the stored positions of a split.
+    """Lanes and blocks over the stored records of one or several splits.
+
+    Args:
+        positions: where each record is stored, counted through all the parts.
+        window: how many of a lane's blocks of one part are mixed at a time.
+        loads: how many rows each record fills in an epoch. With them the lanes are *even*: they are cut by load,
+            and in each epoch neighbours pass on the few rows by which they still differ. Without them each
+            lane has equally many records, and keeps its rows.
 
     Attributes:
         count: the number of lanes.
-        edges: block `k` holds the stored positions from `edges[k]` up to `edges[k + 1]`.
-        lane_of_block: rising.
-        window: how many of a lane's blocks are mixed at a time.
+        edges: for each part, the stored positions at which its blocks start, and its record count.
+        lanes_by_part: for each part, the lane of each of its blocks.
+        blocks: the block of each record. Blocks are counted through all the parts.
+        block_count: how many there are.
     """
 
     def __init__(
-        self, shard_records: Sequence[int], total_bytes: int, batch_sizes: Sequence[int], window: int
+        self,
+        parts: Sequence[StoredPart],
+        positions: np.ndarray,
+        batch_sizes: Sequence[int],
+        window: int,
+        loads: np.ndarray | None = None,
     ) -> None:
         self.window = window
-        self.count = lane_count(batch_sizes, len(shard_records))
-        shard_edges = offsets_of(np.array(shard_records))
-        total = int(shard_edges[-1])
-        lane_edges = np.arange(self.count + 1) * total // self.count
-        # One block from each lane adds up to a shard, so that the window is in shards.
-        block = max(max(shard_records) // self.count, _SMALLEST_BLOCK_BYTES * total // total_bytes, 1)
-        cuts = np.union1d(shard_edges, lane_edges).tolist()
-        starts = [
-            start + (stop - start) * part // parts
-            for start, stop in pairwise(cuts)
-            for parts in [max((stop - start) // block, 1)]
-            for part in range(parts)
-        ]
-        self.edges = np.array([*starts, total])
-        self.lane_of_block = np.searchsorted(lane_edges, starts, side="right") - 1
+        self.even = loads is not None
+        self.count = lane_count(parts, batch_sizes)
+        part_starts = offsets_of(np.array([sum(part.shard_records) for part in parts]))
+        stored_loads = None
+        if loads is not None:
+            stored_loads = np.zeros(part_starts[-1])
+            stored_loads[positions] = loads
+        self.edges = []
+        self.lanes_by_part = []
+        for part, (start, stop) in zip(parts, pairwise(part_starts.tolist())):
+            if stored_loads is None:
+                lane_edges = np.arange(self.count + 1) * (stop - start) // self.count
+            else:
+                lane_edges = _equal_loads(stored_loads[start:stop], self.count)
+            edges = _block_edges(part, lane_edges)
+            self.edges.append(edges)
+            self.lanes_by_part.append(np.searchsorted(lane_edges, edges[:-1], side="right") - 1)
+        self._lane_of_block = np.concatenate(self.lanes_by_part)
+        self._part_of_block = np.repeat(np.arange(len(parts)), [len(edges) - 1 for edges in self.edges])
+        self.block_count = len(self._lane_of_block)
+        block_sizes = np.concatenate([np.diff(edges) for edges in self.edges])
+        numbers = np.arange(self.block_count, dtype=np.min_scalar_type(self.block_count))
+        self.blocks = np.repeat(numbers, block_sizes)[positions]
 
-    def block_of(self, positions: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.edges, positions, side="right") - 1
+    def by_part(self, by_block: np.ndarray) -> list[np.ndarray]:
+        """Cuts values of all blocks into those of each part."""
+        return np.split(by_block, np.cumsum([len(lanes) for lanes in self.lanes_by_part])[:-1])
 
-    def windows(self, key: int | None) -> np.ndarray:
-        """The window in which each block is read, counted within its lane."""
+    def rows_per_lane(self, rows_per_block: np.ndarray) -> np.ndarray:
+        """How many rows each lane fills, of a bucket that has this many in each block."""
+        if not self.even:
+            return np.bincount(self._lane_of_block, rows_per_block, self.count).astype(np.int64)
+        share, rest = divmod(int(rows_per_block.sum()), self.count)
+        return share + (np.arange(self.count) < rest)
+
+    def turns(self, key: int | None) -> np.ndarray:
+        """The window in which each block is read, counted within its lane and part."""
         turns = []
-        for lane, blocks in enumerate(np.bincount(self.lane_of_block).tolist()):
-            turns.append(np.arange(blocks) if key is None else permutation(blocks, derive(key, lane)))
+        for part, lanes in enumerate(self.lanes_by_part):
+            for lane, blocks in enumerate(np.bincount(lanes).tolist()):
+                if key is None:
+                    turns.append(np.arange(blocks))
+                else:
+                    turns.append(permutation(blocks, derive(key, part * self.count + lane)))
         return np.concatenate(turns) // self.window
+
+    def arrange(self, rows: np.ndarray, blocks: np.ndarray, turns: np.ndarray) -> list[np.ndarray]:
+        """The rows of each lane, in the order of their blocks' turns. Within a turn they keep their order."""
+        counts = self.rows_per_lane(np.bincount(blocks, minlength=self.block_count))
+        lanes = self._lane_of_block[blocks]
+        if self.even:
+            across_lanes = stable_order(lanes * self.block_count + blocks)
+            lanes[across_lanes] = np.repeat(np.arange(self.count), counts)
+        part_count = len(self.edges)
+        stretches = lanes * part_count + self._part_of_block[blocks]
+        order = stable_order(stretches * (turns.max() + 1) + turns[blocks])
+        if part_count > 1:
+            order = order[self._interleaved(np.bincount(stretches, minlength=self.count * part_count))]
+        return np.split(rows[order], np.cumsum(counts)[:-1])
+
+    def _interleaved(self, sizes: np.ndarray) -> np.ndarray:
+        """The order in which each lane moves through its parts at one pace, given its rows of each part."""
+        lanes, parts = np.divmod(np.arange(len(sizes)), len(self.edges))
+        # Lanes are out of step with each other, or each batch could be all of one part.
+        phases = (lanes + 1) * (parts + 1) * _GOLDEN_RATIO % 1
+        progress = (ranks_in_runs(sizes) + np.repeat(phases, sizes)) / np.repeat(sizes, sizes)
+        steps = (progress * (1 << _PROGRESS_BITS)).astype(np.int64)
+        return stable_order(np.repeat(lanes << _PROGRESS_BITS, sizes) + steps)
+
+
+def _equal_loads(loads: np.ndarray, count: int) -> np.ndarray:
+    """The `count + 1` edges that cut `loads` into stretches of nearly equal sums."""
+    sums = np.cumsum(loads)
+    inner = np.searchsorted(sums, np.arange(1, count) * sums[-1] / count, side="right")
+    return np.array([0, *inner, len(loads)])
+
+
+def _block_edges(part: StoredPart, lane_edges: np.ndarray) -> np.ndarray:
+    """No block crosses a shard or a lane."""
+    shard_edges = offsets_of(np.array(part.shard_records))
+    total = int(shard_edges[-1])
+    # One block from each lane adds up to a shard, so that the window is in shards.
+    share_of_shard = max(part.shard_records) // (len(lane_edges) - 1)
+    block_records = max(share_of_shard, _SMALLEST_BLOCK_BYTES * total // part.size, 1)
+    starts = []
+    for start, stop in pairwise(np.union1d(shard_edges, lane_edges).tolist()):
+        blocks = max((stop - start) // block_records, 1)
+        starts += [start + (stop - start) * block // blocks for block in range(blocks)]
+    return np.array([*starts, total])

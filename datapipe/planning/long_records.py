@@ -1,11 +1,12 @@
 """What becomes of records above the longest shape."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from datapipe._core.hashing import derive, draw
-from datapipe._core.ragged import offsets_of
+from datapipe._core.ragged import ranks_in_runs
 from datapipe._core.ragged import round_up as round_up
 from datapipe.errors import UsageError
 
@@ -17,32 +18,45 @@ def check_mode(too_long: str) -> None:
         raise UsageError(f"too_long must be one of {', '.join(MODES)}, not {too_long!r}.")
 
 
-def crop_starts(record_ids: Any, excess: Any, epoch: Any, seed: int, alignment: int) -> Any:
-    """Where each record's window starts in this epoch. Takes int64 arrays or tensors."""
-    return draw(record_ids, epoch, derive(seed, "crop")) % (excess // alignment + 1) * alignment
+def crop_starts(
+    record_ids: Any, excess: Any, epoch: Any, seed: int, alignment: int, repeat: Any = None
+) -> Any:
+    """Where the window starts of records that are `excess` too long. Takes int64 arrays or tensors."""
+    choices = excess // alignment + 1
+    return draw(record_ids, epoch, derive(seed, "crop"), repeat=repeat) % choices * alignment
 
 
 class Pieces:
     """The stretches of records that go into batches: whole records, unless some are above `limit`.
 
+    Args:
+        record_lengths: the length of each record.
+        mode: one of `MODES`.
+        id_of: the id by which an error names a record, given its place in `record_lengths`.
+
     Attributes:
-        lengths: of each piece.
+        lengths: of each piece. Pieces are in the order of their records.
         long_records: how many records are above the limit.
-        lost_positions: how many of their positions an epoch leaves out.
+        lost_positions: how many of their positions are in no piece.
     """
 
-    def __init__(self, record_lengths: np.ndarray, limit: int, mode: str) -> None:
-        self.limit, self.mode = limit, mode
+    def __init__(
+        self, record_lengths: np.ndarray, limit: int, mode: str, id_of: Callable[[int], int] = int
+    ) -> None:
+        self.limit = limit
+        self.mode = mode
+        self.record_lengths = record_lengths
         self.lengths = record_lengths
+        self.lost_positions = 0
         self._records: np.ndarray | None = None
         self._starts: np.ndarray | None = None
         long = np.flatnonzero(record_lengths > limit)
-        self.long_records, self.lost_positions = len(long), 0
-        if not len(long):
+        self.long_records = len(long)
+        if not self.long_records:
             return
         if mode == "error":
             raise UsageError(
-                f"{len(long):,} records are longer than {limit:,}: record {long[0]} has "
+                f"{len(long):,} records are longer than {limit:,}: record {id_of(long[0])} has "
                 f"{record_lengths[long[0]]:,} positions, and the longest {record_lengths.max():,}. Allow a "
                 "greater length (fit buckets on all splits), or set too_long to drop, truncate, crop or split."
             )
@@ -52,9 +66,9 @@ class Pieces:
             if not len(self.lengths):
                 raise UsageError(f"Every record is longer than {limit:,}. Raise the limit, or cut them.")
         elif mode == "split":
-            windows = np.maximum(-(-record_lengths.astype(np.int64) // limit), 1)
+            windows = self.per_record()
             self._records = np.repeat(np.arange(len(windows)), windows)
-            self._starts = (np.arange(len(self._records)) - offsets_of(windows)[self._records]) * limit
+            self._starts = ranks_in_runs(windows) * limit
             self.lengths = np.minimum(record_lengths[self._records] - self._starts, limit)
         else:
             self.lengths = np.minimum(record_lengths, limit)
@@ -63,17 +77,37 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @property
+    def splits_records(self) -> bool:
+        """Whether some record gives several pieces."""
+        return self._starts is not None
+
+    def per_record(self) -> np.ndarray:
+        """How many pieces each record gives."""
+        if self.mode == "split":
+            return np.maximum(round_up(self.record_lengths.astype(np.int64), self.limit) // self.limit, 1)
+        if self.mode == "drop":
+            return (self.record_lengths <= self.limit).view(np.uint8)
+        return np.ones(len(self.record_lengths), np.uint8)
+
     def records(self, pieces: np.ndarray) -> np.ndarray:
-        """The id of the record that each piece comes from."""
+        """The record that each of these pieces comes from."""
         return pieces if self._records is None else self._records[pieces]
 
     def starts(self, pieces: np.ndarray) -> np.ndarray:
-        """Where each piece starts in its record, before any random crop."""
+        """Where each of these pieces starts in its record, before any random crop."""
         return np.zeros(len(pieces), np.int64) if self._starts is None else self._starts[pieces]
 
     def by_piece(self, by_record: np.ndarray) -> np.ndarray:
         """Repeats or leaves out per-record values, so that there is one for each piece."""
         return by_record if self._records is None else by_record[self._records]
+
+    def of_last_piece(self, by_piece: np.ndarray, missing: int) -> np.ndarray:
+        """For each record, the value of its last piece, or `missing` if it is dropped."""
+        if self._records is None:
+            return by_piece
+        counts = self.per_record()
+        return np.where(counts > 0, by_piece[np.cumsum(counts, dtype=np.int64) - 1], missing)
 
     def describe_loss(self) -> str | None:
         """A sentence on what each epoch leaves out, if anything."""

@@ -1,4 +1,4 @@
-"""Packing records into rows.
+"""Packing pieces of records into rows.
 
 It is the histogram of sizes that is packed, into patterns that many rows share. The work thus grows with the
 number of distinct sizes and not of records, and every epoch can deal other records into the same patterns.
@@ -6,85 +6,108 @@ number of distinct sizes and not of records, and every epoch can deal other reco
 
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from datapipe._core.hashing import derive, permutation
-from datapipe._core.ragged import Ragged, offsets_of
-
-Patterns = list[tuple[list[int], int]]
-"""The sizes in one row, and how many rows look like that."""
+from datapipe._core.ragged import Ragged, offsets_of, stable_order
 
 _VARIANT_ATTEMPTS = 3
 
 
-def _find_patterns(histogram: dict[int, int], capacity: int, slots: int, key: int | None) -> Patterns:
-    """First-fit decreasing. With a `key`, the second record of each pattern is drawn at random."""
+class _Pattern(NamedTuple):
+    sizes: list[int]  # of the pieces in one row
+    rows: int  # how many rows look like that
+
+
+class Packer:
+    """Patterns of rows that hold pieces of the given `sizes`, with `capacity` in each row.
+
+    Args:
+        slots: the most pieces in a row, or None for no limit.
+
+    Attributes:
+        row_count: how many rows the pieces need.
+        slots: as given, or else the most pieces that a row has.
+    """
+
+    def __init__(self, sizes: np.ndarray, capacity: int, slots: int | None = None) -> None:
+        distinct, counts = np.unique(sizes, return_counts=True)
+        self._histogram = dict(zip(distinct.tolist(), counts.tolist()))
+        self._capacity = capacity
+        self._patterns = _find_patterns(self._histogram, capacity, slots or capacity, None)
+        self.row_count = _row_count(self._patterns)
+        self.slots = slots or max((len(pattern.sizes) for pattern in self._patterns), default=0)
+
+    def rows(self, sizes: np.ndarray, key: int | None = None, allowed_rows: range | None = None) -> Ragged:
+        """The indices into `sizes` of the pieces in each row.
+
+        Args:
+            sizes: those that the packer was made for, or fewer and smaller ones: the k-th largest must be no
+                larger than the k-th largest of those. The smallest slots then stay empty.
+            key: deals the pieces at random among the slots of their size.
+            allowed_rows: with a key, other patterns are tried too, and kept if they have that many rows.
+        """
+        if not len(sizes):
+            return Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
+        patterns = self._patterns
+        if key is not None and allowed_rows:
+            patterns = self._variant(key, allowed_rows)
+        small = np.min_scalar_type(self._capacity)
+        order = np.arange(len(sizes)) if key is None else permutation(len(sizes), key)
+        order = order.astype(np.int32 if len(sizes) < 2**31 else np.int64)
+        by_size = order[stable_order(sizes.astype(small, copy=False)[order])]
+        del order
+        slot_sizes = np.concatenate([np.tile(np.array(row, small), rows) for row, rows in patterns])
+        empty_slots = len(slot_sizes) - len(by_size)
+        pieces = np.full(len(slot_sizes), -1, by_size.dtype)
+        pieces[stable_order(slot_sizes)[empty_slots:]] = by_size
+        widths = np.repeat([len(row) for row, _ in patterns], [rows for _, rows in patterns])
+        if empty_slots:
+            widths = np.add.reduceat(pieces >= 0, offsets_of(widths)[:-1], dtype=np.int64)
+            pieces, widths = pieces[pieces >= 0], widths[widths > 0]
+        return Ragged(pieces, offsets_of(widths))
+
+    def _variant(self, key: int, allowed_rows: range) -> list[_Pattern]:
+        for attempt in range(_VARIANT_ATTEMPTS):
+            variant = _find_patterns(self._histogram, self._capacity, self.slots, derive(key, attempt))
+            if _row_count(variant) in allowed_rows:
+                return variant
+        return self._patterns
+
+
+def _find_patterns(histogram: dict[int, int], capacity: int, slots: int, key: int | None) -> list[_Pattern]:
+    """First-fit decreasing. With a `key`, the second piece of each pattern is drawn at random."""
     left = dict(histogram)
-    sizes = sorted(left)
-    patterns: Patterns = []
+    sizes = sorted(left)  # those of which some are left
+    patterns = []
     while sizes:
         row: list[int] = []
         room = capacity
-        while len(row) < slots and (fitting := bisect_right(sizes, room)):
+        while len(row) < slots:
+            choice = bisect_right(sizes, room) - 1
+            if choice < 0:
+                break
             if key is not None and len(row) == 1:
                 key = (key * 6364136223846793005 + 1442695040888963407) % 2**64
-                fitting = (key >> 32) % fitting + 1
-            size = sizes[fitting - 1]
+                choice = (key >> 32) % (choice + 1)
+            size = sizes[choice]
             row.append(size)
             room -= size
             left[size] -= 1
             if not left[size]:
-                del sizes[fitting - 1]
+                del sizes[choice]
         uses = Counter(row)
-        repeats = min(left[size] // used for size, used in uses.items())
-        for size, used in uses.items() if repeats else ():
-            left[size] -= repeats * used
-            if not left[size]:
-                del sizes[bisect_right(sizes, size) - 1]
-        patterns.append((row, repeats + 1))
+        copies = min(left[size] // used for size, used in uses.items())
+        if copies:
+            for size, used in uses.items():
+                left[size] -= copies * used
+                if not left[size]:
+                    del sizes[bisect_right(sizes, size) - 1]
+        patterns.append(_Pattern(row, copies + 1))
     return patterns
 
 
-def _row_count(patterns: Patterns) -> int:
-    return sum(rows for _, rows in patterns)
-
-
-@dataclass
-class Packer:
-    """Packs one group of pieces, `members`, which take `sizes` of a row's `capacity` each."""
-
-    members: np.ndarray
-    sizes: np.ndarray
-    capacity: int
-
-    def __post_init__(self) -> None:
-        distinct, counts = np.unique(self.sizes, return_counts=True)
-        self._histogram = dict(zip(distinct.tolist(), counts.tolist()))
-        self._patterns = _find_patterns(self._histogram, self.capacity, self.capacity, None)
-        self.row_count = _row_count(self._patterns)
-        self.slots = max((len(row) for row, _ in self._patterns), default=0)
-
-    def rows(self, key: int | None, allowed_rows: range | None = None) -> Ragged:
-        """The pieces in each row. A `key` deals them at random among the slots of their size.
-
-        With `allowed_rows`, other patterns are tried too, and kept if they need that many rows.
-        """
-        patterns = self._patterns
-        if not patterns:
-            return Ragged(self.members, np.zeros(1, np.int64))
-        for attempt in range(_VARIANT_ATTEMPTS if key is not None and allowed_rows else 0):
-            variant = _find_patterns(self._histogram, self.capacity, self.slots, derive(key or 0, attempt))
-            if _row_count(variant) in (allowed_rows or ()):
-                patterns = variant
-                break
-        small = np.min_scalar_type(self.capacity)  # up to 16 bits, a stable sort is a radix sort
-        order = np.arange(len(self.members)) if key is None else permutation(len(self.members), key)
-        by_size = self.members[order[np.argsort(self.sizes.astype(small)[order], kind="stable")]]
-        del order
-        slot_sizes = np.concatenate([np.tile(np.array(row, small), rows) for row, rows in patterns])
-        pieces = np.empty_like(by_size)
-        pieces[np.argsort(slot_sizes, kind="stable")] = by_size
-        widths = np.repeat([len(row) for row, _ in patterns], [rows for _, rows in patterns])
-        return Ragged(pieces, offsets_of(widths))
+def _row_count(patterns: list[_Pattern]) -> int:
+    return sum(pattern.rows for pattern in patterns)

@@ -3,193 +3,219 @@
 The order that this module gives is part of the interface, since checkpoints resume on it.
 """
 
-import threading
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from datapipe._core.hashing import derive, permutation, scramble
-from datapipe._core.ragged import Ragged, offsets_of
-from datapipe.batching import Buckets, Packing
-from datapipe.errors import UsageError
+from datapipe._core.ragged import Ragged, offsets_of, ranks_in_runs
+from datapipe._core.threads import ForkSafeLock
 from datapipe.planning.lanes import Lanes
-from datapipe.planning.long_records import Pieces, round_up
-from datapipe.planning.packing import Packer
+from datapipe.planning.long_records import Pieces
+from datapipe.planning.quotas import quotas_for
+from datapipe.planning.rows import PackedRows, PaddedRows
+from datapipe.planning.sampler import Weights
+from datapipe.planning.shapes import Shapes
+
+_JITTER_BITS = 24
 
 
-def shapes_of(batching: Buckets | Packing) -> list[tuple[int, int]]:
-    """`(global rows, length)` of each bucket."""
-    if isinstance(batching, Packing):
-        return [(batching.batch_size, batching.length)]
-    return list(zip(batching.batch_sizes, batching.lengths))
+class PlannedSteps(NamedTuple):
+    """Some steps on one host.
 
+    Attributes:
+        buckets: the bucket of each step.
+        tables: for each of those buckets, the visits in its steps, and -1 where there is none:
+            `[steps, rows]`, or `[steps, rows, slots]` when packing.
+    """
 
-def cut(lengths: np.ndarray, batching: Buckets | Packing) -> Pieces:
-    limit = batching.length if isinstance(batching, Packing) else batching.max_length
-    return Pieces(lengths, limit or 0, batching.too_long)
-
-
-def packed_sizes(lengths: np.ndarray, gap: int, alignment: int) -> np.ndarray:
-    """The positions that pieces take in a packed row, with the gap that follows each."""
-    return round_up(np.maximum(lengths, 1), alignment) + round_up(gap, alignment)
-
-
-def packer_for(members: np.ndarray, lengths: np.ndarray, packing: Packing, alignment: int) -> Packer:
-    sizes = packed_sizes(lengths[members], packing.gap, alignment)
-    return Packer(members, sizes, packing.length + round_up(packing.gap, alignment))
-
-
-def group_by(labels: np.ndarray, count: int) -> list[np.ndarray]:
-    """The rising indices at which each label from 0 to `count - 1` stands."""
-    labels = labels.astype(np.min_scalar_type(count), copy=False)
-    dtype = np.int32 if len(labels) < 2**31 else np.int64
-    if count <= 16:  # as fast as sorting, without its 16 bytes for each record
-        return [np.flatnonzero(labels == label).astype(dtype) for label in range(count)]
-    order = np.argsort(labels, kind="stable").astype(dtype)
-    return np.split(order, np.cumsum(np.bincount(labels, minlength=count))[:-1])
-
-
-def batches_for(counts: np.ndarray, rows: np.ndarray, drop_remainder: bool) -> np.ndarray:
-    """Batches of each bucket, when reader `r` has `counts[r, bucket]` items and fills `rows[bucket]`."""
-    batches = counts.min(axis=0) // rows if drop_remainder else -(-counts.max(axis=0) // rows)
-    if not batches.any():
-        raise UsageError(
-            "With drop_remainder=True no bucket fills a single batch. Use smaller batches, or keep the remainder."
-        )
-    return batches
+    buckets: list[int]
+    tables: dict[int, np.ndarray]
 
 
 @dataclass(frozen=True)
 class _Epoch:
-    tables: list[np.ndarray]  # for each bucket, the items of its batches: [batches, rows], -1 for filler
+    tables: list[np.ndarray]  # for each bucket, the rows of its batches: [batches, rows], -1 for filler
     buckets: np.ndarray  # for each step, its bucket
-    batches: np.ndarray  # and its row in that bucket's table
-    packed: Ragged | None  # when packing, an item is a row of this; otherwise it is a piece
+    batches: np.ndarray  # and its place in that bucket's table
+    packed: Ragged | None  # when packing, the visits in each row; otherwise a row is a visit
 
 
 class Plan:
-    """Assigns pieces of records to the rows of every step.
+    """Assigns pieces of records to the rows of every step. It is safe in several threads.
 
     Args:
-        lengths: by record id.
+        weights: how often each record comes in an epoch; by default once.
+        lanes: keep reads local. With weights or `top_up` they must be even.
         alignment: packed pieces start at multiples of this.
-        lanes: with `positions`, each record's place in storage, keeps reads local; see `Lanes`.
+
+    Attributes:
+        visits: tells the piece and the repeat of the numbers that `steps` gives.
+        slots: the most pieces in a packed row, or None if nothing is packed.
+        rows: the most rows that an epoch has for each bucket, before any top-up.
+        quotas: the batches of each bucket.
     """
 
     def __init__(
         self,
-        lengths: np.ndarray,
-        batching: Buckets | Packing,
+        pieces: Pieces,
+        shapes: Shapes,
         *,
+        weights: Weights | None = None,
+        lanes: Lanes | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_remainder: bool = False,
         alignment: int = 1,
-        lanes: Lanes | None = None,
-        positions: np.ndarray | None = None,
     ) -> None:
-        self.pieces = cut(lengths, batching)
-        self.shapes = shapes_of(batching)
-        self._shuffle, self._seed, self._lanes = shuffle, seed, lanes
-        self._lane_count = lanes.count if lanes else 1
-        self._lane_of_block = lanes.lane_of_block if lanes else np.zeros(1, np.int64)
-        self.blocks = np.zeros(len(self.pieces), np.uint8)
-        if lanes and positions is not None:
-            self.blocks = lanes.block_of(self.pieces.by_piece(positions)).astype(np.uint32)
-        self._packers: list[Packer] = []
-        self.members: list[np.ndarray] = []
-        if isinstance(batching, Packing):
-            blocks = group_by(self.blocks, len(self._lane_of_block))
-            self._packers = [packer_for(block, self.pieces.lengths, batching, alignment) for block in blocks]
-            self.members = [np.concatenate(blocks)]
-            rows = [packer.row_count for packer in self._packers]
-            counts = np.bincount(self._lane_of_block, rows, self._lane_count).astype(np.int64)[:, None]
-        else:
-            self.members = group_by(np.searchsorted(batching.lengths, self.pieces.lengths), len(self.shapes))
-            counts = np.stack([self._per_lane(self.blocks[members]) for members in self.members], axis=1)
-        self.slots = max((packer.slots for packer in self._packers), default=None)
-        self.items = counts.sum(axis=0)
-        self.batches = batches_for(counts, np.array(self.shapes)[:, 0] // self._lane_count, drop_remainder)
-        self.steps_per_epoch = int(self.batches.sum())
+        self.pieces = pieces
+        self.shapes = shapes
+        self._lanes = lanes
+        self._shuffle = shuffle
+        self._seed = seed
         self._drop_remainder = drop_remainder
+        self._source: PaddedRows | PackedRows
+        if shapes.packed:
+            self._source = PackedRows(pieces, shapes, weights, lanes, seed, alignment)
+        else:
+            self._source = PaddedRows(pieces, shapes, weights, lanes, seed)
+        self.visits = self._source.visits
+        self.slots = self._source.slots
+        self.rows = self._source.counts.most.sum(axis=0)
+        self.quotas = quotas_for(self._source.counts, shapes, drop_remainder)
+        self.steps_per_epoch = int(self.quotas.batches.sum())
         self._epochs: dict[int, _Epoch] = {}
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
-    def _per_lane(self, blocks: np.ndarray) -> np.ndarray:
-        if self._lanes is None:
-            return np.array([len(blocks)])
-        return np.bincount(self._lane_of_block[blocks], minlength=self._lane_count)
+    def steps(self, epoch: int, steps: np.ndarray, host_index: int = 0, host_count: int = 1) -> PlannedSteps:
+        """A host's rows of some steps, which count from the start of their epoch."""
+        planned = self._epoch(epoch)
+        buckets = planned.buckets[steps]
+        batches = planned.batches[steps]
+        tables = {}
+        for bucket in dict.fromkeys(buckets.tolist()):
+            table = _rows_of_host(planned.tables[bucket], host_index, host_count)
+            rows = table[batches[buckets == bucket]].astype(np.int64)
+            tables[bucket] = rows if planned.packed is None else self._unpack(planned.packed, rows)
+        return PlannedSteps(buckets.tolist(), tables)
 
-    def step(self, step: int, host_index: int = 0, host_count: int = 1) -> tuple[int, np.ndarray]:
-        """The bucket of a step and the pieces in a host's rows: `[rows]` or `[rows, slots]`, -1 for none."""
-        number, within = divmod(step, self.steps_per_epoch)
-        epoch = self._epoch(number)
-        bucket = int(epoch.buckets[within])
-        items = epoch.tables[bucket][epoch.batches[within]].reshape(host_count, -1)[host_index]
-        if epoch.packed is None:
-            return bucket, items.astype(np.int64)
-        starts = epoch.packed.offsets[items]
-        widths = np.where(items >= 0, epoch.packed.offsets[items + 1] - starts, 0)
+    def block_use(self, epoch: int, host_index: int, host_count: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each block of the lanes: its turn in an epoch, and how many pieces a host takes from it."""
+        assert self._lanes is not None
+        planned = self._epoch(epoch)
+        reads = np.zeros(self._lanes.block_count, np.int64)
+        for table in planned.tables:
+            rows = _rows_of_host(table, host_index, host_count)
+            rows = rows[rows >= 0]
+            visits = rows if planned.packed is None else planned.packed[rows].values
+            reads += np.bincount(self._blocks_of(visits), minlength=len(reads))
+        return self._lanes.turns(self._key(epoch)), reads
+
+    def _blocks_of(self, visits: np.ndarray) -> np.ndarray:
+        assert self._lanes is not None
+        return self._lanes.blocks[self.pieces.records(self.visits.piece(visits))]
+
+    def _key(self, epoch: int) -> int | None:
+        return derive(self._seed, epoch) if self._shuffle else None
+
+    def _unpack(self, packed: Ragged, rows: np.ndarray) -> np.ndarray:
+        starts = packed.offsets[rows]
+        widths = np.where(rows >= 0, packed.offsets[rows + 1] - starts, 0)
         slots = np.arange(self.slots or 0)
-        pieces = epoch.packed.values.take(starts[:, None] + slots, mode="clip").astype(np.int64)
-        return bucket, np.where(slots < widths[:, None], pieces, -1)
+        used = slots < widths[..., None]
+        table = np.full(used.shape, -1)
+        table[used] = packed.values[(starts[..., None] + slots)[used]]
+        return table
 
     def _epoch(self, number: int) -> _Epoch:
         with self._lock:
             if number not in self._epochs:
                 # Readers that run ahead straddle two epochs at most.
                 self._epochs = {n: epoch for n, epoch in self._epochs.items() if abs(n - number) == 1}
-                self._epochs[number] = self._lay_out(derive(self._seed, number) if self._shuffle else None)
+                self._epochs[number] = self._lay_out(number)
             return self._epochs[number]
 
-    def _lay_out(self, key: int | None) -> _Epoch:
-        packed, members, blocks = None, self.members, self.blocks
-        if self._packers:
-            packed, blocks = self._pack(key)
-            members = [np.arange(len(packed), dtype=packed.values.dtype)]
-        windows = self._lanes.windows(key) if self._lanes else None
+    def _lay_out(self, number: int) -> _Epoch:
+        key = self._key(number)
+        by_bucket, packed = self._source.of_epoch(number, key, self._allowed_rows())
+        if key is not None:
+            for bucket, rows in enumerate(by_bucket):
+                by_bucket[bucket] = rows[permutation(len(rows), derive(key, "bucket", bucket))]
+        if self.shapes.top_up:
+            by_bucket = _top_up(by_bucket, self.quotas.batches * self.shapes.batch_sizes)
+        batches = _batches_of_epoch(self.quotas.batches, np.array([len(rows) for rows in by_bucket]))
+        turns = None if self._lanes is None else self._lanes.turns(key)
         tables = []
-        for bucket, items in enumerate(members):
-            if key is not None:
-                items = items[permutation(len(items), derive(key, "bucket", bucket))]
-            if windows is not None:
-                turn = self._lane_of_block * len(windows) + windows
-                items = items[np.argsort(turn[blocks[items]], kind="stable")]
-            tables.append(self._deal(items, self._per_lane(blocks[items]), bucket))
-        buckets = np.repeat(np.arange(len(tables)), self.batches)
-        batches = np.arange(len(buckets)) - offsets_of(self.batches)[buckets]
-        if self._lanes:
+        for bucket, rows in enumerate(by_bucket):
+            by_lane = [rows]
+            if self._lanes is not None and turns is not None:
+                first_visits = rows if packed is None else packed.values[packed.offsets[rows]]
+                by_lane = self._lanes.arrange(rows, self._blocks_of(first_visits), turns)
+            tables.append(_deal(by_lane, int(batches[bucket]), self.shapes.batch_sizes[bucket]))
+        bucket_of_step = np.repeat(np.arange(len(tables)), batches)
+        batch_of_step = ranks_in_runs(batches)
+        if self._lanes is not None:
             # All buckets move through the lanes at the same pace, so that they need the same blocks.
-            jitter = scramble(np.arange(len(buckets)), key or 0) >> np.uint64(40)
-            order = np.argsort(
-                ((batches << 24) + jitter.astype(np.int64)) // self.batches[buckets], kind="stable"
-            )
+            jitter = scramble(np.arange(self.steps_per_epoch), key or 0) >> np.uint64(64 - _JITTER_BITS)
+            progress = ((batch_of_step << _JITTER_BITS) + jitter.astype(np.int64)) // batches[bucket_of_step]
+            order = np.argsort(progress, kind="stable")
         elif key is None:
-            order = np.argsort(np.concatenate([table[:, 0] for table in tables]))
+            order = np.argsort(np.concatenate([table[:, 0] for table in tables]), kind="stable")
         else:
-            order = permutation(len(buckets), derive(key, "steps"))
-        return _Epoch(tables, buckets[order], batches[order], packed)
+            order = permutation(self.steps_per_epoch, derive(key, "steps"))
+        return _Epoch(tables, bucket_of_step[order], batch_of_step[order], packed)
 
-    def _pack(self, key: int | None) -> tuple[Ragged, np.ndarray]:
-        """This epoch's rows, and the block that each lies in."""
-        allowed = None
-        if self._lanes is None:
-            size = self.shapes[0][0]
-            fewest = self.steps_per_epoch * size - (0 if self._drop_remainder else size - 1)
-            allowed = range(fewest, fewest + size)
-        parts = [
-            packer.rows(None if key is None else derive(key, "block", block), allowed)
-            for block, packer in enumerate(self._packers)
-        ]
-        widths = np.concatenate([part.lengths for part in parts])
-        packed = Ragged(np.concatenate([part.values for part in parts]), offsets_of(widths))
-        return packed, np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    def _allowed_rows(self) -> range | None:
+        """The numbers of packed rows that give an epoch its steps. With lanes the patterns stay as they are."""
+        if self._lanes is not None:
+            return None
+        size = self.shapes.batch_sizes[0]
+        full = self.steps_per_epoch * size
+        return range(full, full + size) if self._drop_remainder else range(full - size + 1, full + 1)
 
-    def _deal(self, items: np.ndarray, per_lane: np.ndarray, bucket: int) -> np.ndarray:
-        """Each lane's items go, in order, into that lane's run of rows in the bucket's batches."""
-        batches, rows = int(self.batches[bucket]), self.shapes[bucket][0]
-        run = rows // self._lane_count
-        table = np.full((self._lane_count, batches * run), -1, items.dtype)
-        for row, own in zip(table, np.split(items, np.cumsum(per_lane)[:-1])):
-            row[: len(own)] = own[: len(row)]
-        return table.reshape(self._lane_count, batches, run).swapaxes(0, 1).reshape(batches, rows)
+
+def _rows_of_host(table: np.ndarray, host_index: int, host_count: int) -> np.ndarray:
+    rows = table.shape[1] // host_count
+    return table[:, host_index * rows : (host_index + 1) * rows]
+
+
+def _top_up(by_bucket: list[np.ndarray], capacities: np.ndarray) -> list[np.ndarray]:
+    """From the longest bucket down, each takes as many of the longest rows that are left as it can hold."""
+    longest_first = np.concatenate(by_bucket[::-1])
+    *taken, _ = np.split(longest_first, offsets_of(capacities[::-1])[1:])
+    return taken[::-1]
+
+
+def _batches_of_epoch(quotas: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A bucket for which the sampler picked fewer rows than it has steps gives those to the fullest bucket."""
+    batches = np.minimum(quotas, rows)
+    batches[np.argmax(rows - batches)] += quotas.sum() - batches.sum()
+    return batches
+
+
+def _deal(by_lane: list[np.ndarray], batches: int, batch_size: int) -> np.ndarray:
+    """`[batches, batch_size]`: each lane's rows go, in order, into that lane's run of each batch."""
+    run = batch_size // len(by_lane)
+    lanes = np.full((len(by_lane), batches * run), -1, by_lane[0].dtype)
+    for lane, rows in zip(lanes, by_lane):
+        lane[: len(rows)] = rows[: len(lane)]
+    table = lanes.reshape(len(by_lane), batches, run).swapaxes(0, 1).reshape(batches, batch_size)
+    if batches and table[-1].max() < 0:
+        _fill_empty_batches(table)
+    return table
+
+
+def _fill_empty_batches(table: np.ndarray) -> None:
+    """A small sample can leave whole batches empty, on which a mean loss is NaN. The fullest give them half."""
+    while True:
+        counts = (table >= 0).sum(axis=1)
+        empty = np.flatnonzero(counts == 0)
+        fullest = np.argsort(counts, kind="stable")[::-1][: len(empty)]
+        fullest = fullest[counts[fullest] > 1]
+        if not len(fullest):
+            return
+        rows = table[fullest]
+        moved = (rows >= 0) & (np.cumsum(rows >= 0, axis=1) % 2 == 0)
+        table[empty[: len(fullest)]] = np.where(moved, rows, -1)
+        table[fullest] = np.where(moved, -1, rows)

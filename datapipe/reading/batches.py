@@ -3,20 +3,19 @@
 import math
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datapipe._core.notices import warn
-from datapipe.dataset.fetch.block_fetcher import BlockFetcher
-from datapipe.dataset.records import Records, stored_split_of
-from datapipe.planning.lanes import Lanes
-from datapipe.planning.long_records import crop_starts
-from datapipe.planning.plan import Plan, shapes_of
-from datapipe.reading.collate import Collator
-from datapipe.reading.labels import finish
+from datapipe._core.ragged import ranks_in_runs
+from datapipe.dataset.mixed_fields import batch_layout, check_joinable
+from datapipe.dataset.record_set import RecordSet
+from datapipe.dataset.records import Records, record_set_of
 from datapipe.reading.options import ReadOptions
-from datapipe.reading.spec import BatchRules, BatchSpec, warn_of_losses
+from datapipe.reading.planned_reader import PlannedReader
+from datapipe.reading.postprocess import Postprocessor
 from datapipe.storage import is_remote
 
 # Large records are copied and checked outside the GIL, so more threads help. With small ones they hinder.
@@ -28,7 +27,10 @@ _MOST_GROUP_STEPS = 64
 
 
 class StepGroup(NamedTuple):
-    """Steps of one epoch before transforms: the bucket of each, and each bucket's batches stacked in order."""
+    """Steps of one epoch before transforms: the bucket of each, and each bucket's batches stacked in order.
+
+    Buckets are given by their places in `Batches.buckets`.
+    """
 
     epoch: int
     buckets: list[int]
@@ -38,7 +40,13 @@ class StepGroup(NamedTuple):
 class Batches:
     """One host's batches of some records. It can be pickled, and used in several threads and after a fork.
 
+    Parts of a mixture whose rows cannot share a batch are planned apart, and their steps take turns.
+
     Attributes:
+        specs: one for each set of parts that share batches. All have the same keys, dtypes and ranks.
+        spec: the first of them.
+        postprocessors: one for each spec.
+        buckets: every shape that a step can have, as a spec and one of its buckets.
         steps: those that the options ask for, or None if they have no end.
         group_steps: how many steps are best read in one call.
         threads: how many such calls are best made at once.
@@ -46,79 +54,88 @@ class Batches:
 
     def __init__(self, records: Records, options: ReadOptions) -> None:
         self.records = records
-        self._stored = stored = stored_split_of(records)
-        rules = BatchRules.of(stored, options)
-        lanes = self._choose_lanes(rules)
-        self._plan = plan = Plan(
-            stored.lengths,
-            rules.batching,
-            shuffle=options.shuffle,
-            seed=options.seed,
-            drop_remainder=options.drop_remainder,
-            alignment=rules.alignment,
-            lanes=lanes,
-            positions=stored.index.positions,
-        )
-        self.spec = BatchSpec.measure(rules, stored, plan.pieces, plan.members, plan.slots)
-        warn_of_losses(plan.pieces, plan.items, plan.batches)
-        self.steps_per_epoch = plan.steps_per_epoch
-        self.steps = options.steps(plan.steps_per_epoch)
-        self._collator = Collator(self.spec, stored.framing)
-        self._fetcher = stored.fetcher
-        self.threads = 1
-        if lanes:
-            reads = np.bincount(plan.blocks, minlength=len(lanes.lane_of_block))
-            self._fetcher = BlockFetcher(stored.fetcher, lanes, reads, options.host_count)
-        elif stored.files.size > _PARALLEL_RECORD_BYTES * len(stored):
-            self.threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        record_set = record_set_of(records)
+        self._members = _sharing_batches(record_set, options)
+        sets = [record_set if members is None else record_set.take(members) for members in self._members]
+        self._readers = [PlannedReader(members, options) for members in sets]
+        self.specs = [reader.spec for reader in self._readers]
+        self.spec = self.specs[0]
+        self.postprocessors = [
+            Postprocessor(spec, _folders(members)) for spec, members in zip(self.specs, sets)
+        ]
+        self.buckets = [(spec, bucket) for spec in self.specs for bucket in range(len(spec.rows))]
+        self._reader_of_step, self._step_in_reader = _take_turns([r.steps_per_epoch for r in self._readers])
+        self.steps_per_epoch = len(self._reader_of_step)
+        self.steps = options.steps(self.steps_per_epoch)
+
+        parts = record_set.used_parts
+        large = max(part.record_bytes for part in parts) > _PARALLEL_RECORD_BYTES
+        self.threads = min(os.cpu_count() or 1, _MOST_THREADS) if large else 1
         self.group_steps = self._choose_group_steps()
+        remote = [part.folder for part in parts if is_remote(part.folder)]
+        if remote and options.shuffle_window is None:
+            warn(
+                f"{remote[0]} is read with one request for every record, which is slow and costly. "
+                "Pass shuffle_window, such as shuffle_window=4."
+            )
+            self.threads = 1
+            self.group_steps = 1  # so that nothing is requested long before it is needed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.records, self.spec.options)
 
-    def _choose_lanes(self, rules: BatchRules) -> Lanes | None:
-        options, stored = rules.options, self._stored
-        if options.shuffle_window is None:
-            if is_remote(stored.folder):
-                warn(
-                    f"{stored.folder} is read with one request for every record, which is slow and costly. "
-                    "Pass shuffle_window, such as shuffle_window=4."
-                )
-            return None
-        shard_records = [shard.records for shard in stored.files.shards]
-        sizes = [rows for rows, _ in shapes_of(rules.batching)]
-        lanes = Lanes(shard_records, stored.files.size, sizes, options.shuffle_window)
-        if lanes.count % options.host_count:
-            warn(
-                f"These batch sizes give {lanes.count} lanes, which {options.host_count} hosts cannot share "
-                "evenly, so some blocks are fetched by several hosts. Use batch sizes that are powers of two."
-            )
-        return lanes
-
     def _choose_group_steps(self) -> int:
-        spec = self.spec
-        if is_remote(self._stored.folder) and spec.options.shuffle_window is None:
-            return 1  # each record costs a request, so nothing is read before it is needed
-        read_bytes = self._stored.files.size // spec.options.host_count // self.steps_per_epoch
-        buckets = range(len(spec.rows))
-        padded_bytes = sum(array.nbytes for bucket in buckets for array in spec.arrays(bucket).values())
-        step_bytes = max(read_bytes, padded_bytes // len(buckets), 1)
+        read_bytes = max(reader.step_bytes for reader in self._readers)
+        padded_bytes = sum(
+            array.nbytes for spec, bucket in self.buckets for array in spec.arrays(bucket).values()
+        )
+        step_bytes = max(read_bytes, padded_bytes // len(self.buckets), 1)
         return min(max(_GROUP_BYTES // step_bytes, 1), _MOST_GROUP_STEPS)
 
     def __getitem__(self, step: int) -> Any:
         """The batch of a step, counted from step 0 of epoch 0."""
-        return self.read(range(step, step + 1))[0]
+        return next(self.read(range(step, step + 1)))
 
-    def read(self, steps: range) -> list[Any]:
-        """The batches of some steps of one epoch, with their transforms and labels."""
+    def read(self, steps: range) -> Iterator[Any]:
+        """The batches of some steps of one epoch. Each gets its transforms and labels when it is asked for."""
         group = self.read_group(steps)
-        taken = dict.fromkeys(group.stacks, 0)
-        batches = []
+        finished = {
+            bucket: self.postprocessors[bucket // len(self.spec.rows)].batches_of(stack, group.epoch)
+            for bucket, stack in group.stacks.items()
+        }
         for bucket in group.buckets:
-            batch = {key: stack[taken[bucket]] for key, stack in group.stacks[bucket].items()}
-            taken[bucket] += 1
-            batches.append(finish(batch, self.spec, group.epoch))
-        return batches
+            yield next(finished[bucket])
+
+    def read_group(self, steps: range) -> StepGroup:
+        """Some steps of one epoch, which may have a stride, in as few fetches as can be."""
+        epoch = steps.start // self.steps_per_epoch
+        within = np.arange(steps.start, steps.stop, steps.step) - epoch * self.steps_per_epoch
+        readers = self._reader_of_step[within]
+        buckets = np.zeros(len(within), np.int64)
+        stacks = {}
+        for number in np.unique(readers).tolist():
+            chosen = readers == number
+            first_bucket = number * len(self.spec.rows)
+            buckets[chosen], read = self._readers[number].read(epoch, self._step_in_reader[within[chosen]])
+            buckets[chosen] += first_bucket
+            stacks |= {first_bucket + bucket: stack for bucket, stack in read.items()}
+        return StepGroup(epoch, buckets.tolist(), stacks)
+
+    def bucket_of(self, step: int) -> int:
+        """The place in `buckets` of a step's shape. It reads no record."""
+        epoch, within = divmod(step, self.steps_per_epoch)
+        number = int(self._reader_of_step[within])
+        return number * len(self.spec.rows) + self._readers[number].bucket_of(
+            epoch, self._step_in_reader[within]
+        )
+
+    def indices(self, step: int) -> np.ndarray:
+        """Shaped like the step's `record_id`: each record's place among `records`, and -1 on filler."""
+        epoch, within = divmod(step, self.steps_per_epoch)
+        number = self._reader_of_step[within]
+        indices = self._readers[number].indices(epoch, self._step_in_reader[within])
+        members = self._members[number]
+        return indices if members is None else np.where(indices >= 0, members[indices], -1)
 
     def group_of(self, step: int) -> int:
         """The number of the group that holds a step. Groups have `group_steps` steps, and end with their epoch."""
@@ -134,37 +151,40 @@ class Batches:
     def _groups_per_epoch(self) -> int:
         return math.ceil(self.steps_per_epoch / self.group_steps)
 
-    def read_group(self, steps: range) -> StepGroup:
-        """Some steps of one epoch, in one fetch."""
-        options = self.spec.options
-        epoch = steps.start // self.steps_per_epoch
-        buckets = []
-        tables = defaultdict(list)
-        for step in steps:
-            bucket, table = self._plan.step(step, options.host_index, options.host_count)
-            buckets.append(bucket)
-            tables[bucket].append(table)
-        stacked = {bucket: np.stack(tables[bucket]) for bucket in tables}
-        places = {bucket: np.flatnonzero(table >= 0) for bucket, table in stacked.items()}
-        pieces = np.concatenate([table.take(places[bucket]) for bucket, table in stacked.items()])
-        ids, starts, lengths = self._locate(pieces, epoch)
-        frames = self._fetcher.fetch(ids)
-        stacks = {}
-        first = 0
-        for bucket, table in stacked.items():
-            part = slice(first, first + len(places[bucket]))
-            stacks[bucket] = self._collator.collate(
-                bucket, len(table), places[bucket], ids[part], starts[part], lengths[part], frames.part(part)
-            )
-            first = part.stop
-        return StepGroup(epoch, buckets, stacks)
 
-    def _locate(self, chosen: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The record of each piece, and its start and length in it."""
-        pieces = self._plan.pieces
-        ids, starts = pieces.records(chosen), pieces.starts(chosen)
-        lengths = pieces.lengths.take(chosen).astype(np.int64)
-        if pieces.mode == "crop":
-            excess = self._stored.lengths[ids] - lengths
-            starts = crop_starts(ids, excess, epoch, self.spec.options.seed, self.spec.alignment)
-        return ids, starts, lengths
+def _sharing_batches(records: RecordSet, options: ReadOptions) -> list[np.ndarray | None]:
+    """The indices of each set of records that can share batches, or None for all. Weight 0 leaves a record out."""
+    coming = None
+    if records.weights is not None and not records.weights.times.all():
+        coming = np.flatnonzero(records.weights.times)
+        records = records.take(coming)
+    names = list(dict.fromkeys(name for part in records.used_parts for name in part.schema.names))
+    if options.fields is not None:
+        names = [name for name in names if name in (*options.fields, *options.set_apart)]
+    check_joinable(records.used_parts, names)
+    parts_by_layout = defaultdict(list)
+    for number in np.flatnonzero(records.part_sizes).tolist():
+        parts_by_layout[batch_layout(records.parts[number], names)].append(number)
+    if len(parts_by_layout) == 1:
+        return [coming]
+    part_of_record, _ = records.locate()
+    members = [np.flatnonzero(np.isin(part_of_record, parts)) for parts in parts_by_layout.values()]
+    return [indices if coming is None else coming[indices] for indices in members]
+
+
+def _folders(records: RecordSet) -> list[str]:
+    """The dataset of each `dataset_id`. An id that none of these records has gets that of another."""
+    dataset_ids = records.dataset_ids or (0,)
+    folders = [records.used_parts[0].folder] * (max(dataset_ids) + 1)
+    for part in np.flatnonzero(records.part_sizes)[::-1]:
+        folders[dataset_ids[part]] = records.parts[part].folder
+    return folders
+
+
+def _take_turns(step_counts: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Spreads each reader's steps evenly over an epoch. Gives the reader of each step, and which of its steps."""
+    counts = np.array(step_counts)
+    readers = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
+    steps = ranks_in_runs(counts)
+    order = np.argsort((steps + 0.5) / counts[readers], kind="stable")
+    return readers[order], steps[order]

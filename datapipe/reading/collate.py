@@ -1,123 +1,147 @@
-"""From the frames of some steps' records to their padded arrays, in NumPy."""
+"""From the fetched values of some steps' records to their padded arrays, in NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from datapipe._core.ragged import copy_runs, offsets_of
-from datapipe.batching import Packing
-from datapipe.dataset.fetch.fetcher import Frames
-from datapipe.format.framing import Framing
-from datapipe.planning.plan import packed_sizes
+from datapipe._core.hashing import REPEAT_KEY
+from datapipe._core.ragged import bytes_of, copy_runs, offsets_of
+from datapipe.dataset.fetch.values import Values
+from datapipe.format.schema import Field
 from datapipe.reading.spec import ArraySpec, BatchSpec
 
 _ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
 
 
+class PlacedPieces(NamedTuple):
+    """Pieces of records, and where they go in a stack of batches. Each array has a value for each piece.
+
+    Attributes:
+        places: rising. They count through the rows of the whole stack, or when packing through its slots.
+        starts: where each piece begins in its record.
+        repeats: what tells equal ids apart in random draws.
+    """
+
+    places: np.ndarray
+    record_ids: np.ndarray
+    dataset_ids: np.ndarray
+    repeats: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def part(self, pieces: slice) -> "PlacedPieces":
+        return PlacedPieces(*(array[pieces] for array in self))
+
+
 class Collator:
-    def __init__(self, form: BatchSpec, framing: Framing) -> None:
-        self._form, self._framing = form, framing
-        self._specs = [form.arrays(bucket) for bucket in range(len(form.rows))]
-        self._columns = {field.name: column for column, field in enumerate(form.schema.variable_fields)}
-        self._aligned = {field.name for field in form.fields if form.is_aligned(field)}
+    """Makes the arrays that a spec describes, for several batches of one bucket at a time."""
+
+    def __init__(self, spec: BatchSpec) -> None:
+        self._spec = spec
+        self._arrays = [spec.arrays(bucket) for bucket in range(len(spec.rows))]
 
     def collate(
-        self,
-        bucket: int,
-        count: int,
-        places: np.ndarray,
-        ids: np.ndarray,
-        starts: np.ndarray,
-        lengths: np.ndarray,
-        frames: Frames,
+        self, bucket: int, batches: int, pieces: PlacedPieces, values: Mapping[str, Values]
     ) -> dict[str, np.ndarray]:
-        """Piece `i` is `lengths[i]` positions from `starts[i]` of record `ids[i]`, and goes to row `places[i]`.
-
-        It gives `count` batches stacked, through all of whose rows `places` counts; when packing, through slots.
-        """
-        form, row_count = self._form, count * self._form.rows[bucket]
-        specs = {
-            key: ArraySpec((count, *shape), dtype) for key, (shape, dtype) in self._specs[bucket].items()
+        """Each key's `[batches, ...]`. The `values` of a field that is cut are those of the pieces alone."""
+        spec = self._spec
+        arrays = {
+            key: ArraySpec((batches, *shape), dtype) for key, (shape, dtype) in self._arrays[bucket].items()
         }
-        full = len(places) == row_count * (form.slots or 1)
-
-        def placed(values: np.ndarray, spec: ArraySpec, filler: object = 0) -> np.ndarray:
-            if full:
-                return values.reshape(spec.shape)
-            array = np.full(row_count * (form.slots or 1), filler, values.dtype)
-            array[places] = values
-            return array.reshape(spec.shape)
-
-        batch = {}
-        rows, row_starts = self._rows(places, lengths)
-        value_at = self._framing.variable_at(frames.starts, frames.lengths)
-        for field in form.fields:
-            name, unit, spec = field.name, field.unit_bytes, specs[field.name]
-            if not field.variable:
-                at = frames.starts + self._framing.fixed_at[name]
-                if full and not self._columns:
-                    batch[name] = _strided(spec, frames.buffer, at[0], unit, self._framing.empty_size)
-                else:
-                    batch[name] = _padded(spec, frames.buffer, at, places * unit, np.full(len(at), unit))
-                continue
-            at, counts = value_at[name], frames.lengths[:, self._columns[name]]
+        places = pieces.places
+        rows, row_starts = self._rows(pieces)
+        stack = {}
+        for field in spec.fields:
+            name, found = field.name, values[field.name]
             if field.kind == "text":
-                text = np.empty(len(at), object)
-                text[:] = [frames.buffer[i : i + n].tobytes() for i, n in zip(at.tolist(), counts.tolist())]
-                batch[name] = placed(text, spec, b"")
+                stack[name] = _per_record(arrays[name], places, _texts(found), filler=b"")
+            elif not field.variable:
+                stack[name] = _padded(arrays[name], field, found, places)
+            elif spec.is_aligned(field):
+                targets = rows * spec.widths[name][bucket] + row_starts // field.bin
+                stack[name] = _padded(arrays[name], field, found, targets)
             else:
-                width = form.widths[name][bucket]
-                if name in self._aligned:
-                    at, counts = at + starts // field.bin * unit, -(-lengths // field.bin)
-                    targets = rows * width + row_starts // field.bin
-                else:
-                    targets = places * width
-                batch[name] = _padded(spec, frames.buffer, at, targets * unit, counts * unit)
-            batch[f"{name}_length"] = placed(counts.astype(np.int32), specs[f"{name}_length"])
-        batch["record_id"] = placed(ids, specs["record_id"], -1)
-        batch["row_mask"] = np.zeros(specs["row_mask"].shape, bool)
-        batch["row_mask"].reshape(-1)[rows] = True
-        if form.has_offsets:
-            batch["record_offset"] = placed(starts.astype(np.int32), specs["record_offset"])
-        if form.slots is not None:
-            positions = np.arange(lengths.sum()) - np.repeat(offsets_of(lengths)[:-1], lengths)
-            targets = np.repeat(rows * form.lengths[0] + row_starts, lengths) + positions
-            for key, values in (
-                ("segment_ids", np.repeat(places % form.slots + 1, lengths)),
-                ("positions", positions),
-            ):
-                batch[key] = np.zeros(specs[key].shape, np.int32)
-                batch[key].reshape(-1)[targets] = values
-        return batch
+                stack[name] = _padded(arrays[name], field, found, places * spec.widths[name][bucket])
+            if field.variable:
+                stack[f"{name}_length"] = _per_record(arrays[f"{name}_length"], places, found.lengths)
+        stack["record_id"] = _per_record(arrays["record_id"], places, pieces.record_ids, filler=-1)
+        stack["row_mask"] = np.zeros(arrays["row_mask"].shape, bool)
+        stack["row_mask"].reshape(-1)[rows] = True
+        if spec.has_offsets:
+            stack["record_offset"] = _per_record(arrays["record_offset"], places, pieces.starts)
+        if spec.slots is not None:
+            stack |= self._segments(arrays["segment_ids"], pieces, rows * spec.lengths[0] + row_starts)
+        if spec.has_dataset_id:
+            stack["dataset_id"] = _per_record(arrays["dataset_id"], places, pieces.dataset_ids, filler=-1)
+        if spec.has_repeats:
+            stack[REPEAT_KEY] = _per_record(arrays[REPEAT_KEY], places, pieces.repeats)
+        return stack
 
-    def _rows(self, places: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
+    def _rows(self, pieces: PlacedPieces) -> tuple[np.ndarray, np.ndarray | int]:
         """The row of each piece, and where in it the piece begins."""
-        form = self._form
-        if not isinstance(form.batching, Packing):
-            return places, 0
-        rows, slots = np.divmod(places, form.slots or 1)
-        before = offsets_of(packed_sizes(lengths, form.batching.gap, form.alignment))[:-1]
-        return rows, before - before[np.arange(len(places)) - slots]
+        spec = self._spec
+        if spec.slots is None:
+            return pieces.places, 0
+        rows, slots = np.divmod(pieces.places, spec.slots)
+        before = offsets_of(spec.shapes.packed_sizes(pieces.lengths, spec.alignment))[:-1]
+        return rows, before - before[np.arange(len(rows)) - slots]
+
+    @cached_property
+    def _counting(self) -> np.ndarray:
+        return bytes_of(np.arange(self._spec.lengths[0], dtype=np.int32))
+
+    def _segments(self, array: ArraySpec, pieces: PlacedPieces, targets: np.ndarray) -> dict[str, np.ndarray]:
+        """`segment_ids` and `positions`, of pieces that begin at `targets` in the flattened stack."""
+        # Runs of padding and of pieces take turns, with padding first and last.
+        edges = np.empty(2 * len(targets) + 2, np.int64)
+        edges[0], edges[-1] = 0, np.prod(array.shape)
+        edges[1:-1:2] = targets
+        edges[2:-1:2] = targets + pieces.lengths
+        numbers = np.zeros(len(edges) - 1, np.int32)
+        numbers[1::2] = pieces.places % (self._spec.slots or 1) + 1
+        segment_ids = np.repeat(numbers, np.diff(edges)).reshape(array.shape)
+        positions, raw = _allocate(array, zeroed=True)
+        size = positions.itemsize
+        copy_runs(self._counting, np.zeros_like(targets), raw, targets * size, pieces.lengths * size)
+        return {"segment_ids": segment_ids, "positions": positions}
 
 
-def _allocate(spec: ArraySpec, make: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _allocate(array: ArraySpec, zeroed: bool) -> tuple[np.ndarray, np.ndarray]:
     """An aligned array, and its bytes."""
-    room = make(spec.nbytes + _ALIGNMENT, np.uint8)
-    raw = room[-room.ctypes.data % _ALIGNMENT :][: spec.nbytes]
-    return raw.view(spec.dtype).reshape(spec.shape), raw
+    make = np.zeros if zeroed else np.empty
+    room = make(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    raw = room[start : start + array.nbytes]
+    return raw.view(array.dtype).reshape(array.shape), raw
 
 
-def _padded(
-    spec: ArraySpec, source: np.ndarray, at: np.ndarray, targets: np.ndarray, sizes: np.ndarray
-) -> np.ndarray:
-    array, raw = _allocate(spec, np.empty if sizes.sum() == spec.nbytes else np.zeros)
-    copy_runs(source, at, raw, targets, sizes)
-    return array
+def _padded(array: ArraySpec, field: Field, values: Values, targets: np.ndarray) -> np.ndarray:
+    """Each value is copied to its target, which counts in the field's units. The rest is zero."""
+    unit = field.unit_bytes
+    sizes = values.lengths * unit
+    full = sizes.sum() == array.nbytes
+    result, raw = _allocate(array, zeroed=not full)
+    if full and values.stride and not field.variable:
+        source = np.ndarray(
+            (len(sizes), unit), np.uint8, values.buffer.data, values.starts[0], (values.stride, 1)
+        )
+        raw.reshape(-1, unit)[:] = source
+    else:
+        copy_runs(values.buffer, values.starts, raw, targets * unit, sizes)
+    return result
 
 
-def _strided(spec: ArraySpec, source: np.ndarray, start: int, unit: int, stride: int) -> np.ndarray:
-    """Out of frames that are all of one size, in one copy."""
-    array, raw = _allocate(spec, np.empty)
-    rows = raw.reshape(-1, unit)
-    rows[:] = np.ndarray(rows.shape, np.uint8, source.data, start, (stride, 1))
-    return array
+def _per_record(array: ArraySpec, places: np.ndarray, values: np.ndarray, filler: object = 0) -> np.ndarray:
+    result = np.full(array.shape, filler, object if array.dtype == "string" else array.dtype)
+    result.reshape(-1)[places] = values
+    return result
+
+
+def _texts(values: Values) -> np.ndarray:
+    buffer = values.buffer.data
+    spans = zip(values.starts.tolist(), values.lengths.tolist())
+    return np.fromiter(
+        (bytes(buffer[start : start + size]) for start, size in spans), object, len(values.starts)
+    )

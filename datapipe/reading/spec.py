@@ -1,23 +1,28 @@
 """The keys, shapes and dtypes of a batch, on which all readers agree."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from datapipe._core.hashing import REPEAT_KEY
 from datapipe._core.notices import warn
-from datapipe.batching import Buckets, Packing
-from datapipe.dataset.stored_split import StoredSplit
+from datapipe._core.ragged import round_up
+from datapipe.batching import Buckets, Packing, shapes_of
+from datapipe.dataset.record_set import RecordSet
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field, Schema
-from datapipe.planning.long_records import Pieces, round_up
-from datapipe.planning.plan import shapes_of
+from datapipe.planning.long_records import Pieces
+from datapipe.planning.quotas import Quotas
+from datapipe.planning.shapes import Shapes
+from datapipe.reading.labels import fields_to_read
 from datapipe.reading.options import ReadOptions
 
 _WIDTH_MULTIPLE = 8
+_NOTABLE_LOSS = 0.01
 
 
 class ArraySpec(NamedTuple):
@@ -40,22 +45,22 @@ class BatchRules:
     batching: Buckets | Packing
 
     @staticmethod
-    def of(stored: StoredSplit, options: ReadOptions) -> "BatchRules":
+    def of(records: RecordSet, options: ReadOptions) -> "BatchRules":
         """A plain batch size becomes one bucket that fits the longest record."""
         batching = options.batching
         if not isinstance(batching, Buckets | Packing):
-            batching = Buckets([max(int(stored.lengths.max()), 1)], [batching])
-        return BatchRules(stored.schema, options, batching)
+            batching = Buckets([max(int(records.lengths.max()), 1)], [batching])
+        return BatchRules(records.schema, options, batching)
 
     def __post_init__(self) -> None:
         hosts = self.options.host_count
-        sizes = [rows for rows, _ in shapes_of(self.batching)]
+        sizes = list(self.shapes.batch_sizes)
         if any(size % hosts for size in sizes):
             raise UsageError(
                 f"The batch sizes {sizes} are global, and host_count={hosts} does not divide them all. "
                 f"Fit buckets with batch_multiple={hosts}, or choose such sizes."
             )
-        cuts = isinstance(self.batching, Packing) or self.batching.too_long in ("truncate", "crop", "split")
+        cuts = self.shapes.packed or self.shapes.too_long in ("truncate", "crop", "split")
         if cuts and self.schema.length_field is None:
             raise UsageError(
                 "Packing and cutting need a variable-length field, and all of this dataset's are of fixed size. "
@@ -68,12 +73,13 @@ class BatchRules:
             )
 
     @cached_property
+    def shapes(self) -> Shapes:
+        return shapes_of(self.batching)
+
+    @cached_property
     def fields(self) -> list[Field]:
         """Those that are read."""
-        names = list(self.schema.names if self.options.fields is None else self.options.fields)
-        if self.options.label:
-            names.append(self.options.label)
-        return [self.schema[name] for name in dict.fromkeys(names) if name not in ("record_id", "row_mask")]
+        return fields_to_read(self.schema, self.options)
 
     @cached_property
     def independent(self) -> list[Field]:
@@ -83,19 +89,17 @@ class BatchRules:
     @cached_property
     def lengths(self) -> list[int]:
         """The padded length of each bucket."""
-        return [length for _, length in shapes_of(self.batching)]
+        return list(self.shapes.lengths)
 
     @cached_property
     def rows(self) -> list[int]:
         """The rows of one host's batch, for each bucket."""
-        return [rows // self.options.host_count for rows, _ in shapes_of(self.batching)]
+        return [rows // self.options.host_count for rows in self.shapes.batch_sizes]
 
     @cached_property
     def limit(self) -> int:
         """The longest record that is not cut."""
-        if isinstance(self.batching, Packing):
-            return self.batching.length
-        return self.batching.max_length or 0
+        return self.shapes.limit
 
     @cached_property
     def alignment(self) -> int:
@@ -120,33 +124,40 @@ class BatchSpec(BatchRules):
         independent_widths: the padded length of each of the `independent` fields, for each bucket.
         slots: the most records in a packed row, or None if nothing is packed.
         partial_bins: the binned fields whose last bin is not always whole.
+        has_dataset_id: whether batches say which part each record is of.
+        has_repeats: whether batches carry `REPEAT_KEY` to the transforms.
     """
 
     independent_widths: Mapping[str, list[int]] = field(default_factory=dict)
     slots: int | None = None
     partial_bins: frozenset[str] = frozenset()
+    has_dataset_id: bool = False
+    has_repeats: bool = False
 
     @staticmethod
-    def measure(
-        rules: BatchRules,
-        stored: StoredSplit,
-        pieces: Pieces,
-        members: Sequence[np.ndarray],
-        slots: int | None,
-    ) -> "BatchSpec":
-        """`members` has the pieces of each bucket."""
-        multiple = _WIDTH_MULTIPLE if isinstance(rules.options.batching, Buckets | Packing) else 1
-        widths = {}
-        for padded in rules.independent:
-            lengths = pieces.by_piece(stored.lengths_of(padded.follows or padded.name))
-            longest = [round_up(int(lengths[bucket].max(initial=1)), multiple) for bucket in members]
-            widths[padded.name] = [math.ceil(length / padded.bin) for length in longest]
+    def measure(rules: BatchRules, records: RecordSet, pieces: Pieces, slots: int | None) -> "BatchSpec":
+        """The spec of batches that hold these pieces of these records."""
+        has_dataset_id = records.dataset_ids is not None
+        if has_dataset_id and any(read.name == "dataset_id" for read in rules.fields):
+            raise UsageError(
+                "The records have a field dataset_id, and batches of a mixture or of several splits have such a "
+                "key of their own. Leave the field out with fields=[...], or convert it under another name."
+            )
         partial_bins = frozenset(
             f.name
             for f in rules.fields
-            if f.follows and f.variable and f.bin > 1 and (stored.lengths_of(f.follows) % f.bin).any()
+            if f.follows and f.variable and f.bin > 1 and (records.lengths_of(f.follows) % f.bin).any()
         )
-        return BatchSpec(rules.schema, rules.options, rules.batching, widths, slots, partial_bins)
+        return BatchSpec(
+            schema=rules.schema,
+            options=rules.options,
+            batching=rules.batching,
+            independent_widths={f.name: _widths_of(f, rules, records, pieces) for f in rules.independent},
+            slots=slots,
+            partial_bins=partial_bins,
+            has_dataset_id=has_dataset_id,
+            has_repeats=records.has_repeats,
+        )
 
     def for_all_hosts(self) -> "BatchSpec":
         """The spec of the global batch."""
@@ -184,18 +195,38 @@ class BatchSpec(BatchRules):
             per_position = ArraySpec((*per_row, self.lengths[0]), "int32")
             arrays["segment_ids"] = per_position
             arrays["positions"] = per_position
+        if self.has_dataset_id:
+            arrays["dataset_id"] = ArraySpec(per_record, "int32")
+        if self.has_repeats:
+            arrays[REPEAT_KEY] = ArraySpec(per_record, "int32")
         return arrays
 
 
-def warn_of_losses(pieces: Pieces, items: np.ndarray, batches: np.ndarray) -> None:
-    """Says what epochs leave out, given the rows and the batches of each bucket."""
+def _widths_of(padded: Field, rules: BatchRules, records: RecordSet, pieces: Pieces) -> list[int]:
+    """An independent field is padded to the longest value that each bucket can hold."""
+    lengths = pieces.by_piece(records.lengths_of(padded.follows or padded.name))
+    buckets = rules.shapes.bucket_of(pieces.lengths)
+    longest = np.array([lengths[buckets == bucket].max(initial=1) for bucket in range(len(rules.rows))])
+    if rules.shapes.top_up:
+        longest = np.maximum.accumulate(longest)
+    multiple = _WIDTH_MULTIPLE if isinstance(rules.options.batching, Buckets | Packing) else 1
+    return [math.ceil(round_up(length, multiple) / padded.bin) for length in longest.tolist()]
+
+
+def warn_of_losses(pieces: Pieces, quotas: Quotas) -> None:
+    """Says what epochs leave out, beyond a remainder that is other records in each."""
     loss = pieces.describe_loss()
     if loss:
         warn(loss)
-    # A remainder is other records in each epoch, unless it is all that a bucket has.
-    starved = int(items[batches == 0].sum())
-    if starved:
+    if quotas.starved_rows:
         warn(
-            f"With drop_remainder=True, {starved:,} records never come: their buckets do not fill one batch. "
-            "Use smaller batches or fewer shapes."
+            f"With drop_remainder=True, {quotas.starved_rows:,} records never come: their buckets do not fill one "
+            "batch. Use smaller batches or fewer shapes."
+        )
+    if quotas.uneven_rows > _NOTABLE_LOSS * len(pieces):
+        warn(
+            f"With drop_remainder=True, each epoch leaves out {quotas.uneven_rows:,} rows besides each bucket's "
+            "last, partial batch. Each run of a batch's rows is read from one stretch of the shards, and a bucket "
+            "ends with the stretch that has least of it. Keep the remainder, or read by the plan with top_up=True "
+            "or without shuffle_window."
         )

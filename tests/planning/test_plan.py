@@ -5,8 +5,15 @@ import pytest
 
 from datapipe import Buckets, Packing
 from datapipe._core.hashing import draw, permutation, scramble
-from datapipe.planning.lanes import Lanes
+from datapipe.batching import shapes_of
+from datapipe.planning.lanes import Lanes, StoredPart
+from datapipe.planning.long_records import Pieces
 from datapipe.planning.plan import Plan
+
+
+def plan_of(lengths, batching, **options):
+    shapes = shapes_of(batching)
+    return Plan(Pieces(lengths, shapes.limit, shapes.too_long), shapes, **options)
 
 
 def random_plan(seed, **options):
@@ -15,14 +22,19 @@ def random_plan(seed, **options):
     lengths = random.integers(0, 100, random.integers(20, 400))
     batching = Packing(128, 4, gap=seed % 3) if seed % 2 else Buckets.fit(lengths, 4, 1000, batch_multiple=4)
     if seed % 4 > 1:
-        shards = np.diff(np.arange(8) * len(lengths) // 7).tolist()
-        sizes = [4] if seed % 2 else batching.batch_sizes
-        options |= {"lanes": Lanes(shards, 10**9, sizes, 2), "positions": random.permutation(len(lengths))}
-    return lengths, lambda: Plan(lengths, batching, seed=seed, **options)
+        part = StoredPart(np.diff(np.arange(8) * len(lengths) // 7).tolist(), 10**9)
+        options["lanes"] = Lanes([part], random.permutation(len(lengths)), shapes_of(batching).batch_sizes, 2)
+    return lengths, lambda: plan_of(lengths, batching, seed=seed, **options)
+
+
+def step_of(plan, step, *host):
+    number, within = divmod(step, plan.steps_per_epoch)
+    (bucket,), tables = plan.steps(number, np.array([within]), *host)
+    return bucket, tables[bucket][0]
 
 
 def epoch(plan, number):
-    return [plan.step(number * plan.steps_per_epoch + step) for step in range(plan.steps_per_epoch)]
+    return [step_of(plan, number * plan.steps_per_epoch + step) for step in range(plan.steps_per_epoch)]
 
 
 def members(steps):
@@ -41,7 +53,7 @@ def test_each_record_comes_once_per_epoch_in_a_shape_that_holds_it(seed, shuffle
         orders.append(members(steps))
         assert sorted(orders[-1]) == list(range(len(lengths)))
         for bucket, table in steps:
-            rows, length = plan.shapes[bucket]
+            rows, length = plan.shapes.batch_sizes[bucket], plan.shapes.lengths[bucket]
             used = (
                 np.where(table >= 0, lengths[table] + seed % 2 * (seed % 3), 0).reshape(rows, -1).sum(axis=1)
             )
@@ -58,7 +70,7 @@ def test_hosts_share_the_global_batch_of_any_step_without_replay(seed):
     for hosts in (2, 4):
         plans = [make() for _ in range(hosts)]
         for step in reversed(range(len(steps))):
-            parts = [plan.step(step, host, hosts) for host, plan in enumerate(plans)]
+            parts = [step_of(plan, step, host, hosts) for host, plan in enumerate(plans)]
             assert {bucket for bucket, _ in parts} == {steps[step][0]}
             np.testing.assert_array_equal(np.concatenate([table for _, table in parts]), steps[step][1])
 
@@ -73,7 +85,7 @@ def test_dropping_the_remainder_leaves_only_full_batches(seed):
 
 def test_buckets_are_interleaved_and_records_mixed():
     lengths = np.repeat([10, 100], 5000)
-    steps = epoch(Plan(lengths, Buckets([16, 128], [50, 50])), 0)
+    steps = epoch(plan_of(lengths, Buckets([16, 128], [50, 50])), 0)
     buckets = np.array([bucket for bucket, _ in steps])
     assert 70 < np.count_nonzero(np.diff(buckets)) < 130
     short = np.concatenate([table for bucket, table in steps if bucket == 0])
@@ -81,12 +93,12 @@ def test_buckets_are_interleaved_and_records_mixed():
 
 
 def test_without_shuffle_one_bucket_is_in_source_order():
-    assert members(epoch(Plan(np.ones(10, int), Buckets([8], [4]), shuffle=False), 0)) == list(range(10))
+    assert members(epoch(plan_of(np.ones(10, int), Buckets([8], [4]), shuffle=False), 0)) == list(range(10))
 
 
 def test_packed_reads_fill_their_rows_and_change_company_each_epoch():
     lengths = np.random.default_rng(0).lognormal(np.log(300), 0.8, 50_000).clip(20, 4096).astype(int)
-    plan = Plan(lengths, Packing(4096, 8))
+    plan = plan_of(lengths, Packing(4096, 8))
     rows = []
     for number in (0, 1):
         table = np.concatenate([table for _, table in epoch(plan, number)])
@@ -96,7 +108,7 @@ def test_packed_reads_fill_their_rows_and_change_company_each_epoch():
 
 
 def test_records_of_distinct_lengths_change_company_too():
-    plan = Plan(np.arange(1, 200), Packing(512, 16))
+    plan = plan_of(np.arange(1, 200), Packing(512, 16))
     first, second = ({frozenset(row) for _, table in epoch(plan, n) for row in table} for n in (0, 1))
     assert len(first & second) < len(first) / 2
 
@@ -115,9 +127,7 @@ def test_the_order_of_a_released_plan_never_changes(seed, digest):
     """Checkpoints resume on it. The inputs avoid NumPy's generators, which may change."""
     lengths = np.arange(300) ** 2 % 97
     batching = Packing(128, 4) if seed % 2 else Buckets([24, 56, 104], [16, 8, 4])
-    window = (
-        {"lanes": Lanes([100] * 3, 10**9, [4], 2), "positions": np.arange(300) * 7 % 300} if seed > 1 else {}
-    )
-    steps = epoch(Plan(lengths, batching, seed=seed, **window), 5)
+    lanes = Lanes([StoredPart([100] * 3, 10**9)], np.arange(300) * 7 % 300, [4], 2) if seed > 1 else None
+    steps = epoch(plan_of(lengths, batching, seed=seed, lanes=lanes), 5)
     text = str([(bucket, table.tolist()) for bucket, table in steps]) + str(draw(lengths, 5, seed).tolist())
     assert hashlib.sha256(text.encode()).hexdigest()[:12] == digest

@@ -4,9 +4,8 @@ import os
 from numbers import Integral
 from typing import Any
 
-from datapipe.batching import Buckets, Packing
+from datapipe.batching import Buckets, Packing, shapes_of
 from datapipe.errors import UsageError
-from datapipe.planning.plan import shapes_of
 from datapipe.reading.tf_data.load import load
 from datapipe.reading.tf_data.stream.pipeline import stream
 from datapipe.reading.tf_data.tensors import no_autograph, tf
@@ -42,9 +41,7 @@ def distribute(
             "reader must be auto, load or stream, and the strategy decides host_index and host_count."
         )
     batching, replicas = options.get("batching"), strategy.num_replicas_in_sync
-    sizes = (
-        [rows for rows, _ in shapes_of(batching)] if isinstance(batching, Buckets | Packing) else [batching]
-    )
+    sizes = list(shapes_of(batching).batch_sizes) if isinstance(batching, Buckets | Packing) else [batching]
     if any(isinstance(size, Integral) and size % replicas for size in sizes):
         raise UsageError(
             f"The batch sizes {sizes} cannot be divided among {replicas} replicas. Fit buckets with "

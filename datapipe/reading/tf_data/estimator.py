@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from datapipe._core.hashing import derive
-from datapipe.batching import Buckets, Packing
+from datapipe.batching import Buckets, Packing, shapes_of
 from datapipe.dataset.records import as_records
 from datapipe.errors import UsageError
-from datapipe.planning.plan import shapes_of
 from datapipe.reading.batches import Batches
 from datapipe.reading.options import Batching, ReadOptions
 from datapipe.reading.tf_data.distribute import in_pieces, whole_batch
@@ -126,9 +125,7 @@ class InputFn:
         shares = place.hosts * place.batches if "context" in params else 1
         batching = self._batching or _batch_size(params.get("batch_size")) * shares
         sizes = (
-            [rows for rows, _ in shapes_of(batching)]
-            if isinstance(batching, Buckets | Packing)
-            else [batching]
+            list(shapes_of(batching).batch_sizes) if isinstance(batching, Buckets | Packing) else [batching]
         )
         folds = tpu and len(sizes) > 1
         wanted = params.get("batch_size", 1) * shares

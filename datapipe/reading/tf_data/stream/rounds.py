@@ -7,18 +7,21 @@ many batches of each bucket all hosts can fill after each round.
 
 import os
 import warnings
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datapipe._core.hashing import derive
-from datapipe._core.ragged import offsets_of
+from datapipe._core.ragged import group_by, offsets_of
 from datapipe.batching import Packing
-from datapipe.dataset.records import as_records, stored_split_of
+from datapipe.dataset.records import as_records, record_set_of, stored_split_of
 from datapipe.errors import UsageError
 from datapipe.format.manifest import REMEDY
-from datapipe.planning.plan import batches_for, cut, group_by, packer_for
+from datapipe.planning.long_records import Pieces
+from datapipe.planning.packing import Packer
+from datapipe.planning.quotas import RowCounts, quotas_for
 from datapipe.reading.options import ReadOptions
 from datapipe.reading.spec import BatchRules, BatchSpec, warn_of_losses
 from datapipe.reading.tf_data.stream.decode import StoredDecoder
@@ -36,12 +39,13 @@ class _Stretch(NamedTuple):
 
 class StoredRounds:
     def __init__(self, path: str | os.PathLike[str], split: str, request: ReadOptions) -> None:
-        self._records = records = stored_split_of(as_records(path, split))
+        opened = as_records(path, split)
+        self._records = records = stored_split_of(opened)
         if records.folder.startswith("s3://"):
             raise UsageError("TensorFlow cannot read s3:// itself. Use load with shuffle_window.")
-        self._rules = form = BatchRules.of(records, request)
+        self._rules = form = BatchRules.of(record_set_of(opened), request)
         self._slots: int | None = None
-        pieces = cut(records.lengths, form.batching)
+        pieces = Pieces(records.lengths, form.limit, form.shapes.too_long)
         buckets = np.searchsorted(form.lengths, pieces.lengths)
         hosts = [self._stretches(host) for host in range(request.host_count)]
         rounds = max(map(len, hosts))
@@ -59,10 +63,13 @@ class StoredRounds:
                     self._counts[host, number] = self._pack(group, pieces.lengths, host, number)
                 else:
                     self._counts[host, number] = np.bincount(buckets[group], minlength=len(form.rows))
-        self._batches = batches_for(self._counts.sum(axis=1), np.array(form.rows), request.drop_remainder)
-        warn_of_losses(pieces, self._counts.sum(axis=(0, 1)), self._batches)
-        by_bucket = group_by(buckets, len(form.rows))
-        self.form = self.host_form = BatchSpec.measure(form, records, pieces, by_bucket, self._slots)
+        counts = self._counts.sum(axis=1)
+        quotas = quotas_for(
+            RowCounts(counts, counts), replace(form.shapes, top_up=False), request.drop_remainder
+        )
+        self._batches = quotas.batches
+        warn_of_losses(pieces, quotas)
+        self.form = self.host_form = BatchSpec.measure(form, record_set_of(opened), pieces, self._slots)
         self.steps_per_epoch: int = int(self._batches.sum())
         self.decoder = StoredDecoder(self.form, records.framing)
 
@@ -80,11 +87,11 @@ class StoredRounds:
         """Notes the row and slot of a stretch's shortest piece, its second shortest, and so on."""
         form = self._rules
         assert isinstance(form.batching, Packing)
-        by_length = np.sort(lengths[members])
-        packer = packer_for(np.arange(len(members)), by_length, form.batching, form.alignment)
+        sizes = form.shapes.packed_sizes(np.sort(lengths[members]), form.alignment)
+        packer = Packer(sizes, form.shapes.row_capacity(form.alignment), form.shapes.slots)
         self._slots = max(self._slots or 1, packer.slots)
         if host == form.options.host_index:
-            rows = packer.rows(None)
+            rows = packer.rows(sizes)
             row = np.repeat(np.arange(len(rows)), rows.lengths)
             self._places[number] = np.empty((len(members), 2), np.int32)
             self._places[number][rows.values] = np.stack(

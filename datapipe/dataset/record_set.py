@@ -1,0 +1,167 @@
+"""What readers and views work on: some records of some stored splits, each with a weight."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from datapipe._core.hashing import derive, digest
+from datapipe._core.ragged import Column, Ragged, group_by, offsets_of
+from datapipe.dataset.mixed_fields import check_joinable, common_schema
+from datapipe.dataset.stored_split import StoredSplit
+from datapipe.errors import UsageError
+from datapipe.format.schema import Schema
+from datapipe.planning.sampler import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class RecordSet:
+    """A whole split, or any view of one or several. A record's *index* is its place in the set.
+
+    Attributes:
+        parts: the stored splits. One split may be several parts.
+        rows: which records these are, counted through all the parts, each at most once; or None for all.
+        weights: how often each comes in an epoch, or None for once.
+        dataset_ids: each part's `dataset_id`, or None if batches have no such key.
+    """
+
+    parts: tuple[StoredSplit, ...]
+    rows: np.ndarray | None = None
+    weights: Weights | None = None
+    dataset_ids: tuple[int, ...] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordSet, (self.parts, self.rows, self.weights, self.dataset_ids)
+
+    def __len__(self) -> int:
+        return int(self.part_starts[-1]) if self.rows is None else len(self.rows)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it is anything but one whole split."""
+        return self.rows is not None or self.weights is not None or self.dataset_ids is not None
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether an epoch can have two records with one id, so that draws need more than the id."""
+        return len(self.parts) > 1 or (self.weights is not None and bool(self.weights.times.max() > 1))
+
+    @property
+    def epoch_size(self) -> float:
+        """How many records an epoch has, on average."""
+        return len(self) if self.weights is None else float(self.weights.times.sum())
+
+    @cached_property
+    def part_starts(self) -> np.ndarray:
+        """The row at which each part begins, and the number of all rows."""
+        return offsets_of(np.array([len(part) for part in self.parts]))
+
+    @cached_property
+    def part_sizes(self) -> np.ndarray:
+        """How many of the records are in each part."""
+        if self.rows is None:
+            return np.diff(self.part_starts)
+        return np.diff([np.count_nonzero(self.rows < start) for start in self.part_starts])
+
+    @cached_property
+    def used_parts(self) -> list[StoredSplit]:
+        return [part for part, size in zip(self.parts, self.part_sizes) if size]
+
+    @cached_property
+    def schema(self) -> Schema:
+        return common_schema(self.used_parts)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        lengths = self.by_record(lambda part: part.lengths)
+        lengths.flags.writeable = False
+        return lengths
+
+    def lengths_of(self, name: str) -> np.ndarray:
+        self.check_field(name)
+        return self.by_record(lambda part: part.lengths_of(name))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        if not self.is_view:
+            return self.parts[0].fingerprint
+        arrays = [] if self.rows is None else [self.rows]
+        if self.weights is not None:
+            arrays += [self.weights.times, self.weights.groups]
+        stored = [part.fingerprint for part in self.parts]
+        return (
+            f"{derive(*stored, str(self.dataset_ids), *(digest(array.tobytes()) for array in arrays)):016x}"
+        )
+
+    def check_field(self, name: str) -> None:
+        """Raises with the cause unless all the records have this field."""
+        if any(name in part.schema for part in self.used_parts):
+            check_joinable(self.used_parts, [name])
+        self.schema[name]
+
+    def by_record(self, values_of: Callable[[StoredSplit], np.ndarray]) -> np.ndarray:
+        """A number for each record, given a function that has one for each id of a part."""
+        arrays = [
+            values_of(part) if size else np.zeros(len(part), np.uint8)
+            for part, size in zip(self.parts, self.part_sizes)
+        ]
+        values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return values if self.rows is None else values[self.rows]
+
+    def locate(self, indices: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The part of each of these records, by default of all, and its id there."""
+        if indices is None:
+            rows = np.arange(len(self)) if self.rows is None else self.rows
+        else:
+            rows = indices if self.rows is None else self.rows[indices]
+        if len(self.parts) == 1:
+            return np.zeros(len(rows), np.int64), rows
+        parts = self.part_starts.searchsorted(rows, side="right") - 1
+        return parts, rows - self.part_starts[parts]
+
+    def by_part(
+        self, indices: np.ndarray | None = None
+    ) -> Iterator[tuple[StoredSplit, np.ndarray, np.ndarray]]:
+        """For each part that has some of these records: the part, their places among them, and their ids."""
+        parts, ids = self.locate(indices)
+        for part, places in zip(self.parts, group_by(parts, len(self.parts))):
+            if len(places):
+                yield part, places, ids[places]
+
+    def take(self, indices: np.ndarray) -> "RecordSet":
+        """The records at these distinct indices, with their weights."""
+        rows = indices.astype(np.int64) if self.rows is None else self.rows[indices]
+        weights = None if self.weights is None else self.weights.take(indices)
+        return replace(self, rows=rows, weights=weights)
+
+    def unweighted(self) -> "RecordSet":
+        """The same records, once each."""
+        return replace(self, weights=None)
+
+    def column(self, name: str, indices: np.ndarray | None = None) -> Column:
+        """One field of these records, by default of all."""
+        self.check_field(name)
+        places, columns = [], []
+        for part, part_places, ids in self.by_part(indices):
+            places.append(part_places)
+            columns.append(part.fetcher.column(ids, name))
+        if len(columns) == 1:
+            return columns[0]
+        order = np.empty(sum(map(len, places)), np.int64)
+        order[np.concatenate(places)] = np.arange(len(order))
+        return _concatenate(name, columns)[order]
+
+
+def _concatenate(name: str, columns: Sequence[Column]) -> Column:
+    arrays = [column.values if isinstance(column, Ragged) else column for column in columns]
+    shapes = sorted({array.shape[1:] for array in arrays})
+    if len(shapes) > 1:
+        raise UsageError(
+            f"The values of {name} do not make one array: they are {list(shapes[0])} in one part and "
+            f"{list(shapes[1])} in another. Take each part by itself."
+        )
+    lengths = [column.lengths for column in columns if isinstance(column, Ragged)]
+    values = np.concatenate(arrays)
+    return Ragged(values, offsets_of(np.concatenate(lengths))) if lengths else values

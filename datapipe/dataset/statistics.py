@@ -1,0 +1,142 @@
+"""The mean, spread and range of a field, for each channel, in one pass over the records."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from datapipe._core.ragged import Ragged
+from datapipe.dataset.record_set import RecordSet
+from datapipe.dataset.stored_split import StoredSplit
+from datapipe.errors import UsageError
+from datapipe.format.schema import Field
+
+_CHUNK_VALUES = 1 << 18  # as float64, they stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What `records.statistics` gives. Each value is `[channels]`, or one number if the field has no channels.
+
+    Attributes:
+        mean: float64, of the finite values. Like the next three, it is NaN for a channel that has none.
+        std: their standard deviation, as NumPy's `std` gives it.
+        min: the smallest of them.
+        max: the largest of them.
+        non_finite: int64, how many values are NaN or infinite.
+
+    Example:
+        statistics = datapipe.open_records("jets").statistics("particles")
+        print(statistics.mean, statistics.std, statistics.non_finite.sum())
+    """
+
+    mean: np.ndarray
+    std: np.ndarray
+    min: np.ndarray
+    max: np.ndarray
+    non_finite: np.ndarray
+
+
+def statistics_of(records: RecordSet, name: str) -> Statistics:
+    """Each record counts once, whatever its weight."""
+    records.check_field(name)
+    field = records.schema[name]
+    if field.kind == "text" or np.dtype(field.dtype).kind == "c":
+        raise UsageError(
+            f"{name} is {field.describe()}, and statistics need real numbers. Work on the values that "
+            f'records.column("{name}") gives.'
+        )
+    channel_shapes = sorted({part.schema[name].unit_shape[-1:] for part in records.used_parts})
+    if len(channel_shapes) > 1:
+        raise UsageError(
+            f"{name} has {channel_shapes[0][0]} channels in one part and {channel_shapes[1][0]} in another. "
+            "Take the statistics of each part by itself."
+        )
+    moments = _Moments(channel_shapes[0])
+    for part, _, ids in records.by_part():
+        for values, real in _values_of(part, ids, name):
+            moments.add(values, real)
+    return moments.result()
+
+
+def _values_of(
+    part: StoredSplit, ids: np.ndarray, name: str
+) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """Some records' values at a time, and which of them are not padding, if any are."""
+    field = part.schema[name]
+    true_sizes = _true_sizes_field(part, field)
+    names = [name] if true_sizes is None else [name, true_sizes.name]
+    for _, found in part.fetcher.scan(names, ids):
+        column = found[name].to_column(field)
+        values = column.values if isinstance(column, Ragged) else column
+        if true_sizes is None:
+            yield values, None
+            continue
+        sizes = np.repeat(
+            np.asarray(found[true_sizes.name].to_column(true_sizes)), found[name].lengths, axis=0
+        )
+        real = np.ones(values.shape, bool)
+        for axis, places in enumerate(np.indices(values.shape[-sizes.shape[1] :], sparse=True)):
+            real &= places < sizes[:, axis].reshape(-1, *[1] * (values.ndim - 1))
+        yield values, real
+
+
+def _true_sizes_field(part: StoredSplit, field: Field) -> Field | None:
+    """The field in which converting with `pad=` keeps the sizes that the last axes had."""
+    if f"{field.name}_shape" not in part.schema:
+        return None
+    sizes = part.schema[f"{field.name}_shape"]
+    is_sizes = sizes.kind == "array" and np.dtype(sizes.dtype).kind in "iu" and len(sizes.shape) == 1
+    return sizes if is_sizes and not sizes.variable and sizes.unit_shape[0] <= len(field.unit_shape) else None
+
+
+class _Moments:
+    """Chunks are joined by their own means and squared deviations, which stays exact far from zero."""
+
+    def __init__(self, channel_shape: tuple[int, ...]) -> None:
+        self._shape = channel_shape
+        self._channels = channel_shape[0] if channel_shape else 1
+        self._count = np.zeros(self._channels, np.int64)
+        self._non_finite = np.zeros(self._channels, np.int64)
+        self._mean = np.zeros(self._channels)
+        self._squares = np.zeros(self._channels)
+        self._min = np.full(self._channels, np.inf)
+        self._max = np.full(self._channels, -np.inf)
+
+    def add(self, values: np.ndarray, real: np.ndarray | None) -> None:
+        values = values.reshape(-1, self._channels)
+        step = max(_CHUNK_VALUES // self._channels, 1)
+        for start in range(0, len(values), step):
+            # With channels first, NumPy reduces along contiguous rows, which is many times faster.
+            chunk = values[start : start + step].T.astype(np.float64, order="C")
+            counted = np.isfinite(chunk)
+            self._non_finite += chunk.shape[1] - counted.sum(axis=1)
+            if real is not None:
+                counted &= real.reshape(-1, self._channels)[start : start + step].T
+            self._add_chunk(chunk, counted)
+
+    def _add_chunk(self, chunk: np.ndarray, counted: np.ndarray) -> None:
+        count = counted.sum(axis=1)
+        where = True if counted.all() else counted
+        self._min = np.minimum(self._min, chunk.min(axis=1, where=where, initial=np.inf))
+        self._max = np.maximum(self._max, chunk.max(axis=1, where=where, initial=-np.inf))
+        mean = chunk.sum(axis=1, where=where) / np.maximum(count, 1)
+        chunk -= mean[:, None]
+        squares = np.square(chunk, out=chunk).sum(axis=1, where=where)
+        share = count / np.maximum(self._count + count, 1)
+        shift = mean - self._mean
+        self._squares += squares + shift * shift * self._count * share
+        self._mean += shift * share
+        self._count += count
+
+    def result(self) -> Statistics:
+        def shaped(values: np.ndarray) -> np.ndarray:
+            return np.where(self._count > 0, values, np.nan).reshape(self._shape)[()]
+
+        return Statistics(
+            mean=shaped(self._mean),
+            std=shaped(np.sqrt(self._squares / np.maximum(self._count, 1))),
+            min=shaped(self._min),
+            max=shaped(self._max),
+            non_finite=self._non_finite.reshape(self._shape)[()],
+        )

@@ -1,0 +1,156 @@
+"""The rows of each epoch, before they are dealt into batches: a piece in each, or several when packing.
+
+A *visit* is one coming of a piece in an epoch, as one number: the piece, shifted left, and which repeat it is.
+Without weights every piece comes once, and the visit is the piece.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from datapipe._core.hashing import derive
+from datapipe._core.ragged import Ragged, group_by, offsets_of, ranks_in_runs
+from datapipe.planning.lanes import Lanes
+from datapipe.planning.long_records import Pieces
+from datapipe.planning.packing import Packer
+from datapipe.planning.quotas import RowCounts
+from datapipe.planning.sampler import Sampler, Weights
+from datapipe.planning.shapes import Shapes
+
+
+class Visits:
+    """The visits of each epoch: those that a sampler picks, or without one each piece once."""
+
+    def __init__(self, pieces: Pieces, sampler: Sampler | None) -> None:
+        self._pieces = pieces
+        self._sampler = sampler
+        most_repeats = 1 if sampler is None else int(sampler.most.max()) + 1
+        self._repeat_bits = (most_repeats - 1).bit_length()
+        self._dtype = np.int32 if len(pieces) << self._repeat_bits < 2**31 else np.int64
+
+    def of_epoch(self, epoch: int) -> np.ndarray:
+        """Rising."""
+        if self._sampler is None:
+            return np.arange(len(self._pieces), dtype=self._dtype)
+        times = self._pieces.by_piece(self._sampler.times(epoch))
+        visits = np.repeat(np.arange(len(times), dtype=self._dtype) << self._repeat_bits, times)
+        visits += ranks_in_runs(times)
+        return visits
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """How often each piece comes in the smallest and in the largest sample."""
+        if self._sampler is None:
+            once = np.broadcast_to(np.int8(1), len(self._pieces))
+            return once, once
+        return self._pieces.by_piece(self._sampler.fewest), self._pieces.by_piece(self._sampler.most)
+
+    def piece(self, visits: np.ndarray) -> np.ndarray:
+        return visits >> self._repeat_bits if self._repeat_bits else visits
+
+    def repeat(self, visits: np.ndarray) -> np.ndarray:
+        return visits & ((1 << self._repeat_bits) - 1)
+
+
+class EpochRows(NamedTuple):
+    """For each bucket its rows, as numbers: visits, or when packing the rows of `packed`, which holds visits."""
+
+    by_bucket: list[np.ndarray]
+    packed: Ragged | None = None
+
+
+class PaddedRows:
+    """Each piece has a row to itself, in the shortest bucket that holds it."""
+
+    slots = None
+
+    def __init__(
+        self, pieces: Pieces, shapes: Shapes, weights: Weights | None, lanes: Lanes | None, seed: int
+    ) -> None:
+        self._bucket_count = len(shapes.lengths)
+        self._buckets = shapes.bucket_of(pieces.lengths)
+        self._blocks = _blocks_of(pieces, lanes)
+        sampler = None
+        if weights is not None:
+            # All windows of a split record but its last are in the longest bucket.
+            strata = pieces.of_last_piece(self._buckets, missing=self._bucket_count)
+            sampler = Sampler(weights, strata, pieces.per_record(), seed)
+        self.visits = Visits(pieces, sampler)
+        fewest, most = self.visits.bounds()
+        self.counts = RowCounts(self._count(fewest, lanes), self._count(most, lanes))
+
+    def _count(self, times: np.ndarray, lanes: Lanes | None) -> np.ndarray:
+        columns = []
+        for bucket in range(self._bucket_count):
+            inside = self._buckets == bucket
+            if lanes is None:
+                columns.append([times[inside].sum(dtype=np.int64)])
+            else:
+                per_block = np.bincount(self._blocks[inside], times[inside], lanes.block_count)
+                columns.append(lanes.rows_per_lane(per_block).tolist())
+        return np.array(columns, np.int64).T
+
+    def of_epoch(self, epoch: int, key: int | None, allowed_rows: range | None) -> EpochRows:
+        visits = self.visits.of_epoch(epoch)
+        buckets = self._buckets[self.visits.piece(visits)]
+        return EpochRows([visits[members] for members in group_by(buckets, self._bucket_count)])
+
+
+class PackedRows:
+    """Pieces share rows. With lanes, only pieces of one block do."""
+
+    def __init__(
+        self,
+        pieces: Pieces,
+        shapes: Shapes,
+        weights: Weights | None,
+        lanes: Lanes | None,
+        seed: int,
+        alignment: int,
+    ) -> None:
+        capacity = shapes.row_capacity(alignment)
+        self._sizes = shapes.packed_sizes(pieces.lengths, alignment).astype(np.min_scalar_type(capacity))
+        self._blocks = _blocks_of(pieces, lanes)
+        self._block_count = 1 if lanes is None else lanes.block_count
+        sampler = None
+        if weights is not None:
+            strata = pieces.of_last_piece(self._blocks, missing=self._block_count)
+            sampler = Sampler(weights, strata, pieces.record_lengths, seed)
+        self.visits = Visits(pieces, sampler)
+
+        # The patterns are those of the largest sample. A smaller one leaves slots empty, and at worst whole rows.
+        fewest, most = self.visits.bounds()
+        self._packers = []
+        empty_slots = np.zeros(self._block_count, np.int64)
+        for block, members in enumerate(group_by(self._blocks, self._block_count)):
+            sizes = np.repeat(self._sizes[members], most[members])
+            self._packers.append(Packer(sizes, capacity, shapes.slots))
+            empty_slots[block] = len(sizes) - fewest[members].sum(dtype=np.int64)
+        self.slots = max(packer.slots for packer in self._packers)
+        self._most_empty_rows = int(empty_slots.sum())
+        most_rows = np.array([packer.row_count for packer in self._packers])
+        fewest_rows = np.maximum(most_rows - empty_slots, 0)
+        if lanes is not None:
+            fewest_rows, most_rows = lanes.rows_per_lane(fewest_rows), lanes.rows_per_lane(most_rows)
+        self.counts = RowCounts(fewest_rows[:, None], most_rows[:, None])
+
+    def of_epoch(self, epoch: int, key: int | None, allowed_rows: range | None) -> EpochRows:
+        """With `allowed_rows`, the patterns may change, as long as the epoch has that many rows."""
+        if allowed_rows is not None:
+            allowed_rows = range(allowed_rows.start + self._most_empty_rows, allowed_rows.stop)
+        visits = self.visits.of_epoch(epoch)
+        pieces = self.visits.piece(visits)
+        values, widths = [], []
+        for block, members in enumerate(group_by(self._blocks[pieces], self._block_count)):
+            block_key = None if key is None else derive(key, "block", block)
+            rows = self._packers[block].rows(self._sizes[pieces[members]], block_key, allowed_rows)
+            values.append(visits[members][rows.values])
+            widths.append(rows.lengths)
+        packed = Ragged(np.concatenate(values), offsets_of(np.concatenate(widths)))
+        return EpochRows([np.arange(len(packed), dtype=visits.dtype)], packed)
+
+
+def _blocks_of(pieces: Pieces, lanes: Lanes | None) -> np.ndarray:
+    """Without lanes, all pieces are in one block."""
+    if lanes is None:
+        return np.broadcast_to(np.uint8(0), len(pieces))
+    return pieces.by_piece(lanes.blocks)

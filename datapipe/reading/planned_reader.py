@@ -1,0 +1,206 @@
+"""The plan, the spec and the fetching of records whose rows can share batches."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from datapipe._core.notices import warn
+from datapipe._core.ragged import group_by, round_up
+from datapipe.dataset.fetch.blocks import BlockFetcher, BlockOrder
+from datapipe.dataset.fetch.values import Values, Window
+from datapipe.dataset.record_set import RecordSet
+from datapipe.planning.lanes import Lanes, StoredPart, why_hosts_share_lanes
+from datapipe.planning.long_records import Pieces, crop_starts
+from datapipe.planning.plan import Plan, PlannedSteps
+from datapipe.reading.collate import Collator, PlacedPieces
+from datapipe.reading.options import ReadOptions
+from datapipe.reading.spec import BatchRules, BatchSpec, warn_of_losses
+
+
+class PlannedReader:
+    """Reads one host's batches, before transforms. Steps count from the start of their epoch.
+
+    Attributes:
+        step_bytes: about how much it reads for a step.
+    """
+
+    def __init__(self, records: RecordSet, options: ReadOptions) -> None:
+        self._records = records
+        self._options = options
+        rules = BatchRules.of(records, options)
+        shapes = rules.shapes
+        pieces = Pieces(records.lengths, shapes.limit, shapes.too_long, lambda index: _id_at(records, index))
+        self._lanes = self._choose_lanes(pieces, rules)
+        self._plan = Plan(
+            pieces,
+            shapes,
+            weights=records.weights,
+            lanes=self._lanes,
+            shuffle=options.shuffle,
+            seed=options.seed,
+            drop_remainder=options.drop_remainder,
+            alignment=rules.alignment,
+        )
+        self.steps_per_epoch = self._plan.steps_per_epoch
+        self.spec = BatchSpec.measure(rules, records, pieces, self._plan.slots)
+        warn_of_losses(pieces, self._plan.quotas)
+        self._collator = Collator(self.spec)
+        self._names = [field.name for field in self.spec.fields]
+        self._dataset_ids = np.array(records.dataset_ids or [0])
+        self._block_fetchers = [] if self._lanes is None else self._open_blocks(self._lanes)
+        self._block_orders: dict[int, list[BlockOrder]] = {}
+        record_bytes = max(part.record_bytes for part in records.used_parts)
+        self.step_bytes = int(record_bytes * records.epoch_size) // options.host_count // self.steps_per_epoch
+
+    def _choose_lanes(self, pieces: Pieces, rules: BatchRules) -> Lanes | None:
+        records, options = self._records, self._options
+        if options.shuffle_window is None:
+            return None
+        parts = [
+            StoredPart([s.records for s in part.files.shards], part.files.size) for part in records.parts
+        ]
+        positions = (
+            records.by_record(lambda part: part.index.positions) + records.part_starts[records.locate()[0]]
+        )
+        # A whole split of whole records keeps its lanes by record count, on which checkpoints resume.
+        loads = None
+        if records.is_view or pieces.splits_records or rules.shapes.top_up:
+            loads = pieces.per_record()
+        if records.weights is not None:
+            loads = pieces.per_record() * records.weights.times
+        lanes = Lanes(parts, positions, rules.shapes.batch_sizes, options.shuffle_window, loads)
+        if lanes.count % options.host_count:
+            warn(why_hosts_share_lanes(parts, rules.shapes.batch_sizes, options.host_count))
+        return lanes
+
+    def _open_blocks(self, lanes: Lanes) -> list[BlockFetcher]:
+        hosts = self._options.host_count
+        blocks_in_use = round_up(lanes.count, hosts) // hosts * lanes.window
+        return [
+            BlockFetcher(part.fetcher, edges, lane_of_block, blocks_in_use)
+            for part, edges, lane_of_block in zip(self._records.parts, lanes.edges, lanes.lanes_by_part)
+        ]
+
+    def _planned(self, epoch: int, steps: np.ndarray) -> PlannedSteps:
+        return self._plan.steps(epoch, steps, self._options.host_index, self._options.host_count)
+
+    def bucket_of(self, epoch: int, step: int) -> int:
+        return self._planned(epoch, np.array([step])).buckets[0]
+
+    def indices(self, epoch: int, step: int) -> np.ndarray:
+        """Shaped like the step's `record_id`: each record's index among the reader's, and -1 on filler."""
+        ((table,),) = self._planned(epoch, np.array([step])).tables.values()
+        real = table >= 0
+        table[real] = self._plan.pieces.records(self._plan.visits.piece(table[real]))
+        return table
+
+    def read(self, epoch: int, steps: np.ndarray) -> tuple[list[int], dict[int, dict[str, np.ndarray]]]:
+        """The bucket of each step, and each bucket's batches stacked in order. It fetches once from each part."""
+        buckets, tables = self._planned(epoch, steps)
+        places = [np.flatnonzero(table >= 0) for table in tables.values()]
+        visits = np.concatenate([table.take(real) for table, real in zip(tables.values(), places)])
+        parts, pieces = self._locate(epoch, visits, np.concatenate(places))
+        values = self._fetch(epoch, parts, pieces)
+        stacks = {}
+        first = 0
+        for (bucket, table), real in zip(tables.items(), places):
+            span = slice(first, first + len(real))
+            in_bucket = {name: found.part(span) for name, found in values.items()}
+            stacks[bucket] = self._collator.collate(bucket, len(table), pieces.part(span), in_bucket)
+            first = span.stop
+        return buckets, stacks
+
+    def _locate(self, epoch: int, visits: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, PlacedPieces]:
+        """The part that each visit is read from, and its piece."""
+        pieces = self._plan.pieces
+        chosen = self._plan.visits.piece(visits)
+        indices = pieces.records(chosen)
+        parts, ids = self._records.locate(indices)
+        repeats = self._plan.visits.repeat(visits) * len(self._records.parts) + parts
+        lengths = pieces.lengths.take(chosen).astype(np.int64)
+        if pieces.mode == "crop":
+            excess = pieces.record_lengths[indices] - lengths
+            starts = crop_starts(ids, excess, epoch, self._options.seed, self.spec.alignment, repeats)
+        else:
+            starts = pieces.starts(chosen)
+        return parts, PlacedPieces(
+            places=places,
+            record_ids=ids,
+            dataset_ids=self._dataset_ids[parts],
+            repeats=repeats,
+            starts=starts,
+            lengths=lengths,
+        )
+
+    def _fetch(self, epoch: int, parts: np.ndarray, pieces: PlacedPieces) -> dict[str, Values]:
+        windows = self._windows(pieces)
+        if len(self._records.used_parts) == 1 or not len(parts):
+            part = int(self._records.part_sizes.argmax())
+            return self._fetch_part(epoch, part, pieces.record_ids, windows)
+        members, fetched = [], []
+        for part, places in enumerate(group_by(parts, len(self._records.parts))):
+            if len(places):
+                part_windows = {name: window.part(places) for name, window in windows.items()}
+                members.append(places)
+                fetched.append(self._fetch_part(epoch, part, pieces.record_ids[places], part_windows))
+        return _merge(members, fetched)
+
+    def _windows(self, pieces: PlacedPieces) -> dict[str, Window]:
+        """The rows that the pieces cover of each field that is cut."""
+        spec = self.spec
+        if not self._plan.pieces.long_records or spec.shapes.too_long == "drop":
+            return {}
+        return {
+            field.name: Window(
+                first=pieces.starts // field.bin,
+                count=round_up(pieces.lengths, field.bin) // field.bin,
+                limit=spec.limit // field.bin,
+            )
+            for field in spec.fields
+            if spec.is_aligned(field)
+        }
+
+    def _fetch_part(
+        self, epoch: int, part: int, ids: np.ndarray, windows: Mapping[str, Window]
+    ) -> dict[str, Values]:
+        if self._lanes is not None:
+            order = self._block_order(self._lanes, epoch)[part]
+            return self._block_fetchers[part].read(ids, self._names, windows, order)
+        fetcher = self._records.parts[part].fetcher
+        values = fetcher.read(ids, self._names, windows)
+        if self._options.shuffle:
+            fetcher.warn_if_slow()
+        return values
+
+    def _block_order(self, lanes: Lanes, epoch: int) -> list[BlockOrder]:
+        """How this host goes through each part's blocks in an epoch."""
+        known = self._block_orders
+        if epoch not in known:
+            turns, reads = self._plan.block_use(epoch, self._options.host_index, self._options.host_count)
+            orders = [BlockOrder(epoch, *pair) for pair in zip(lanes.by_part(turns), lanes.by_part(reads))]
+            # A new dict, which other threads see whole. Those that run ahead straddle two epochs at most.
+            known = {number: kept for number, kept in known.items() if abs(number - epoch) == 1}
+            known[epoch] = orders
+            self._block_orders = known
+        return known[epoch]
+
+
+def _id_at(records: RecordSet, index: int) -> int:
+    return int(records.locate(np.array([index]))[1][0])
+
+
+def _merge(members: Sequence[np.ndarray], fetched: Sequence[dict[str, Values]]) -> dict[str, Values]:
+    """The values of several parts as one, given the places that each part's records have in the result."""
+    places = np.concatenate(members)
+    buffers = {id(values.buffer): values.buffer for part in fetched for values in part.values()}
+    offsets = dict(zip(buffers, np.cumsum([0, *map(len, buffers.values())]).tolist()))
+    buffer = np.concatenate([np.zeros(0, np.uint8), *buffers.values()])
+    merged = {}
+    for name in fetched[0]:
+        starts, lengths = np.empty((2, len(places)), np.int64)
+        starts[places] = np.concatenate(
+            [part[name].starts + offsets[id(part[name].buffer)] for part in fetched]
+        )
+        lengths[places] = np.concatenate([part[name].lengths for part in fetched])
+        merged[name] = Values(buffer, starts, lengths)
+    return merged

@@ -1,0 +1,100 @@
+"""Columns, statistics, pickling, and what a wrong call is told."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import datapipe
+from datapipe import DataError, UsageError, mix
+
+
+def test_statistics_are_of_each_channel_of_a_views_own_records(jets):
+    view = mix(jets[0]).select(range(200, 300)).weighted(np.arange(100))
+    values = np.concatenate([jet["particles"] for jet in (jets[1][0] + jets[1][1])[200:300]]).astype(float)
+    found = view.statistics("particles")
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(getattr(found, name), getattr(values, name)(axis=0), rtol=1e-10)
+    assert found.non_finite.tolist() == [0, 0, 0]
+    assert view.statistics("tags").max == 8
+
+
+def test_statistics_count_what_is_not_finite_and_stay_exact_far_from_zero(stored):
+    x = np.random.default_rng(0).normal(1e9, 1, (3, 70_000, 3))
+    x[0, 0, 0], x[2, 5, 0], x[..., 2] = np.nan, -np.inf, np.nan
+    found = stored("far", x=x).statistics("x")
+    finite = x[..., 0][np.isfinite(x[..., 0])]
+    assert found.non_finite.tolist() == [2, 0, 210_000]
+    np.testing.assert_allclose(found.std, [finite.std(), x[..., 1].std(), np.nan], rtol=1e-6)
+    np.testing.assert_equal(found.min, [finite.min(), x[..., 1].min(), np.nan])
+
+
+def test_statistics_leave_out_the_padding_of_images_of_several_sizes(stored):
+    images = np.zeros((2, 4, 4, 1), np.uint8)
+    images[0, :2, :3], images[1, :3, :2] = 10, 30
+    found = stored("images", x=images, x_shape=np.int32([[2, 3, 1], [3, 2, 1]])).statistics("x")
+    assert (found.mean.tolist(), found.std.tolist(), found.min.tolist()) == ([20], [10], [10])
+
+
+def test_the_fingerprint_tells_views_apart(jets):
+    records = datapipe.open_records(jets[0][0])
+    views = [records, records.select([1, 2]), records.select([2, 1]), records.weighted(2), mix([records])]
+    assert len({view.fingerprint for view in views}) == 5
+    assert records.select([1, 2]).fingerprint == views[1].fingerprint
+
+
+def test_a_pickled_view_outlives_an_append_and_refuses_a_rewritten_dataset(stored, tmp_path):
+    pickled = pickle.dumps(stored("growing", x=np.arange(3)).weighted(2))
+    assert len(stored("growing", x=np.arange(3, 5))) == 5
+    assert pickle.loads(pickled).column("x").tolist() == [0, 1, 2]
+    (tmp_path / "growing/manifest.json").unlink()
+    stored("growing", x=np.arange(7, 10))
+    with pytest.raises(DataError, match="has changed since it was opened"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda r: r.weighted([1] * 69 + [-1]), "index 69 is negative"),
+        (lambda r: r.weighted([np.nan] * 70), "index 0 is NaN"),
+        (lambda r: r.weighted(np.inf), "infinite"),
+        (lambda r: r.weighted([1, 2]), r"shape \[2\], and there are 70"),
+        (lambda r: r.weighted(np.zeros(70)), "nothing is left"),
+        (lambda r: r.weighted(0.001), "not a probability"),
+        (lambda r: r.weighted(1e12), "the limit is"),
+        (lambda r: r.weighted("pt"), "must be a number"),
+        (lambda r: r.weighted([0] + [1] * 69).select([0]), "nothing is left"),
+        (lambda r: r.select(np.ones(69, bool)), r"mask has the shape \[69\]"),
+        (lambda r: r.select(r.column("run") == "run1"), "empty.*bytes"),
+        (lambda r: r.select([]), "empty"),
+        (lambda r: r.select([70]), "no record 70"),
+        (lambda r: r.select([-1]), "no record -1"),
+        (lambda r: r.select([0, 1, 1, 0, 1]), "weighted.*mask"),
+        (lambda r: r.select([0.5]), "whole numbers or a mask"),
+        (lambda r: r.select([[0], [1, 2]]), "flat list"),
+        (lambda r: r.balanced("pt"), "np.digitize"),
+        (lambda r: r.balanced("tags"), "one class for each record"),
+        (lambda r: r.balanced("lable"), "Did you mean label"),
+        (lambda r: r.statistics("run"), "real numbers"),
+        (lambda r: mix([r, r], shares=[1]), "one share for each of the 2"),
+        (lambda r: mix([r, r], shares=[1, -1]), "negative"),
+        (lambda r: mix([r, r], shares=[0, 0]), "nothing is left"),
+        (lambda r: mix(r), r"mix\(\[a, b\]\)"),
+        (lambda r: mix([]), "one or more"),
+        (lambda r: r[:5], "records.select"),
+        (lambda r: r[np.array([1, 2])], "records.select"),
+        (lambda r: r["pt"], r'records.column\("pt"\)'),
+        (lambda r: datapipe.numpy_batches([r, r], batching=4), "datapipe.mix"),
+        (lambda r: datapipe.numpy_batches(r, "valid", batching=4), "already open"),
+    ],
+)
+def test_a_wrong_call_is_told_the_cause(jets, call, cause):
+    with pytest.raises(UsageError, match=cause):
+        call(datapipe.open_records(jets[0][1]))
+
+
+@pytest.mark.parametrize("split", [[], ["train", "train"], [1], None])
+def test_a_wrong_list_of_splits_is_told_the_splits(jets, split):
+    with pytest.raises(UsageError, match="The splits are train"):
+        datapipe.open_records(jets[0][0], split)
