@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from datapipe import batching, dna, tpu_padding, transforms
     from datapipe.batching import Buckets, Packing
     from datapipe.beam_jobs.convert import convert
+    from datapipe.beam_jobs.write import write
     from datapipe.dataset.records import Records, mix, open_records
     from datapipe.format.schema import Field, Schema
     from datapipe.reading.adapters.numpy_batches import NumpyBatches, numpy_batches
@@ -49,6 +50,7 @@ __all__ = [
     "stream",
     "tpu_padding",
     "transforms",
+    "write",
 ]
 
 _HOMES = {
@@ -73,6 +75,7 @@ _HOMES = {
     "tpu_padding": None,
     "training": None,
     "transforms": None,
+    "write": "beam_jobs.write",
 }
 
 

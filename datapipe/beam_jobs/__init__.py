@@ -3,8 +3,9 @@
 pipeline | ReadHDF5("reads.h5", ["s=sequence,dna"]) | beam.Map(your_step) | WriteDataset("out")
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from datapipe._core.lazy import load_name
 
 if TYPE_CHECKING:
     from datapipe.beam_jobs.ptransforms import ReadHDF5, Slab, WriteDataset
@@ -13,7 +14,4 @@ __all__ = ["ReadHDF5", "Slab", "WriteDataset"]
 
 
 def __getattr__(name: str) -> Any:
-    # Importing Beam takes seconds, and a large conversion needs it only in another process.
-    if name in __all__:
-        return getattr(importlib.import_module("datapipe.beam_jobs.ptransforms"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return load_name(__name__, dict.fromkeys(__all__, "ptransforms"), name)

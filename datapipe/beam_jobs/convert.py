@@ -1,30 +1,15 @@
-"""`datapipe.convert`: check everything that can be checked, run the pipeline, and account for every record."""
+"""`datapipe.convert`: from HDF5, FASTA or FASTQ files to a dataset."""
 
-import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
 from typing import Any
 
-from datapipe._core.checks import check_int
-from datapipe.beam_jobs.job import progress_bar as progress
-from datapipe.beam_jobs.job import staging
-from datapipe.beam_jobs.job.failures import RESUME, explain
-from datapipe.beam_jobs.job.lock import locked
-from datapipe.beam_jobs.job.state import Job
-from datapipe.beam_jobs.job_options import writing_settings
-from datapipe.beam_jobs.runners import local_runner as local
-from datapipe.beam_jobs.runners.beam_options import parse_options, quiet_beam
-from datapipe.beam_jobs.runners.remote_runner import RemoteRunner
-from datapipe.beam_jobs.stages.commit import files_to_replace
-from datapipe.errors import DataError, DatapipeError, UsageError
-from datapipe.format.manifest import SKIPPED, Manifest, read_manifest
-from datapipe.sources.catalog import Inputs, as_list, make_catalog
-from datapipe.sources.holdout import parse_shares, plan_holdout
-from datapipe.storage import is_remote, join, locate
-
-# Below this, starting worker processes takes longer than they save.
-_IN_PROCESS_BYTES = 48 << 20
+from datapipe.beam_jobs.conversion import Conversion
+from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
+from datapipe.format.manifest import Manifest
+from datapipe.sources.files.open_files import open_files
+from datapipe.sources.paths import Inputs, as_list
+from datapipe.sources.splits.split_options import Assignments, Shares, SplitOptions
 
 
 def convert(
@@ -40,12 +25,17 @@ def convert(
     shuffle: bool = True,
     no_shuffle: bool = False,
     overwrite: bool = False,
+    append: bool = False,
+    compress: bool = False,
     skip_bad_records: bool = False,
     length_field: str | None = None,
-    holdout: Mapping[str, float] | str | Sequence[str] | None = None,
+    holdout: Shares | None = None,
     group_by: str | None = None,
+    assign: Assignments | None = None,
+    split_by: str | None = None,
     preset: str | None = None,
     base_order: str | None = None,
+    quality_offset: int = 33,
     runner: str = "local",
     beam_options: Sequence[str] = (),
     scratch: str | os.PathLike[str] | None = None,
@@ -53,113 +43,86 @@ def convert(
 ) -> dict[str, Any]:
     """Converts HDF5, FASTA or FASTQ files into a dataset. The keywords are the flags of `datapipe-gen`.
 
-    `split` and `no_shuffle` are the flags' own spellings of `splits` and `shuffle=False`.
+    It works in a plain script, in a notebook and in any thread. The same inputs and settings give the same
+    bytes on every runner.
+
+    Args:
+        inputs: files or globs, local or on `gs://` or `s3://`. `{split}` in a name stands for each split.
+        output: the dataset's folder.
+        fields: what to store, each as `NAME=PATH[,OPTION]...`, such as `"s=reads/sequence,dna"`. By default
+            the fields and splits are chosen and the choice is printed; with `append` they are the dataset's.
+        splits: the names that replace `{split}` in inputs and fields. The default is `train` alone.
+        split: the same as `splits`, spelt like the flag.
+        num_shards: files for each split. By default each has about 128 MiB.
+        workers: local processes, or the most Dataflow machines. By default one process for each core.
+        seed: of the shuffle and the holdout.
+        shuffle: whether the records are stored in a seeded random order. Their ids follow the source anyway.
+        no_shuffle: the same as `shuffle=False`, spelt like the flag.
+        overwrite: replaces the dataset in `output`, once the new one is whole.
+        append: adds the inputs to the dataset in `output`. Its records keep their ids, splits and bytes.
+        compress: stores each field that gains by it as a zlib stream inside its record.
+        skip_bad_records: lists bad records in `skipped.jsonl` and goes on, instead of stopping at the first.
+        length_field: the field by whose length batches are planned. By default the first of variable length.
+        holdout: the share of the training records to move to each new split, such as `{"valid": 0.05}`.
+        group_by: a field whose equal values stay in one split, for `holdout` and `assign`.
+        assign: the values of `group_by` that form each split, such as `{"test": ["chr8", "chr9"]}`.
+        split_by: a field whose value names each record's split.
+        preset: a known layout, in place of `fields`: `"gene-expression"`.
+        base_order: the order of the one-hot channels for `preset`, such as `"ACGT"`.
+        quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files.
+        runner: `"local"`, `"dask"`, `"dataflow"` or the name of a Beam runner.
+        beam_options: flags for Beam, such as `["--project=mine", "--region=us-central1"]`.
+        scratch: a folder for the shuffle's files, which are as large as the dataset.
+        quiet: prints neither progress nor the summary.
 
     Returns:
-        `path`; `splits`, with each one's `records`, `shards` and `bytes`; the counts `read`, `written` and
-        `skipped`; and `changes`, by field. After a Dataflow dry run, only `path`.
+        `path`; `splits`, with the `records`, `shards` and `bytes` of each; this call's counts `read`, `written`
+        and `skipped`; `changes`, which counts by field the values that were changed on purpose; and `notes`, the
+        summary's further sentences. After a Dataflow dry run, only `path`.
 
     Raises:
-        UsageError: for a wrong call. DataError: for a problem with the data. DatapipeError: if the job
-        failed otherwise, in which case the same call resumes it.
+        UsageError: for a wrong call.
+        DataError: for a problem with the data.
+        DatapipeError: if the job failed otherwise. The same call then resumes it.
+
+    Example:
+        >>> summary = datapipe.convert("reads.h5", "reads", ["s=sequence,dna", "y=label"], holdout={"valid": 0.1})
+        >>> summary["splits"]["valid"]["records"]
+        500
     """
-
-    def say(line: str) -> None:
-        if not quiet:
-            print(line, flush=True)
-
-    output, elsewhere = locate(output), None if scratch is None else locate(scratch)
-    settings = writing_settings(num_shards, seed, shuffle and not no_shuffle)
-    workers = None if workers is None else check_int("workers", workers)
-    shares = parse_shares(holdout, group_by)
-    flags, remote = as_list(beam_options), None
-    if runner != "local":
-        paths = [*map(locate, as_list(inputs)), output, *filter(None, [elsewhere])]
-        remote = RemoteRunner(runner, flags, paths, workers)
-    elif flags:
-        with quiet_beam():
-            parse_options(flags)
-    if not is_remote(output) and os.path.isfile(output):
-        raise UsageError(f"{output} already exists and is a file. Name a folder for the dataset.")
-    if not staging.has_unfinished_work(output):
-        files_to_replace(output, overwrite)
-    named = as_list(splits) + as_list(split)
-    catalog = make_catalog(
-        inputs, fields, named, say, length_field=length_field, preset=preset, base_order=base_order
+    options = WriteOptions(
+        num_shards=num_shards,
+        seed=seed,
+        shuffle=shuffle and not no_shuffle,
+        skip_bad_records=skip_bad_records,
+        compress=compress,
+        append=append,
+        overwrite=overwrite,
     )
-    lots = asdict(plan_holdout(catalog, shares, group_by, seed)) if shares else None
-    settings |= {"catalog": catalog.to_json(), "splits": [*catalog.splits, *shares], "holdout": lots}
-    settings["skip_bad_records"] = bool(skip_bad_records)
-    settings["made"] |= {
-        "fields": catalog.fields,
-        "inputs": [[file.path, file.split] for file in catalog.files],
-        "holdout": shares,
-        "group_by": group_by,
-    }
-    tasks = len(catalog.tasks)
-
-    def run(job: Job) -> bool:
-        with contextlib.nullcontext() if quiet else progress.shown(job, tasks):
-            if remote:
-                return remote.run(job, tasks, say)
-            job = replace(job, steps_run_once=True)
-            if workers == 1 or (workers is None and catalog.size < _IN_PROCESS_BYTES):
-                local.run_in_process(job, tasks, flags)
-            else:
-                with local.Cluster() as cluster:
-                    cluster.run(job, tasks, workers or local.core_count(), flags)
-            return True
-
-    place = elsewhere or staging.default_scratch(output, one_machine=remote is None)
-    if not _supervise(output, lambda: staging.begin(output, settings, place, overwrite, say), run):
-        say("The job is prepared, and was not submitted.")
-        return {"path": output}
-    return _report(output, read_manifest(output), num_shards, say)
-
-
-def _supervise(output: str, begin: Callable[[], Job], run: Callable[[Job], bool]) -> bool:
-    try:
-        with locked(output):
-            job = begin()
-            try:
-                if not job.sealed and not run(job):
-                    return False
-            except DataError:
-                if not job.sealed:
-                    staging.clear(job)  # the input or the settings must change, so nothing here can be kept
-                raise
-            if not staging.is_complete(job):
-                raise DatapipeError(
-                    f"The runner ended without completing {output}. It may have been cancelled, or its workers "
-                    f"may not see the same folder. {RESUME}"
-                )
-            staging.clear(job)
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"Interrupted. {RESUME}") from None
-    except OSError as error:
-        raise explain(error) from error
-    return True
-
-
-def _report(
-    output: str, manifest: Manifest, asked_shards: int | None, say: Callable[[str], None]
-) -> dict[str, Any]:
-    counts = manifest.counts
-    say(
-        f"Read {counts['read']:,} records: {counts['written']:,} written to {output}, {counts['skipped']:,} skipped."
+    split_options = SplitOptions.parse(holdout, group_by, assign, split_by)
+    running = RunOptions(runner, workers, as_list(beam_options), scratch=scratch, quiet=quiet)
+    conversion = Conversion(output, options, running)
+    named_splits = as_list(splits) + as_list(split)
+    base = conversion.base()
+    if base and not fields and not preset:
+        fields, stored_splits = _fields_and_splits_of(base)
+        named_splits = named_splits or stored_splits
+    source = open_files(
+        inputs,
+        fields,
+        named_splits,
+        conversion.say,
+        length_field=length_field,
+        preset=preset,
+        base_order=base_order,
+        quality_offset=quality_offset,
     )
-    splits = {}
-    for name, split in manifest.splits.items():
-        shards = len(split.shards)
-        splits[name] = {"records": split.records, "shards": shards, "bytes": split.size}
-        files = f"{shards:,} shard{'s' * (shards > 1)}"
-        fewer = " (fewer than asked for, so that none is empty)" if shards < (asked_shards or 0) else ""
-        say(f"  {name}: {split.records:,} records, {split.size / 1e6:,.1f} MB in {files}{fewer}")
-    for field in manifest.schema:
-        changes = "".join(
-            f"; {count:,} {what}" for what, count in counts["changes"].get(field.name, {}).items()
-        )
-        say(f"  {field.name}: {field.describe()}{changes}")
-    if counts["skipped"]:
-        say(f"The skipped records and their reasons are listed in {join(output, SKIPPED)}.")
-    return {"path": output, "splits": splits, **counts}
+    return conversion.run(source, split_options)
+
+
+def _fields_and_splits_of(dataset: Manifest) -> tuple[list[str], list[str]]:
+    """As the dataset was first converted with. It has splits to repeat only if its fields name them."""
+    fields = dataset.made.get("fields", [])
+    if not any("{split}" in field for field in fields):
+        return fields, []
+    return fields, list(dict.fromkeys(split for _, split in dataset.made["inputs"]))

@@ -1,109 +1,58 @@
-"""The Beam graph. Its elements are names and ranges of step numbers; the records travel through files.
+"""The two ends of a conversion, for a Beam pipeline of the user's own."""
 
-It is one linear chain without side inputs, which is the only form that Beam's Dask runner runs correctly.
-"""
-
+import contextlib
 import os
 import uuid
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
 
-from datapipe.beam_jobs.job import staging
-from datapipe.beam_jobs.job.failures import marked
-from datapipe.beam_jobs.job.lock import locked
-from datapipe.beam_jobs.job.state import Job
-from datapipe.beam_jobs.job_options import writing_settings
-from datapipe.beam_jobs.stages.commit import commit
-from datapipe.beam_jobs.stages.layout import count_shards, lay_out, regroup
-from datapipe.beam_jobs.stages.shards import write_shards
-from datapipe.beam_jobs.stages.spill import spill_slab, spill_tasks
-from datapipe.sources.catalog import Catalog, Inputs, make_catalog
-from datapipe.sources.reading import read_slabs
+from datapipe._core.notices import warn
+from datapipe.beam_jobs.graph import OnBeamWorker, cut_range, run_after
+from datapipe.beam_jobs.job import pipeline_lock, staging
+from datapipe.beam_jobs.job.state import PLACEMENT, PLAN, SOURCE_FOLDER, Job, Placement, exists, save
+from datapipe.beam_jobs.job.swap import files_to_replace
+from datapipe.beam_jobs.job_options import WriteOptions
+from datapipe.beam_jobs.job_planner import plan_for_slabs, plan_job
+from datapipe.beam_jobs.runners.dataflow_watch import find_live_job
+from datapipe.beam_jobs.stages.parts import TaskDone, task_marker
+from datapipe.beam_jobs.stages.sequence import STAGES
+from datapipe.beam_jobs.stages.spill import spill_slab
+from datapipe.errors import DataError
+from datapipe.format.schema import check_name
+from datapipe.sources.files.open_files import open_files
+from datapipe.sources.paths import Inputs, as_list
+from datapipe.sources.python.spool import Spool, SpoolWriter
+from datapipe.sources.python.spooled_source import SpooledSource, schema_of_spools
+from datapipe.sources.registry import decode_source, encode_source
 from datapipe.sources.slab import Slab
+from datapipe.sources.splits.split_options import SplitOptions
 from datapipe.storage import locate
 
-_MOST_ELEMENTS = 1024
-_LEAST_ELEMENTS = 16  # on Dask, every later step has as many partitions as the first
+__all__ = ["ReadHDF5", "Slab", "WriteDataset"]
 
-Steps = tuple[int, int]
-
-
-def _deal(count: int, least: int = 1) -> list[Steps]:
-    """Cuts `range(count)` into a bounded number of ranges."""
-    hands = min(max(count, least), _MOST_ELEMENTS)
-    return [(count * hand // hands, count * (hand + 1) // hands) for hand in range(hands)]
-
-
-def _spill(tasks: Steps, job: Job) -> Iterator[str]:
-    yield ""  # the later steps must run even if there is no part
-    with marked():
-        yield from spill_tasks(range(*tasks), job)
-
-
-def _spill_slab(slab: Slab, job: Job) -> str:
-    with marked():
-        return spill_slab(slab, job)
-
-
-def _lay_out(names: tuple[int, Iterable[str]], job: Job) -> list[tuple[int, Steps]]:
-    with marked():
-        return list(enumerate(_deal(lay_out(names[1], job))))
-
-
-def _deal_shards(_: Any, job: Job) -> list[tuple[int, Steps]]:
-    with marked():
-        return list(enumerate(_deal(count_shards(job))))
-
-
-def _work(hand: tuple[int, Iterable[Steps]], work: Callable[[range, Job], None], job: Job) -> tuple[int, int]:
-    with marked():
-        for steps in hand[1]:
-            work(range(*steps), job)
-    return 0, hand[0]
-
-
-def _commit(_: Any, job: Job) -> str:
-    with marked():
-        commit(job)
-    return job.output
-
-
-def _finish(parts: Any, job: Job) -> Any:
-    """From the names of parts to a dataset. Each GroupByKey either waits for a step or spreads the next."""
-    return (
-        parts
-        | "Key" >> beam.Map(lambda name: (0, name))
-        | "AwaitSpills" >> beam.GroupByKey()
-        | "LayOut" >> beam.FlatMap(_lay_out, job)
-        | "SpreadRegrouping" >> beam.GroupByKey()
-        | "Regroup" >> beam.Map(_work, regroup, job)
-        | "AwaitRegrouping" >> beam.GroupByKey()
-        | "DealShards" >> beam.FlatMap(_deal_shards, job)
-        | "SpreadShards" >> beam.GroupByKey()
-        | "WriteShards" >> beam.Map(_work, write_shards, job)
-        | "AwaitShards" >> beam.GroupByKey()
-        | "Commit" >> beam.Map(_commit, job)
-    )
-
-
-def build_conversion(pipeline: Any, job: Job, tasks: int) -> None:
-    hands = pipeline | "DealTasks" >> beam.Create(_deal(tasks, _LEAST_ELEMENTS))
-    _finish(hands | "Spill" >> beam.FlatMap(_spill, job), job)
-
-
-def _read(tasks: Steps, catalog: Catalog, skip_bad_records: bool) -> Iterator[Slab]:
-    for task in catalog.tasks[slice(*tasks)]:
-        for span in task:
-            yield from read_slabs(catalog, span, skip_bad_records)
+Received = str | Spool | None
+"""The name of a part that a slab was spilled to, a spool of dicts, or nothing."""
 
 
 class ReadHDF5(beam.PTransform):
-    """Reads source files as a PCollection of `Slab`s of a few MB each.
+    """Reads HDF5, FASTA or FASTQ files as a PCollection of `Slab`s of a few MB each.
 
-    The arguments are those of `datapipe.convert`. The inputs are checked at once, before the pipeline runs.
+    The inputs are checked at once, before the pipeline runs.
+
+    Args:
+        inputs: files or globs, local or on `gs://` or `s3://`.
+        fields: what to read, each as `NAME=PATH[,OPTION]...`. By default they are chosen, with a warning.
+        splits: the names that replace `{split}` in inputs and fields. The default is `train` alone.
+        length_field: the field by whose length batches are planned. By default the first of variable length.
+        skip_bad_records: leaves bad records out, for `WriteDataset` to list, instead of failing at the first.
+        quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files.
+
+    Example:
+        >>> slabs = pipeline | ReadHDF5("reads.h5", ["s=sequence,dna", "q=mean_quality"])
+        >>> good = slabs | beam.Map(lambda slab: slab.select(slab["q"] > 10))
     """
 
     def __init__(
@@ -114,47 +63,174 @@ class ReadHDF5(beam.PTransform):
         splits: Sequence[str] | None = None,
         length_field: str | None = None,
         skip_bad_records: bool = False,
+        quality_offset: int = 33,
     ) -> None:
         super().__init__()
-        self._catalog = make_catalog(inputs, fields, splits, warnings.warn, length_field=length_field)
-        self._skip = skip_bad_records
+        self._source = open_files(
+            inputs, fields, splits, warn, length_field=length_field, quality_offset=quality_offset
+        )
+        self._skip_bad_records = skip_bad_records
 
-    def expand(self, pipeline: Any) -> Any:
-        hands = pipeline | beam.Create(_deal(len(self._catalog.tasks)))
-        # A fresh catalog has not cached its tasks, which would make the graph grow with the data.
-        catalog = Catalog.from_json(self._catalog.to_json())
-        return hands | "Read" >> beam.FlatMap(_read, catalog, self._skip)
+    def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
+        """Called by Beam.
+
+        Args:
+            pipeline: the pipeline that the transform is applied to.
+        """
+        tasks = pipeline | beam.Create(cut_range(self._source.task_count))
+        # A fresh source has not cached its tasks, which would make the graph grow with the data.
+        return tasks | "Read" >> beam.ParDo(_ReadTasks(encode_source(self._source), self._skip_bad_records))
 
 
-def _clear(output: str, job: Job) -> str:
-    staging.clear(job)
-    return output
+class _ReadTasks(beam.DoFn):
+    def __init__(self, encoded_source: dict[str, Any], skip_bad_records: bool) -> None:
+        self._encoded_source, self._skip_bad_records = encoded_source, skip_bad_records
+
+    def start_bundle(self) -> None:
+        self._source = decode_source(self._encoded_source)
+
+    def process(self, tasks: tuple[int, int]) -> Iterator[Slab]:
+        for task in range(*tasks):
+            yield from self._source.read(task, self._skip_bad_records)
 
 
 class WriteDataset(beam.PTransform):
-    """Writes a PCollection of `Slab`s as a dataset, and gives one element: its path, once it is complete.
+    """Writes a PCollection of dicts or of `Slab`s as a dataset, and gives one element: its path.
 
-    The arguments are those of `datapipe.convert`. Ids follow the source order of the slabs. A pipeline that
-    is run again starts over, since your steps may have changed.
+    A dict is one record, as `datapipe.write` takes it. A PCollection has no order, so the ids of dicts have
+    none either; those of slabs follow their source. The folder is locked from the moment that the transform
+    is applied. A pipeline that is run again starts over, since your steps may have changed.
+
+    Args:
+        output: the dataset's folder: local, `gs://` or `s3://`. Every worker must reach it.
+        dna: the fields of the dicts that are DNA, given as text or as base ids from 1 to 5.
+        split: the split that the dicts go to. A slab names its own.
+        num_shards: files for each split. By default each has about 128 MiB.
+        seed: of the shuffle.
+        shuffle: whether the records are stored in a seeded random order.
+        overwrite: replaces the dataset in `output`, once the new one is whole.
+
+    Example:
+        >>> with beam.Pipeline(FnApiRunner()) as pipeline:
+        ...     reads = pipeline | beam.Create([{"sequence": "ACGT", "label": 1}])
+        ...     reads | WriteDataset("made", dna=["sequence"])
     """
 
     def __init__(
         self,
         output: str | os.PathLike[str],
         *,
+        dna: str | Sequence[str] = (),
+        split: str = "train",
         num_shards: int | None = None,
         seed: int = 0,
         shuffle: bool = True,
         overwrite: bool = False,
     ) -> None:
         super().__init__()
-        self._output, self._overwrite = locate(output), overwrite
-        self._settings = writing_settings(num_shards, seed, shuffle)
+        check_name("split", split)
+        self._output, self._dna, self._split = locate(output), as_list(dna), split
+        self._options = WriteOptions(num_shards=num_shards, seed=seed, shuffle=shuffle, overwrite=overwrite)
 
-    def expand(self, slabs: Any) -> Any:
-        with locked(self._output):
-            settings = {**self._settings, "pipeline": uuid.uuid4().hex}
-            job = staging.begin(self._output, settings, None, self._overwrite, warnings.warn)
-        nothing = slabs.pipeline | "Start" >> beam.Create([""])
-        parts = (slabs | "Spill" >> beam.Map(_spill_slab, job), nothing) | beam.Flatten()
-        return _finish(parts, job) | "Clear" >> beam.Map(_clear, job)
+    def expand(self, slabs: beam.PCollection) -> beam.PCollection:
+        """Called by Beam.
+
+        Args:
+            slabs: the dicts or the slabs.
+        """
+        job = self._begin(slabs.pipeline)
+        received = slabs | "Receive" >> beam.ParDo(_Receive(job, self._options, self._dna, self._split))
+        nothing = slabs.pipeline | "Start" >> beam.Create([None])  # the stages begin even without a record
+        planned = (
+            (received, nothing)
+            | beam.Flatten()
+            | "Key" >> beam.Map(lambda item: (0, item))
+            | "AwaitRecords" >> beam.GroupByKey()
+            | "Plan" >> beam.Map(_plan, job, self._options, self._split)
+        )
+        committed = run_after(planned, OnBeamWorker(job, STAGES, _unlocking_on_failure))
+        # If Clear were retried together with Commit, that would miss its files.
+        return committed | "AwaitCommit" >> beam.GroupByKey() | "Clear" >> beam.Map(_clear, job)
+
+    def _begin(self, pipeline: beam.Pipeline) -> Job:
+        job = staging.new_job(self._output, uuid.uuid4().hex[:16], None)
+        pipeline_lock.hold(job, pipeline)
+        with _unlocking_on_failure(job):
+            find_live_job(job, None)
+            staging.finish_swaps(job, warn)
+            files_to_replace(job.output, self._options.overwrite)
+            staging.discard_other_jobs(job, warn)
+            save(job.staged(PLACEMENT), Placement(None, self._options.overwrite))
+        return job
+
+
+class _Receive(beam.DoFn):
+    """Spills each slab, and spools the dicts of each bundle."""
+
+    def __init__(self, job: Job, options: WriteOptions, dna: list[str], split: str) -> None:
+        self._job, self._options, self._dna, self._split = job, options, dna, split
+        self._writer: SpoolWriter | None = None
+
+    def start_bundle(self) -> None:
+        self._writer = SpoolWriter(self._job.spilled(SOURCE_FOLDER), self._split, self._dna, numbered=False)
+
+    def process(self, element: object) -> Iterator[Received]:
+        assert self._writer
+        if isinstance(element, Slab):
+            yield spill_slab(self._job, self._options, element)
+        elif isinstance(element, Mapping):
+            self._writer.add(element)
+        else:
+            raise DataError(
+                f"WriteDataset takes dicts or the Slab objects of ReadHDF5, not {type(element).__name__}."
+            )
+
+    def finish_bundle(self) -> Iterator[object]:
+        assert self._writer
+        spools = self._writer.finish()
+        self._writer = None
+        return map(GlobalWindows.windowed_value, spools)
+
+    def teardown(self) -> None:
+        if self._writer is not None:  # the bundle has failed, here or in one of the user's steps
+            pipeline_lock.release_if_held_here(self._job)
+
+
+@contextlib.contextmanager
+def _unlocking_on_failure(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        pipeline_lock.release_if_held_here(job)
+        raise
+
+
+def _plan(
+    received: tuple[int, Iterable[Received]], job: Job, options: WriteOptions, split: str
+) -> tuple[int, int]:
+    with _unlocking_on_failure(job):
+        _save_plan(job, options, split, list(received[1]))
+    return 0, 0
+
+
+def _save_plan(job: Job, options: WriteOptions, split: str, items: list[Received]) -> None:
+    """Writes the plan for the stages, now that it is known what has arrived."""
+    job.load(Placement, job.staged(PLACEMENT))  # raises if another job has taken the folder over
+    parts = [item for item in items if isinstance(item, str)]
+    spools = sorted((item for item in items if isinstance(item, Spool)), key=lambda spool: spool.name)
+    if parts and spools:
+        raise DataError("WriteDataset was given both slabs and dicts. Give it only one of the two.")
+    if spools:
+        source = SpooledSource.of(job.spilled(SOURCE_FOLDER), spools, split, schema_of_spools(spools))
+        save(job.staged(PLAN), plan_job(source, options, SplitOptions(), warn))
+    else:
+        save(task_marker(job, 0), TaskDone(sorted(parts), linked={}))
+        save(job.staged(PLAN), plan_for_slabs(options))
+
+
+def _clear(_committed: object, job: Job) -> str:
+    still_ours = exists(job.staged(PLACEMENT))  # or else this step has run before
+    staging.clear(job)
+    if not pipeline_lock.release_if_held_here(job) and still_ours:
+        pipeline_lock.remove_lock_file(job)
+    return job.output

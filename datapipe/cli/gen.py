@@ -2,75 +2,56 @@
 
 A FIELD is NAME=PATH[,OPTION]... Without -f the fields and splits are chosen, and the choice is printed.
 
+What the records are
   y=data/y                    one record per row        x={split}_in              for each --split
+  signal=read_*/Raw/Signal    one record per group      x=**/image                groups at any depth
+  x=data/block*,rows          each row of each match    x=image,whole             one record per file
+  v=data,offsets=indptr       values and offsets        v=data,lengths=sizes      values and lengths
+  x=states,axis=-1            records along that axis   v=table,column=score      a column of a table
+  id=read_*/Raw@read_id       an attribute
+What the values are
   s=seqs,dna                  text, as base ids         s=data/X,dna=CATG[,trim]  one-hot in this order
-  y=data/y,follows=s[,bin=N]  aligned with s            x=states,axis=-1          records along another axis
-  signal=read_*/Raw/Signal    one record per group      id=read_*/Raw@read_id     an attribute
-  v=data,offsets=indptr       values and offsets        v=table,column=score      a column of a table
-  x=data,shape=16x16x1        reshaped                  x=data,dtype=float16      converted, if it fits
+  p=seqs,protein              amino acids, as ids       t=seqs,alphabet=LETTERS   any letters, as ids
+  x=data,shape=16x16x1        reshaped                  x=image,pad=256x256       padded; adds x_shape
+  x=data,dtype=float16        converted, if it fits     x=t2m,physical            scaled, as CF says
+  x=packed,bits=4             unpacked bits
+  y=data/y,follows=s[,bin=N][,crop=N]                   aligned with s
 
 Any further options go to Beam. Exit status: 0, 1 for a problem with the data, 2 for a wrong call.
 """
 
 import argparse
-import contextlib
 import json
-import signal
-from types import FrameType
 
-from datapipe._core.checks import did_you_mean
+from datapipe.cli.running import add_running_arguments, as_command, parse
+
+__all__ = ["add_arguments", "parse", "run"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="files or globs: local, gs:// or s3://")
-    add("-o", "--output", required=True, metavar="DIR", help="the dataset's folder")
     add("-f", "--field", action="append", dest="fields", metavar="FIELD", help="a field to store")
     add("--split", action="append", dest="splits", metavar="NAME", help="replaces {split} (default: train)")
     add(
         "--holdout", action="append", metavar="NAME=SHARE", help="move a seeded share of train to a new split"
     )
     add("--group-by", metavar="FIELD", help="keep records with equal values of FIELD in one split")
+    add("--assign", action="append", metavar="NAME=VALUE,...", help="these values of --group-by form a split")
+    add("--split-by", metavar="FIELD", help="the value of FIELD names each record's split")
     add("--preset", metavar="NAME", help="gene-expression: <split>_in, <split>_out and <split>_na")
     add("--base-order", metavar="ORDER", help="the one-hot channel order for --preset, such as ACGT")
+    add("--quality-offset", type=int, choices=(33, 64), default=33, help="of FASTQ (default: 33)")
     add("--length-field", metavar="FIELD", help="the field by whose length batches are planned")
-    add("--num-shards", type=int, metavar="N", help="per split (default: about 128 MiB each)")
-    add("--seed", type=int, default=0, metavar="N", help="of the shuffle and the holdout (default: 0)")
-    add("--no-shuffle", action="store_true", help="store the records in source order")
-    add("--skip-bad-records", action="store_true", help="list bad records in skipped.jsonl and go on")
-    add("--overwrite", action="store_true", help="replace the dataset in DIR, once the new one is whole")
-    add("--runner", default="local", metavar="NAME", help="local (default), dask, dataflow or a Beam runner")
-    add("--workers", type=int, metavar="N", help="processes (default: one per core)")
-    add("--scratch", metavar="DIR", help="where the shuffle's temporary files go")
-    add("--quiet", action="store_true", help="print only errors")
-    add("--json", action="store_true", help="print only the summary, as JSON")
-
-
-def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    args, others = parser.parse_known_intermixed_args(argv)
-    args.beam_options, args.own_flags = others, list(parser._option_string_actions)
-    return args
-
-
-def _interrupt(_signal: int, _frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
+    add_running_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.convert import convert
-    from datapipe.beam_jobs.runners.beam_options import UnknownOption, without_connectors
 
-    keywords = vars(args)
-    as_json, own_flags = keywords.pop("json"), keywords.pop("own_flags")
-    before = signal.signal(signal.SIGTERM, _interrupt)  # so that a scheduler's stop also cancels a remote job
-    try:
-        with without_connectors() if args.runner == "local" else contextlib.nullcontext():
-            summary = convert(**keywords | {"quiet": args.quiet or as_json})
-    except UnknownOption as error:
-        if hint := did_you_mean(error.word, own_flags):
-            raise UnknownOption(error.word, hint) from None
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    if as_json:
+    keywords = {name: value for name, value in vars(args).items() if name not in ("json", "parser")}
+    keywords["quiet"] = args.quiet or args.json
+    with as_command(args.parser):
+        summary = convert(**keywords)
+    if args.json:
         print(json.dumps(summary, indent=2))

@@ -8,94 +8,148 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 
 from datapipe.errors import DatapipeError
-from datapipe.storage import join, store_for
+from datapipe.storage import is_remote, join, store_for
 from datapipe.storage.store import ObjectStore
 
 LOCK = ".datapipe-lock"
-_RENEW_SECONDS, _EXPIRY_SECONDS = 20, 120
+_RENEW_SECONDS = 20
+_EXPIRY_SECONDS = 120
 
 
-@contextlib.contextmanager
-def locked(output: str) -> Iterator[None]:
-    store = store_for(output)
-    with _lease(store, output) if isinstance(store, ObjectStore) else _flock(output):
-        yield
+class LockLost(DatapipeError):
+    """The folder may be another job's by now, so nothing in it may be touched."""
 
 
-def _busy(output: str, advice: str = "") -> DatapipeError:
-    return DatapipeError(
-        f"Another job is writing to {output}. Wait for it, or choose another folder.{advice}"
-    )
+class FolderLock(ABC):
+    """A claim on a folder. It is taken when it is made, and ends with `release` or a `with` block."""
 
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.path = join(folder, LOCK)
 
-@contextlib.contextmanager
-def _flock(output: str) -> Iterator[None]:
-    """The kernel releases this lock however its holder ends."""
-    created = not os.path.isdir(output)
-    os.makedirs(output, exist_ok=True)
-    path = join(output, LOCK)
-    with open(path, "ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A job that just ended may have removed the file between our opening and locking it.
-            if os.fstat(file.fileno()).st_ino != os.stat(path).st_ino:
-                raise _busy(output)
-        except (BlockingIOError, FileNotFoundError):
-            raise _busy(output) from None
-        except OSError as error:
-            raise DatapipeError(
-                f"{output} is on a file system without locks ({error}). Choose another."
-            ) from error
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                os.remove(path)
-                if created:
-                    os.rmdir(output)
+    @abstractmethod
+    def is_held(self) -> bool: ...
 
+    @abstractmethod
+    def release(self) -> None: ...
 
-@contextlib.contextmanager
-def _lease(store: ObjectStore, output: str) -> Iterator[None]:
-    """An object that its holder renews. It is taken over once it is old, or its holder is known to be dead."""
-    path, token = join(output, LOCK), uuid.uuid4().hex
-
-    def claim(version: str | None) -> bool:
-        holder = {"token": token, "host": socket.gethostname(), "process": os.getpid(), "time": time.time()}
-        # A write that was retried may have succeeded the first time.
-        return store.write_if(path, json.dumps(holder).encode(), version) or is_ours()
-
-    def is_ours() -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            return token.encode() in store.read(path)
-        return False
-
-    def renew() -> None:
-        while not released.wait(_RENEW_SECONDS):
-            with contextlib.suppress(OSError):
-                if (current := store.stat(path)) and is_ours():
-                    claim(current.version)
-
-    stat = store.stat(path)
-    if (stat and _is_held(store.read(path))) or not claim(stat.version if stat else None):
-        raise _busy(output, f" If that job is dead, its claim ends within {_EXPIRY_SECONDS} seconds.")
-    released = threading.Event()
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        released.set()
-        renewer.join()
+    def check(self) -> None:
+        """Raises if the claim is known to be lost. A store that does not answer is no proof of that."""
         with contextlib.suppress(OSError):
-            if is_ours():
-                store.delete(path)
+            if not self.is_held():
+                raise LockLost(
+                    f"This job has lost its lock on {self.folder}, so it has stopped: another job took the "
+                    "folder over, or the lock was removed. Run the command again once nothing else writes there."
+                )
+
+    def _busy(self, advice: str = "") -> DatapipeError:
+        return DatapipeError(
+            f"Another job is writing to {self.folder}. Wait for it, or choose another folder.{advice}"
+        )
+
+    def __enter__(self) -> "FolderLock":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
-def _is_held(lease: bytes) -> bool:
+def lock_folder(folder: str) -> FolderLock:
+    """Raises if another job holds the folder."""
+    return _Lease(folder) if is_remote(folder) else _FileLock(folder)
+
+
+class _FileLock(FolderLock):
+    """The kernel releases this lock however its holder ends."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        self._made_folder = not os.path.isdir(folder)
+        os.makedirs(folder, exist_ok=True)
+        with contextlib.ExitStack() as cleanup:
+            self._file = cleanup.enter_context(open(self.path, "ab"))
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise self._busy() from None
+            except OSError as error:
+                raise DatapipeError(
+                    f"{folder} is on a file system without locks ({error}). Choose another."
+                ) from error
+            # A job that just ended may have removed the file between our opening and locking it.
+            if not self.is_held():
+                raise self._busy()
+            cleanup.pop_all()
+
+    def is_held(self) -> bool:
+        try:
+            return not self._file.closed and os.path.samestat(
+                os.fstat(self._file.fileno()), os.stat(self.path)
+            )
+        except FileNotFoundError:
+            return False
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.is_held():
+                os.remove(self.path)
+                if self._made_folder:
+                    os.rmdir(self.folder)  # fails unless the job has left nothing
+        self._file.close()
+
+
+class _Lease(FolderLock):
+    """An object that its holder renews. It is taken over once it is old, or its holder is known to be dead."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        store = store_for(folder)
+        assert isinstance(store, ObjectStore)
+        self._store = store
+        self._token = uuid.uuid4().hex
+        stat = store.stat(self.path)
+        if (stat and _is_alive(store.read(self.path))) or not self._claim(stat.version if stat else None):
+            raise self._busy(f" If that job is dead, its claim ends within {_EXPIRY_SECONDS} seconds.")
+        self._released = threading.Event()
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        self._renewer.start()
+
+    def _claim(self, version: str | None) -> bool:
+        holder = {
+            "token": self._token,
+            "host": socket.gethostname(),
+            "process": os.getpid(),
+            "time": time.time(),
+        }
+        written = self._store.write_if(self.path, json.dumps(holder).encode(), version)
+        return written or self.is_held()  # a write that was retried may have succeeded the first time
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(_RENEW_SECONDS):
+            with contextlib.suppress(OSError):
+                stat = self._store.stat(self.path)
+                if stat is None or not self.is_held():
+                    return
+                self._claim(stat.version)
+
+    def is_held(self) -> bool:
+        try:
+            return self._token.encode() in self._store.read(self.path)
+        except FileNotFoundError:
+            return False
+
+    def release(self) -> None:
+        self._released.set()
+        self._renewer.join()
+        with contextlib.suppress(OSError):
+            if self.is_held():
+                self._store.delete(self.path)
+
+
+def _is_alive(lease: bytes) -> bool:
     try:
         holder = json.loads(lease)
         if holder["host"] == socket.gethostname():

@@ -1,59 +1,67 @@
-"""Progress, read off the job's working files, since runners report none that is common to all."""
+"""Showing a job's progress: a bar on a terminal, and otherwise a line every few seconds."""
 
 import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from datapipe.beam_jobs.job.state import Job, exists
-from datapipe.beam_jobs.stages.layout import LAYOUT, count_shards
 from datapipe.errors import DatapipeError
-from datapipe.storage import is_remote, store_for
 
 _LINE_SECONDS = 5
 
 
-def _poll(job: Job, tasks: int) -> tuple[str, int, int]:
-    done = [name for name in store_for(job.scratch).names(job.spilled("done")) if not name.startswith(".")]
-    shards = sum(name.endswith(".tfrecord") for name in done)
-    if exists(job.spilled(LAYOUT)):
-        return "Writing shards", shards, count_shards(job)
-    return "Reading", len(done) - shards, tasks
+class JobStatus(NamedTuple):
+    phase: str
+    done: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.phase}: {self.done:,} of {self.total:,}"
 
 
 @contextlib.contextmanager
-def shown(job: Job, tasks: int) -> Iterator[None]:
-    """A bar on a terminal, and otherwise a line every few seconds, on standard error."""
-    bar = None
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        bar = Progress(console=Console(stderr=True), transient=True)
-        row = bar.add_task("Reading", total=tasks)
-    else:
-        print(f"Reading: 0 of {tasks:,}", file=sys.stderr, flush=True)
+def showing_progress(first: JobStatus, poll: Callable[[], JobStatus], seconds: float) -> Iterator[None]:
+    """Calls `poll` at intervals of `seconds`, and shows what it gives on standard error."""
     finished = threading.Event()
 
-    def watch() -> None:
-        last, printed = ("Reading", 0, tasks), time.monotonic()
-        while not finished.wait(_LINE_SECONDS if is_remote(job.scratch) else 0.25):
+    def watch(show: Callable[[JobStatus], None]) -> None:
+        while not finished.wait(seconds):
             with contextlib.suppress(OSError, DatapipeError):  # the job's own failure is reported elsewhere
-                phase, done, total = state = _poll(job, tasks)
-                if job.sealed:
-                    return
-                if bar:
-                    bar.update(row, description=phase, completed=done, total=total)
-                elif state != last and time.monotonic() - printed >= _LINE_SECONDS:
-                    print(f"{phase}: {done:,} of {total:,}", file=sys.stderr, flush=True)
-                    last, printed = state, time.monotonic()
+                show(poll())
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    with bar or contextlib.nullcontext():
+    with _bar(first) if sys.stderr.isatty() else _lines(first) as show:
+        watcher = threading.Thread(target=watch, args=[show], daemon=True)
         watcher.start()
         try:
             yield
         finally:
             finished.set()
             watcher.join()
+
+
+@contextlib.contextmanager
+def _bar(first: JobStatus) -> Iterator[Callable[[JobStatus], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        row = bar.add_task(first.phase, total=first.total)
+        yield lambda status: bar.update(
+            row, description=status.phase, completed=status.done, total=status.total
+        )
+
+
+@contextlib.contextmanager
+def _lines(first: JobStatus) -> Iterator[Callable[[JobStatus], None]]:
+    last, printed_at = first, time.monotonic()
+
+    def show(status: JobStatus) -> None:
+        nonlocal last, printed_at
+        if status != last and time.monotonic() - printed_at >= _LINE_SECONDS:
+            print(status, file=sys.stderr, flush=True)
+            last, printed_at = status, time.monotonic()
+
+    print(first, file=sys.stderr, flush=True)
+    yield show

@@ -1,19 +1,35 @@
-"""Starting a job in an output folder, whatever an earlier one left there, and clearing up after it."""
+"""Starting a job in an output folder, whatever an earlier one left there, and clearing up after it.
+
+Call everything here with the folder locked.
+"""
 
 import contextlib
-import json
 import os
 import tempfile
 import uuid
 from collections.abc import Callable
-from typing import Any
 
 from datapipe._core.hashing import derive
-from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, SETTINGS, Job, exists, save
-from datapipe.beam_jobs.stages.commit import files_to_replace, swap
+from datapipe.beam_jobs.job import typed_json
+from datapipe.beam_jobs.job.job_plan import JobPlan
+from datapipe.beam_jobs.job.state import (
+    PLACEMENT,
+    PLAN,
+    SEAL,
+    SOURCE_FOLDER,
+    Job,
+    Placement,
+    Seal,
+    exists,
+    save,
+)
+from datapipe.beam_jobs.job.swap import holds_manifest, swap
+from datapipe.beam_jobs.job_options import DISK_LIMITS, OBJECT_STORE_LIMITS, Limits
 from datapipe.errors import DataError, DatapipeError
-from datapipe.format.manifest import MANIFEST, STAGING
+from datapipe.format.manifest import STAGING
 from datapipe.storage import is_remote, join, store_for
+
+Say = Callable[[str], None]
 
 
 def has_unfinished_work(output: str) -> bool:
@@ -22,66 +38,80 @@ def has_unfinished_work(output: str) -> bool:
 
 def default_scratch(output: str, one_machine: bool) -> str | None:
     """Beside the output (None), unless that is remote and a local disk is at hand."""
-    return (
-        os.path.join(tempfile.gettempdir(), f"datapipe-{os.getuid()}")
-        if one_machine and is_remote(output)
-        else None
-    )
+    if one_machine and is_remote(output):
+        return os.path.join(tempfile.gettempdir(), f"datapipe-{os.getuid()}")
+    return None
 
 
-def _job(output: str, key: str, scratch: str | None) -> Job:
-    folder = (
-        join(scratch, f"datapipe-{derive(output, key):016x}")
-        if scratch
-        else join(output, STAGING, key, "scratch")
-    )
-    return Job(output, key, folder, uuid.uuid4().hex)
+def new_job(output: str, key: str, scratch: str | None, limits: Limits | None = None) -> Job:
+    """Names a job's folders, and creates nothing. `scratch` is the folder that the user named."""
+    if scratch:
+        folder = join(scratch, f"datapipe-{derive(output, key):016x}")
+    else:
+        folder = join(output, STAGING, key, "scratch")
+    usual_limits = OBJECT_STORE_LIMITS if is_remote(folder) else DISK_LIMITS
+    return Job(output, key, folder, uuid.uuid4().hex, limits or usual_limits)
 
 
-def begin(
-    output: str, settings: dict[str, Any], scratch: str | None, overwrite: bool, say: Callable[[str], None]
-) -> Job:
-    """Call this with the folder locked. The job is sealed already if it only had its swap left to do."""
-    store = store_for(output)
-    job = _job(output, f"{derive(json.dumps(settings, sort_keys=True)):016x}", scratch)
-    stale = []
-    for key in store.names(join(output, STAGING)):
-        earlier = _job(output, key, None)
+def earlier_jobs(output: str) -> list[Job]:
+    """The jobs that have left working files in the folder."""
+    jobs = []
+    for key in store_for(output).names(join(output, STAGING)):
+        job = new_job(output, key, None)
         with contextlib.suppress(DatapipeError):
-            earlier = _job(output, key, earlier.load(earlier.staged(PLACEMENT))["scratch"])
-        if earlier.sealed:
-            with contextlib.suppress(DataError):  # its files were removed since
-                say("Finishing the swap that an earlier run had begun.")
-                swap(earlier)
-                if key == job.key:
-                    return earlier
+            job = new_job(output, key, job.load(Placement, job.staged(PLACEMENT)).scratch)
+        jobs.append(job)
+    return jobs
+
+
+def finish_swaps(job: Job, say: Say) -> None:
+    """Completes any job that had only its swap left to do. If that was `job` itself, it stays sealed."""
+    for earlier in earlier_jobs(job.output):
+        if not earlier.sealed:
+            continue
+        say("Finishing the swap that an earlier run had begun.")
+        try:
+            swap(earlier)
+        except DataError:  # its files were removed since
             clear(earlier)
-        elif (key, earlier.scratch) == (job.key, job.scratch) and exists(job.staged(SETTINGS)):
-            say("Resuming: the work that an earlier run finished is kept.")
-        else:
-            stale.append(earlier)
-    files_to_replace(output, overwrite)
-    for earlier in stale:
-        say("Discarding an unfinished run: its inputs or settings have changed, or its files are damaged.")
-        clear(earlier)
-    if not exists(job.staged(SETTINGS)):
-        store_for(job.scratch).delete_tree(job.scratch)
-    save(job.staged(PLACEMENT), {"overwrite": overwrite, "scratch": scratch})
-    save(job.staged(SETTINGS), settings)
-    return job
+        if earlier.key != job.key:
+            clear(earlier)
+
+
+def discard_other_jobs(job: Job, say: Say) -> None:
+    for earlier in earlier_jobs(job.output):
+        if earlier.key != job.key:
+            say("Discarding an unfinished run: its inputs or settings have changed.")
+            clear(earlier)
+
+
+def adopt_plan(job: Job, plan: JobPlan, say: Say) -> None:
+    """Gives the workers their plan. Earlier work is kept only if it followed the same one."""
+    path, store = job.staged(PLAN), store_for(job.output)
+    if exists(path) and store.read(path) == typed_json.encode(plan):
+        say("Resuming: the work that an earlier run finished is kept.")
+        return
+    if has_finished_steps(job):
+        say("Discarding an unfinished run: its inputs have changed, or its files are damaged.")
+    store.delete(path)
+    scratch = store_for(job.scratch)
+    for name in set(scratch.names(job.scratch)) - {SOURCE_FOLDER}:
+        scratch.delete_tree(job.spilled(name))
+    save(path, plan)
+
+
+def has_finished_steps(job: Job) -> bool:
+    return bool(store_for(job.scratch).names(job.spilled("done")))
 
 
 def is_complete(job: Job) -> bool:
-    path = join(job.output, MANIFEST)
-    if not job.sealed or not exists(path):
-        return False
-    return store_for(path).read(path).decode() == job.load(job.staged(SEAL))["manifest"]
+    return job.sealed and holds_manifest(job.output, job.load(Seal, job.staged(SEAL)).manifest.encode())
 
 
 def clear(job: Job) -> None:
     """Removes a job's working files."""
     store = store_for(job.output)
-    store.delete(job.staged(SETTINGS))
+    store.delete(job.staged(PLAN))
     store_for(job.scratch).delete_tree(job.scratch)
     store.delete_tree(job.staged())
     if not is_remote(job.output):

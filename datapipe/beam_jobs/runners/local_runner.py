@@ -1,91 +1,142 @@
-"""Running on this machine, with Beam's FnApiRunner. `DirectRunner` would first try to download Prism."""
+"""Running on this machine: Beam's FnApiRunner in this process, which hands each step to a pool of processes.
 
-import json
-import os
-import signal
-import subprocess
+The workers never import Beam, so they start quickly. `DirectRunner` would first try to download Prism.
+"""
+
+import contextlib
 import sys
-import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from dataclasses import replace
 
-from datapipe.beam_jobs.job.failures import recover
+from datapipe._core.processes import ProcessPool, core_count
+from datapipe.beam_jobs.job.failures import explain
+from datapipe.beam_jobs.job.lock import FolderLock
 from datapipe.beam_jobs.job.state import Job
-from datapipe.beam_jobs.runners.beam_options import parse_options, quiet_beam
+from datapipe.beam_jobs.job_options import RunOptions
+from datapipe.beam_jobs.runners.beam_import import using_beam
+from datapipe.beam_jobs.runners.beam_options import parse_beam_options
+from datapipe.beam_jobs.stages.sequence import Stage
 
-_WORKER_ENVIRONMENT = {
-    # Freed memory is kept for the next slab. Otherwise glibc returns it, and every page faults in anew.
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-    "OPENBLAS_NUM_THREADS": "1",
-}
+# Below this, starting worker processes takes longer than they save. While Beam loads they start for free.
+_POOL_FROM_BYTES = 48 << 20
+_POOL_FROM_BYTES_BEFORE_IMPORT = 4 << 20
+_LOCK_CHECK_SECONDS = 2
 
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_running: weakref.WeakValueDictionary[str, "_LocalSteps"] = weakref.WeakValueDictionary()
 
 
-def run_in_process(job: Job, tasks: int, flags: Sequence[str]) -> None:
-    with quiet_beam():
-        import apache_beam as beam
-        from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+class LocalRunner:
+    """Checks its options when it is made, before anything is read."""
 
-        from datapipe.beam_jobs.ptransforms import build_conversion
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+        self.given = parse_beam_options(options.beam_options) if options.beam_options else {}
 
-        pipeline = beam.Pipeline(FnApiRunner(), parse_options(flags))
-        build_conversion(pipeline, job, tasks)
-        try:
-            pipeline.run().wait_until_finish()
-        except Exception as error:
-            if str(error).startswith("KeyboardInterrupt"):  # Beam wraps it
-                raise KeyboardInterrupt from None
-            raise recover(f"{type(error).__name__}: {error}") from error
+    def check_paths(self, paths: Sequence[str]) -> None:
+        """This machine reaches every kind of path."""
+
+    def run(self, job: Job, stages: Sequence[Stage], size: int, lock: FolderLock) -> bool:
+        """Runs the stages for a source of about `size` bytes, and returns True."""
+        workers = self._count_workers(size)
+        with ProcessPool(workers) if workers > 1 else contextlib.nullcontext() as pool:
+            steps = _LocalSteps(replace(job, steps_run_once=True), stages, pool, lock)
+            if pool:
+                # Beam takes seconds to import. It will find the steps of the first stage under way.
+                for step in range(steps.count_steps(0)):
+                    steps.start(0, step)
+            self._run_pipeline(steps)
+        if isinstance(steps.failure, Exception):
+            error = explain(steps.failure)
+            if error is not steps.failure:
+                raise error from steps.failure
+        if steps.failure:
+            raise steps.failure
+        return True
+
+    def _count_workers(self, size: int) -> int:
+        threshold = _POOL_FROM_BYTES if "apache_beam" in sys.modules else _POOL_FROM_BYTES_BEFORE_IMPORT
+        return self._options.workers or (core_count() if size >= threshold else 1)
+
+    def _run_pipeline(self, steps: "_LocalSteps") -> None:
+        with using_beam():
+            import apache_beam as beam
+            from apache_beam.options.pipeline_options import PipelineOptions
+            from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+            from datapipe.beam_jobs.graph import run_from_start
+
+            # The pool is in this process, so Beam's own workers must be too.
+            flags = [*self._options.beam_options, "--direct_running_mode=in_memory", "--direct_num_workers=1"]
+            pipeline = beam.Pipeline(FnApiRunner(), PipelineOptions(flags))
+            run_from_start(pipeline, steps)
+            try:
+                pipeline.run().wait_until_finish()
+            except RuntimeError as error:
+                if isinstance(error.__context__, KeyboardInterrupt):  # it came while Beam's own code ran
+                    raise KeyboardInterrupt from None
+                raise
 
 
-class Cluster:
-    """Beam's runner and its workers, in a process group of their own that never outlives this object.
+class _LocalSteps:
+    """Runs the steps that Beam hands it, in the pool or, without one, at once.
 
-    The runner hangs when a worker dies, and cannot be cancelled; a process can be killed.
+    It keeps the first failure and then skips every step. Beam would log a traceback and raise an altered copy.
     """
 
-    def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed on exit)
-        self._driver = subprocess.Popen(
-            [sys.executable, "-P", "-m", "datapipe.beam_jobs.runners.driver"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={
-                **_WORKER_ENVIRONMENT,
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            },
-            start_new_session=True,
-        )
+    def __init__(self, job: Job, stages: Sequence[Stage], pool: ProcessPool | None, lock: FolderLock) -> None:
+        self.stages = stages
+        self.failure: BaseException | None = None
+        self._job, self._pool, self._lock = job, pool, lock
+        self._started: set[tuple[int, int]] = set()
+        self._pending: list[futures.Future[object]] = []
+        self._counts: dict[int, int] = {}
+        _running[job.attempt] = self
 
-    def __enter__(self) -> "Cluster":
-        return self
+    def __reduce__(self) -> tuple[object, ...]:
+        # Beam pickles its functions even when it runs them in this process.
+        return _find_running, (self._job.attempt,)
 
-    def __exit__(self, *_: object) -> None:
-        if self._driver.returncode is None:
-            # Until it is waited for, the driver's id cannot pass to another process.
-            os.killpg(self._driver.pid, signal.SIGKILL)
-            self._driver.communicate()
-        self._log.close()
-
-    def run(self, job: Job, tasks: int, workers: int, flags: Sequence[str]) -> None:
-        assert self._driver.stdin and self._driver.stdout
-        order = {"job": asdict(job), "tasks": tasks, "workers": workers, "flags": list(flags)}
+    @contextlib.contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
         try:
-            os.write(self._driver.stdin.fileno(), json.dumps(order).encode() + b"\n")
-            answer = self._driver.stdout.readline()
-        except BrokenPipeError:
-            answer = b""
-        if not answer:
-            self._log.seek(0)
-            raise recover(
-                "the process that runs Beam was killed\n" + self._log.read().decode(errors="replace")
-            )
-        if failure := json.loads(answer):
-            raise recover(failure)
+            yield
+        except BaseException as error:
+            self.failure = error
+
+    def count_steps(self, stage: int) -> int:
+        if stage not in self._counts:
+            self.wait()
+            if not self.failure:
+                with self._keeping_failure():
+                    self._counts[stage] = self.stages[stage].count_steps(self._job)
+        return self._counts.get(stage, 0)
+
+    def start(self, stage: int, step: int) -> None:
+        if self.failure or (stage, step) in self._started:
+            return
+        self._started.add((stage, step))
+        with self._keeping_failure():
+            if not self._pending:
+                self._lock.check()
+            if self._pool:
+                self._pending.append(self._pool.submit(self.stages[stage].step, self._job, step))
+            else:
+                self.stages[stage].step(self._job, step)
+
+    def wait(self) -> None:
+        if self.failure:
+            return
+        with self._keeping_failure():
+            # In order, so that of several bad records the first one is reported.
+            for future in self._pending:
+                self._lock.check()
+                while not futures.wait([future], _LOCK_CHECK_SECONDS).done:
+                    self._lock.check()
+                future.result()
+        self._pending.clear()
+
+
+def _find_running(attempt: str) -> _LocalSteps:
+    return _running[attempt]

@@ -1,1 +1,1 @@
-"""The steps of a conversion, as plain functions that import no Beam."""
+"""The steps of a conversion, as plain functions that import no Beam. `sequence.STAGES` lists them."""

@@ -1,82 +1,77 @@
-"""Completing the staged dataset, and swapping it into the output folder."""
+"""Completing the staged dataset with its indexes and its manifest, and swapping it into the output folder."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from dataclasses import asdict
 
-from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, Job, exists, save
-from datapipe.beam_jobs.stages.layout import load_layout, notes_of
-from datapipe.errors import DataError, UsageError
+from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, Job, Placement, RecordCounts, Seal, save
+from datapipe.beam_jobs.job.swap import files_to_replace, refuse_foreign_files, swap
+from datapipe.beam_jobs.stages.layout import JobLayout, SplitLayout, load_layout
+from datapipe.beam_jobs.stages.parts import PartNote, load_notes
+from datapipe.beam_jobs.stages.shards import ShardDone, rows_path, shard_marker
+from datapipe.errors import DatapipeError
 from datapipe.format import index
 from datapipe.format.framing import crc32c
-from datapipe.format.manifest import (
-    MANIFEST,
-    SHARD_NAME,
-    SKIPPED,
-    SOURCES,
-    TFDS_FILES,
-    TFDS_MARK,
-    Manifest,
-    Split,
-    StoredFile,
-    index_name,
-    read_manifest,
-    shard_name,
-)
+from datapipe.format.manifest import MANIFEST, Manifest, Split, read_manifest
+from datapipe.format.parts import append_part
 from datapipe.format.schema import Schema
+from datapipe.format.stored_file import StoredFile
+from datapipe.sources.tally import Tally
 from datapipe.storage import join, store_for
 
-
-def files_to_replace(output: str, overwrite: bool) -> list[str]:
-    """The files of the dataset that is in a folder. Raises if any file in the way is not ours to remove."""
-    store = store_for(output)
-    names = store.names(output)
-    indexed = {name.removesuffix(index_name("")) for name in names if name.endswith(index_name(""))}
-    shards = {name: match[1] for name in names if (match := SHARD_NAME.fullmatch(name))}
-    reserved = {*shards, *map(index_name, indexed), *({MANIFEST, SOURCES, SKIPPED} & set(names))}
-    try:
-        ours = {MANIFEST, *(file.name for file in read_manifest(output).files())}
-    except DataError:
-        # Without a sound manifest, an index beside its shards shows that the folder was ours.
-        own = indexed & set(shards.values())
-        ours = reserved - {name for name, split in shards.items() if split not in own} if own else set()
-    if foreign := sorted(reserved - ours):
-        raise UsageError(
-            f"{join(output, foreign[0])} already exists and is no part of a dataset that datapipe wrote, so "
-            "not even --overwrite removes it. Move it away, or choose another folder."
-        )
-    if reserved and not overwrite:
-        raise UsageError(
-            f"{output} already exists and holds a dataset. Pass --overwrite, or choose another folder."
-        )
-    if TFDS_FILES[0] in names and TFDS_MARK.encode() in store.read(join(output, TFDS_FILES[0])):
-        reserved.update(TFDS_FILES)
-    return sorted(reserved)
+_SHARDS_AT_ONCE = 64
+_SHARE_WORTH_SUGGESTING = 0.5
 
 
-def commit(job: Job) -> None:
+def commit(job: Job, _step: int) -> None:
     """May be repeated at any point, and then goes on where it was."""
     if not job.sealed:
-        manifest = _stage_the_rest(job)
-        old = files_to_replace(job.output, job.load(job.staged(PLACEMENT))["overwrite"])
-        save(job.staged(SEAL), {"manifest": manifest.encode().decode(), "old": old})
+        try:
+            save(job.staged(SEAL), _stage_the_rest(job))
+        except DatapipeError:
+            if not job.sealed:  # or else a twin of this step has overtaken it, and removed what it needs
+                raise
     swap(job)
     store_for(job.scratch).delete_tree(job.scratch)
 
 
-def swap(job: Job) -> None:
-    seal, store = job.load(job.staged(SEAL)), store_for(job.output)
-    text, path = seal["manifest"].encode(), join(job.output, MANIFEST)
-    files = list(Manifest.decode(text, job.staged(SEAL)).files())
-    waiting = sorted({file.name for file in files} & set(store.names(job.staged())))
-    if waiting or not exists(path) or store.read(path) != text:
-        store.delete(path)
-        store.map(lambda name: store.move(job.staged(name), join(job.output, name)), waiting)
-        obsolete = set(store.names(job.output)) & set(seal["old"]) - {file.name for file in files}
-        store.map(store.delete, [join(job.output, name) for name in obsolete])
-        store.map(lambda file: file.check_size(job.output), files)
-        store.write(path, text)
+def _stage_the_rest(job: Job) -> Seal:
+    plan, layout = job.plan, load_layout(job)
+    splits = {split.name: _stage_index(job, layout.schema, split) for split in layout.splits}
+    totals = _Totals()
+    listed = _stage(job, plan.next_part.skipped_name, map(totals.add, load_notes(job, layout.parts)), 0)
+    skipped = StoredFile(listed.name, listed.size, listed.crc32c, totals.skipped) if totals.skipped else None
+    files = totals.source_files(plan.next_part.first_file)
+    sources = _stage(job, plan.next_part.sources_name, [json.dumps(files).encode() + b"\n"], len(files))
+    counts = totals.counts(written=sum(split.records for split in splits.values()))
+    base = _dataset_to_add_to(job)
+    manifest = append_part(base, layout.schema, splits, sources, skipped, asdict(counts), plan.made)
+    if base is None:
+        old, kept = files_to_replace(job.output, job.load(Placement, job.staged(PLACEMENT)).overwrite), []
+    else:
+        old, kept = [], [file.name for file in base.files()]
+        new = {file.name for file in manifest.files()}.difference(kept)
+        refuse_foreign_files(job.output, new.intersection(store_for(job.output).names(job.output)))
+    notes = [*(plan.divided.split_rule.summary if plan.divided else []), *totals.tally.lines()]
+    notes += _suggest_compression(layout)
+    return Seal(manifest.encode().decode(), old, kept=kept, counts=counts, notes=notes)
+
+
+def _dataset_to_add_to(job: Job) -> Manifest | None:
+    if job.plan.base_checksum is None:
+        return None
+    base = read_manifest(job.output)
+    if crc32c(base.encode()) != job.plan.base_checksum:
+        raise job.start_over(join(job.output, MANIFEST), "has changed since the job began")
+    return base
+
+
+def _suggest_compression(layout: JobLayout) -> list[str]:
+    if layout.compressed_share is None or layout.compressed_share > _SHARE_WORTH_SUGGESTING:
+        return []
+    share = max(layout.compressed_share, 0.01)
+    return [f"With --compress the dataset would take about {share:.0%} of this space, and more time to read."]
 
 
 def _stage(job: Job, name: str, pieces: Iterable[bytes], records: int) -> StoredFile:
@@ -84,70 +79,70 @@ def _stage(job: Job, name: str, pieces: Iterable[bytes], records: int) -> Stored
     with store_for(job.output).create(job.staged(name)) as file:
         for piece in pieces:
             file.write(piece)
-            size, checksum = size + len(piece), crc32c(piece, checksum)
+            size += len(piece)
+            checksum = crc32c(piece, checksum)
     return StoredFile(name, size, checksum, records)
 
 
-def _stage_split(job: Job, schema: Schema, name: str, split: dict[str, Any]) -> Split:
+def _stage_index(job: Job, schema: Schema, split: SplitLayout) -> Split:
     store = store_for(job.scratch)
-    names = [shard_name(name, number, split["shards"]) for number in range(split["shards"])]
-    markers = store.map(job.load, [job.spilled("done", shard) for shard in names])
+    markers = store.map(lambda file: job.load(ShardDone, shard_marker(job, file)), split.shard_files)
+
+    def read_rows(done: ShardDone) -> bytes:
+        path = rows_path(job, done.shard.name)
+        try:
+            rows = store.read(path)
+        except FileNotFoundError:
+            raise job.start_over(path, "is a working file, and missing") from None
+        if crc32c(rows) != done.rows_checksum:
+            raise job.start_over(path)
+        return rows
 
     def pieces() -> Iterator[bytes]:
-        yield index.header(schema, split["records"])
-        for shard, marker in zip(names, markers):
-            path = job.spilled("rows", shard)
-            if not exists(path) or crc32c(rows := store.read(path)) != marker["rows"]:
-                raise job.start_over(path)
-            yield rows
+        yield index.header(schema, split.records)
+        for start in range(0, len(markers), _SHARDS_AT_ONCE):
+            yield from store.map(read_rows, markers[start : start + _SHARDS_AT_ONCE])
 
-    shards = tuple(StoredFile(**marker["shard"]) for marker in markers)
-    return Split(split["records"], _stage(job, index_name(name), pieces(), split["records"]), shards)
+    staged = _stage(job, job.plan.next_part.index_name(split.name), pieces(), split.records)
+    return Split(split.records, staged, tuple(done.shard for done in markers))
 
 
-def _stage_the_rest(job: Job) -> Manifest:
-    layout, framing = load_layout(job)
-    splits = {
-        name: _stage_split(job, framing.schema, name, split) for name, split in layout["splits"].items()
-    }
-    paths: dict[int, str] = {}
-    groups: dict[int, dict[int, str]] = defaultdict(dict)
-    changes: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    skipped = 0
+class _Totals:
+    """Adds up the notes of all parts, which come in source order."""
 
-    def skipped_lines() -> Iterator[bytes]:
-        nonlocal skipped
-        last = None
-        for part, note in zip(layout["parts"], notes_of(job, layout["parts"])):
-            if last == (last := part[:16]):
-                continue  # a user's step made several slabs of one, and each carries the same note
-            paths.update(note["files"])
-            for file, row, group in note["groups"]:
-                groups[file][row] = group
-            for field, what, count in note["changes"]:
-                changes[field][what] += count
-            skipped += len(note["skipped"])
-            yield "".join(json.dumps(entry) + "\n" for _, entry in note["skipped"]).encode()
+    def __init__(self) -> None:
+        self.skipped = 0
+        self.tally = Tally()
+        self._paths: dict[int, str] = {}
+        self._groups: dict[int, dict[int, str]] = defaultdict(dict)
+        self._changes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._last_origin: tuple[int, int] | None = None
 
-    listed = _stage(job, SKIPPED, skipped_lines(), 0)
-    sources = [
-        {
-            "path": paths.get(file),
-            "groups": [groups[file].get(row) for row in range(max(groups[file], default=-1) + 1)],
-        }
-        for file in range(max(paths) + 1)
-    ]
-    written = sum(split.records for split in splits.values())
-    return Manifest(
-        framing.schema,
-        splits,
-        _stage(job, SOURCES, [json.dumps(sources).encode() + b"\n"], len(sources)),
-        StoredFile(SKIPPED, listed.size, listed.crc32c, skipped) if skipped else None,
-        {
-            "read": written + skipped,
-            "written": written,
-            "skipped": skipped,
-            "changes": {field: dict(sorted(counts.items())) for field, counts in sorted(changes.items())},
-        },
-        job.settings["made"],
-    )
+    def add(self, note: PartNote) -> bytes:
+        """Returns the note's lines of `skipped.jsonl`, which are too many to keep."""
+        self.tally += note.tally
+        if note.origin == self._last_origin:
+            return b""
+        self._last_origin = note.origin
+        self._paths.update(note.files)
+        for file, row, group in note.groups:
+            self._groups[file][row] = group
+        for field, kind, count in note.changes:
+            self._changes[field][kind] += count
+        self.skipped += len(note.skipped)
+        return "".join(json.dumps(record.to_json()) + "\n" for record in note.skipped).encode()
+
+    def source_files(self, first_file: int) -> list[dict[str, object]]:
+        """The entries of `sources.json`."""
+        entries: list[dict[str, object]] = []
+        for file in range(first_file, max(self._paths) + 1):
+            groups = self._groups[file]
+            names = [groups.get(row) for row in range(max(groups, default=-1) + 1)]
+            entries.append({"path": self._paths.get(file), "groups": names})
+        return entries
+
+    def counts(self, written: int) -> RecordCounts:
+        changes = {field: dict(sorted(kinds.items())) for field, kinds in sorted(self._changes.items())}
+        return RecordCounts(
+            read=written + self.skipped, written=written, skipped=self.skipped, changes=changes
+        )

@@ -1,45 +1,47 @@
 """Giving the shuffle's disk space back while the shards are written, so that the two together barely grow.
 
 Shards are written from the last to the first, so what they have used up lies at the end of each run, and can
-be cut off. A repeated step would miss it; it would fail its checksums and ask to start over.
+be cut off. A repeated step would miss it, so this is done only on runners that repeat none.
 """
 
 import os
-from typing import Any
 
-import numpy as np
-
-from datapipe._core.ragged import offsets_of
 from datapipe.beam_jobs.job.state import Job
-from datapipe.beam_jobs.stages.layout import runs_of_stretch
-from datapipe.beam_jobs.stages.run_files import Run, open_runs
+from datapipe.beam_jobs.stages.layout import SplitLayout
+from datapipe.beam_jobs.stages.run_files import RunFile, bin_places, open_runs
 from datapipe.format.framing import Framing
-from datapipe.format.manifest import shard_name
 from datapipe.storage import is_remote
 
 # Cutting a file takes a disk as long for a little as for a lot.
 _CUTS = 8
 
 
-def free_after_shard(job: Job, framing: Framing, name: str, split: dict[str, Any], number: int) -> None:
-    count = split["shards"]
-    if not job.steps_run_once or is_remote(job.scratch) or number % max(count // _CUTS, 1):
+def free_after_shard(job: Job, framing: Framing, split: SplitLayout, number: int) -> None:
+    if not job.steps_run_once or is_remote(job.scratch):
+        return
+    if number % max(split.shards // _CUTS, 1):
         return
     done = set(os.listdir(job.spilled("done")))
-    needed = next((n + 1 for n in reversed(range(count)) if shard_name(name, n, count) not in done), 0)
-    end = split["records"] * needed // count  # no place of the final order from here on is needed
-    edges = offsets_of(np.array(split["stretches"]))
-    for stretch in range(max(edges.searchsorted(end, side="right") - 1, 0), len(edges) - 1):
-        runs = open_runs(job, runs_of_stretch(name, split, stretch))
-        places = sum((run.directory["records"] for run in runs), edges[stretch : stretch + 1])
-        for run in runs:
-            _cut(run, framing, int(places.searchsorted(end)))
-    # The runs that were regrouped into these keep their directories, which a rerun reads.
-    for entry in split["runs"] if split["bits"] else ():
-        _cut(open_runs(job, [entry])[0], framing, 0)
+    unfinished = [shard for shard, file in enumerate(split.shard_files) if file not in done]
+    end = split.shard_start(max(unfinished, default=-1) + 1)  # no place from here on is needed
+    edges = split.stretch_edges
+    for stretch in range(edges.searchsorted(end, side="right") - 1, len(split.stretches)):
+        _cut_stretch(job, framing, split, stretch, end)
+    if split.regroup_bits:
+        # The runs that were regrouped keep their directories, which a rerun reads.
+        for entry in split.runs:
+            _cut(open_runs(job, [entry])[0], framing, 0)
 
 
-def _cut(run: Run, framing: Framing, first_bin: int) -> None:
+def _cut_stretch(job: Job, framing: Framing, split: SplitLayout, stretch: int, end: int) -> None:
+    runs = open_runs(job, split.runs_of_stretch(stretch))
+    first_bin = int(bin_places(runs, split.stretch_edges[stretch]).searchsorted(end))
+    for run in runs:
+        _cut(run, framing, first_bin)
+
+
+def _cut(run: RunFile, framing: Framing, first_bin: int) -> None:
     # Two workers may cut at once. One that lengthens the file again adds only a hole that nobody reads.
-    if os.path.getsize(run.path) > (size := run.frames_at(framing, first_bin)):
+    size = run.frames_at(framing, first_bin)
+    if os.path.getsize(run.path) > size:
         os.truncate(run.path, size)

@@ -1,132 +1,180 @@
-"""The first pass: slabs become frames, sorted by their shuffle key, in run files.
+"""The first pass: slabs become frames, sorted by their shuffle key, in run files."""
 
-A *part* is what one worker spills at once: a run for each split, and a note of what went into them. Parts
-are named so that they sort in source order.
-"""
-
-import functools
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from datapipe._core.hashing import derive, scramble
 from datapipe._core.ragged import offsets_of
-from datapipe.beam_jobs.job.state import Job, exists, save
-from datapipe.beam_jobs.stages.run_files import Block, sort_keys, table_dtype, write_run
-from datapipe.errors import DataError
-from datapipe.format.framing import Framing, crc32c
-from datapipe.format.schema import MAX_RECORD_BYTES, check_name
-from datapipe.sources.catalog import Catalog, stamp_of
-from datapipe.sources.holdout import Holdout, origins
-from datapipe.sources.reading import read_slabs
-from datapipe.sources.slab import Slab
-from datapipe.sources.source import too_large
+from datapipe.beam_jobs.job.state import Job, StepCounts, exists, save
+from datapipe.beam_jobs.job_options import WriteOptions
+from datapipe.beam_jobs.stages.parts import PartNote, RunSize, TaskDone, note_path, run_name, task_marker
+from datapipe.beam_jobs.stages.run_files import SortedRecords, run_path, sort_keys, table_dtype, write_run
+from datapipe.format.compression import compress_columns, compressed_share
+from datapipe.format.framing import Framing, StoredColumn, crc32c
+from datapipe.format.schema import Schema, check_name
+from datapipe.sources.slab import Slab, SlabNotes
+from datapipe.sources.source import stamp_of
+from datapipe.sources.tally import Tally
+
+_SKIPPED_RECORD_BYTES = 256  # about what the note of one takes in memory
+_TASKS_THAT_TRY_COMPRESSION = 4
 
 
-@functools.lru_cache(maxsize=1)
-def _catalog_of(job: Job) -> Catalog:
-    return Catalog.from_json(job.settings["catalog"])
+def count_tasks(job: Job) -> int:
+    """The slabs of a user's pipeline count as one task, which is finished before the stages begin."""
+    divided = job.plan.divided
+    return divided.source.task_count if divided else 1
 
 
-def spill_tasks(tasks: range, job: Job) -> Iterator[str]:
-    """Converts the rows of these tasks, unless that was done before, and gives the names of their parts."""
-    for task in () if job.sealed else tasks:
-        marker = job.spilled("done", f"task-{task}")
-        if not exists(marker):
-            linked: dict[str, Any] = {}
-            save(marker, {"parts": list(_spill_task(task, job, linked)), "linked": linked})
-        done = job.load(marker)
-        # Each group may link to a file of its own, which only the task that reads it finds out.
-        for path, stamp in done["linked"].items():
-            if stamp_of(path) != stamp:
-                raise job.start_over(path, "has changed since it was read")
-        yield from done["parts"]
+def spill_task(job: Job, task: int) -> StepCounts | None:
+    """Spills the records of a task, unless that was done before."""
+    if job.sealed:
+        return None
+    marker = task_marker(job, task)
+    counts = None
+    if not exists(marker):
+        done, counts = _read_task(job, task)
+        save(marker, done)
+    # Each group may link to a file of its own, which only the task that reads it finds out.
+    for path, stamp in job.load(TaskDone, marker).linked.items():
+        if stamp_of(path) != stamp:
+            raise job.start_over(path, "has changed since it was read")
+    return counts
 
 
-def _spill_task(task: int, job: Job, linked: dict[str, Any]) -> Iterator[str]:
-    catalog, settings = _catalog_of(job), job.settings
-    holdout = settings["holdout"] and Holdout(**settings["holdout"])
-    framing = Framing(catalog.schema)
-    held: list[Slab] = []
-    size = 0
-    for span in catalog.tasks[task]:
-        for slab in read_slabs(catalog, span, settings["skip_bad_records"]):
-            if size > catalog.task_bytes * 5 // 4 + (8 << 20):
-                yield _write_part(held, job, holdout)
-                held, size = [], 0
-            held.append(slab)
-            linked.update({path: stamp_of(path) for path in slab.notes.linked - linked.keys()})
-            size += int(framing.sizes(framing.lengths(slab.columns)).sum()) + 256 * len(slab.notes.skipped)
-    if held:
-        yield _write_part(held, job, holdout)
+def _read_task(job: Job, task: int) -> tuple[TaskDone, StepCounts]:
+    plan = job.plan
+    assert plan.divided and plan.schema
+    source, rule = plan.divided.source, plan.divided.split_rule
+    most_bytes = job.limits.part_bytes or source.task_bytes * 5 // 4 + (8 << 20)
+    tries_compression = (
+        not plan.options.compress
+        and not plan.next_part.number
+        and task % max(source.task_count // _TASKS_THAT_TRY_COMPRESSION, 1) == 0
+    )
+    share = None
+    names: list[str] = []
+    linked: dict[str, list[object]] = {}
+    records = size = 0
+    part = _PartWriter(plan.schema, plan.options)
+    for slab in source.read(task, plan.options.skip_bad_records):
+        if part.size > most_bytes:
+            names.append(part.write(job))
+            part = _PartWriter(plan.schema, plan.options)
+        slab = replace(slab, file_number=slab.file_number + plan.next_part.first_file)
+        size += part.add(slab, rule.divide(slab))
+        records += len(slab)
+        linked.update({path: list(stamp_of(path)) for path in slab.notes.linked - linked.keys()})
+        if tries_compression and share is None and len(slab) and not Framing(slab.schema).compressed_fields:
+            share = compressed_share(slab.schema, slab.columns)
+    if part.size:
+        names.append(part.write(job))
+    return TaskDone(names, linked, share), StepCounts(records, size)
 
 
-def spill_slab(slab: Slab, job: Job) -> str:
+def spill_slab(job: Job, options: WriteOptions, slab: Slab) -> str:
     """Spills a slab that has been through a user's steps, which may have altered or repeated it."""
-    if not isinstance(slab, Slab):
-        raise DataError(f"WriteDataset takes the Slab objects of ReadHDF5, not {type(slab).__name__}.")
     check_name("split", slab.split)
     slab.check()
-    framing = Framing(slab.schema)
-    if len(slab) and (size := int(framing.sizes(framing.lengths(slab.columns)).max())) > MAX_RECORD_BYTES:
-        raise DataError(f"{slab.file}: a record near row {slab.rows[0]} is too large: {too_large(size)}.")
-    return _write_part([slab], job, None, unique=True)
+    part = _PartWriter(slab.schema, options)
+    part.add(slab, [slab])
+    return part.write(job, unique_name=True)
 
 
-def _write_part(slabs: Sequence[Slab], job: Job, holdout: Holdout | None, unique: bool = False) -> str:
-    by_split = defaultdict(list)
-    for slab in slabs:
-        for piece in holdout.divide(slab) if holdout else [slab]:
-            if len(piece):
-                by_split[piece.split].append(piece)
-    blocks = {split: _encode(own, job.settings) for split, own in by_split.items()}
-    first = slabs[0]
-    name = f"{first.file_number:08x}{first.notes.first_row:08x}"
-    if unique:
-        content = sum(crc32c(block.frames.data) for block in blocks.values())
-        name += f"{int(first.rows[:1].sum()):08x}{content:08x}{uuid.uuid4().hex}"
-    for split, block in blocks.items():
-        write_run(job.spilled("runs", f"{name}.{split}"), block)
-    changes = sum((Counter(slab.notes.changes) for slab in slabs), Counter())
-    note = {
-        "schema": first.schema._to_json() if blocks else None,
-        "runs": {split: [len(block.table), len(block.frames)] for split, block in blocks.items()},
-        "files": list({(slab.file_number, slab.file) for slab in slabs}),
-        "groups": [
-            [slab.file_number, row, group] for slab in slabs for row, group in slab.notes.groups.items()
-        ],
-        "skipped": [[slab.file_number, entry.to_json()] for slab in slabs for entry in slab.notes.skipped],
-        "changes": [[*key, count] for key, count in changes.items()],
-    }
-    save(job.spilled("parts", name), note)
-    return name
+@dataclass(frozen=True)
+class _StoredSlab:
+    """Records of one file and one split, with their columns as they are stored."""
+
+    file_number: int
+    rows: np.ndarray
+    keys: np.ndarray
+    lengths: np.ndarray
+    columns: dict[str, StoredColumn]
 
 
-def _encode(slabs: Sequence[Slab], settings: dict[str, Any]) -> Block:
-    framing = Framing(slabs[0].schema)
-    edges = offsets_of(np.array([len(slab) for slab in slabs])).tolist()
-    table = np.empty(edges[-1], table_dtype(framing))
-    table["id"] = np.arange(len(table))
-    for slab, start in zip(slabs, edges):
-        rows = table[start : start + len(slab)]
-        rows["file"], rows["row"], rows["lengths"] = (
-            slab.file_number,
-            slab.rows,
-            framing.lengths(slab.columns),
+class _PartWriter:
+    """Collects slabs, and writes them as one part.
+
+    Attributes:
+        size: about the bytes that it holds. It is above 0 once it has a slab.
+    """
+
+    def __init__(self, schema: Schema, options: WriteOptions) -> None:
+        self.size = 0
+        self._schema, self._options = schema, options
+        self._framing = Framing(schema)
+        self._by_split: dict[str, list[_StoredSlab]] = defaultdict(list)
+        self._paths: dict[int, str] = {}
+        self._notes: list[tuple[int, SlabNotes]] = []
+        self._tally = Tally()
+
+    def add(self, slab: Slab, pieces: Iterable[Slab]) -> int:
+        """Takes a slab, given also as its pieces in each split. Returns the bytes of its frames."""
+        self._paths[slab.file_number] = slab.file
+        self._notes.append((slab.file_number, slab.notes))
+        self._tally += Tally.of(slab)
+        size = 0
+        for piece in filter(len, pieces):
+            columns = compress_columns(self._schema, piece.columns)
+            lengths = self._framing.lengths(columns)
+            # A key depends on where a record is in the source alone, and so the order on nothing else.
+            keys = scramble(piece.origins(), derive(self._options.seed, piece.split))
+            self._by_split[piece.split].append(
+                _StoredSlab(piece.file_number, piece.rows, keys, lengths, columns)
+            )
+            size += int(self._framing.sizes(lengths).sum())
+        self.size += size + _SKIPPED_RECORD_BYTES * (len(slab.notes.skipped) + 1)
+        return size
+
+    def write(self, job: Job, unique_name: bool = False) -> str:
+        """Writes the runs and then the note, and returns the part's name."""
+        first_file, first_notes = self._notes[0]
+        name = f"{first_file:08x}{first_notes.first_row:08x}"
+        runs = {split: self._encode(slabs) for split, slabs in self._by_split.items()}
+        if unique_name:
+            # Several slabs may come from one. They sort by their first row and their content, on any runner.
+            first_row = next((int(slabs[0].rows[0]) for slabs in self._by_split.values()), 0)
+            content = sum(crc32c(records.frames.data) for records in runs.values())
+            name += f"{first_row:08x}{content:08x}{uuid.uuid4().hex}"
+        for split, records in runs.items():
+            write_run(run_path(job, run_name(name, split)), records)
+        changes: Counter[tuple[str, str]] = Counter()
+        for _, notes in self._notes:
+            changes.update(notes.changes)
+        note = PartNote(
+            origin=(first_file, first_notes.first_row),
+            schema=self._schema if runs else None,
+            runs={split: RunSize(len(records.table), len(records.frames)) for split, records in runs.items()},
+            files=list(self._paths.items()),
+            groups=[(file, row, group) for file, notes in self._notes for row, group in notes.groups.items()],
+            skipped=[record for _, notes in self._notes for record in notes.skipped],
+            changes=[(field, kind, count) for (field, kind), count in changes.items() if count],
+            tally=self._tally,
         )
-        # A key depends on where a record is in the source alone, and so the order on nothing else.
-        rows["key"] = scramble(origins(slab.file_number, slab.rows), derive(settings["seed"], slab.split))
-    if not settings["shuffle"]:
-        table["key"] = table["id"].astype(np.uint64) * np.uint64((2**64 - 1) // len(table))
-    order = sort_keys(table["key"])
-    table = table.take(order)
-    offsets = offsets_of(framing.sizes(table["lengths"]))
-    starts = np.empty(len(table), np.int64)
-    starts[order] = offsets[:-1]
-    frames = np.empty(offsets[-1], np.uint8)
-    for slab, start in zip(slabs, edges):
-        framing.write(slab.columns, frames, starts[start : start + len(slab)])
-    return Block(table, frames, offsets)
+        save(note_path(job, name), note)
+        return name
+
+    def _encode(self, slabs: Sequence[_StoredSlab]) -> SortedRecords:
+        counts = np.array([len(slab.rows) for slab in slabs])
+        table = np.empty(counts.sum(), table_dtype(self._framing))
+        table["id"] = np.arange(len(table))
+        table["file"] = np.repeat([slab.file_number for slab in slabs], counts)
+        table["row"] = np.concatenate([slab.rows for slab in slabs])
+        table["lengths"] = np.concatenate([slab.lengths for slab in slabs])
+        if self._options.shuffle:
+            table["key"] = np.concatenate([slab.keys for slab in slabs])
+        else:
+            table["key"] = table["id"].astype(np.uint64) * np.uint64((2**64 - 1) // len(table))
+        order = sort_keys(table["key"])
+        table = table.take(order)
+        offsets = offsets_of(self._framing.sizes(table["lengths"]))
+        starts = np.empty(len(table), np.int64)
+        starts[order] = offsets[:-1]
+        frames = np.empty(offsets[-1], np.uint8)
+        for slab, slab_starts in zip(slabs, np.split(starts, np.cumsum(counts))):
+            self._framing.write(slab.columns, frames, slab_starts)
+        return SortedRecords(table, frames, offsets)

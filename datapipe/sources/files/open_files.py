@@ -17,6 +17,7 @@ def open_files(
     length_field: str | None = None,
     preset: str | None = None,
     base_order: str | None = None,
+    quality_offset: int = 33,
 ) -> Source:
     """Opens every input and raises for whatever can be known to be wrong. Notices go to `say`."""
     return FileSource.of(

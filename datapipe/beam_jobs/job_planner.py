@@ -1,0 +1,90 @@
+"""From a source and the options to the plan that a job's workers follow."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from datapipe._core.ragged import Column, Ragged
+from datapipe._version import VERSION
+from datapipe.beam_jobs import appending
+from datapipe.beam_jobs.job.job_plan import DividedSource, JobPlan
+from datapipe.beam_jobs.job_options import WriteOptions
+from datapipe.format.compression import choose_compressed
+from datapipe.format.framing import crc32c
+from datapipe.format.manifest import Manifest
+from datapipe.format.parts import NextPart
+from datapipe.format.schema import Schema
+from datapipe.sources.registry import made_by
+from datapipe.sources.slab import Slab
+from datapipe.sources.source import Source
+from datapipe.sources.splits.planner import plan_splits
+from datapipe.sources.splits.split_options import SplitOptions
+
+_SAMPLED_TASKS = 8
+_SAMPLE_BYTES, _SAMPLE_RECORDS = 512 << 10, 120  # from each
+
+
+def plan_for_slabs(options: WriteOptions) -> JobPlan:
+    """For the slabs of a user's pipeline."""
+    made: dict[str, object] = {
+        "datapipe": VERSION,
+        "num_shards": options.num_shards,
+        "seed": options.seed,
+        "shuffle": options.shuffle,
+    }
+    return JobPlan(replace(options, overwrite=False), made)  # which is no reason to discard finished work
+
+
+def plan_job(
+    source: Source,
+    options: WriteOptions,
+    split_options: SplitOptions,
+    say: Callable[[str], None],
+    base: tuple[str, Manifest] | None = None,
+) -> JobPlan:
+    """For a prepared source. `base` is the folder and the manifest of the dataset to add to, if there is one."""
+    plan = plan_for_slabs(options)
+    known_groups = None
+    if base is None:
+        schema = _compressed_where_it_gains(source) if options.compress else source.schema
+    else:
+        folder, manifest = base
+        schema = manifest.schema
+        appending.check_addition(folder, manifest, source, options.compress)
+        split_options = appending.keep_division(manifest, split_options, say)
+        if split_options.group_by:
+            known_groups = appending.split_of_groups(folder, manifest, split_options.group_by)
+        plan = replace(plan, next_part=NextPart.after(manifest), base_checksum=crc32c(manifest.encode()))
+    rule = plan_splits(source, split_options, options.seed, say, known_groups, plan.next_part.first_file)
+    made = plan.made | made_by(source) | split_options.made()
+    return replace(plan, made=made, divided=DividedSource(source, rule), schema=schema)
+
+
+def _compressed_where_it_gains(source: Source) -> Schema:
+    """Decides from a few records of each of several tasks, which are the same on every runner."""
+    count = min(source.task_count, _SAMPLED_TASKS)
+    samples = []
+    for number in range(count):
+        slabs = source.read(source.task_count * number // count, skip_bad_records=True)
+        slab = next(filter(len, slabs), None)
+        if slab is not None:
+            samples.append(_sample_of(slab))
+    if not samples:
+        return source.schema
+    columns = {name: _joined([slab.columns[name] for slab in samples]) for name in source.schema.names}
+    return choose_compressed(source.schema, columns)
+
+
+def _sample_of(slab: Slab) -> Slab:
+    """Evenly spaced records."""
+    fitting = int(_SAMPLE_BYTES / slab.record_sizes().mean())
+    count = max(min(fitting, _SAMPLE_RECORDS, len(slab)), 1)
+    return slab.select((2 * np.arange(count) + 1) * len(slab) // (2 * count))
+
+
+def _joined(columns: list[Column]) -> Column:
+    ragged = [column for column in columns if isinstance(column, Ragged)]
+    if ragged:
+        return Ragged.of_arrays([row for column in ragged for row in column.rows()])
+    return np.concatenate([column for column in columns if isinstance(column, np.ndarray)])

@@ -1,0 +1,114 @@
+"""`datapipe.write`: from Python values to a dataset."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from datapipe.beam_jobs.conversion import Conversion
+from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
+from datapipe.dataset.records import Records
+from datapipe.errors import DataError
+from datapipe.format.schema import Schema, check_name
+from datapipe.sources.paths import as_list
+from datapipe.sources.python.record_dicts import as_dicts
+from datapipe.sources.python.spool import SpoolWriter
+from datapipe.sources.python.spooled_source import SpooledSource, schema_of_spools
+from datapipe.sources.source import Source
+from datapipe.sources.splits.split_options import Assignments, Shares, SplitOptions
+
+
+def write(
+    records: Iterable[Mapping[str, Any]] | Mapping[str, Any] | Records,
+    output: str | os.PathLike[str],
+    split: str = "train",
+    dna: str | Sequence[str] = (),
+    *,
+    num_shards: int | None = None,
+    workers: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    overwrite: bool = False,
+    append: bool = False,
+    compress: bool = False,
+    skip_bad_records: bool = False,
+    length_field: str | None = None,
+    holdout: Shares | None = None,
+    group_by: str | None = None,
+    assign: Assignments | None = None,
+    split_by: str | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Writes records from Python as a dataset, with the shuffle and the atomic commit of `convert`.
+
+    A value is a number, an array, a list of numbers, `str` or `bytes`. The first record settles the fields and
+    their dtypes, and a later value must convert to its field's dtype exactly. A field whose first axis differs
+    between records has a variable length; all other axes must agree. Ids follow the order of the records.
+
+    Args:
+        records: an iterable with a dict for each record, which is read once and in bounded memory; a dict
+            with an array `[records, ...]` or a list for each field; or records or a view, whose schema is kept.
+        output: the dataset's folder: local, `gs://` or `s3://`.
+        split: the split that the records go to. To add another to the dataset, pass `append`.
+        dna: the fields that are DNA, given as text or as base ids from 1 to 5.
+        num_shards: files for each split. By default each has about 128 MiB.
+        workers: processes for the shuffle. By default one for each core.
+        seed: of the shuffle and the holdout.
+        shuffle: whether the records are stored in a seeded random order.
+        overwrite: replaces the dataset in `output`, once the new one is whole.
+        append: adds the records to the dataset in `output`, whose fields they must have.
+        compress: stores each field that gains by it as a zlib stream inside its record.
+        skip_bad_records: lists bad records in `skipped.jsonl` and goes on, instead of stopping at the first.
+        length_field: the field by whose length batches are planned. By default the first of variable length.
+        holdout: the share of the records to move to each new split, such as `{"valid": 0.05}`.
+        group_by: a field whose equal values stay in one split, for `holdout` and `assign`.
+        assign: the values of `group_by` that form each split, such as `{"test": ["chr8", "chr9"]}`.
+        split_by: a field whose value names each record's split.
+        scratch: a folder for the temporary files, which are twice as large as the records.
+        quiet: prints neither progress nor the summary.
+
+    Returns:
+        The summary that `convert` returns.
+
+    Raises:
+        UsageError: for a wrong call.
+        DataError: for a bad record, with its number and its field. The folder is then left as it was.
+
+    Example:
+        >>> reads = ({"sequence": "ACGT" * n, "label": n % 2} for n in range(1, 101))
+        >>> datapipe.write(reads, "made", dna=["sequence"])["written"]
+        100
+    """
+    check_name("split", split)
+    options = WriteOptions(
+        num_shards=num_shards,
+        seed=seed,
+        shuffle=shuffle,
+        skip_bad_records=skip_bad_records,
+        compress=compress,
+        append=append,
+        overwrite=overwrite,
+    )
+    split_options = SplitOptions.parse(holdout, group_by, assign, split_by)
+    dicts = as_dicts(records)
+    conversion = Conversion(output, options, RunOptions(workers=workers, scratch=scratch, quiet=quiet))
+
+    def spool(folder: str) -> Source:
+        given = _given_schema(records, conversion, length_field)
+        writer = SpoolWriter(folder, split, as_list(dna), given, skip_bad_records=skip_bad_records)
+        for record in dicts:
+            writer.add(record)
+        spools = writer.finish()
+        if not spools:
+            raise DataError("There are no records to write. If they come from a generator, was it used up?")
+        return SpooledSource.of(folder, spools, split, given or schema_of_spools(spools, length_field))
+
+    return conversion.run_once(spool, split_options)
+
+
+def _given_schema(records: object, conversion: Conversion, length_field: str | None) -> Schema | None:
+    """That of the records themselves or of the dataset that they join. None if it is to be inferred."""
+    if isinstance(records, Records):
+        return Schema(records.schema.fields, length_field or records.schema.length_field)
+    base = conversion.base()
+    return base.schema if base else None

@@ -1,0 +1,83 @@
+"""What the commands that write a dataset share: their flags, Beam's flags, signals and the JSON summary."""
+
+import argparse
+import contextlib
+import json
+import signal
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from datapipe._core.checks import did_you_mean
+
+if TYPE_CHECKING:
+    from datapipe.sources.source import Source
+    from datapipe.sources.splits.split_options import SplitOptions
+
+
+def add_running_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", required=True, metavar="DIR", help="the dataset's folder")
+    add("--num-shards", type=int, metavar="N", help="per split (default: about 128 MiB each)")
+    add("--seed", type=int, default=0, metavar="N", help="of the shuffle and the holdout (default: 0)")
+    add("--no-shuffle", action="store_true", help="store the records in source order")
+    add("--skip-bad-records", action="store_true", help="list bad records in skipped.jsonl and go on")
+    add("--compress", action="store_true", help="store each field that gains by it as a zlib stream")
+    add("--append", action="store_true", help="add to the dataset in DIR, whose records stay as they are")
+    add("--overwrite", action="store_true", help="replace the dataset in DIR, once the new one is whole")
+    add("--runner", default="local", metavar="NAME", help="local (default), dask, dataflow or a Beam runner")
+    add("--workers", type=int, metavar="N", help="processes (default: one per core)")
+    add("--scratch", metavar="DIR", help="where the shuffle's temporary files go")
+    add("--quiet", action="store_true", help="print only errors")
+    add("--json", action="store_true", help="print only the summary, as JSON")
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Keeps the flags that the command does not know, for Beam."""
+    args, others = parser.parse_known_intermixed_args(argv)
+    args.beam_options = others
+    args.parser = parser
+    return args
+
+
+@contextlib.contextmanager
+def as_command(parser: argparse.ArgumentParser) -> Iterator[None]:
+    """Treats a scheduler's SIGTERM like Ctrl-C, and suggests the command's own flags for a mistyped one."""
+    from datapipe.beam_jobs.runners.beam_options import UnknownOption, flags_of
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except UnknownOption as error:
+        hint = did_you_mean(error.word, [*flags_of(parser), "--output", "--field"])
+        if hint:
+            raise UnknownOption(error.word, hint) from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def run_conversion(
+    args: argparse.Namespace,
+    open_source: Callable[[Callable[[str], None]], "Source"],
+    split_options: "SplitOptions | None" = None,
+) -> None:
+    """Writes a source as the running flags say. `open_source` is given the function that prints notices."""
+    from datapipe.beam_jobs.conversion import Conversion
+    from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
+
+    options = WriteOptions(
+        num_shards=args.num_shards,
+        seed=args.seed,
+        shuffle=not args.no_shuffle,
+        skip_bad_records=args.skip_bad_records,
+        compress=args.compress,
+        append=args.append,
+        overwrite=args.overwrite,
+    )
+    quiet = args.quiet or args.json
+    running = RunOptions(args.runner, args.workers, args.beam_options, scratch=args.scratch, quiet=quiet)
+    with as_command(args.parser):
+        conversion = Conversion(args.output, options, running)
+        summary = conversion.run(open_source(conversion.say), split_options)
+    if args.json:
+        print(json.dumps(summary, indent=2))

@@ -1,0 +1,188 @@
+"""Spools: a few MB of checked records in a file, where any worker can read them, and read them again.
+
+A field's length is known to be fixed only after the last record, so a spool stores every value as a run of bytes.
+"""
+
+import io
+import json
+import uuid
+import zipfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from datapipe._core.ragged import Column, Ragged
+from datapipe.errors import DataError, DatapipeError, UsageError
+from datapipe.format.framing import crc32c
+from datapipe.format.schema import Field, Schema
+from datapipe.sources.python.record_checker import BadValue, RecordChecker
+from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
+from datapipe.sources.source import SLAB_BYTES
+from datapipe.sources.values.findings import Findings
+from datapipe.sources.values.letters import from_letters
+from datapipe.storage import join, store_for
+
+ORIGIN = "<records>"
+"""What `records.source(i)` gives as the file of a record that came from Python."""
+
+_VALUE_OVERHEAD = 64  # the memory that Python takes for one
+
+
+@dataclass(frozen=True)
+class Spool:
+    """A spool file. `count` includes the skipped records, and `fields` is as `RecordChecker` had it."""
+
+    name: str
+    count: int
+    size: int
+    fields: dict[str, Field | None]
+
+
+class SpoolWriter:
+    """Takes records one by one, and writes a spool whenever it holds enough.
+
+    Args:
+        folder: where the spools go.
+        split: the split that skipped records are listed under.
+        dna: the fields that are DNA.
+        schema: the fields that every record must have, if they are not to be inferred.
+        skip_bad_records: whether a bad record is listed instead of raising DataError.
+        numbered: whether errors give a record's number, which means nothing in a Beam bundle.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        split: str,
+        dna: Collection[str],
+        schema: Schema | None = None,
+        *,
+        skip_bad_records: bool = False,
+        numbered: bool = True,
+    ) -> None:
+        self._folder, self._split = folder, split
+        self._skip_bad_records, self._numbered = skip_bad_records, numbered
+        self._checker = RecordChecker(dna, schema)
+        self._spools: list[Spool] = []
+        self._next_row = 0
+        self._begin_spool()
+
+    def _begin_spool(self) -> None:
+        self._first_row = self._next_row
+        self._rows: list[int] = []
+        self._records: list[list[bytes]] = []
+        self._skipped: list[SkippedRecord] = []
+        self._held_bytes = 0
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        row = self._next_row
+        if not isinstance(record, Mapping):
+            raise UsageError(
+                f"{self._place(row)} is a {type(record).__name__}, and not a dict of its fields. "
+                'Give records such as {"x": value}, or one dict that has an array for each field.'
+            )
+        self._next_row += 1
+        try:
+            values = self._checker.to_bytes(record)
+        except BadValue as bad:
+            self._reject(row, bad)
+            self._held_bytes += 4 * _VALUE_OVERHEAD
+        else:
+            self._rows.append(row)
+            self._records.append(values)
+            self._held_bytes += sum(map(len, values)) + _VALUE_OVERHEAD * len(values)
+        if self._held_bytes >= SLAB_BYTES:
+            self._write_spool()
+
+    def finish(self) -> list[Spool]:
+        """Writes what is held, and returns all spools in order."""
+        if self._next_row > self._first_row:
+            self._write_spool()
+        return self._spools
+
+    def _place(self, row: int) -> str:
+        return f"Record {row}" if self._numbered else "A record"
+
+    def _reject(self, row: int, bad: BadValue) -> None:
+        if not self._skip_bad_records:
+            skipping = ", or pass skip_bad_records=True" if self._numbered else ""
+            raise DataError(
+                f"{self._place(row)}, field {bad.field}: {bad.reason}. {bad.remedy}{skipping}."
+            ) from None
+        self._skipped.append(SkippedRecord(ORIGIN, self._split, row, bad.field, bad.reason))
+
+    def _write_spool(self) -> None:
+        fields = self._checker.fields
+        columns = {
+            name: Ragged.of_bytes([values[number] for values in self._records])
+            for number, name in enumerate(fields)
+        }
+        findings = {name: Findings() for name in fields}
+        for name, field in fields.items():
+            if field and field.kind == "dna":
+                columns[name] = from_letters(columns[name], findings[name], "")
+        good = self._reject_found(findings)
+        arrays = {"rows": np.array(self._rows, np.int64)[good] - self._first_row}
+        for name, column in columns.items():
+            kept = column if good.all() else column[good]
+            arrays[f"values.{name}"], arrays[f"offsets.{name}"] = kept.values, kept.offsets
+        changes = [
+            (name, kind, int(counts[good].sum()))
+            for name, found in findings.items()
+            for kind, counts in found.changes.items()
+        ]
+        skipped = [record.to_json() for record in sorted(self._skipped, key=lambda record: record.row)]
+        arrays["notes"] = np.frombuffer(
+            json.dumps({"changes": changes, "skipped": skipped}).encode(), np.uint8
+        )
+        # Beam's bundles come in any order. Sorted by these names, the same bundles give the same ids.
+        content = sum(crc32c(column.values.data) for column in columns.values())
+        name = f"{content:016x}-{uuid.uuid4().hex}.npz"
+        packed = io.BytesIO()
+        np.savez(packed, **arrays)
+        store_for(self._folder).write(join(self._folder, name), packed.getvalue())
+        self._spools.append(Spool(name, self._next_row - self._first_row, packed.tell(), fields))
+        self._begin_spool()
+
+    def _reject_found(self, findings: Mapping[str, Findings]) -> np.ndarray:
+        """Rejects the held records that have a bad letter, and gives a mask of the others."""
+        good = np.ones(len(self._rows), bool)
+        bad: dict[int, BadValue] = {}
+        for name, found in findings.items():
+            for record, problem in found.bad.items():
+                reason = problem.rstrip(". ")
+                bad.setdefault(record, BadValue(name, reason, f"Leave {name} out of dna to store plain text"))
+        for record in sorted(bad):
+            self._reject(self._rows[record], bad[record])
+            good[record] = False
+        return good
+
+
+def read_spool(path: str, schema: Schema, split: str, first_row: int) -> Slab:
+    try:
+        arrays = dict(np.load(io.BytesIO(store_for(path).read(path)), allow_pickle=False))
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise DatapipeError(f"{path} is a working file, and damaged. Write the records again.") from error
+    rows = arrays["rows"] + first_row
+    columns = {field.name: _column(field, arrays, len(rows)) for field in schema}
+    stored = json.loads(arrays["notes"].tobytes())
+    notes = SlabNotes(
+        first_row,
+        skipped=tuple(map(SkippedRecord.from_json, stored["skipped"])),
+        changes={(name, kind): count for name, kind, count in stored["changes"]},
+    )
+    slab = Slab.from_columns(schema, columns, split=split, file=ORIGIN, rows=rows, notes=notes)
+    slab.check()
+    return slab
+
+
+def _column(field: Field, arrays: Mapping[str, np.ndarray], count: int) -> Column:
+    # A spool whose records were all skipped may have been written before the fields were known.
+    data = arrays[f"values.{field.name}"] if count else np.zeros(0, np.uint8)
+    values = data.view(field.dtype).reshape(-1, *field.unit_shape)
+    if not field.variable:
+        return values
+    offsets = arrays[f"offsets.{field.name}"] if count else np.zeros(1, np.int64)
+    return Ragged(values, offsets // field.unit_bytes)
