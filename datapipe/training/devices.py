@@ -1,11 +1,13 @@
 """Choosing the devices to train on."""
 
+import glob
 import json
 import os
 
 import tensorflow as tf
 
 from datapipe._core.checks import check_int
+from datapipe._core.notices import warn
 from datapipe.errors import UsageError
 
 
@@ -22,6 +24,12 @@ def make_strategy(
             a TPU or a cluster the hardware sets the number, and this is only checked.
         tpu: The name or address of a TPU; "local" on a TPU VM.
         central_variables: Keep one copy of the variables, on the CPU, in place of one on each replica.
+
+    Example:
+        strategy = make_strategy(replicas=2)
+        with strategy.scope():
+            gan = MyGAN()
+        trainer = Trainer(gan, strategy=strategy)
     """
     if replicas is not None:
         check_int("replicas", replicas)
@@ -42,9 +50,9 @@ def make_strategy(
         )
     strategy = _workers() if tpu is None else _tpu(tpu)
     if replicas not in (None, strategy.num_replicas_in_sync):
+        hardware = "cluster" if tpu is None else "TPU"
         raise UsageError(
-            f"The {'cluster' if tpu is None else 'TPU'} has {strategy.num_replicas_in_sync} replicas, not "
-            f"{replicas}. Leave the number out."
+            f"The {hardware} has {strategy.num_replicas_in_sync} replicas, not {replicas}. Leave the number out."
         )
     return strategy
 
@@ -57,6 +65,53 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
 def has_workers(strategy: tf.distribute.Strategy) -> bool:
     """Whether other processes take part in each step."""
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def gather_from_workers(strategy: tf.distribute.Strategy, number: float) -> list[float]:
+    """Each worker's number. All workers must call it at the same point."""
+    if not has_workers(strategy):
+        return [number]
+    copies = strategy.experimental_distribute_values_from_function(
+        lambda _: tf.constant([number], tf.float64)
+    )
+    devices_per_worker = len(strategy.extended.worker_devices)
+    return strategy.gather(copies, axis=0).numpy()[::devices_per_worker].tolist()
+
+
+def device_type(strategy: tf.distribute.Strategy) -> str:
+    """What the replicas run on: "CPU", "GPU" or "TPU"."""
+    if isinstance(strategy, tf.distribute.TPUStrategy):
+        return "TPU"
+    if strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy():
+        return "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
+    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0]).device_type
+
+
+def describe_devices(strategy: tf.distribute.Strategy) -> str:
+    """Words such as "the CPU" or "4 GPUs"."""
+    kind, replicas = device_type(strategy), strategy.num_replicas_in_sync
+    if replicas == 1:
+        return "the CPU" if kind == "CPU" else f"one {kind}"
+    if has_workers(strategy):
+        return f"{replicas} {kind}s of a cluster"
+    return {"CPU": f"{replicas} logical CPUs", "GPU": f"{replicas} GPUs", "TPU": f"{replicas} TPU cores"}[
+        kind
+    ]
+
+
+def warn_of_cpu_fallback(strategy: tf.distribute.Strategy) -> None:
+    """Warns if training is about to run on CPUs where the user is likely to expect an accelerator."""
+    if device_type(strategy) != "CPU":
+        return
+    if glob.glob("/dev/accel[0-9]*") or os.environ.get("TPU_ACCELERATOR_TYPE"):
+        warn(
+            "This looks like a TPU VM, but training runs on CPUs. Install the tpu extra and pass --tpu local."
+        )
+    elif glob.glob("/dev/nvidia[0-9]*") or (strategy.num_replicas_in_sync > 1 and not has_workers(strategy)):
+        warn(
+            f"TensorFlow finds no GPU, so training falls back to {describe_devices(strategy)}. On a machine "
+            "with GPUs, install the gpu extra, and check the driver and CUDA_VISIBLE_DEVICES."
+        )
 
 
 def _cluster_size() -> int:
@@ -85,7 +140,8 @@ def _local_devices(count: int) -> list[str]:
                     f"TensorFlow has already started with fewer than {count} logical CPUs. Ask for the "
                     "replicas before any other TensorFlow op."
                 ) from error
-    return [f"/{'gpu' if gpus else 'cpu'}:{number}" for number in range(count)]
+    kind = "gpu" if gpus else "cpu"
+    return [f"/{kind}:{number}" for number in range(count)]
 
 
 def _workers() -> tf.distribute.Strategy:

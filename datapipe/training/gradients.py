@@ -29,7 +29,7 @@ class SubstepOutputs(NamedTuple):
     losses: Mapping[str, tf.Tensor]
     gradients: Mapping[str, tf.Tensor]  # by update: flat and unscaled
     faults: Mapping[str, tf.Tensor]  # by update: 1.0 if its loss or gradient is not finite
-    statistics: Mapping[str, Mapping[int, tf.Tensor]]  # new values, by role and place in `network.weights`
+    statistics: Mapping[str, Mapping[int, tf.Tensor]]  # new values, by role and index in `network.weights`
     positions: tf.Tensor
 
 
@@ -38,25 +38,20 @@ def compute_gradients(
 ) -> SubstepOutputs:
     """Runs the objective on given values of its weights, and changes no variable."""
     networks = networks_of(objective)
-    updates = {name: u for name, u in objective.updates.items() if u.substep in roles(substep)}
+    updates = {name: update for name, update in objective.updates.items() if update.substep in roles(substep)}
+    given = []
+    for role, network in networks.items():
+        given += zip(network.weights, inputs.weights[role])
+    values = {id(weight): value for weight, value in given}
+
     weights = row_weights(objective, inputs.batch)
-    shares = weights / tf.maximum(inputs.positions, 1e-30)
     rows = weights.shape[0]
     noise = Noise(tf.unstack(inputs.seed), inputs.replica * rows + tf.range(rows))
-
-    given = [pair for role, net in networks.items() for pair in zip(net.weights, inputs.weights[role])]
-    values = {id(weight): value for weight, value in given}
     scope = keras.StatelessScope(given + _fresh_seeds(networks, inputs), collect_losses=True)
     with tf.GradientTape(persistent=True) as tape, scope, activate(noise):
         tape.watch([value for weight, value in given if weight.trainable])
-        losses = {}
-        for name, per_row in objective.losses(inputs.batch, noise, substep).items():
-            if per_row.shape != weights.shape:
-                raise UsageError(
-                    f"The loss {name!r} has shape {per_row.shape}. Return one value for each of the {rows} "
-                    "rows; the trainer takes the mean."
-                )
-            losses[name] = weighted_sum(per_row, shares)
+        losses_by_row = objective.losses(inputs.batch, noise, substep)
+        losses = _mean_losses(losses_by_row, weights / tf.maximum(inputs.positions, 1e-30))
         targets = {}
         for name, update in updates.items():
             for role, loss in update.losses.items():
@@ -71,34 +66,43 @@ def compute_gradients(
     gradients, faults = {}, {}
     for name, update in updates.items():
         pieces = []
-        for role in update.losses:
+        for role, loss in update.losses.items():
             sources = [values[id(weight)] for weight in networks[role].trainable_weights]
             found = tape.gradient(targets[name, role], sources)
             if all(piece is None for piece in found):
                 raise UsageError(
-                    f"The loss {update.losses[role]!r} does not depend on the {role}'s weights. Check the "
-                    f"losses of the update {name!r}."
+                    f"The loss {loss!r} does not depend on the {role}'s weights. Check the losses of the "
+                    f"update {name!r}."
                 )
-            pieces += [
-                tf.zeros_like(s) if g is None else tf.convert_to_tensor(g) for g, s in zip(found, sources)
-            ]
-        gradients[name] = tf.concat([tf.reshape(piece, [-1]) for piece in pieces], 0) / inputs.scales[name]
+            pieces += map(_flat_gradient, found, sources)
+        gradients[name] = tf.concat(pieces, 0) / inputs.scales[name]
         # The square also catches a gradient so large that the sum over replicas or Adam would overflow.
-        probe = tf.reduce_sum(tf.square(gradients[name])) + sum(
-            losses[loss] for loss in update.losses.values()
-        )
+        probe = tf.reduce_sum(tf.square(gradients[name]))
+        probe += sum(losses[loss] for loss in update.losses.values())
         faults[name] = tf.cast(~tf.math.is_finite(probe), tf.float32)
 
-    statistics = {
-        role: {
-            place: scope.get_current_value(weight) / replicas
-            for place, weight in enumerate(networks[role].weights)
-            if scope.get_current_value(weight) is not values[id(weight)]
-            and values[id(weight)].dtype.is_floating
-        }
-        for role in roles(substep)
-    }
+    statistics: dict[str, dict[int, tf.Tensor]] = {role: {} for role in roles(substep)}
+    for role, moved in statistics.items():
+        for index, weight in enumerate(networks[role].weights):
+            before, after = values[id(weight)], scope.get_current_value(weight)
+            if after is not before and before.dtype.is_floating:
+                moved[index] = after / replicas
     return SubstepOutputs(losses, gradients, faults, statistics, tf.reduce_sum(weights))
+
+
+def _mean_losses(losses_by_row: Mapping[str, tf.Tensor], shares: tf.Tensor) -> dict[str, tf.Tensor]:
+    for name, loss in losses_by_row.items():
+        if loss.shape != shares.shape:
+            raise UsageError(
+                f"The loss {name!r} has shape {loss.shape}. Return one value for each of the "
+                f"{shares.shape[0]} rows; the trainer takes the mean."
+            )
+    return {name: weighted_sum(loss, shares) for name, loss in losses_by_row.items()}
+
+
+def _flat_gradient(gradient: tf.Tensor | tf.IndexedSlices | None, source: tf.Tensor) -> tf.Tensor:
+    dense = tf.zeros_like(source) if gradient is None else tf.convert_to_tensor(gradient)
+    return tf.reshape(dense, [-1])
 
 
 def _fresh_seeds(networks: Mapping[str, keras.Layer], inputs: SubstepInputs) -> list[tuple[Any, tf.Tensor]]:
@@ -107,5 +111,7 @@ def _fresh_seeds(networks: Mapping[str, keras.Layer], inputs: SubstepInputs) -> 
     for network in networks.values():
         others = {id(variable) for variable in network.weights + network.metrics_variables}
         states += [variable for variable in network.variables if id(variable) not in others]
+    if not states:
+        return []
     noise = Noise([*tf.unstack(inputs.seed), -1], inputs.replica[None])
     return [(state, tf.cast(noise.uniform([2], high=2.0**23)[0], state.dtype)) for state in states]

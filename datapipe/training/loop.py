@@ -4,21 +4,25 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-import datapipe
 from datapipe._core.checks import check_int
+from datapipe.dataset.records import PathOrRecords
 from datapipe.errors import DatapipeError, UsageError
+from datapipe.reading.tf_data.distribute import distribute
 from datapipe.storage import locate
 from datapipe.training.checkpoints import Checkpoints
-from datapipe.training.devices import has_workers, is_chief
+from datapipe.training.devices import gather_from_workers, has_workers, is_chief
+from datapipe.training.objective import networks_of
 from datapipe.training.progress_bar import ProgressBar
 from datapipe.training.summaries import Summaries
 from datapipe.training.trainer import Trainer
+from datapipe.training.validation import Validation
+from datapipe.training.variable_paths import state_paths
 
 # Reading a value makes the host wait for the accelerator, so it is not done in every step.
 _STEPS_BETWEEN_READINGS = 10
@@ -33,7 +37,7 @@ class DivergedError(DatapipeError):
 
 def fit(
     trainer: Trainer,
-    path: str | os.PathLike[str],
+    path: PathOrRecords,
     run: str | os.PathLike[str],
     *,
     steps: int,
@@ -49,13 +53,13 @@ def fit(
 
     Args:
         trainer: It gives the strategy and, unless `seed` is passed, the seed of the order.
-        path: A dataset.
+        path: A dataset's folder, or records or a view of them.
         run: The folder for `checkpoints` and `tensorboard`. All workers must see the same one.
         steps: The global step to stop at.
         checkpoint_every: Steps between checkpoints. The last step gets one too.
         summary_every: Steps between histograms and pictures. Losses are logged every 10 steps.
         progress: Show progress on standard error.
-        load_options: For `datapipe.load`, such as `split`, `batching` and `fields`. Batch sizes must be
+        **load_options: For `datapipe.load`, such as `split`, `batching` and `fields`. Batch sizes must be
             multiples of `trainer.batch_multiple`.
 
     Returns:
@@ -63,90 +67,141 @@ def fit(
 
     Raises:
         DivergedError: A loss or a gradient stayed infinite or NaN.
+
+    Example:
+        records = datapipe.open_records("digits").balanced("label")
+        fit(trainer, records, "runs/gan", steps=2000, batching=32 * trainer.batch_multiple)
     """
-    for name, value in (
-        ("steps", steps),
-        ("checkpoint_every", checkpoint_every),
-        ("summary_every", summary_every),
-    ):
-        check_int(name, value)
-    for name in {"epochs", "start_step", "label"} & set(load_options):
+    options = LoopOptions(steps, checkpoint_every, summary_every, progress)
+    refused = sorted({"epochs", "start_step", "label"} & set(load_options))
+    if refused:
         raise UsageError(
-            f"fit reads whole batches without end, from the checkpoint's step. Leave out {name}."
+            f"fit reads whole batches without end, from the checkpoint's step. Leave out {', '.join(refused)}."
         )
-    run, chief = locate(run), is_chief(trainer.strategy)
-    checkpoints = Checkpoints(run)
-    if (arrays := checkpoints.read()) is not None:
-        checkpoints.assign(trainer.state(), arrays)
-    start = trainer.steps_done
-    _check_workers_agree(trainer.strategy, start, run)
-    if start >= steps:
-        return {}
-
-    options = {"split": "train", "seed": trainer.seed, **load_options, "epochs": None, "start_step": start}
-    batches = iter(datapipe.distribute(trainer.strategy, path, **options))
-    with contextlib.ExitStack() as stack:
-        summaries = stack.enter_context(contextlib.closing(Summaries(run, trainer))) if chief else None
-        bar = stack.enter_context(ProgressBar(start, steps, visible=progress and chief))
-        # A worker cannot end its step alone: the others would wait for it in the next.
-        stop = stack.enter_context(_deferred_signals(enabled=not has_workers(trainer.strategy)))
-        for step in range(start + 1, steps + 1):
-            tensors = trainer.step(bar.next_batch(batches))
-            bar.advance()
-            stopping = stop.is_set()
-            last = step == steps or stopping
-            save, draw = last or step % checkpoint_every == 0, step == steps or step % summary_every == 0
-            if not (save or draw or step % _STEPS_BETWEEN_READINGS == 0):
-                continue
-            losses = {name: float(value) for name, value in tensors.items()}
-            bar.show(losses)
-            if summaries:
-                summaries.scalars(losses, bar.rates())
-            bad_steps = _check_finite(trainer, checkpoints, save, step == steps)
-            if save and chief and (not bad_steps or step == steps):
-                checkpoints.write(trainer.state())
-            if draw and summaries:
-                summaries.weights_and_samples()
-            if stopping and step < steps:
-                raise KeyboardInterrupt(f"Stopped after step {step:,}. Start the same run again to go on.")
-    return losses
+    return TrainingLoop(trainer, locate(run), options).run(path, load_options)
 
 
-def _check_finite(trainer: Trainer, checkpoints: Checkpoints, saving: bool, at_end: bool) -> int:
-    """Raises if the run has diverged. Returns for how many steps the loss has not been finite."""
-    state, step = trainer.state(), trainer.steps_done
-    bad_steps = int(state["bad_steps"].numpy())
-    skipped, name = max((int(state[f"updates/{n}/skipped"].numpy()), n) for n in trainer.objective.updates)
-    # One bad batch at the very end has changed no weight, and is no reason to fail.
-    if bad_steps >= (min(2, step) if at_end else _MAX_BAD_STEPS):
-        cause = f"the loss has been non-finite (NaN or infinite) since step {step - bad_steps + 1:,}"
-    elif skipped >= _MAX_SKIPPED_UPDATES:
-        cause = (
-            f"the gradient of the update {name!r} was non-finite (NaN or infinite) {skipped} times in a row"
-        )
-    elif saving and not all(np.isfinite(variable.numpy()).all() for variable in state.values()):
-        cause = "an update made the weights non-finite (NaN or infinite)"
-    else:
-        return bad_steps
-    saved = checkpoints.steps()
-    kept = (
-        f"The last good checkpoint is {checkpoints.path(saved[-1])}."
-        if saved
-        else "There is no checkpoint yet."
-    )
-    raise DivergedError(
-        f"Stopped at step {step:,}: {cause}. {kept} Look for NaNs in the data, lower the learning rate, or "
-        "train in float32."
-    )
+@dataclass(frozen=True)
+class LoopOptions:
+    """How long a loop runs and how often it reports. `fit` explains each."""
+
+    steps: int
+    checkpoint_every: int
+    summary_every: int
+    progress: bool
+
+    def __post_init__(self) -> None:
+        check_int("steps", self.steps)
+        check_int("checkpoint_every", self.checkpoint_every)
+        check_int("summary_every", self.summary_every)
 
 
-def _check_workers_agree(strategy: tf.distribute.Strategy, step: int, run: str) -> None:
-    if has_workers(strategy):
-        mine = strategy.experimental_distribute_values_from_function(lambda _: tf.constant([step], tf.int64))
-        if len(found := sorted(set(strategy.gather(mine, axis=0).numpy().tolist()))) > 1:
+class TrainingLoop:
+    """What `fit` does, with validation at each checkpoint if it is given one."""
+
+    def __init__(
+        self, trainer: Trainer, run: str, options: LoopOptions, validation: Validation | None = None
+    ) -> None:
+        self._trainer = trainer
+        self._run = run
+        self._options = options
+        self._validation = validation
+        self._chief = is_chief(trainer.strategy)
+        self._checkpoints = Checkpoints(run)
+        self._paths = state_paths(networks_of(trainer.objective), trainer.state())
+
+    def run(self, path: PathOrRecords, load_options: Mapping[str, Any]) -> dict[str, float]:
+        """Returns the losses of the last step, or nothing if no step was left to do."""
+        trainer, options = self._trainer, self._options
+        start = self._resume()
+        if start >= options.steps or self._out_of_patience(start):
+            return {}
+        load_options = {"seed": trainer.seed, **load_options, "epochs": None, "start_step": start}
+        batches = iter(distribute(trainer.strategy, path, **load_options))
+
+        with (
+            Summaries(self._run, trainer, enabled=self._chief) as summaries,
+            ProgressBar(start, options.steps, visible=options.progress and self._chief) as bar,
+            # A worker cannot end its step alone: the others would wait for it in the next.
+            _deferred_signals(enabled=not has_workers(trainer.strategy)) as signalled,
+        ):
+            for step in range(start + 1, options.steps + 1):
+                tensors = trainer.step(bar.next_batch(batches))
+                bar.advance()
+                last = step == options.steps
+                interrupted = signalled.is_set() and not last
+                checkpoint_due = last or step % options.checkpoint_every == 0
+                summary_due = last or step % options.summary_every == 0
+                if not (interrupted or checkpoint_due or summary_due or step % _STEPS_BETWEEN_READINGS == 0):
+                    continue
+
+                losses = {name: float(value) for name, value in tensors.items()}
+                summaries.write_losses(losses, bar.rates())
+                saving = checkpoint_due or interrupted
+                bad_steps = self._check_finite(saving, last)
+                if checkpoint_due and self._validation is not None:
+                    validation_loss = self._validation.validate(trainer, self._paths)
+                    summaries.write_scalars({f"validation/{self._validation.name}": validation_loss})
+                    bar.validation_loss = validation_loss
+                if saving and self._chief and (last or not bad_steps):
+                    self._checkpoints.write(trainer.state(), self._paths)
+                stopping_early = checkpoint_due and self._out_of_patience(step)
+                bar.show(losses, final=last or stopping_early)
+                if summary_due or stopping_early:
+                    summaries.write_weights_and_samples()
+                if stopping_early:
+                    break
+                if interrupted:
+                    raise KeyboardInterrupt(
+                        f"Stopped after step {step:,}. Start the same run again to go on."
+                    )
+        return losses
+
+    def _resume(self) -> int:
+        """Restores the newest checkpoint, and returns its step."""
+        checkpoint = self._checkpoints.read()
+        if checkpoint is not None:
+            checkpoint.restore(self._trainer.state(), self._paths)
+        step = self._trainer.steps_done
+        found = sorted({int(value) for value in gather_from_workers(self._trainer.strategy, step)})
+        if len(found) > 1:
             raise UsageError(
-                f"The workers found different steps in {run}: {found}. Put it on shared storage."
+                f"The workers found different steps in {self._run}: {found}. Put it on shared storage."
             )
+        return step
+
+    def _out_of_patience(self, step: int) -> bool:
+        return self._validation is not None and self._validation.out_of_patience(step)
+
+    def _check_finite(self, saving: bool, last: bool) -> int:
+        """Raises if the run has diverged. Returns for how many steps the loss has not been finite."""
+        state, step = self._trainer.state(), self._trainer.steps_done
+        bad_steps = int(state["bad_steps"].numpy())
+        # One bad batch at the very end has changed no weight, and is no reason to fail.
+        limit = min(2, step) if last else _MAX_BAD_STEPS
+        if bad_steps >= limit:
+            since = step - bad_steps + 1
+            raise self._diverged(f"the loss has been non-finite (NaN or infinite) since step {since:,}")
+        for name in self._trainer.objective.updates:
+            skipped = int(state[f"updates/{name}/skipped"].numpy())
+            if skipped >= _MAX_SKIPPED_UPDATES:
+                raise self._diverged(
+                    f"the gradient of the update {name!r} was non-finite (NaN or infinite) {skipped} times "
+                    "in a row"
+                )
+        if saving and not all(np.isfinite(variable.numpy()).all() for variable in state.values()):
+            raise self._diverged("an update made the weights non-finite (NaN or infinite)")
+        return bad_steps
+
+    def _diverged(self, cause: str) -> DivergedError:
+        saved = self._checkpoints.steps()
+        kept = "There is no checkpoint yet."
+        if saved:
+            kept = f"The last good checkpoint is {self._checkpoints.path(saved[-1])}."
+        return DivergedError(
+            f"Stopped at step {self._trainer.steps_done:,}: {cause}. {kept} Look for NaNs in the data, lower "
+            "the learning rate, or train in float32."
+        )
 
 
 @contextlib.contextmanager

@@ -22,6 +22,10 @@ class Noise:
     Args:
         seed: Integers or integer scalar tensors, such as (seed, step, substep).
         rows: Integer `[rows]`: a number for each row, such as its place in the global batch.
+
+    Example:
+        noise = Noise([0], rows=tf.range(8))
+        latent = noise.normal([32])  # float32 [8, 32]
     """
 
     def __init__(self, seed: Sequence[Any], rows: Any) -> None:
@@ -31,8 +35,17 @@ class Noise:
         self._rows = tf.convert_to_tensor(rows)
         self._draws = 0
 
+    def __repr__(self) -> str:
+        return f"<Noise for {self._rows.shape[0]} rows, after {self._draws} draws>"
+
     def uniform(self, shape: Sequence[Any] = (), low: float = 0.0, high: float = 1.0) -> tf.Tensor:
-        """`[rows, *shape]`, uniform between `low` and `high`. By default neither 0 nor 1 occurs."""
+        """Draws `[rows, *shape]` uniform values.
+
+        Args:
+            shape: Of one row's values.
+            low: The lower bound. At the default bounds, neither 0 nor 1 occurs.
+            high: The upper bound.
+        """
         self._draws += 1
         first, second = _fold(_fold(self._key, self._draws), self._rows)
         places = tf.cast(tf.range(math.prod(shape)), tf.uint32)
@@ -42,14 +55,20 @@ class Noise:
         return tf.reshape(low + (high - low) * unit, [tf.size(self._rows), *shape])
 
     def normal(self, shape: Sequence[Any] = ()) -> tf.Tensor:
-        """`[rows, *shape]`, standard normal."""
+        """Draws `[rows, *shape]` standard normal values.
+
+        Args:
+            shape: Of one row's values.
+        """
         return tf.math.ndtri(self.uniform(shape))
 
 
 def active_noise(rows: int | None) -> Noise | None:
     """The noise of the substep being traced, if there is one and it has this many rows."""
     noise = _active.get()
-    return noise if noise is not None and rows is not None and noise._rows.shape[0] == rows else None
+    if noise is None or rows is None or noise._rows.shape[0] != rows:
+        return None
+    return noise
 
 
 @contextlib.contextmanager
@@ -60,6 +79,11 @@ def activate(noise: Noise) -> Iterator[None]:
         yield
     finally:
         _active.reset(token)
+
+
+def as_int64(number: int) -> tf.Tensor:
+    """The lowest 64 bits of any whole number."""
+    return tf.constant((int(number) + 2**63) % 2**64 - 2**63, tf.int64)
 
 
 def _word(value: int) -> tf.Tensor:
@@ -80,7 +104,7 @@ def _mix(words: tf.Tensor) -> tf.Tensor:
 def _fold(key: tuple[tf.Tensor, tf.Tensor], value: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """A new 64-bit key from an old one and an integer of up to 64 bits."""
     if not tf.is_tensor(value):
-        value = tf.constant((int(value) + 2**63) % 2**64 - 2**63, tf.int64)
+        value = as_int64(value)
     value = tf.cast(value, tf.int64)
     low = tf.cast(tf.bitwise.bitwise_and(value, 0xFFFFFFFF), tf.uint32)
     high = tf.cast(tf.bitwise.bitwise_and(tf.bitwise.right_shift(value, 32), 0xFFFFFFFF), tf.uint32)

@@ -1,7 +1,7 @@
 """What a `Trainer` trains: networks, their losses, and the updates that minimise those."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,15 @@ Batch = Mapping[str, Any]
 class Update:
     """One optimizer, the losses that it minimises and the substeps in which it runs.
 
-    Attributes:
+    Args:
         substep: "discriminator" or "generator". A joint substep runs the updates of both.
         optimizer: A Keras optimizer of this update's own. Its clipping applies to the gradient of the whole
             global batch. The trainer does the loss scaling.
         losses: For each network that this update changes ("discriminator", "generator"), the name of the
             loss whose gradient it follows.
+
+    Example:
+        Update("generator", keras.optimizers.Adam(2e-4), {"generator": "g_loss"})
     """
 
     substep: str
@@ -52,6 +55,15 @@ class Objective(abc.ABC):
             averaged. A model with one network, such as a flow, passes it here.
         discriminator: A built Keras model or layer that shares no variable with the generator, or None.
         updates: By name, in the order in which they are applied within a substep.
+
+    Example:
+        class Regression(Objective):
+            def __init__(self, network):
+                update = Update("generator", keras.optimizers.Adam(), {"generator": "error"})
+                super().__init__(network, None, {"fit": update})
+
+            def losses(self, batch, noise, substep):
+                return {"error": (self.generator(batch["x"], training=True)[:, 0] - batch["y"]) ** 2}
     """
 
     def __init__(
@@ -81,6 +93,9 @@ class Objective(abc.ABC):
         """`[rows]`: each row's weight in the mean of the losses. Return the lengths for sequences.
 
         The trainer gives filler rows no weight, whatever is returned for them.
+
+        Args:
+            batch: The same slice that `losses` gets.
         """
         return tf.ones(tf.shape(next(iter(batch.values())))[:1])
 
@@ -98,10 +113,24 @@ def networks_of(objective: Objective) -> dict[str, keras.Layer]:
     return {role: network for role, network in both.items() if network is not None}
 
 
-def layers_of(objective: Objective) -> Sequence[keras.Layer]:
-    """Every layer of every network, at any depth."""
-    # Keras has no public way to walk the layers of a subclassed layer.
-    return [layer for network in networks_of(objective).values() for layer in network._flatten_layers()]
+def layers_of(objective: Objective) -> list[keras.Layer]:
+    """Every layer of every network, at any depth.
+
+    Keras lists the layers of a model but not those of a layer, so this looks through their attributes.
+    """
+    layers: dict[int, keras.Layer] = {}
+    waiting: list[Any] = list(networks_of(objective).values())
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, keras.Layer):
+            if id(value) not in layers:
+                layers[id(value)] = value
+                waiting += vars(value).values()
+        elif isinstance(value, dict):
+            waiting += value.values()
+        elif isinstance(value, list | tuple | set):
+            waiting += value
+    return list(layers.values())
 
 
 def row_weights(objective: Objective, batch: Batch) -> tf.Tensor:
@@ -131,8 +160,8 @@ def check_objective(objective: Objective, strategy: tf.distribute.Strategy) -> N
     if len({id(update.optimizer) for update in objective.updates.values()}) < len(objective.updates):
         raise UsageError("Two updates share an optimizer. Give each its own.")
     for name, update in objective.updates.items():
-        for role in {update.substep, *update.losses} - set(networks):
-            raise UsageError(f"The update {name!r} names the {role}, and there is none. Remove the update.")
+        if DISCRIMINATOR in (update.substep, *update.losses) and DISCRIMINATOR not in networks:
+            raise UsageError(f"The update {name!r} names the discriminator, and there is none. Remove it.")
 
 
 def _keeps_one_copy(strategy: tf.distribute.Strategy) -> bool:

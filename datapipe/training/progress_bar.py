@@ -1,5 +1,6 @@
 """What a run shows on the terminal: a bar, or a line now and then when the output is a file."""
 
+import datetime
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,9 @@ class ProgressBar:
     """Counts steps and the time spent waiting for batches. Use it as a context manager.
 
     The first step is left out of the rates, as it is mostly compilation.
+
+    Attributes:
+        validation_loss: The latest one, which is shown beside the losses.
     """
 
     def __init__(self, done: int, total: int, visible: bool) -> None:
@@ -21,7 +25,6 @@ class ProgressBar:
         self._console = rich.console.Console(stderr=True, quiet=not visible, highlight=False)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=16),
-            rich.progress.TimeRemainingColumn(),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=self._console,
             disable=not self._console.is_terminal,
@@ -30,6 +33,7 @@ class ProgressBar:
         self._first = done + 1
         self._start = self._last_line = time.monotonic()
         self._waited = 0.0
+        self.validation_loss: float | None = None
 
     def __enter__(self) -> "ProgressBar":
         if self._console.is_terminal:
@@ -59,16 +63,22 @@ class ProgressBar:
             "input_wait": self._waited / seconds,
         }
 
-    def show(self, losses: Mapping[str, float]) -> None:
+    def show(self, losses: Mapping[str, float], final: bool = False) -> None:
+        """Updates the bar. A file gets a line only now and then, and for the `final` step."""
         rates = self.rates()
+        seconds_left = 0 if final else round((self._total - self._done) / rates["steps_per_second"])
         words = [
             f"step {self._done:,}/{self._total:,}",
+            f"{datetime.timedelta(seconds=seconds_left)} left",
             f"{rates['steps_per_second']:.1f}/s",
             f"input wait {rates['input_wait']:.0%}",
-            *(f"{name} {value:.4g}" for name, value in losses.items()),
         ]
-        self._bar.update(self._task, completed=self._done, description="  ".join(words))
-        due = self._done == self._total or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+        words += [f"{name} {value:.4g}" for name, value in losses.items()]
+        if self.validation_loss is not None:
+            words.append(f"validation {self.validation_loss:.4g}")
+        line = "  ".join(words)
+        self._bar.update(self._task, completed=self._done, description=line)
+        due = final or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if due and not self._console.is_terminal:
-            self._console.print("  ".join(words), soft_wrap=True, markup=False)
+            self._console.print(line, soft_wrap=True, markup=False)
             self._last_line = time.monotonic()

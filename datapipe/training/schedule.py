@@ -15,11 +15,14 @@ class Schedule:
 
     Each substep takes its own slice of the batch and sees the weights that the one before left.
 
-    Attributes:
+    Args:
         discriminator: Substeps of the discriminator; 0 for a model without one.
         generator: Substeps of the generator.
         joint: Pair the substeps up as far as they go. A pair takes both gradients from one forward pass,
             which saves a pass but lets the generator see a discriminator that is one update old.
+
+    Example:
+        Schedule(discriminator=3, joint=True).substeps  # ("joint", "discriminator", "discriminator")
     """
 
     discriminator: int = 1

@@ -250,7 +250,7 @@ def test_a_new_default_changes_no_old_run(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 2, "written_by": "9"}', "Upgrade datapipe"), ("{", "is damaged")]
+    ("text", "message"), [('{"format": 3, "written_by": "9"}', "Upgrade datapipe"), ("{", "is damaged")]
 )
 def test_later_or_damaged_description_is_refused(tmp_path, capsys, text, message):
     (tmp_path / "run.json").write_text(text)

@@ -88,8 +88,8 @@ def test_checkpoint_of_another_model_or_a_later_format_is_refused(points, tmp_pa
     run_to(1, line(), points, tmp_path)
     with pytest.raises(DataError, match="another model"):
         run_to(2, Trainer(Duel()), points, tmp_path)
-    np.savez(tmp_path / "checkpoints" / "step-00000005.npz", format=2)
-    with pytest.raises(DataError, match=r"format 2.*Upgrade"):
+    np.savez(tmp_path / "checkpoints" / "step-00000005.npz", format=3)
+    with pytest.raises(DataError, match=r"format 3.*Upgrade"):
         run_to(9, line(), points, tmp_path)
 
 
@@ -109,7 +109,7 @@ def test_lasting_nan_stops_the_run_and_keeps_the_last_good_checkpoint(points, tm
         DivergedError, match=rf"step {stop}: .*non-finite.* since step 13.*step-00000010\.npz"
     ):
         run_to(steps, poisoned(range(13, 2000)), points, tmp_path, checkpoint_every=5)
-    saved = Checkpoints(str(tmp_path)).read()
+    saved = Checkpoints(str(tmp_path)).read().arrays
     assert saved["step"] == 10
     assert all(np.isfinite(array).all() for array in saved.values())
 
@@ -149,5 +149,5 @@ def test_progress_shows_the_share_of_time_spent_waiting(monkeypatch, capsys):
             bar.next_batch(batches())
             clock[0] += compute
             bar.advance()
-        bar.show({"loss": 0.5})
-    assert re.fullmatch(r"step 5/5  0.2/s  input wait 25%  loss 0.5\n", capsys.readouterr().err)
+        bar.show({"loss": 0.5}, final=True)
+    assert re.fullmatch(r"step 5/5  0:00:00 left  0.2/s  input wait 25%  loss 0.5\n", capsys.readouterr().err)

@@ -76,11 +76,11 @@ def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
             assert process.poll() is None
             time.sleep(0.02)
     # The newest checkpoint is an unbroken run's. Without it, the folder is that of a run killed earlier.
-    unbroken, step = checkpoints.read(), checkpoints.steps()[-1]
+    unbroken, step = checkpoints.read().arrays, checkpoints.steps()[-1]
     os.remove(checkpoints.path(step))
     assert main([*words, "--steps", str(step)]) == 0
     assert checkpoints.steps()[-2:] == [step - 7, step]
-    np.testing.assert_equal(checkpoints.read(), unbroken)
+    np.testing.assert_equal(checkpoints.read().arrays, unbroken)
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +94,8 @@ def workers(tmp_path_factory):
 def test_two_workers_give_the_weights_of_one_process(workers, tmp_path):
     data, run, _ = workers
     train("flow", data, tmp_path, xla=False, **FLOW)
-    found = Checkpoints(str(run)).read()
-    for name, expected in Checkpoints(str(tmp_path)).read().items():
+    found = Checkpoints(str(run)).read().arrays
+    for name, expected in Checkpoints(str(tmp_path)).read().arrays.items():
         assert_allclose(found[name], expected, atol=1e-4, err_msg=name)
     assert len(list((run / "tensorboard").iterdir())) == 1
 

@@ -38,7 +38,11 @@ class _Grouping(MaskingLayer):
 
 @serializable
 class ConcatReLU(_Doubling):
-    """`relu(x)` joined with `relu(-x)`: twice the channels, and no sign lost."""
+    """`relu(x)` joined with `relu(-x)`: twice the channels, and no sign lost.
+
+    Example:
+        ConcatReLU()(x)  # [8, 16] to [8, 32]
+    """
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return tf.nn.relu(tf.concat([x, -x], -1))
@@ -46,7 +50,11 @@ class ConcatReLU(_Doubling):
 
 @serializable
 class ConcatELU(_Doubling):
-    """`elu(x)` joined with `elu(-x)`: twice the channels."""
+    """`elu(x)` joined with `elu(-x)`: twice the channels.
+
+    Example:
+        ConcatELU()(x)  # [8, 16] to [8, 32]
+    """
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return concat_elu(x)
@@ -54,7 +62,11 @@ class ConcatELU(_Doubling):
 
 @serializable
 class SinCos(_Doubling):
-    """`sin(x)` joined with `cos(x)`: twice the channels."""
+    """`sin(x)` joined with `cos(x)`: twice the channels.
+
+    Example:
+        SinCos()(x)  # [8, 16] to [8, 32]
+    """
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return tf.concat([tf.sin(x), tf.cos(x)], -1)
@@ -62,7 +74,14 @@ class SinCos(_Doubling):
 
 @serializable
 class LeakyReLUSquare(_Doubling):
-    """Leaky ReLU joined with `min(|x|, x^2)`: twice the channels."""
+    """Leaky ReLU joined with `min(|x|, x^2)`: twice the channels.
+
+    Args:
+        negative_slope: Of the leaky ReLU.
+
+    Example:
+        LeakyReLUSquare()(x)  # [8, 16] to [8, 32]
+    """
 
     _options = ("negative_slope",)
 
@@ -78,7 +97,11 @@ class LeakyReLUSquare(_Doubling):
 
 @serializable
 class MaskedReLU(_Grouping):
-    """ReLU of the first half of the channels times the sigmoid of the second: half the channels."""
+    """ReLU of the first half of the channels times the sigmoid of the second: half the channels.
+
+    Example:
+        MaskedReLU()(x)  # [8, 16] to [8, 8]
+    """
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         values, gates = tf.split(x, 2, -1)
@@ -93,6 +116,9 @@ class Maxout(_Grouping):
         pieces: Input channels for each output channel.
         offset: Subtract the expected maximum of `pieces` standard normals, a constant, so that standard
             normal input gives output with zero mean.
+
+    Example:
+        Maxout(pieces=4)(x)  # [8, 16] to [8, 4]
     """
 
     _options = ("pieces", "offset")
@@ -116,6 +142,9 @@ class Decayer(MaskingLayer):
 
     Args:
         per_channel: Learn `s` and `d` for each channel, not one pair for all. Both start at 1.
+
+    Example:
+        Decayer(per_channel=True)(x)
     """
 
     _options = ("per_channel",)

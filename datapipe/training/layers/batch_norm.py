@@ -38,6 +38,9 @@ class MaskedBatchNorm(MaskingLayer):
         epsilon: Added to the variance.
         synchronized: Take the statistics over all replicas, so that the result does not depend on their
             number. Off a TPU, XLA cannot compile that.
+
+    Example:
+        MaskedBatchNorm()(x, mask=batch["row_mask"], training=True)
     """
 
     _options = ("momentum", "epsilon", "synchronized")
@@ -69,10 +72,8 @@ class MaskedBatchNorm(MaskingLayer):
                 old = tf.convert_to_tensor(moving)
                 moving.assign(old + rate * (tf.stop_gradient(value) - old))
         else:
-            mean, variance = (
-                tf.convert_to_tensor(self.moving_mean),
-                tf.convert_to_tensor(self.moving_variance),
-            )
+            mean = tf.convert_to_tensor(self.moving_mean)
+            variance = tf.convert_to_tensor(self.moving_variance)
         result = (wide - mean) * (tf.math.rsqrt(variance + self.epsilon) * self.gamma) + self.beta
         return tf.cast(zero_padding(result, mask), x.dtype)
 

@@ -20,6 +20,9 @@ class ReplicaDropout(MaskingLayer):
     Args:
         rate: The share of values set to zero in training; the rest are scaled up to keep the mean.
         seed: Used outside a `Trainer`.
+
+    Example:
+        ReplicaDropout(0.1)(x, training=True)
     """
 
     _options = ("rate", "seed")

@@ -34,6 +34,9 @@ class GatedResidualBlock(MaskingLayer):
     Args:
         kernel_size: Of both convolutions. Vectors get dense layers.
         dropout: The rate of the dropout between them.
+
+    Example:
+        GatedResidualBlock(kernel_size=5)(x, condition=classes, mask=mask)
     """
 
     _options = ("kernel_size", "dropout")
@@ -65,10 +68,11 @@ class GatedResidualBlock(MaskingLayer):
         condition: tf.Tensor | None = None,
         mask: tf.Tensor | None = None,
         training: bool = False,
+        x_mask: tf.Tensor | None = None,
     ) -> tf.Tensor:
         if mask is None:
-            # Keras fills `mask` in only for calls with one tensor.
-            mask = getattr(x, "_keras_mask", None)
+            # In a call with several tensors, Keras passes the mask that `x` carries under this name.
+            mask = x_mask
         x = zero_padding(x, mask)
         hidden = self.first(concat_elu(x), mask=mask)
         if auxiliary is not None:

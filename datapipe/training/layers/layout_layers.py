@@ -13,17 +13,21 @@ from datapipe.training.layers.masks import MaskingLayer, serializable
 
 def at_every_position(vector: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """`vector`, `[rows, size]`, with an axis of 1 for each spatial axis of `x`."""
-    return vector[(slice(None), *[None] * (len(x.shape) - 2))]
+    new_axes = [tf.newaxis] * (len(x.shape) - 2)
+    return vector[:, *new_axes]
 
 
 @serializable
 class JoinCondition(MaskingLayer):
-    """Called with `(x, condition)`, appends `condition`, `[rows, size]`, to each position's channels."""
+    """Called with `(x, condition)`, appends `condition`, `[rows, size]`, to each position's channels.
+
+    Example:
+        JoinCondition()(images, classes)  # [8, 28, 28, 1] and [8, 10] to [8, 28, 28, 11]
+    """
 
     def call(self, x: tf.Tensor, condition: tf.Tensor) -> tf.Tensor:
-        return tf.concat(
-            [x, tf.ones_like(x[..., :1]) * at_every_position(tf.cast(condition, x.dtype), x)], -1
-        )
+        repeated = tf.ones_like(x[..., :1]) * at_every_position(tf.cast(condition, x.dtype), x)
+        return tf.concat([x, repeated], -1)
 
     def compute_output_shape(self, x_shape: Any, condition_shape: Any) -> Any:
         return (*x_shape[:-1], x_shape[-1] + condition_shape[-1])
@@ -39,6 +43,9 @@ class ImageGrid(MaskingLayer):
         columns: Images in a row. By default the grid is about square, which needs a static count.
         gap: Pixels between neighbours.
         fill: The value of the gaps, and of the cells left over in the last row.
+
+    Example:
+        ImageGrid(columns=4)(images)  # [8, 28, 28, 1] to [57, 115, 1]
     """
 
     _options = ("columns", "gap", "fill")

@@ -1,11 +1,13 @@
 """What the layers share: their saved configuration and their treatment of masks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
+from datapipe._core.arrays import spread
 from datapipe.errors import UsageError
 
 serializable = keras.saving.register_keras_serializable(package="datapipe")
@@ -40,15 +42,11 @@ class MaskingLayer(keras.layers.Layer):
         return len(shape) - 2
 
 
-def spread(mask: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """`mask`, which covers the leading axes of `x`, as booleans that broadcast against `x`."""
-    mask = tf.cast(mask, tf.bool)
-    return mask[(..., *[None] * (len(x.shape) - len(mask.shape)))]
-
-
 def zero_padding(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     """`x` with zeros where `mask` is false, even if it held a NaN there."""
-    return x if mask is None else tf.where(spread(mask, x), x, tf.zeros((), x.dtype))
+    if mask is None:
+        return x
+    return tf.where(spread(tf.cast(mask, tf.bool), x), x, tf.zeros((), x.dtype))
 
 
 def real_positions(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -56,11 +54,20 @@ def real_positions(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     return zero_padding(tf.ones_like(x[..., :1], tf.float32), mask)
 
 
+def resize_shape(shape: Sequence[int | None], channels: int, down: int = 1, up: int = 1) -> tuple[Any, ...]:
+    """The shape of a feature map after a change of resolution, which rounds up."""
+    sizes = [None if size is None else math.ceil(size * up / down) for size in shape[1:-1]]
+    return (shape[0], *sizes, channels)
+
+
 def resize_mask(mask: tf.Tensor | None, down: int = 1, up: int = 1) -> tf.Tensor | None:
     """The mask after a change of resolution. A coarse position is real if its first fine one is."""
     if mask is None:
         return None
-    mask = mask[(slice(None), *[slice(None, None, down)] * (len(mask.shape) - 1))]
-    for axis in range(1, len(mask.shape) if up > 1 else 0):
-        mask = keras.ops.repeat(mask, up, axis=axis)
+    spatial_axes = range(1, len(mask.shape))
+    strides = [slice(None, None, down) for _ in spatial_axes]
+    mask = mask[:, *strides]
+    if up > 1:
+        for axis in spatial_axes:
+            mask = keras.ops.repeat(mask, up, axis=axis)
     return mask

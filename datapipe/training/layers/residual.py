@@ -12,10 +12,12 @@ from datapipe.training.layers.masks import (
     MaskingLayer,
     real_positions,
     resize_mask,
+    resize_shape,
     serializable,
     zero_padding,
 )
 
+_FACTORS: dict[str | None, dict[str, int]] = {None: {}, "down": {"down": 2}, "up": {"up": 2}}
 _NORMS = {None: None, "batch": MaskedBatchNorm, "layer": keras.layers.LayerNormalization}
 
 
@@ -35,6 +37,9 @@ class ResidualBlock(MaskingLayer):
             ties rows together, which a gradient penalty does not allow.
         activation: The name of a Keras activation.
         residual_scale: Below 1, it keeps a deep stack without norms near the identity at first.
+
+    Example:
+        ResidualBlock(64, resample="down")(images)  # [8, 28, 28, 3] to [8, 14, 14, 64]
     """
 
     _options = ("filters", "kernel_size", "resample", "norm", "activation", "residual_scale")
@@ -50,7 +55,7 @@ class ResidualBlock(MaskingLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if resample not in (None, "down", "up"):
+        if resample not in _FACTORS:
             raise UsageError(f"resample must be None, 'down' or 'up', not {resample!r}.")
         if norm not in _NORMS:
             raise UsageError(f"norm must be None, 'batch' or 'layer', not {norm!r}.")
@@ -78,9 +83,10 @@ class ResidualBlock(MaskingLayer):
         self.second = convolution(self.filters, self.kernel_size)
         self.shortcut = None if channels == self.filters else convolution(channels, 1)
         norm = _NORMS[self.norm]
-        self.norms = (
-            [built(norm(dtype=self.dtype_policy), n) for n in (channels, self.filters)] if norm else []
-        )
+        norms = []
+        if norm is not None:
+            norms = [built(norm(dtype=self.dtype_policy), size) for size in (channels, self.filters)]
+        self.norms = norms
 
     def call(self, x: tf.Tensor, mask: tf.Tensor | None = None, training: bool = False) -> tf.Tensor:
         # The copy sheds Keras's implicit mask, which its convolutions would warn of.
@@ -89,8 +95,9 @@ class ResidualBlock(MaskingLayer):
         if self.resample == "up":
             x, hidden, mask = _repeat(x), _repeat(hidden), resize_mask(mask, up=2)
         hidden = self.second(self._prepare(1, self.first(hidden), mask, training))
-        result = (x if self.shortcut is None else self.shortcut(x)) + self.residual_scale * hidden
-        result = zero_padding(result, mask)
+        if self.shortcut is not None:
+            x = self.shortcut(x)
+        result = zero_padding(x + self.residual_scale * hidden, mask)
         return _mean_pool(result, mask) if self.resample == "down" else result
 
     def _prepare(self, place: int, x: tf.Tensor, mask: tf.Tensor | None, training: bool) -> tf.Tensor:
@@ -101,12 +108,10 @@ class ResidualBlock(MaskingLayer):
         return zero_padding(self._activate(x), mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return resize_mask(previous_mask, **({self.resample: 2} if self.resample else {}))
+        return resize_mask(previous_mask, **_FACTORS[self.resample])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        doubled = {None: 2, "down": 1, "up": 4}[self.resample]
-        sizes = [size and (size * doubled + 1) // 2 for size in input_shape[1:-1]]
-        return (input_shape[0], *sizes, self.filters)
+        return resize_shape(input_shape, self.filters, **_FACTORS[self.resample])
 
 
 def _repeat(x: tf.Tensor) -> tf.Tensor:

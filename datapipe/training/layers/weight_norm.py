@@ -11,7 +11,7 @@ import tensorflow as tf
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.layers.batch_norm import masked_moments
-from datapipe.training.layers.masks import MaskingLayer, resize_mask, serializable, zero_padding
+from datapipe.training.layers.masks import MaskingLayer, resize_mask, resize_shape, serializable, zero_padding
 
 _initializing = contextvars.ContextVar("initializing", default=False)
 
@@ -23,8 +23,17 @@ def initialize_from_data(model: Any, *args: Any, **kwargs: Any) -> Any:
     `init_scale` over the real positions of this batch. A layer is set only once, and remembers that when
     saved; one that is not trainable is left alone. A `Trainer` does this by itself on its first batch.
 
+    Args:
+        model: A Keras model or layer, or any function that calls layers.
+        *args: Its arguments, such as a batch of inputs.
+        **kwargs: Its keywords, such as `mask`.
+
     Returns:
         What `model(*args, **kwargs)` returns.
+
+    Example:
+        model = keras.Sequential([WeightNormConv(16), ConcatELU(), WeightNormDense(2)])
+        initialize_from_data(model, images)
     """
     with initializing():
         return model(*args, **kwargs)
@@ -95,6 +104,9 @@ class WeightNormDense(_WeightNorm):
     Args:
         units: Output channels.
         init_scale: The standard deviation of the output after `initialize_from_data`.
+
+    Example:
+        WeightNormDense(32)(x)  # [8, 16] to [8, 32]
     """
 
     _options = ("units", "init_scale")
@@ -140,6 +152,9 @@ class WeightNormConv(_WeightNormWindow):
         kernel_size: The window along each spatial axis.
         strides: Divides each spatial size, rounding up.
         init_scale: The standard deviation of the output after `initialize_from_data`.
+
+    Example:
+        WeightNormConv(32, kernel_size=5)(x, mask=mask)  # [8, 100, 4] to [8, 100, 32]
     """
 
     def build(self, input_shape: Any) -> None:
@@ -152,15 +167,23 @@ class WeightNormConv(_WeightNormWindow):
         return resize_mask(previous_mask, down=self.strides)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        sizes = [size and -(-size // self.strides) for size in input_shape[1:-1]]
-        return (input_shape[0], *sizes, self.filters)
+        return resize_shape(input_shape, self.filters, down=self.strides)
 
 
 @serializable
 class WeightNormConvTranspose(_WeightNormWindow):
     """A weight-normalised 1-D or 2-D transposed convolution, which multiplies each spatial size by `strides`.
 
-    The arguments and the treatment of masks are those of `WeightNormConv`.
+    Masked positions count as zeros and come out as zeros.
+
+    Args:
+        filters: Output channels.
+        kernel_size: The window along each spatial axis.
+        strides: Multiplies each spatial size.
+        init_scale: The standard deviation of the output after `initialize_from_data`.
+
+    Example:
+        WeightNormConvTranspose(32, kernel_size=4, strides=2)(x)  # [8, 100, 4] to [8, 200, 32]
     """
 
     _output_axis = -2
@@ -175,4 +198,4 @@ class WeightNormConvTranspose(_WeightNormWindow):
         return resize_mask(previous_mask, up=self.strides)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        return (input_shape[0], *[size and size * self.strides for size in input_shape[1:-1]], self.filters)
+        return resize_shape(input_shape, self.filters, up=self.strides)

@@ -11,7 +11,7 @@ from datapipe.errors import DataError
 from datapipe.storage import join, store_for
 from datapipe.training.builtin.data.data_spec import DataSpec
 from datapipe.training.builtin.model_options import check_options, with_defaults
-from datapipe.training.checkpoints import FORMAT, check_format
+from datapipe.training.checkpoints import RUN_FORMAT, check_format
 
 FILE = "run.json"
 
@@ -49,7 +49,7 @@ class RunConfig:
     batching: Buckets | int
 
     def write(self, run: str) -> None:
-        content = {"format": FORMAT, "written_by": VERSION, **asdict(self)}
+        content = {"format": RUN_FORMAT, "written_by": VERSION, **asdict(self)}
         store_for(run).write(join(run, FILE), json.dumps(content, indent=1).encode() + b"\n")
 
     @classmethod

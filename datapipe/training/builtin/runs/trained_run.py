@@ -18,6 +18,7 @@ from datapipe.training.builtin.runs.run_config import FILE, RunConfig
 from datapipe.training.checkpoints import Checkpoints
 from datapipe.training.noise import Noise
 from datapipe.training.objective import networks_of, row_weights, weighted_sum
+from datapipe.training.variable_paths import weight_paths, weights_by_name
 
 _VALUES_PER_CALL = 1 << 16
 # Keeps these streams of noise apart from each other and from the training steps', which count from 0.
@@ -47,23 +48,14 @@ class Run:
             raise DataError(
                 f"{folder} is no training run: it has no {FILE} of ours. Name the -o folder of datapipe train."
             )
-        checkpoints = Checkpoints(folder)
-        arrays = checkpoints.read()
-        if arrays is None:
+        checkpoint = Checkpoints(folder).read()
+        if checkpoint is None:
             raise DataError(f"{folder} has no checkpoint yet. Let datapipe train run for longer.")
-        self.model, self.step = description.model, int(arrays["step"])
+        self.model, self.step = description.model, checkpoint.step
         self._description, self._subject = description, description.subject
         self._model = build_model(self.model, self._subject, description.options | {"precision": "float32"})
         networks = networks_of(self._model)
-        saved = {name: array for name, array in arrays.items() if name.partition("/")[0] in networks}
-        if averaged:
-            saved |= {
-                n.replace("average", "generator"): a for n, a in arrays.items() if n.startswith("average/")
-            }
-        weights = {
-            f"{role}/{place}": w for role, net in networks.items() for place, w in enumerate(net.weights)
-        }
-        checkpoints.assign(weights, saved)
+        checkpoint.weights_only(averaged).restore(weights_by_name(networks), weight_paths(networks))
 
     def sample(
         self, count: int, *, seed: int = 0, label: int | None = None, length: int | None = None
