@@ -4,13 +4,23 @@ import functools
 import os
 import re
 
+from datapipe._core.threads import ForkSafeLock
 from datapipe.errors import UsageError
 from datapipe.storage.local import LocalStore
-from datapipe.storage.store import Stat, Store
+from datapipe.storage.store import ObjectStore, Stat, Store
 
-__all__ = ["Stat", "Store", "is_remote", "join", "locate", "store_for"]
+__all__ = ["BILLING_VARIABLES", "ObjectStore", "Stat", "Store", "is_remote", "join", "locate", "store_for"]
 
+# Workers on other machines need these settings too.
+BILLING_VARIABLES = ("DATAPIPE_BILLING_PROJECT", "DATAPIPE_S3_REQUESTER_PAYS")
+_CLIENT_VARIABLES = (
+    *BILLING_VARIABLES,
+    *("STORAGE_EMULATOR_HOST", "API_ENDPOINT_OVERRIDE", "GOOGLE_APPLICATION_CREDENTIALS"),
+    *("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID"),
+)
 _SCHEME = re.compile(r"([a-z][a-z0-9+]*)://")
+_LOCAL = LocalStore()
+_making_clients = ForkSafeLock()
 
 
 def is_remote(path: str) -> bool:
@@ -29,15 +39,16 @@ def join(folder: str, *names: str) -> str:
 
 def store_for(path: str) -> Store:
     scheme = _SCHEME.match(path)
-    # A client belongs to one process and one endpoint.
-    endpoints = tuple(map(os.environ.get, ("STORAGE_EMULATOR_HOST", "AWS_ENDPOINT_URL"))) if scheme else ()
-    return _store(scheme[1] if scheme else "", os.getpid(), endpoints)
+    if scheme is None:
+        return _LOCAL
+    # A client belongs to one process, and to the settings that it was made with.
+    settings = tuple(map(os.environ.get, _CLIENT_VARIABLES))
+    with _making_clients:
+        return _object_store(scheme[1], os.getpid(), settings)
 
 
 @functools.cache
-def _store(scheme: str, _process: int, _endpoints: tuple[str | None, ...]) -> Store:
-    if not scheme:
-        return LocalStore()
+def _object_store(scheme: str, _process: int, _settings: tuple[str | None, ...]) -> ObjectStore:
     if scheme == "gs":
         from datapipe.storage.gcs import GcsStore
 

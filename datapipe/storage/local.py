@@ -1,15 +1,16 @@
 """Local and mounted file systems."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 import numpy as np
 
+from datapipe._core.threads import parallel_map
 from datapipe.storage.store import Stat, Store
 
 
@@ -68,11 +69,19 @@ class LocalStore(Store):
         with contextlib.suppress(FileNotFoundError):
             os.remove(path)
 
+    def delete_if(self, path: str, version: str) -> None:
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            # Callers take turns, so that none removes the file which another has put in the old one's place.
+            with contextlib.suppress(OSError):  # not every file system has locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            stat = self.stat(path)
+            if stat and stat.version == version:
+                os.remove(path)
+
     def delete_tree(self, folder: str) -> None:
         # Freeing the pages of large files takes a core a noticeable share of a conversion's time.
         files = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(self.delete, files))
+        parallel_map(self.delete, files, os.cpu_count() or 1)
         shutil.rmtree(folder, ignore_errors=True)
 
     def move(self, source: str, target: str) -> None:

@@ -1,10 +1,10 @@
 """A remote object as a seekable file, for h5py, fetched in blocks so that each byte comes about once."""
 
 import io
-import threading
 from collections import OrderedDict
 from typing import Any
 
+from datapipe._core.threads import ForkSafeLock
 from datapipe.storage import is_remote, store_for
 
 _BLOCK = 64 << 10
@@ -13,7 +13,7 @@ _CACHED_BLOCKS = 1024
 
 # Shared by all files of the process, so that what was fetched to inspect a file serves its conversion too.
 _cache: OrderedDict[tuple[str, str, int], bytes] = OrderedDict()
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 
 
 def open_binary(path: str) -> io.BufferedReader:

@@ -1,8 +1,10 @@
 """What datapipe needs of a place that holds files."""
 
 import contextlib
+import random
 import re
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -15,7 +17,10 @@ from datapipe._core.threads import parallel_map
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CONNECTIONS = 16
+CONNECTIONS = 16  # of one `Store.map`
+POOLED_CONNECTIONS = 4 * CONNECTIONS  # several threads may each be in a `Store.map`
+_THROTTLED_SECONDS = 900  # a bucket takes minutes to scale up to a new rate of requests
+_LONGEST_PAUSE_SECONDS = 30
 _WEB_PAGE = re.compile(r"<(!doctype|html).*", re.IGNORECASE | re.DOTALL)  # as proxies answer
 
 
@@ -48,10 +53,15 @@ class Store(ABC):
         """Does nothing if there is no such file."""
 
     @abstractmethod
+    def delete_if(self, path: str, version: str) -> None:
+        """Does nothing unless the file still has this `Stat.version`."""
+
+    @abstractmethod
     def delete_tree(self, folder: str) -> None: ...
 
     @abstractmethod
-    def move(self, source: str, target: str) -> None: ...
+    def move(self, source: str, target: str) -> None:
+        """Replaces `target`. Raises FileNotFoundError without `source`, as after a move whose answer was lost."""
 
     def write(self, path: str, data: bytes) -> None:
         with self.create(path) as file:
@@ -75,11 +85,12 @@ class ObjectStore(Store):
     """A store that is reached by requests. Its client retries passing errors."""
 
     @abstractmethod
-    def _upload(self, path: str, file: IO[bytes]) -> None: ...
+    def _upload(self, path: str, file: IO[bytes]) -> None:
+        """Sends all of a seekable file, wherever it stands."""
 
     @abstractmethod
-    def _list(self, folder: str, recursive: bool) -> list[str]:
-        """Names relative to `folder`."""
+    def _list(self, bucket: str, prefix: str, recursive: bool) -> dict[str, Stat | None]:
+        """By key. Unless `recursive`, the keys below a further slash are one entry, with no `Stat`."""
 
     @abstractmethod
     def write_if(self, path: str, data: bytes, version: str | None) -> bool:
@@ -87,7 +98,15 @@ class ObjectStore(Store):
 
     @abstractmethod
     def _status(self, error: Exception) -> int | None:
-        """The HTTP status behind an error of the client."""
+        """The HTTP status behind an error of the client. Any request to slow down counts as 429."""
+
+    @abstractmethod
+    def _advice(self, error: Exception) -> str | None:
+        """The remedy for an error that has to do with credentials or billing."""
+
+    def _renew_credentials(self) -> bool:
+        """Called when a request is refused. Whether there are now other credentials to try."""
+        return False
 
     @staticmethod
     def _split(path: str) -> tuple[str, str]:
@@ -96,19 +115,32 @@ class ObjectStore(Store):
 
     def _call(self, path: str, request: Callable[[], Any], answers: dict[int, Any] | None = None) -> Any:
         """Makes a request. `answers` holds the result for each failing status that is expected."""
-        try:
-            return request()
-        except Exception as error:
-            status = self._status(error)
-            if answers and status in answers:
-                return answers[status]
-            if status == 404:
-                raise FileNotFoundError(f"{path} does not exist.") from error
-            advice = (
-                "Check your credentials." if status in (401, 403) else "Check the connection and try again."
-            )
-            cause = " ".join(_WEB_PAGE.sub("", str(error)).split())[:300].rstrip(".:")
-            raise OSError(f"{path}: {cause}. {advice}") from error
+        deadline = time.monotonic() + _THROTTLED_SECONDS
+        renewed = False
+        while True:
+            try:
+                return request()
+            except Exception as error:
+                status = self._status(error)
+                if answers and status in answers:
+                    return answers[status]
+                if status == 429 and time.monotonic() < deadline:
+                    time.sleep(random.SystemRandom().uniform(0, _LONGEST_PAUSE_SECONDS))
+                elif status in (401, 403) and not renewed and self._renew_credentials():
+                    renewed = True
+                else:
+                    raise self._explain(path, error, status) from error
+
+    def _explain(self, path: str, error: Exception, status: int | None) -> OSError:
+        if status == 404:
+            return FileNotFoundError(f"{path} does not exist.")
+        if status == 429:
+            advice = "The bucket cannot take this many requests: use fewer workers."
+        elif status == 400:
+            advice = "Check the URL."
+        else:
+            advice = "Check the connection and try again."
+        return OSError(f"{path}: {cause_of(error)}. {self._advice(error) or advice}")
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[IO[bytes]]:
@@ -117,13 +149,34 @@ class ObjectStore(Store):
             yield file
             self._call(path, lambda: self._upload(path, file))
 
+    def _entries(self, prefix: str, recursive: bool) -> dict[str, Stat | None]:
+        """As `_list`, by URL."""
+        scheme = prefix.partition("://")[0]
+        bucket, key = self._split(prefix)
+        entries = self._call(prefix, lambda: self._list(bucket, key, recursive), {404: {}})
+        return {f"{scheme}://{bucket}/{name}": stat for name, stat in entries.items()}
+
+    def files(self, prefix: str, *, recursive: bool = True) -> dict[str, Stat]:
+        """The objects whose URLs begin with `prefix`, at one request for each thousand.
+
+        The prefix may end inside a name. Unless `recursive`, objects below a further slash are left out.
+        """
+        entries = self._entries(prefix, recursive)
+        # Consoles show a folder by means of an empty object whose name ends in a slash.
+        return {url: stat for url, stat in entries.items() if stat and not url.endswith("/")}
+
     def names(self, folder: str) -> list[str]:
-        names = self._call(folder, lambda: self._list(folder, False), {404: []})
-        return sorted({name.rstrip("/") for name in names} - {""})
+        prefix = folder.rstrip("/") + "/"
+        names = {url.removeprefix(prefix).rstrip("/") for url in self._entries(prefix, recursive=False)}
+        return sorted(names - {""})
 
     def delete_tree(self, folder: str) -> None:
-        names = self._call(folder, lambda: self._list(folder, True), {404: []})
-        self.map(self.delete, [f"{folder}/{name}" for name in names])
+        self.map(self.delete, self._entries(folder.rstrip("/") + "/", recursive=True))
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return parallel_map(function, items, CONNECTIONS)
+
+
+def cause_of(error: Exception) -> str:
+    """A client's error as part of a sentence."""
+    return " ".join(_WEB_PAGE.sub("", str(error)).split())[:400].rstrip(".:")

@@ -5,9 +5,12 @@ import re
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -17,12 +20,21 @@ import datapipe
 from tests.support import contents, free_port, listens, running, serving, wait_until
 
 
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: http.client.HTTPMessage
+    size: int
+
+
 @dataclass
 class Emulator:
     """An object store behind a proxy that notes every download, and can fail requests."""
 
     url: str = ""
     downloads: list = field(default_factory=list)  # (request path, bytes)
+    requests: list = field(default_factory=list)
+    intercept: Callable | None = None  # given a request, it may answer (status, body) in the store's place
     # Of each kind of request, the next that arrives fails: "before" or "after" the store has carried it out.
     failing: str = ""
     failed: set = field(default_factory=set)
@@ -51,6 +63,11 @@ def proxy(port, emulator):
 
         def forward(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            request = Request(self.command, self.path, self.headers, len(body))
+            emulator.requests.append(request)
+            answer = emulator.intercept and emulator.intercept(request)
+            if answer:
+                return self.answer(answer[0], [("Content-Length", len(answer[1]))], answer[1])
             with emulator.lock:
                 fails = emulator.fails_now(self)
                 if fails and emulator.failing == "before":
@@ -64,11 +81,15 @@ def proxy(port, emulator):
                 return self.send_error(503)
             if self.command == "GET" and ("alt=media" in self.path or "?" not in self.path):
                 emulator.downloads.append((self.path, len(data)))
-            self.send_response_only(response.status)
-            for header in (*response.getheaders(), ("Connection", "close")):
+            self.answer(response.status, response.getheaders(), data)
+
+        def answer(self, status, headers, data):
+            self.send_response_only(status)
+            for header in (*headers, ("Connection", "close")):
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(data)
+            if self.command != "HEAD":
+                self.wfile.write(data)
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
@@ -106,6 +127,8 @@ def fresh(emulator, url):
     emulator.url = url
     emulator.fail("")
     emulator.downloads.clear()
+    emulator.requests.clear()
+    emulator.intercept = None
     return emulator
 
 
@@ -131,6 +154,17 @@ def s3(s3_server, monkeypatch):
     fresh(emulator, f"s3://{bucket}")
     urllib.request.urlopen(urllib.request.Request(f"{endpoint}/{bucket}", method="PUT")).close()
     return emulator
+
+
+@pytest.fixture(params=["gs", "s3"])
+def cloud(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    sleep = time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(min(seconds, 0.01)))
 
 
 @pytest.fixture(scope="session")

@@ -15,11 +15,6 @@ from tests.support import assert_batches_equal, contents, convert, real_ids, wri
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["gs", "s3"])
-def cloud(request):
-    return request.getfixturevalue(request.param)
-
-
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     random = np.random.default_rng(0)
@@ -30,12 +25,6 @@ def source(tmp_path_factory):
         file.create_dataset("y", data=random.random((20_000, 8)), chunks=(500, 8), compression="gzip")
     convert(path, "x=x,dna", "y=y", num_shards=16)
     return path
-
-
-@pytest.fixture
-def no_backoff(monkeypatch):
-    sleep = time.sleep
-    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(min(seconds, 0.01)))
 
 
 def upload(path, url):
