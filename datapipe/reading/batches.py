@@ -15,7 +15,7 @@ from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.reading.options import ReadOptions
 from datapipe.reading.planned_reader import PlannedReader
-from datapipe.reading.postprocess import Postprocessor
+from datapipe.reading.postprocess import KnownStatistics, Postprocessor
 from datapipe.storage import is_remote
 
 # Large records are copied and checked outside the GIL, so more threads help. With small ones they hinder.
@@ -52,8 +52,11 @@ class Batches:
         threads: how many such calls are best made at once.
     """
 
-    def __init__(self, records: Records, options: ReadOptions) -> None:
+    def __init__(
+        self, records: Records, options: ReadOptions, statistics: KnownStatistics | None = None
+    ) -> None:
         self.records = records
+        self._statistics = statistics or {}
         record_set = record_set_of(records)
         self._members = _sharing_batches(record_set, options)
         sets = [record_set if members is None else record_set.take(members) for members in self._members]
@@ -61,7 +64,8 @@ class Batches:
         self.specs = [reader.spec for reader in self._readers]
         self.spec = self.specs[0]
         self.postprocessors = [
-            Postprocessor(spec, _folders(members)) for spec, members in zip(self.specs, sets)
+            Postprocessor(spec, _folders(members), self._statistics)
+            for spec, members in zip(self.specs, sets)
         ]
         self.buckets = [(spec, bucket) for spec in self.specs for bucket in range(len(spec.rows))]
         self._reader_of_step, self._step_in_reader = _take_turns([r.steps_per_epoch for r in self._readers])
@@ -82,7 +86,7 @@ class Batches:
             self.group_steps = 1  # so that nothing is requested long before it is needed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self.records, self.spec.options)
+        return Batches, (self.records, self.spec.options, self._statistics)
 
     def _choose_group_steps(self) -> int:
         read_bytes = max(reader.step_bytes for reader in self._readers)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from datapipe.transforms.chain import Chain
 _TOGETHER_BYTES = 1 << 19
 _TRAINING_SPLIT = "train"
 
+KnownStatistics: TypeAlias = dict[tuple[str, str], ChannelStatistics]
+"""By folder and field. A pickled reader takes them along, so that each worker need not read the field again."""
+
 
 class Postprocessor:
     """Turns collated batches into what the user gets. Making one checks the transforms and labels.
@@ -30,22 +33,26 @@ class Postprocessor:
 
     Args:
         folders: the dataset of each `dataset_id`, for the transforms that need its statistics.
+        statistics: those that are known already. Any that it has to work out are added.
 
     Attributes:
         changes_batches: false if batches are final as they are collated.
         needs_completing: false if they are final after `begin`.
     """
 
-    def __init__(self, spec: BatchSpec, folders: Sequence[str] = ()) -> None:
+    def __init__(
+        self, spec: BatchSpec, folders: Sequence[str] = (), statistics: KnownStatistics | None = None
+    ) -> None:
         self._spec = spec
         self._options = options = spec.options
         self._fields = BatchFields(spec.schema, tuple(spec.fields), spec.slots is not None, spec.partial_bins)
         if options.weight is not None and options.weight in self._fields.by_name:
             self._fields.array(options.weight)
-        statistics = functools.partial(_training_statistics, folders) if folders else no_statistics
+        known = {} if statistics is None else statistics
+        find = functools.partial(_training_statistics, folders, known) if folders else no_statistics
         has_windows = spec.batching.too_long == "split"
         self._chain = Chain(
-            options.transforms, self._fields, statistics, seed=options.seed, has_windows=has_windows
+            options.transforms, self._fields, find, seed=options.seed, has_windows=has_windows
         )
         always = bool(options.labels) or REPEAT_KEY in spec.arrays(0)
         self.changes_batches = always or len(self._chain) > 0
@@ -106,18 +113,26 @@ class Postprocessor:
         return split_labels(batch, self._fields, self._options) if self._options.labels else batch
 
 
-def _training_statistics(folders: Sequence[str], name: str, remedy: str) -> list[ChannelStatistics]:
-    found = []
+def _training_statistics(
+    folders: Sequence[str], known: KnownStatistics, name: str, remedy: str
+) -> list[ChannelStatistics]:
     for folder in folders:
-        splits = list(read_manifest(folder).splits)
-        if _TRAINING_SPLIT not in splits and len(splits) > 1:
-            raise UsageError(
-                f"{folder} has no split named {_TRAINING_SPLIT} to take the statistics of {name} from, only "
-                f"{', '.join(splits)}. {remedy}"
-            )
-        split = _TRAINING_SPLIT if _TRAINING_SPLIT in splits else splits[0]
-        found.append(_statistics(folder, split, open_records(folder, split).fingerprint, name))
-    return found
+        if (folder, name) not in known:
+            split = _training_split(folder, name, remedy)
+            known[folder, name] = _statistics(folder, split, open_records(folder, split).fingerprint, name)
+    return [known[folder, name] for folder in folders]
+
+
+def _training_split(folder: str, name: str, remedy: str) -> str:
+    splits = list(read_manifest(folder).splits)
+    if _TRAINING_SPLIT in splits:
+        return _TRAINING_SPLIT
+    if len(splits) > 1:
+        raise UsageError(
+            f"{folder} has no split named {_TRAINING_SPLIT} to take the statistics of {name} from, only "
+            f"{', '.join(splits)}. {remedy}"
+        )
+    return splits[0]
 
 
 @functools.lru_cache(maxsize=64)

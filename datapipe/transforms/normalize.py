@@ -77,10 +77,14 @@ class _Standardize(BuiltIn):
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         values = entry(batch, self._name, "Normalize")
         xp = backend_of(values)
-        dtype = "float64" if numpy_dtype(values.dtype) == "float64" else "float32"
+        stored = numpy_dtype(values.dtype)
+        # Large integers, such as times, would lose their differences as float32.
+        dtype = "float32" if np.can_cast(stored, np.float32) else "float64"
         means = self._for_each_value(self._means.astype(dtype), batch, fields)
         stds = self._for_each_value(self._stds.astype(dtype), batch, fields)
-        scaled = (xp.cast(values, dtype) - means) / stds
+        scaled = xp.cast(
+            (xp.cast(values, dtype) - means) / stds, "float64" if stored == "float64" else "float32"
+        )
         return batch | {self._name: fill_padding(batch, self._name, fields, scaled, 0)}
 
     def _for_each_value(self, numbers: np.ndarray, batch: Batch, fields: BatchFields) -> Array:

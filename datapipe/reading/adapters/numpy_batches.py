@@ -14,7 +14,7 @@ from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
 
 def numpy_batches(
     path: PathOrRecords,
-    split: str = "train",
+    split: str | Sequence[str] = "train",
     *,
     batching: Batching,
     fields: Sequence[str] | None = None,
@@ -37,8 +37,8 @@ def numpy_batches(
     Text is an array of bytes objects. Batches are read ahead in the background.
 
     Args:
-        path: the dataset's folder (local, `gs://` or `s3://`), or records from `open_records`.
-        split: the split to read from that folder.
+        path: the dataset's folder (local, `gs://` or `s3://`), or records or a view from `open_records`.
+        split: the split to read from that folder, or a list of splits.
         batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
         fields: the names of the fields to read; by default all.
         label: a field to set apart, or a key that a transform adds. Each batch is then `(features, label,

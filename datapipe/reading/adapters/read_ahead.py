@@ -2,10 +2,11 @@
 
 import os
 import queue
+import threading
 from collections import deque
 from typing import Any
 
-from datapipe._core.threads import in_background
+from datapipe._core.threads import ForkSafeLock, in_background
 from datapipe.reading.batches import Batches
 
 NO_END = 2**62
@@ -21,6 +22,7 @@ class ReadAhead:
         self._remaining = steps
         self._group_steps = batches.group_steps
         self._groups: deque[_Group] = deque()
+        self._lock = ForkSafeLock()
         self._forget_reads()
 
     def _forget_reads(self) -> None:
@@ -41,10 +43,17 @@ class ReadAhead:
         return self
 
     def __next__(self) -> Any:
-        if not self._remaining:
-            raise StopIteration
-        if self._process != os.getpid():
-            self._forget_reads()  # the threads that were reading are not in this process
+        with self._lock:
+            if not self._remaining:
+                raise StopIteration
+            if self._process != os.getpid():
+                self._forget_reads()  # the threads that were reading are not in this process
+            try:
+                return self._take()
+            except _MainThreadEnded:
+                return self._take()
+
+    def _take(self) -> Any:
         self._start_reads()
         group = self._groups[0]
         try:
@@ -77,6 +86,10 @@ class ReadAhead:
         self._forget_reads()
 
 
+class _MainThreadEnded(Exception):
+    """Reads that the main thread began stop when it ends, so that a program need not wait for them to exit."""
+
+
 class _Group:
     """Steps that one thread reads together. Each batch can be taken as soon as its own transforms are done."""
 
@@ -85,6 +98,7 @@ class _Group:
         self.is_running = True
         self.is_wanted = True
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._is_for_main_thread = threading.current_thread() is threading.main_thread()
         in_background(self._read, batches, steps)
 
     def _read(self, batches: Batches, steps: range) -> None:
@@ -95,6 +109,8 @@ class _Group:
                 self._results.put(batch)
                 if not self.is_wanted:
                     return
+                if self._is_for_main_thread and not threading.main_thread().is_alive():
+                    raise _MainThreadEnded
         except BaseException as error:
             self._results.put(error)
 

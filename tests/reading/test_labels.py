@@ -1,0 +1,110 @@
+"""`label=` and `weight=`."""
+
+import numpy as np
+import pytest
+
+import datapipe
+from datapipe import Buckets, Packing, UsageError
+from datapipe.transforms import MaskTokens, NextToken, OneHot
+from tests.reading.small_datasets import along_records, stored_arrays
+from tests.support import as_numpy
+
+BUCKETS = Buckets([10, 30], [16, 8])
+
+
+def triples(batches):
+    """Of batches whose labels are dicts."""
+    return [as_numpy(parts) for parts in batches]
+
+
+@pytest.mark.parametrize("batching", [BUCKETS, Packing(64, 4, gap=1)])
+def test_several_labels_each_get_a_weight_of_their_shape(reader, jets, batching):
+    path, columns = jets[0], jets[1]["train"]
+    totals = {"label": 0, "charge": 0}
+    for features, labels, weights in triples(reader(path, batching=batching, label=list(totals), weight="w")):
+        assert not features.keys() & {"label", "charge", "w"}
+        for name in totals:
+            assert (weights[name].shape, weights[name].dtype) == (labels[name].shape, np.float32)
+            totals[name] += weights[name].sum()
+        real = features["record_id"] >= 0
+        assert weights["label"][real].tolist() == columns["w"][features["record_id"][real]].tolist()
+        by_position = features | {"charge": labels["charge"], "weight": weights["charge"]}
+        for row, charge, weight in along_records(by_position, "particles", "charge", "weight"):
+            assert charge.tolist() == columns["charge"][row].tolist()
+            assert (weight == columns["w"][row]).all()
+    lengths = [len(charge) for charge in columns["charge"]]
+    assert totals == pytest.approx({"label": columns["w"].sum(), "charge": columns["w"] @ lengths}, rel=1e-5)
+
+
+@pytest.mark.parametrize("batching", [BUCKETS, Packing(64, 4)])
+def test_a_weight_can_be_by_position(jets, batching):
+    for features, _, weight in datapipe.numpy_batches(
+        jets[0], batching=batching, label="charge", weight="trust"
+    ):
+        for row, found in along_records(features | {"weight": weight}, "particles", "weight"):
+            assert found.tolist() == jets[1]["train"]["trust"][row].tolist()
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight_shape"), [((), (4,)), ((5,), (4,)), ((4, 2), (4, 4)), ((3, 5, 2), (4, 3, 5))]
+)
+def test_the_weight_of_a_fixed_size_label_has_all_its_axes_but_the_last(
+    transforming_reader, tmp_path, shape, weight_shape
+):
+    stored_arrays(tmp_path, x=np.zeros(3), y=np.ones((3, *shape), np.float32))
+    ((_, _, weight),) = transforming_reader(tmp_path, batching=4, label="y")
+    assert weight.shape == weight_shape
+    assert np.all(weight[:3]) and not np.any(weight[3])
+
+
+def test_a_row_that_a_transform_masks_has_no_weight(transforming_reader, jets):
+    def only_even(batch):
+        return batch | {"row_mask": batch["row_mask"] & (batch["record_id"] % 2 == 0)}
+
+    batches = transforming_reader(jets[0], batching=100, label=["label", "charge"], transforms=[only_even])
+    ((features, _, weights),) = triples(batches)
+    is_even = features["record_id"] % 2 == 0
+    assert weights["label"].tolist() == is_even.tolist()
+    assert weights["charge"].sum(axis=1).tolist() == (features["particles_length"] * is_even).tolist()
+
+
+def test_labels_and_weights_can_be_made_by_a_transform(reader, jets):
+    def add(batch):
+        return batch | {
+            "twice": batch["label"] * 2,
+            "first": batch["particles"][..., 0],
+            "half": batch["w"] / 2,
+        }
+
+    batches = reader(jets[0], batching=BUCKETS, label=["twice", "first"], weight="half", transforms=[add])
+    for features, labels, weights in triples(batches):
+        real = np.arange(labels["first"].shape[1]) < features["particles_length"][:, None]
+        assert labels["twice"].tolist() == (features["label"] * 2).tolist()
+        np.testing.assert_array_equal(weights["twice"], features["w"] / 2)
+        np.testing.assert_array_equal(weights["first"], real * features["w"][:, None] / 2)
+
+
+@pytest.mark.parametrize("transform", [NextToken(), MaskTokens()])
+def test_the_weight_of_token_labels_is_their_mask(transforming_reader, reads, transform):
+    options = {"batching": Packing(256, 128), "fields": ["x"], "label": "labels"}
+    for features, labels, weight in transforming_reader(
+        reads[0], transforms=[transform, OneHot()], **options
+    ):
+        assert labels.shape == (128, 256)
+        np.testing.assert_array_equal(weight, np.asarray(features["label_mask"], np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"label": "lable"}, "Did you mean label"),
+        ({"label": "made", "transforms": [dict]}, "label= needs 'made'"),
+        ({"label": []}, "list of such names"),
+        ({"weight": "w"}, "Pass label too"),
+        ({"label": "label", "weight": "name"}, "not among the batch's arrays"),
+        ({"label": "label", "weight": "trust"}, "does not fit the label"),
+    ],
+)
+def test_a_label_or_weight_that_cannot_work_is_refused(jets, options, message):
+    with pytest.raises(UsageError, match=message):
+        next(datapipe.numpy_batches(jets[0], batching=8, **options))

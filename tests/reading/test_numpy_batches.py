@@ -1,0 +1,128 @@
+"""`numpy_batches` by step and by epoch, and in other processes and threads."""
+
+import multiprocessing
+import pickle
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import datapipe
+from datapipe import Buckets
+from datapipe.transforms import Shift
+from tests.support import assert_batches_equal, real_ids
+
+OPTIONS = {"batching": Buckets([24, 64, 200], [24, 12, 7]), "transforms": [Shift(2)], "seed": 4}
+
+
+def test_any_step_or_epoch_is_that_of_the_loop(reads):
+    batches = datapipe.numpy_batches(reads[0], epochs=3, **OPTIONS)
+    whole, count = list(batches), batches.steps_per_epoch
+    steps = [2 * count, 0, count - 1, -1, 5]
+    assert_batches_equal([batches[step] for step in steps], [whole[step] for step in steps])
+    one_epoch = datapipe.numpy_batches(reads[0], **OPTIONS)
+    assert_batches_equal([batch for epoch in range(3) for batch in one_epoch.epoch(epoch)], whole)
+    assert_batches_equal(list(one_epoch) + list(one_epoch), 2 * whole[:count])
+    with pytest.raises(IndexError, match="Raise epochs"):
+        one_epoch[count]
+
+
+def test_the_epoch_that_holds_the_start_step_begins_there(reads):
+    whole = list(datapipe.numpy_batches(reads[0], batching=100, epochs=3))
+    resumed = datapipe.numpy_batches(reads[0], batching=100, epochs=None, start_step=8)
+    assert len(resumed.epoch(1)) == 4
+    assert_batches_equal([*resumed.epoch(1), *resumed.epoch(2)], whole[8:])
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_pickled_reader_goes_on_where_it_was(reads, window):
+    batches = datapipe.numpy_batches(reads[0], shuffle_window=window, **OPTIONS)
+    whole = list(batches)
+    next(batches)
+    copy = pickle.loads(pickle.dumps(batches))
+    assert_batches_equal([next(copy), *copy], [whole[1], *whole])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_forked_child_goes_on_while_the_parent_reads_ahead(reads, window):
+    batches = datapipe.numpy_batches(reads[0], shuffle_window=window, epochs=3, **OPTIONS)
+    whole = list(batches)
+    next(batches)
+
+    def read():
+        assert_batches_equal([next(batches), *batches], [whole[1], *whole])
+
+    child = multiprocessing.get_context("fork").Process(target=read)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_threads_that_share_a_reader_get_each_batch_once(reads):
+    batches = datapipe.numpy_batches(reads[0], batching=4)
+    with ThreadPoolExecutor(4) as pool:
+        taken = list(pool.map(lambda _: next(batches), range(150)))
+    assert sorted(real_ids(taken)) == list(range(600))
+
+
+PROGRAM = """
+import sys, threading, time, datapipe
+def slowly(batch):
+    time.sleep(float(sys.argv[2]))
+    print("transformed", flush=True)
+    return batch
+batches = datapipe.numpy_batches(sys.argv[1], batching=4, transforms=[slowly])
+next(batches)
+def train():
+    threading.main_thread().join()
+    print(sum(1 for _ in iter(lambda: next(batches, None), None)), "more")
+"""
+
+
+def run(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+
+
+@pytest.mark.slow
+def test_a_thread_reads_on_after_the_main_thread_has_returned(reads):
+    assert run(PROGRAM + "threading.Thread(target=train).start()", reads[0], 0.002).endswith("149 more\n")
+
+
+@pytest.mark.slow
+def test_a_program_ends_without_waiting_for_batches_that_it_will_not_use(reads):
+    assert run(PROGRAM, reads[0], 0.2).count("transformed") < 32
+
+
+def test_the_first_batch_comes_after_one_call_of_a_slow_transform(reads):
+    calls, has_first = [], threading.Event()
+
+    def slow(batch):
+        calls.append(not calls or has_first.wait(30))
+        return batch
+
+    batches = datapipe.numpy_batches(reads[0], batching=4, transforms=[slow])
+    next(batches)
+    finished = len(calls)
+    has_first.set()
+    assert finished == 1
+
+
+def test_after_an_error_the_same_step_comes_again(reads):
+    failures = [OSError("once")]
+
+    def failing(batch):
+        if batch["record_id"][0] == 200 and failures:
+            raise failures.pop()
+        return batch
+
+    batches = datapipe.numpy_batches(reads[0], batching=100, shuffle=False, transforms=[failing])
+    taken = [next(batches), next(batches)]
+    with pytest.raises(OSError, match="once"):
+        next(batches)
+    assert real_ids(taken + [next(batches) for _ in range(4)]) == list(range(600))
