@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from datapipe.beam_jobs.write import write
     from datapipe.dataset.records import Records, mix, open_records
     from datapipe.format.schema import Field, Schema
+    from datapipe.reading.adapters.keras_batches import keras_batches
     from datapipe.reading.adapters.numpy_batches import NumpyBatches, numpy_batches
+    from datapipe.reading.adapters.torch_batches import torch_batches
+    from datapipe.reading.prediction.predict import predict
     from datapipe.reading.tf_data.distribute import distribute
     from datapipe.reading.tf_data.estimator import make_input_fn
     from datapipe.reading.tf_data.load import load
@@ -42,12 +45,15 @@ __all__ = [
     "convert",
     "distribute",
     "dna",
+    "keras_batches",
     "load",
     "make_input_fn",
     "mix",
     "numpy_batches",
     "open_records",
+    "predict",
     "stream",
+    "torch_batches",
     "tpu_padding",
     "transforms",
     "write",
@@ -66,12 +72,15 @@ _HOMES = {
     "convert": "beam_jobs.convert",
     "distribute": "reading.tf_data.distribute",
     "dna": None,
+    "keras_batches": "reading.adapters.keras_batches",
     "load": "reading.tf_data.load",
     "make_input_fn": "reading.tf_data.estimator",
     "mix": "dataset.records",
     "numpy_batches": "reading.adapters.numpy_batches",
     "open_records": "dataset.records",
+    "predict": "reading.prediction.predict",
     "stream": "reading.tf_data.stream.pipeline",
+    "torch_batches": "reading.adapters.torch_batches",
     "tpu_padding": None,
     "training": None,
     "transforms": None,

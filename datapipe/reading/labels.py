@@ -23,6 +23,11 @@ def fields_to_read(schema: Schema, options: ReadOptions) -> list[Field]:
     return [schema[name] for name in dict.fromkeys(names) if name not in ("record_id", "row_mask")]
 
 
+def fields_without_text(schema: Schema) -> list[str]:
+    """The default where batches go straight to a model: devices cannot hold text."""
+    return [field.name for field in schema if field.kind != "text"]
+
+
 def split_labels(batch: Batch, fields: BatchFields, options: ReadOptions) -> tuple[Batch, Any, Any]:
     """`(features, label, weight)` as Keras takes them. For a list of labels, the last two are dicts."""
     labels = {name: entry(batch, name, "label=") for name in options.labels}

@@ -1,0 +1,83 @@
+"""`keras_batches`: the planned batches for Keras 3 on any backend. Keras is imported by the call."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from datapipe._core.checks import check_int
+from datapipe._core.extras import require
+from datapipe.dataset.records import PathOrRecords, as_records
+from datapipe.errors import UsageError
+from datapipe.reading.batches import Batches
+from datapipe.reading.labels import fields_without_text
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+
+if TYPE_CHECKING:
+    from datapipe.reading.adapters.keras_dataset import KerasBatches
+
+
+def keras_batches(
+    path: PathOrRecords,
+    split: str | Sequence[str] = "train",
+    *,
+    batching: Batching,
+    fields: Sequence[str] | None = None,
+    label: Label = None,
+    weight: str | None = None,
+    transforms: Transforms = (),
+    shuffle: bool = True,
+    shuffle_window: int | None = None,
+    seed: int = 0,
+    initial_epoch: int = 0,
+    drop_remainder: bool = False,
+    host_index: int = 0,
+    host_count: int = 1,
+) -> "KerasBatches":
+    """A `keras.utils.PyDataset` for `fit`, `evaluate` and `predict` on the TensorFlow, JAX and PyTorch backends.
+
+    It is one epoch long, and goes on to the next whenever Keras has read it whole. The features are the dict of
+    `numpy_batches`, so name the model's inputs for the fields.
+
+    Args:
+        path: the dataset's folder (local, `gs://` or `s3://`), or records or a view from `open_records`.
+        split: the split to read from that folder, or a list of splits.
+        batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
+        fields: the names of the fields to read. By default all but text, which only TensorFlow can hold.
+        label: a field to set apart, a key that a transform adds, or a list of these for a model whose outputs
+            are a dict. Batches are then `(features, label, weight)`, with weight 0 on filler rows and padding.
+        weight: a field that multiplies the weight: one number for each record, or for each position of the label.
+        transforms: from `datapipe.transforms`, or functions from a dict of NumPy arrays to another.
+        shuffle: whether each epoch has an order of its own. Pass False for `evaluate` and `predict`: on one host
+            and without a Keras distribution, batches then have no filler rows.
+        shuffle_window: mix only about this many shards at a time, and read them in large blocks. It needs
+            `fit(..., shuffle=False)`, or Keras shuffles the batches again.
+        seed: fixes the order, the crops and the draws of random transforms.
+        initial_epoch: the epoch to begin with. To resume, pass the same number to `fit`.
+        drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
+        host_index: which of the hosts this is. It gets that one of `host_count` equal runs of rows.
+        host_count: how many hosts share each batch. Give their Keras distribution `auto_shard_dataset=False`.
+
+    Example:
+        model.fit(datapipe.keras_batches("digits", batching=32, label="label"), epochs=5, shuffle=False)
+        model.evaluate(datapipe.keras_batches("digits", "test", batching=32, label="label", shuffle=False))
+    """
+    keras = require("keras", "keras")
+    if not hasattr(keras.utils, "PyDataset"):
+        raise UsageError(f"keras_batches needs Keras 3, and this is {keras.__version__}. Use datapipe.load.")
+    from datapipe.reading.adapters.keras_dataset import KerasBatches
+
+    records = as_records(path, split)
+    options = ReadOptions(
+        batching=batching,
+        fields=fields_without_text(records.schema) if fields is None else fields,
+        label=label,
+        weight=weight,
+        transforms=transforms,
+        shuffle=shuffle,
+        shuffle_window=shuffle_window,
+        seed=seed,
+        epochs=None,
+        drop_remainder=drop_remainder,
+        host_index=host_index,
+        host_count=host_count,
+    )
+    return KerasBatches(Batches(records, options), check_int("initial_epoch", initial_epoch, 0))

@@ -1,0 +1,1 @@
+"""`predict`: a function's results for every record, back in the records' order."""

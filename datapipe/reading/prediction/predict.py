@@ -1,0 +1,154 @@
+"""`predict` itself: reading the batches, calling the function, and handing its results on."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from datapipe.batching import Buckets, Packing
+from datapipe.dataset.records import PathOrRecords, Records, as_records, record_set_of
+from datapipe.errors import UsageError
+from datapipe.reading.adapters.read_ahead import ReadAhead
+from datapipe.reading.batches import Batches
+from datapipe.reading.labels import fields_without_text
+from datapipe.reading.options import Batching, ReadOptions, Transforms
+from datapipe.reading.prediction.placement import Placement, StepResults, choose_placement
+from datapipe.transforms.batch_fields import Batch
+
+_DEFAULT_NAME = "prediction"
+
+
+def predict(
+    function: Callable[[Batch], Any],
+    records: PathOrRecords,
+    split: str | Sequence[str] = "train",
+    *,
+    batching: Batching,
+    out: str | os.PathLike[str] | None = None,
+    fields: Sequence[str] | None = None,
+    transforms: Transforms = (),
+    shuffle_window: int | None = None,
+) -> Any:
+    """Calls `function` on every batch, and gives its results in the records' order, without filler or padding.
+
+    A result with a value for each record becomes an array `[records, ...]`. One whose second axis is as long as
+    the batch's padded length, or as that of its bins, becomes a list of arrays, each as long as its record. With
+    `too_long="split"` the windows of such a result are joined again, and any other result has a row for each of
+    a record's windows.
+
+    Args:
+        function: takes a batch's dict of NumPy arrays. It returns an array or tensor of any framework that has the
+            batch's rows, or a dict of these.
+        records: from `open_records`, a view, or a dataset's folder. Each record comes once, whatever its weight.
+        split: the split to read, if `records` is a folder.
+        batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
+        out: a local HDF5 file to write the results to, a batch at a time. It is replaced once all are written.
+            Each result is a dataset under its key, or under `prediction`; a list is stored end to end, with
+            `<name>_offsets`. Beside them are `record_id`, `source_file` and `source_row`.
+        fields: the names of the fields to read. By default all but text, which devices cannot hold.
+        transforms: as for `numpy_batches`. Positions are given as the function returns them, even if a transform
+            has reversed them.
+        shuffle_window: read about this many shards at a time in large blocks, for object stores and slow disks.
+
+    Returns:
+        An array, a list of arrays, or a dict of these if `function` returns a dict. None with `out`.
+
+    Example:
+        records = datapipe.open_records("digits", "test")
+        scores = datapipe.predict(model.predict_on_batch, records, batching=256)
+    """
+    if not callable(function):
+        raise UsageError(f"predict takes a function of a batch first, not {function!r}.")
+    records = Records(record_set_of(as_records(records, split)).unweighted())
+    _check_nothing_is_left_out(records, batching)
+    options = ReadOptions(
+        batching=batching,
+        fields=fields_without_text(records.schema) if fields is None else fields,
+        transforms=transforms,
+        shuffle=False,
+        shuffle_window=shuffle_window,
+    )
+    batches = Batches(records, options)
+    if out is not None:
+        from datapipe.reading.prediction.hdf5_output import prediction_file
+
+        with prediction_file(out, records) as output:
+            _fill(function, batches, output.create)
+        return None
+    arrays: dict[str, Any] = {}
+
+    def create(name: str, placement: Placement) -> np.ndarray:
+        array = np.empty(placement.shape, placement.dtype)
+        arrays[name] = array if placement.offsets is None else np.split(array, placement.offsets[1:-1])
+        return array
+
+    is_dict = _fill(function, batches, create)
+    return arrays if is_dict else arrays[_DEFAULT_NAME]
+
+
+def _check_nothing_is_left_out(records: Records, batching: Batching) -> None:
+    if not isinstance(batching, Buckets | Packing) or batching.too_long not in ("drop", "crop"):
+        return
+    limit = batching.length if isinstance(batching, Packing) else batching.max_length
+    too_long = np.count_nonzero(records.lengths > limit)
+    if too_long:
+        raise UsageError(
+            f"{too_long:,} records are longer than {limit:,}, and too_long={batching.too_long!r} would leave them "
+            'out or cut them at random. Predict with too_long="split" or "truncate", or on a view without them.'
+        )
+
+
+def _fill(
+    function: Callable[[Batch], Any], batches: Batches, create: Callable[[str, Placement], Any]
+) -> bool:
+    """Writes every result into the array that `create` gives for it. Returns whether results come as a dict."""
+    results = _results(function, batches)
+    samples = list(itertools.islice(results, 2))
+    placements = {name: choose_placement(name, samples, batches) for name in samples[0].arrays}
+    targets = {name: create(name, placement) for name, placement in placements.items()}
+    for step in itertools.chain(samples, results):
+        for name, placement in placements.items():
+            placement.write(step, targets[name])
+    return samples[0].is_dict
+
+
+def _results(function: Callable[[Batch], Any], batches: Batches) -> Iterator[StepResults]:
+    """Of every step. The shortest and the longest bucket come first: they show which results follow the length."""
+    step_of_length = {}
+    for step in range(batches.steps_per_epoch):
+        spec, bucket = batches.buckets[batches.bucket_of(step)]
+        step_of_length.setdefault(spec.lengths[bucket], step)
+    # Steps out of order would fetch blocks twice, but only these two.
+    early = {step_of_length[min(step_of_length)], step_of_length[max(step_of_length)]}
+    in_order = enumerate(ReadAhead(batches, range(batches.steps_per_epoch)))
+    early_batches = ((step, batches[step]) for step in sorted(early))
+    other_batches = ((step, batch) for step, batch in in_order if step not in early)
+    names = None
+    for step, batch in itertools.chain(early_batches, other_batches):
+        result = function(dict(batch))
+        is_dict = isinstance(result, Mapping)
+        named = result if is_dict else {_DEFAULT_NAME: result}
+        names = names or set(named)
+        if set(named) != names or not names:
+            raise UsageError(
+                f"The function returned the keys {list(named)} for one batch. It must return the same keys, and "
+                "at least one, for all."
+            )
+        arrays = {name: _as_array(name, values) for name, values in named.items()}
+        yield StepResults(arrays, is_dict, batch, batches.indices(step), batches.bucket_of(step))
+
+
+def _as_array(name: str, values: Any) -> np.ndarray:
+    if not hasattr(values, "shape"):
+        raise UsageError(
+            f"The function gave {type(values).__name__} as {name}. It must return an array with a row for each of "
+            "the batch's rows, or for several results a dict of such arrays."
+        )
+    if hasattr(values, "detach"):  # of PyTorch, which may be on a device or have a gradient
+        values = values.detach().cpu()
+        if str(values.dtype) == "torch.bfloat16":
+            values = values.float()
+    array = np.asarray(values).copy()  # the function may write its next result into the same memory
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
