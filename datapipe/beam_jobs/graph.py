@@ -95,29 +95,51 @@ class _ListSteps(beam.DoFn):
         yield from _steps_between((0, self._runner.count_steps(self._stage)))
 
 
+class _RunStage(beam.DoFn):
+    def __init__(self, runner: StepRunner, stage: int) -> None:
+        self._runner, self._stage = runner, stage
+
+    def process(self, previous: bytes) -> Iterator[bytes]:
+        for step in range(self._runner.count_steps(self._stage)):
+            self._runner.start(self._stage, step)
+        self._runner.wait()
+        yield previous
+
+
+def run_on_one_worker(pipeline: beam.Pipeline, runner: StepRunner) -> None:
+    """Adds all stages, without the transforms that spread their steps. Beam starts this graph twice as fast."""
+    previous = pipeline | beam.Impulse()
+    for number, stage in enumerate(runner.stages):
+        previous = previous | stage.name >> beam.ParDo(_RunStage(runner, number))
+
+
 def run_from_start(pipeline: beam.Pipeline, runner: StepRunner) -> None:
     """Adds all stages to an empty pipeline. The first one's steps are counted here, and not by a worker."""
-    name, count = runner.stages[0].name, runner.count_steps(0)
-    steps = pipeline | f"Count{name}" >> beam.Create(cut_range(count, _LEAST_SEEDS))
-    steps = steps | f"List{name}" >> beam.FlatMap(_steps_between)
-    if count > _MOST_SEEDS:
-        steps = steps | f"Spread{name}" >> beam.GroupByKey()
-    finished = steps | name >> beam.ParDo(_RunSteps(runner, 0)) | f"Await{name}" >> beam.GroupByKey()
-    run_after(finished, runner, first_stage=1)
+    first = runner.stages[0]
+    ranges = beam.Create(cut_range(runner.count_steps(0), _LEAST_SEEDS), reshuffle=False)
+    steps = pipeline | f"Count{first.name}" >> ranges | f"List{first.name}" >> beam.FlatMap(_steps_between)
+    run_after(_spread_and_run(steps, runner, 0), runner, first_stage=1)
 
 
 def run_after(previous: beam.PCollection, runner: StepRunner, first_stage: int = 0) -> beam.PCollection:
     """Adds the stages from `first_stage` on, to begin when the one element of `previous` is there."""
-    for number, stage in list(enumerate(runner.stages))[first_stage:]:
-        run_steps = stage.name >> beam.ParDo(_RunSteps(runner, number))
+    for number in range(first_stage, len(runner.stages)):
+        stage = runner.stages[number]
         if stage.count is None:
-            previous = previous | run_steps  # the element's key, 0, is the number of the one step
-            continue
-        previous = (
-            previous
-            | f"List{stage.name}" >> beam.ParDo(_ListSteps(runner, number))
-            | f"Spread{stage.name}" >> beam.GroupByKey()
-            | run_steps
-            | f"Await{stage.name}" >> beam.GroupByKey()
-        )
+            # The element's key, 0, is the number of the one step.
+            previous = previous | stage.name >> beam.ParDo(_RunSteps(runner, number))
+        else:
+            steps = previous | f"List{stage.name}" >> beam.ParDo(_ListSteps(runner, number))
+            previous = _spread_and_run(steps, runner, number)
     return previous
+
+
+def _spread_and_run(steps: beam.PCollection, runner: StepRunner, stage: int) -> beam.PCollection:
+    """Gives one element, when all steps have ended."""
+    name = runner.stages[stage].name
+    return (
+        steps
+        | f"Spread{name}" >> beam.GroupByKey()
+        | name >> beam.ParDo(_RunSteps(runner, stage))
+        | f"Await{name}" >> beam.GroupByKey()
+    )

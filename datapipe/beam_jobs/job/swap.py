@@ -86,7 +86,7 @@ def _remove_old_manifest(output: str, new_text: bytes) -> None:
     store, path = store_for(output), join(output, MANIFEST)
     stat = store.stat(path)
     if stat is not None and not holds_manifest(output, new_text):
-        store.delete(path)
+        store.delete_if(path, stat.version)
 
 
 def _move(job: Job, file: StoredFile) -> None:

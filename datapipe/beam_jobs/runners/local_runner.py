@@ -5,6 +5,7 @@ The workers never import Beam, so they start quickly. `DirectRunner` would first
 
 import contextlib
 import sys
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent import futures
@@ -46,7 +47,7 @@ class LocalRunner:
                 # Beam takes seconds to import. It will find the steps of the first stage under way.
                 for step in range(steps.count_steps(0)):
                     steps.start(0, step)
-            self._run_pipeline(steps)
+            self._run_pipeline(steps, workers)
         if isinstance(steps.failure, Exception):
             error = explain(steps.failure)
             if error is not steps.failure:
@@ -59,18 +60,26 @@ class LocalRunner:
         threshold = _POOL_FROM_BYTES if "apache_beam" in sys.modules else _POOL_FROM_BYTES_BEFORE_IMPORT
         return self._options.workers or (core_count() if size >= threshold else 1)
 
-    def _run_pipeline(self, steps: "_LocalSteps") -> None:
+    def _run_pipeline(self, steps: "_LocalSteps", workers: int) -> None:
         with using_beam():
             import apache_beam as beam
             from apache_beam.options.pipeline_options import PipelineOptions
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-            from datapipe.beam_jobs.graph import run_from_start
+            from datapipe.beam_jobs.graph import run_from_start, run_on_one_worker
 
             # The pool is in this process, so Beam's own workers must be too.
-            flags = [*self._options.beam_options, "--direct_running_mode=in_memory", "--direct_num_workers=1"]
-            pipeline = beam.Pipeline(FnApiRunner(), PipelineOptions(flags))
-            run_from_start(pipeline, steps)
+            options = PipelineOptions(
+                list(self._options.beam_options),
+                direct_running_mode="in_memory",
+                direct_num_workers=1,
+                pipeline_type_check=False,
+            )
+            pipeline = beam.Pipeline(FnApiRunner(), options)
+            if workers > 1:
+                run_from_start(pipeline, steps)
+            else:
+                run_on_one_worker(pipeline, steps)
             try:
                 pipeline.run().wait_until_finish()
             except RuntimeError as error:
@@ -92,6 +101,8 @@ class _LocalSteps:
         self._started: set[tuple[int, int]] = set()
         self._pending: list[futures.Future[object]] = []
         self._counts: dict[int, int] = {}
+        self._stage: int | None = None
+        self._lock_checked_at = time.monotonic()
         _running[job.attempt] = self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -118,8 +129,9 @@ class _LocalSteps:
             return
         self._started.add((stage, step))
         with self._keeping_failure():
-            if not self._pending:
-                self._lock.check()
+            # Always as a stage begins, so that no job commits to a folder that it has lost.
+            self._check_lock(now=stage != self._stage)
+            self._stage = stage
             if self._pool:
                 self._pending.append(self._pool.submit(self.stages[stage].step, self._job, step))
             else:
@@ -131,11 +143,16 @@ class _LocalSteps:
         with self._keeping_failure():
             # In order, so that of several bad records the first one is reported.
             for future in self._pending:
-                self._lock.check()
                 while not futures.wait([future], _LOCK_CHECK_SECONDS).done:
-                    self._lock.check()
+                    self._check_lock()
                 future.result()
+                self._check_lock()
         self._pending.clear()
+
+    def _check_lock(self, now: bool = False) -> None:
+        if now or time.monotonic() - self._lock_checked_at >= _LOCK_CHECK_SECONDS:
+            self._lock.check()
+            self._lock_checked_at = time.monotonic()
 
 
 def _find_running(attempt: str) -> _LocalSteps:
