@@ -25,6 +25,7 @@ from datapipe.sources.source import Input, Source, Stamp, check_unchanged
 _MAX_TASK_BYTES = 64 << 20
 _MAX_TASK_WINDOWS = 1 << 16
 _MIN_TASK_VALUES = 1 << 22
+_MIN_TASK_VALUES_PER_TRACK = 1 << 18
 _MAX_TASK_VALUES = 1 << 31
 _WANTED_TASKS = 32
 
@@ -121,7 +122,8 @@ class GenomeSource(Source):
 
     @cached_property
     def _task_windows(self) -> int:
-        values = min(max(self.size // _WANTED_TASKS, _MIN_TASK_VALUES), _MAX_TASK_VALUES)
+        least = max(_MIN_TASK_VALUES, _MIN_TASK_VALUES_PER_TRACK * len(self.tracks))
+        values = min(max(self.size // _WANTED_TASKS, least), _MAX_TASK_VALUES)
         fitting = min(
             values // self._values_per_window, _MAX_TASK_BYTES // self._record_bytes, _MAX_TASK_WINDOWS
         )

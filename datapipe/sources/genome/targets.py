@@ -12,7 +12,6 @@ import numpy as np
 from datapipe.errors import DataError
 from datapipe.sources.genome.genome_options import GenomeOptions
 from datapipe.sources.genome.genome_scratch import GenomeScratch
-from datapipe.sources.genome.tracks.binning import round_like_float16, zero_missing
 from datapipe.sources.genome.tracks.coverage import BedCoverage, Coverage, open_bigwig, open_hdf5_track
 from datapipe.sources.genome.tracks.scaling import scaled_bins
 from datapipe.sources.genome.tracks.track_list import Track
@@ -72,10 +71,10 @@ class TargetReader:
         ]
 
     def _find_blacklisted(self) -> dict[int, np.ndarray]:
-        """A mask `[base of the bin, bin]` for each window that the blacklist touches."""
+        """A mask of bases for each window that the blacklist touches."""
         blacklist = self._scratch.intervals("blacklist")
         return {
-            window: blacklist.bases(*locus).reshape(-1, self._shape.bin).T
+            window: blacklist.bases(*locus)
             for window, locus in enumerate(self._loci())
             if blacklist.within(*locus)
         }
@@ -98,17 +97,14 @@ class TargetReader:
         track, shape = self._tracks[channel], self._shape
         result = np.empty((len(self._starts), shape.stored_bins), np.float16)
         saturated = 0
-        # All groups share these, since fresh memory costs more than the arithmetic.
+        is_bigwig = track.format == "bigWig"
         read_buffer = np.empty(max(group.size for group in self._groups))
-        work_buffers = np.empty(
-            (2, max(len(group.members) for group in self._groups) * shape.stored_span), np.float32
-        )
         with self._open(channel) as coverage:
             for group in self._groups:
                 as_read = read_buffer[: group.size]
                 for locus, part in group.parts_of(as_read):
                     coverage.read(locus, part)
-                bases = self._clean_bases(track, group, as_read, work_buffers)
+                bases = self._bases_of(group, as_read, round_to_float16=is_bigwig).reshape(-1, shape.bin)
                 values = scaled_bins(bases, track, self._options.scaling).reshape(len(group.members), -1)
                 if not np.abs(values).max() <= FLOAT16_MAX:
                     self._check_numbers(track, group, values)
@@ -117,31 +113,36 @@ class TargetReader:
                 result[group.members] = values
         return self._finish(result), saturated
 
-    def _clean_bases(
-        self, track: Track, group: WindowGroup, as_read: np.ndarray, buffers: np.ndarray
-    ) -> np.ndarray:
-        """float32 `[base of the bin, bin]` of the group's windows, one after the other."""
-        shape = self._shape
-        by_bin = group.windows_of(as_read).reshape(-1, shape.bin)
-        bases, spare = (buffer[: by_bin.size].reshape(shape.bin, -1) for buffer in buffers)
-        np.copyto(bases, by_bin.T, casting="same_kind")
-        if track.format == "bigWig":
-            round_like_float16(bases, spare)
-        if self._blacklisted:
-            for place, window in enumerate(group.members.tolist()):
-                if window in self._blacklisted:
-                    columns = slice(place * shape.stored_bins, (place + 1) * shape.stored_bins)
-                    self._limit_to_baseline(bases[:, columns], self._blacklisted[window])
-        zero_missing(bases, spare)
-        return bases
+    def _bases_of(self, group: WindowGroup, as_read: np.ndarray, round_to_float16: bool) -> np.ndarray:
+        """float32 `[windows, bases]`, limited by the blacklist and with 0 where there is no data.
 
-    def _limit_to_baseline(self, bases: np.ndarray, blacklisted: np.ndarray) -> None:
-        """The baseline is the window's median. As in Baskerville, one base without data makes it 0."""
-        middle = bases[:, self._shape.middle_bins]
-        baseline = np.float32(0)
-        if middle.shape[1] >= _LEAST_BINS_FOR_MEDIAN and not np.isnan(middle).any():
-            baseline = np.abs(np.median(middle))
-        bases[blacklisted] = bases[blacklisted].clip(-baseline, baseline)
+        Coverage is constant over runs of bases. Casting to float16 is slow, so it is done once for each run.
+        """
+        values, lengths = _runs_of(as_read)
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32)
+            if round_to_float16:
+                # Baskerville makes an infinity of what is beyond float16. It may well fit once it is scaled.
+                values = np.where(np.abs(values) > FLOAT16_MAX, values, values.astype(np.float16))
+        masks = [self._blacklisted.get(window) for window in group.members.tolist()]
+        if all(mask is None for mask in masks):
+            values[np.isnan(values)] = 0
+            return group.windows_of(np.repeat(values, lengths))
+        windows = group.windows_of(np.repeat(values, lengths))
+        for bases, mask in zip(windows, masks):
+            if mask is not None:
+                baseline = self._baseline_of(bases)
+                bases[mask] = bases[mask].clip(-baseline, baseline)
+        windows[np.isnan(windows)] = 0
+        return windows
+
+    def _baseline_of(self, bases: np.ndarray) -> np.float32:
+        """The window's median. As in Baskerville, one base without data makes it 0."""
+        shape = self._shape
+        middle = bases[shape.margin : shape.margin + shape.span]
+        if shape.span < _LEAST_BINS_FOR_MEDIAN * shape.bin or np.isnan(middle).any():
+            return np.float32(0)
+        return np.abs(np.median(middle))
 
     def _check_numbers(self, track: Track, group: WindowGroup, values: np.ndarray) -> None:
         if not np.isnan(values).any():
@@ -168,3 +169,12 @@ class TargetReader:
         if options.decimals is not None:
             return values.astype(np.float32).round(options.decimals).astype(np.float16)
         return values
+
+
+def _runs_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The value and the length of each run of equal float64. Bits are compared, so that NaN equals NaN."""
+    bits = values.view(np.int64)
+    is_edge = np.ones(len(values) + 1, bool)
+    np.not_equal(bits[1:], bits[:-1], out=is_edge[1:-1])
+    edges = np.flatnonzero(is_edge)
+    return values[edges[:-1]], edges[1:] - edges[:-1]

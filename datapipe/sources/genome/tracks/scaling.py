@@ -1,4 +1,4 @@
-"""The two ways in which Baskerville squashes a bin's value. All arithmetic is in float32.
+"""From a bin's bases to its value, in the two ways that Baskerville has. All arithmetic is in float32.
 
 With S the sum of a bin, M its mean and c the track's `clip_soft`:
 
@@ -14,7 +14,6 @@ With S the sum of a bin, M its mean and c the track's `clip_soft`:
 import numpy as np
 
 from datapipe.errors import UsageError
-from datapipe.sources.genome.tracks.binning import pool
 from datapipe.sources.genome.tracks.track_list import Track
 
 SCALINGS = ("baskerville", "borzoi")
@@ -29,7 +28,7 @@ def check_scaling(track: Track, scaling: str) -> None:
 
 
 def scaled_bins(bases: np.ndarray, track: Track, scaling: str) -> np.ndarray:
-    """A value for each bin of `[base of the bin, bin]`, which is overwritten. A negative's root is NaN."""
+    """A value for each bin of float32 `[bins, bases]`, which is overwritten. A negative's root is NaN."""
     with np.errstate(invalid="ignore", over="ignore"):
         return _baskerville(bases, track) if scaling == "baskerville" else _borzoi(bases, track)
 
@@ -37,7 +36,7 @@ def scaled_bins(bases: np.ndarray, track: Track, scaling: str) -> np.ndarray:
 def _baskerville(bases: np.ndarray, track: Track) -> np.ndarray:
     if track.scale != 1:
         bases *= track.scale
-    values = pool(bases, track.sum_stat)
+    values = _pool(bases, track.sum_stat)
     if track.sum_stat.endswith("_sqrt"):
         values = np.sqrt(1 + values) - 1
     elif track.sum_stat == "sum_exp75":
@@ -51,7 +50,7 @@ def _baskerville(bases: np.ndarray, track: Track) -> np.ndarray:
 
 
 def _borzoi(bases: np.ndarray, track: Track) -> np.ndarray:
-    values = pool(bases, track.sum_stat)
+    values = _pool(bases, track.sum_stat)
     if track.sum_stat.endswith("_sqrt"):
         values = values**0.75
     elif track.sum_stat == "peak":
@@ -60,6 +59,16 @@ def _borzoi(bases: np.ndarray, track: Track) -> np.ndarray:
         high = values > track.clip_soft
         values[high] = track.clip_soft + np.sqrt(values[high] - track.clip_soft)
     return _clip(values, track) * track.scale
+
+
+def _pool(bases: np.ndarray, statistic: str) -> np.ndarray:
+    """Sums must be NumPy's along the last axis: the order of the additions decides the last bit."""
+    if statistic == "max":
+        return np.maximum.reduceat(bases.reshape(-1), np.arange(0, bases.size, bases.shape[1]))
+    if statistic == "median":
+        return np.median(bases, axis=1)
+    sums = bases.sum(axis=1)
+    return sums if statistic.startswith("sum") else sums / np.float32(bases.shape[1])
 
 
 def _peak(means: np.ndarray) -> np.ndarray:

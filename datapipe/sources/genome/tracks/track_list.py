@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
@@ -51,7 +52,7 @@ class Track:
     clip: float | None = None
     description: str = ""
 
-    @property
+    @cached_property
     def format(self) -> str | None:
         return format_of(self.file)
 
