@@ -22,6 +22,7 @@ class GenomeOptions:
         unmappable_share: a window is left out if at least this share of its bins is unmappable.
         unmappable_clip: the quantile of a window's values to which its unmappable bins are limited.
         decimals: to which the targets are rounded.
+        compress: whether the sequence and the targets are stored as zlib streams.
     """
 
     fasta: str
@@ -38,6 +39,7 @@ class GenomeOptions:
     unmappable_clip: float | None = None
     decimals: int | None = None
     skip_bad_records: bool = False
+    compress: bool = True
 
     def __post_init__(self) -> None:
         if self.scaling not in SCALINGS:

@@ -25,7 +25,7 @@ from datapipe.sources.source import Input, Source, Stamp, check_unchanged
 _MAX_TASK_BYTES = 64 << 20
 _MAX_TASK_WINDOWS = 1 << 16
 _MIN_TASK_VALUES = 1 << 22
-_MIN_TASK_VALUES_PER_TRACK = 1 << 18
+_MIN_TASK_VALUES_PER_TRACK = 1 << 21
 _MAX_TASK_VALUES = 1 << 31
 _WANTED_TASKS = 32
 
@@ -92,7 +92,8 @@ class GenomeSource(Source):
                 strand_pairs=tuple(track.strand_pair for track in self.tracks),
             )
             fields.append(targets)
-        return Schema.of([*fields, *COORDINATES])
+        stored = [replace(field, compressed=self.genome.compress) for field in fields]
+        return Schema.of([*stored, *COORDINATES])
 
     @property
     def _path(self) -> str:
@@ -173,10 +174,10 @@ class GenomeSource(Source):
             sequences[sequences == AMBIGUOUS] = N
         columns["sequence"] = sequences
         if self.tracks:
-            columns["targets"], saturated = TargetReader(windows, self.genome, self.tracks, scratch).read()
-            check_unchanged({track.file: self.stamps[track.file] for track in self.tracks})
+            reader = TargetReader(windows, self.genome, self.tracks, self.stamps, scratch)
+            columns["targets"], saturated = reader.read()
             if saturated:
-                changes["targets", "values saturated at 65,504, the limit of float16"] = int(saturated)
+                changes["targets", "values saturated at 65,504, the limit of float16"] = saturated
         return columns, changes
 
     def to_json(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Tracks are taken one at a time, so that thousands of them need no more open file
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -12,16 +12,20 @@ import numpy as np
 from datapipe.errors import DataError
 from datapipe.sources.genome.genome_options import GenomeOptions
 from datapipe.sources.genome.genome_scratch import GenomeScratch
+from datapipe.sources.genome.tracks.binning import bin_values
 from datapipe.sources.genome.tracks.coverage import BedCoverage, Coverage, open_bigwig, open_hdf5_track
-from datapipe.sources.genome.tracks.scaling import scaled_bins
+from datapipe.sources.genome.tracks.rounding import clean_bases
+from datapipe.sources.genome.tracks.scaling import Formula
 from datapipe.sources.genome.tracks.track_list import Track
 from datapipe.sources.genome.windows.window_groups import WindowGroup, group_windows
+from datapipe.sources.source import Stamp, check_unchanged
 from datapipe.storage import store_for
 
 FLOAT16_MAX = 65504.0
 _BLACKLIST_WIDENING = 20
 _LEAST_BINS_FOR_MEDIAN = 8
 _TRACKS_AT_ONCE = 64
+_INTERLEAVED_BINS = 2048
 
 
 def prepare_regions(options: GenomeOptions, tracks: Sequence[Track], scratch: GenomeScratch) -> None:
@@ -39,9 +43,15 @@ class TargetReader:
     """Makes the targets of one task's windows."""
 
     def __init__(
-        self, windows: np.ndarray, options: GenomeOptions, tracks: Sequence[Track], scratch: GenomeScratch
+        self,
+        windows: np.ndarray,
+        options: GenomeOptions,
+        tracks: Sequence[Track],
+        stamps: Mapping[str, Stamp],
+        scratch: GenomeScratch,
     ) -> None:
-        self._options, self._shape, self._tracks, self._scratch = options, options.shape, tracks, scratch
+        self._options, self._shape = options, options.shape
+        self._tracks, self._stamps, self._scratch = tracks, stamps, scratch
         self._chromosomes = windows["chromosome"]
         self._starts = windows["start"] - self._shape.margin
         self._groups = group_windows(self._chromosomes, self._starts, self._shape.stored_span)
@@ -58,9 +68,7 @@ class TargetReader:
             # A store with latency reads several tracks side by side.
             results = store_for(self._tracks[first].file).map(self._read_track, channels)
             saturated += sum(beyond for _, beyond in results)
-            for window in range(count):
-                rows = np.stack([values[window] for values, _ in results])
-                targets[window, :, channels.start : channels.stop] = rows.T
+            _interleave([values for values, _ in results], targets[:, :, channels.start : channels.stop])
         return targets, saturated
 
     def _loci(self) -> list[tuple[int, int, int]]:
@@ -95,54 +103,41 @@ class TargetReader:
     def _read_track(self, channel: int) -> tuple[np.ndarray, int]:
         """float16 `[windows, bins]`, and how many values were beyond its range."""
         track, shape = self._tracks[channel], self._shape
+        formula = Formula(track, self._options.scaling, shape.bin)
         result = np.empty((len(self._starts), shape.stored_bins), np.float16)
         saturated = 0
-        is_bigwig = track.format == "bigWig"
-        read_buffer = np.empty(max(group.size for group in self._groups))
-        with self._open(channel) as coverage:
+        buffer = np.empty(max(group.size for group in self._groups))
+        with self._open(channel) as coverage, np.errstate(invalid="ignore", over="ignore"):
             for group in self._groups:
-                as_read = read_buffer[: group.size]
-                for locus, part in group.parts_of(as_read):
+                for locus, part in group.parts_of(buffer):
                     coverage.read(locus, part)
-                bases = self._bases_of(group, as_read, round_to_float16=is_bigwig).reshape(-1, shape.bin)
-                values = scaled_bins(bases, track, self._options.scaling).reshape(len(group.members), -1)
+                values = self._values_of(group, group.windows_of(buffer[: group.size]), formula)
                 if not np.abs(values).max() <= FLOAT16_MAX:
                     self._check_numbers(track, group, values)
-                    saturated += np.count_nonzero(np.abs(values) > FLOAT16_MAX)
+                    saturated += int(np.count_nonzero(np.abs(values) > FLOAT16_MAX))
                     values = values.clip(-FLOAT16_MAX, FLOAT16_MAX)
                 result[group.members] = values
+        check_unchanged({track.file: self._stamps[track.file]})
         return self._finish(result), saturated
 
-    def _bases_of(self, group: WindowGroup, as_read: np.ndarray, round_to_float16: bool) -> np.ndarray:
-        """float32 `[windows, bases]`, limited by the blacklist and with 0 where there is no data.
+    def _values_of(self, group: WindowGroup, as_read: np.ndarray, formula: Formula) -> np.ndarray:
+        """float32 `[windows, bins]` from float64 `[windows, bases]`."""
+        values = bin_values(as_read.reshape(-1, formula.width), formula).reshape(len(as_read), -1)
+        for place, window in enumerate(group.members.tolist()):
+            if window in self._blacklisted:
+                values[place] = self._blacklisted_values(as_read[place], self._blacklisted[window], formula)
+        return values
 
-        Coverage is constant over runs of bases. Casting to float16 is slow, so it is done once for each run.
-        """
-        values, lengths = _runs_of(as_read)
-        with np.errstate(over="ignore"):
-            values = values.astype(np.float32)
-            if round_to_float16:
-                # Baskerville makes an infinity of what is beyond float16. It may well fit once it is scaled.
-                values = np.where(np.abs(values) > FLOAT16_MAX, values, values.astype(np.float16))
-        masks = [self._blacklisted.get(window) for window in group.members.tolist()]
-        if all(mask is None for mask in masks):
-            values[np.isnan(values)] = 0
-            return group.windows_of(np.repeat(values, lengths))
-        windows = group.windows_of(np.repeat(values, lengths))
-        for bases, mask in zip(windows, masks):
-            if mask is not None:
-                baseline = self._baseline_of(bases)
-                bases[mask] = bases[mask].clip(-baseline, baseline)
-        windows[np.isnan(windows)] = 0
-        return windows
-
-    def _baseline_of(self, bases: np.ndarray) -> np.float32:
-        """The window's median. As in Baskerville, one base without data makes it 0."""
+    def _blacklisted_values(self, as_read: np.ndarray, mask: np.ndarray, formula: Formula) -> np.ndarray:
+        """Limits the masked bases to the window's median. As in Baskerville, one base without data makes it 0."""
         shape = self._shape
-        middle = bases[shape.margin : shape.margin + shape.span]
-        if shape.span < _LEAST_BINS_FOR_MEDIAN * shape.bin or np.isnan(middle).any():
-            return np.float32(0)
-        return np.abs(np.median(middle))
+        bases = clean_bases(as_read, formula.track.format == "bigWig")
+        middle = slice(shape.margin, shape.margin + shape.span)
+        baseline = 0.0
+        if shape.span >= _LEAST_BINS_FOR_MEDIAN * shape.bin and not np.isnan(as_read[middle]).any():
+            baseline = abs(float(np.median(bases[middle])))
+        bases[mask] = bases[mask].clip(-baseline, baseline)
+        return formula.of_bases(bases.reshape(-1, shape.bin))
 
     def _check_numbers(self, track: Track, group: WindowGroup, values: np.ndarray) -> None:
         if not np.isnan(values).any():
@@ -162,19 +157,17 @@ class TargetReader:
         options = self._options
         for window, marked in self._unmappable.items():
             row = values[window]
-            limit = np.quantile(
-                row[self._shape.middle_bins].astype(np.float32), options.unmappable_clip or 0.0
-            )
+            middle = row[self._shape.middle_bins].astype(np.float32)
+            limit = np.quantile(middle, options.unmappable_clip or 0.0)
             row[marked] = np.minimum(row[marked], np.float16(limit))
         if options.decimals is not None:
             return values.astype(np.float32).round(options.decimals).astype(np.float16)
         return values
 
 
-def _runs_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The value and the length of each run of equal float64. Bits are compared, so that NaN equals NaN."""
-    bits = values.view(np.int64)
-    is_edge = np.ones(len(values) + 1, bool)
-    np.not_equal(bits[1:], bits[:-1], out=is_edge[1:-1])
-    edges = np.flatnonzero(is_edge)
-    return values[edges[:-1]], edges[1:] - edges[:-1]
+def _interleave(tracks: Sequence[np.ndarray], targets: np.ndarray) -> None:
+    """Fills `[windows, bins, tracks]` from each track's `[windows, bins]`, in pieces that stay in the cache."""
+    step = max(_INTERLEAVED_BINS // targets.shape[1], 1)
+    for first in range(0, len(targets), step):
+        piece = np.stack([values[first : first + step] for values in tracks])
+        targets[first : first + step] = piece.transpose(1, 2, 0)

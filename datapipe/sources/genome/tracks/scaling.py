@@ -11,6 +11,8 @@ With S the sum of a bin, M its mean and c the track's `clip_soft`:
     order        scale, statistic, soft clip, clip    statistic, soft clip, clip, scale
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from datapipe.errors import UsageError
@@ -27,53 +29,56 @@ def check_scaling(track: Track, scaling: str) -> None:
         )
 
 
-def scaled_bins(bases: np.ndarray, track: Track, scaling: str) -> np.ndarray:
-    """A value for each bin of float32 `[bins, bases]`, which is overwritten. A negative's root is NaN."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        return _baskerville(bases, track) if scaling == "baskerville" else _borzoi(bases, track)
+@dataclass(frozen=True)
+class Formula:
+    """The value of a track's bin of `width` bases, under one of the `SCALINGS`. A negative's root is NaN."""
 
+    track: Track
+    scaling: str
+    width: int
 
-def _baskerville(bases: np.ndarray, track: Track) -> np.ndarray:
-    if track.scale != 1:
-        bases *= track.scale
-    values = _pool(bases, track.sum_stat)
-    if track.sum_stat.endswith("_sqrt"):
-        values = np.sqrt(1 + values) - 1
-    elif track.sum_stat == "sum_exp75":
-        values = (1 + values) ** 0.75 - 1
-    elif track.sum_stat == "peak":
-        values = _peak(values)
-    if track.clip_soft is not None:
-        high = values > track.clip_soft
-        values[high] = track.clip_soft - 1 + np.sqrt(values[high] - track.clip_soft + 1)
-    return _clip(values, track)
+    @property
+    def starts_from_sum(self) -> bool:
+        return self.track.sum_stat not in ("max", "median")
 
+    def of_bases(self, bases: np.ndarray) -> np.ndarray:
+        """A value for each bin of float32 `[bins, width]`, which is overwritten."""
+        self.scale_bases(bases)
+        return self.of_pooled(self._pool(bases))
 
-def _borzoi(bases: np.ndarray, track: Track) -> np.ndarray:
-    values = _pool(bases, track.sum_stat)
-    if track.sum_stat.endswith("_sqrt"):
-        values = values**0.75
-    elif track.sum_stat == "peak":
-        values = _peak(values)
-    if track.clip_soft is not None:
-        high = values > track.clip_soft
-        values[high] = track.clip_soft + np.sqrt(values[high] - track.clip_soft)
-    return _clip(values, track) * track.scale
+    def scale_bases(self, bases: np.ndarray) -> None:
+        """The step before pooling, in place."""
+        if self.scaling == "baskerville" and self.track.scale != 1:
+            bases *= self.track.scale
 
-
-def _pool(bases: np.ndarray, statistic: str) -> np.ndarray:
-    """Sums must be NumPy's along the last axis: the order of the additions decides the last bit."""
-    if statistic == "max":
-        return np.maximum.reduceat(bases.reshape(-1), np.arange(0, bases.size, bases.shape[1]))
-    if statistic == "median":
+    def _pool(self, bases: np.ndarray) -> np.ndarray:
+        """Sums must be NumPy's along the last axis: the order of the additions decides the last bit."""
+        if self.width == 1:
+            return bases[:, 0]
+        if self.starts_from_sum:
+            return bases.sum(axis=1)
+        if self.track.sum_stat == "max":
+            return np.maximum.reduceat(bases.reshape(-1), np.arange(0, bases.size, self.width))
         return np.median(bases, axis=1)
-    sums = bases.sum(axis=1)
-    return sums if statistic.startswith("sum") else sums / np.float32(bases.shape[1])
 
-
-def _peak(means: np.ndarray) -> np.ndarray:
-    return np.minimum(np.sqrt(4 * means), 1)
-
-
-def _clip(values: np.ndarray, track: Track) -> np.ndarray:
-    return values if track.clip is None else values.clip(-track.clip, track.clip)
+    def of_pooled(self, values: np.ndarray) -> np.ndarray:
+        """The steps after pooling, from each bin's sum, maximum or median. `values` is overwritten."""
+        track, is_borzoi = self.track, self.scaling == "borzoi"
+        if track.sum_stat in ("mean", "mean_sqrt", "peak"):
+            values /= self.width
+        if track.sum_stat.endswith("_sqrt"):
+            values = values**0.75 if is_borzoi else np.sqrt(1 + values) - 1
+        elif track.sum_stat == "sum_exp75":
+            values = (1 + values) ** 0.75 - 1
+        elif track.sum_stat == "peak":
+            values = np.minimum(np.sqrt(4 * values), 1)
+        if track.clip_soft is not None:
+            high = values > track.clip_soft
+            excess = values[high] - track.clip_soft
+            if is_borzoi:
+                values[high] = track.clip_soft + np.sqrt(excess)
+            else:
+                values[high] = track.clip_soft - 1 + np.sqrt(excess + 1)
+        if track.clip is not None:
+            values = values.clip(-track.clip, track.clip)
+        return values * track.scale if is_borzoi else values
