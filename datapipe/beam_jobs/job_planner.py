@@ -47,7 +47,8 @@ def plan_job(
     plan = plan_for_slabs(options)
     known_groups = None
     if base is None:
-        schema = _compressed_where_it_gains(source) if options.compress else source.schema
+        is_undecided = options.compress and not any(field.compressed for field in source.schema)
+        schema = _compressed_where_it_gains(source) if is_undecided else source.schema
     else:
         folder, manifest = base
         schema = manifest.schema

@@ -19,6 +19,7 @@ __all__: list[str] = []
 
 COMMANDS = {
     "gen": "convert HDF5, FASTA or FASTQ files into a dataset (also: datapipe-gen)",
+    "genome": "make windows of a genome, with coverage tracks as targets",
     "inspect": "show what a source file or a dataset holds",
     "plan": "show shapes, batch sizes, steps and padding before training",
     "verify": "check a dataset's files, and optionally its records against their source",

@@ -9,6 +9,7 @@ from datapipe.errors import DataError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DIR")
     parser.add_argument("--source", action="store_true", help="also compare every record with its source")
+    parser.add_argument("--leakage", action="store_true", help="count windows that overlap another split's")
     add_json_flag(parser)
 
 
@@ -31,10 +32,15 @@ def run(args: argparse.Namespace) -> None:
 
         problems = list(find_differences(folder, manifest))
         remedy = "The source has changed since the conversion: convert it again with --overwrite."
+    leakage = {}
+    if args.leakage and not problems:
+        from datapipe.cli.verify_leakage import report_leakage
+
+        leakage = report_leakage(folder, manifest, as_json=args.json)
     records, files = sum(split.records for split in manifest.splits.values()), len(list(manifest.files()))
     if args.json:
         listed = [{"file": file, "problem": problem} for file, problem in problems]
-        print_json({"ok": not problems, "records": records, "files": files, "problems": listed})
+        print_json({"ok": not problems, "records": records, "files": files, "problems": listed, **leakage})
     else:
         for _, problem in problems:
             print(f"{problem}.")

@@ -4,17 +4,17 @@ Records hold no coordinates. They follow their split's lines of `sequences.bed`,
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from datapipe.errors import DataError
+from datapipe.errors import DataError, UsageError
 from datapipe.format.basenji import STATISTICS
 from datapipe.format.schema import check_name
 from datapipe.sources.basenji.shard_reader import examples_of
 from datapipe.sources.genome.coordinates.assembly import list_names
 from datapipe.sources.genome.coordinates.bed import Bed
 from datapipe.sources.source import stamp_of
-from datapipe.storage import join, store_for
+from datapipe.storage import join, locate, store_for
 
 SEQUENCES = "sequences.bed"
 # Folders made for two species have the species' number in the middle.
@@ -33,12 +33,27 @@ class BasenjiShard:
     count: int | None = None
 
 
-def is_basenji_folder(path: str) -> bool:
-    return store_for(path).stat(join(path, STATISTICS)) is not None
+def basenji_folder_among(inputs: Sequence[str], has_fields: bool) -> str | None:
+    """The folder, if the inputs of a conversion are one that has a `statistics.json`."""
+    if not inputs:
+        return None
+    folder = locate(inputs[0])
+    if not store_for(folder).stat(join(folder, STATISTICS)):
+        return None
+    if len(inputs) > 1:
+        raise UsageError(
+            f"{folder} is a Basenji folder, which is imported alone. Give each folder a dataset of its own; "
+            "datapipe.mix reads several together."
+        )
+    if has_fields:
+        raise UsageError(
+            f"{folder} is a Basenji folder, whose fields are fixed. Leave out --field and --preset."
+        )
+    return folder
 
 
-def find_shards(folder: str) -> dict[str, list[str]]:
-    """The paths of each split's shards, in order."""
+def find_shards(folder: str, splits: Sequence[str]) -> dict[str, list[str]]:
+    """The paths of the shards of each of `splits`, or else of every split, in order."""
     numbered: dict[str, list[tuple[int, str]]] = {}
     for place in (join(folder, "tfrecords"), folder):
         for match in filter(None, map(_SHARD_NAME.fullmatch, store_for(folder).names(place))):
@@ -50,6 +65,10 @@ def find_shards(folder: str) -> dict[str, list[str]]:
         raise DataError(
             f"{folder} has a {STATISTICS}, but no files such as tfrecords/train-0.tfr. Copy them there."
         )
+    for split in splits:
+        if split not in numbered:
+            raise UsageError(f"{folder} has no records of {split}. Choose among {list_names(numbered)}.")
+    numbered = {split: numbered[split] for split in splits or numbered}
     for split, shards in numbered.items():
         shards.sort()
         for expected, (number, path) in enumerate(shards):
@@ -63,11 +82,8 @@ def find_shards(folder: str) -> dict[str, list[str]]:
     return {split: [path for _, path in numbered[split]] for split in in_order}
 
 
-def place_shards(paths: dict[str, list[str]], bed: Bed, say: Callable[[str], None]) -> list[BasenjiShard]:
+def place_shards(paths: dict[str, list[str]], bed: Bed) -> list[BasenjiShard]:
     """Gives each shard its lines of the BED file. Raises if the two do not have the same number of windows."""
-    absent = [split for split in bed.names.words if split and split not in paths]
-    if absent:
-        say(f"{bed.path} also lists {list_names(absent)}, of which the folder has no records.")
     is_small = sum(int(stamp_of(path)[0]) for shards in paths.values() for path in shards) <= _COUNTED_BYTES
     usual_count = None if is_small else _count(max(paths.values(), key=len)[0])
     shards = []

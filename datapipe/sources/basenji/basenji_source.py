@@ -21,6 +21,7 @@ from datapipe.sources.basenji.basenji_folder import (
     place_shards,
 )
 from datapipe.sources.basenji.shard_reader import StoredValue, examples_of, features_of
+from datapipe.sources.genome.coordinates.assembly import list_names
 from datapipe.sources.genome.coordinates.bed import Bed, read_bed
 from datapipe.sources.genome.window_fields import COORDINATES, coordinate_columns
 from datapipe.sources.slab import Slab
@@ -45,9 +46,9 @@ class BasenjiSource(Source):
     stamps: Mapping[str, Stamp]
 
     @classmethod
-    def open(cls, folder: str, say: Callable[[str], None]) -> Self:
-        """Raises for whatever can be known to be wrong. Notices go to `say`."""
-        paths = find_shards(folder)
+    def open(cls, folder: str, splits: Sequence[str], say: Callable[[str], None]) -> Self:
+        """Takes `splits`, or else all. Raises for whatever can be known to be wrong. Notices go to `say`."""
+        paths = find_shards(folder, splits)
         files = [join(folder, name) for name in (STATISTICS, TARGETS, SEQUENCES)]
         files += itertools.chain.from_iterable(paths.values())
         stamps = dict(zip(files, store_for(folder).map(stamp_of, files)))
@@ -59,7 +60,10 @@ class BasenjiSource(Source):
         if stamps[join(folder, SEQUENCES)]:
             bed = read_bed(join(folder, SEQUENCES), with_names=True)
             _check_widths(bed, layout)
-            shards = place_shards(paths, bed, say)
+            shards = place_shards(paths, bed)
+            absent = [split for split in bed.names.words if split and split not in paths]
+            if absent and not splits:
+                say(f"{bed.path} also lists {list_names(absent)}, of which the folder has no records.")
             fields += COORDINATES
         else:
             say(f"Warning: {folder} has no {SEQUENCES}, so the records have no coordinates.")
@@ -163,11 +167,11 @@ class BasenjiSource(Source):
         return cls(data["folder"], Schema.from_json(data["schema"]), shards, data["span"], data["stamps"])
 
     def options(self) -> dict[str, Any]:
-        return {"folder": self.folder}
+        return {"folder": self.folder, "splits": self.splits}
 
     @classmethod
     def reopen(cls, options: Mapping[str, Any]) -> Self:
-        return cls.open(options["folder"], lambda _: None)
+        return cls.open(options["folder"], options["splits"], lambda _: None)
 
 
 def _fields_of(layout: BasenjiLayout, first_shard: str, statistics_path: str) -> list[Field]:
@@ -201,7 +205,7 @@ def _fields_of(layout: BasenjiLayout, first_shard: str, statistics_path: str) ->
         )
     for field in fields:
         _value_of(field, features, f"{first_shard} record 0")
-    return fields
+    return [replace(field, compressed=True) for field in fields]
 
 
 def _check_widths(bed: Bed, layout: BasenjiLayout) -> None:

@@ -1,0 +1,108 @@
+"""Makes a dataset of windows from a genome, with the coverage of each track in bins.
+
+  datapipe genome hg38.fa.gz -o DIR --length 131072 --crop 8192 --bin 128 --tracks targets.txt --folds 8
+  datapipe genome hg38.fa.gz -o DIR --length 2114 --crop 557 --tracks atac.bw --intervals peaks.narrowPeak
+
+Records have the fields sequence, targets [(length - 2 crop) / bin, tracks], and chrom, start and end of the
+targets' span. Files are local, gs:// or s3://. Any further options go to Beam.
+"""
+
+import argparse
+import os
+
+from datapipe.cli.running import add_running_arguments, parse, run_conversion
+
+__all__ = ["add_arguments", "parse", "run"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("fasta", metavar="FASTA", help="the genome: plain, bgzip or gzip")
+
+    add = parser.add_argument_group("windows").add_argument
+    add("--length", type=int, required=True, metavar="N", help="the bases of a window")
+    add("--crop", type=int, default=0, metavar="N", help="bases at each end without targets (default: 0)")
+    add("--margin", type=int, default=0, metavar="N", help="bases to store extra at each end, for Jitter")
+    add("--intervals", metavar="BED", help="centre a window on each interval, or on its summit")
+    add("--stride", type=int, metavar="N", help="tile the genome at this step (default: length - 2 crop)")
+
+    add = parser.add_argument_group("targets").add_argument
+    add(
+        "--tracks",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="Baskerville's table, or bigWig, BED or HDF5 files",
+    )
+    add("--bin", type=int, default=1, metavar="N", help="the bases of a bin (default: 1)")
+    add("--scaling", choices=["baskerville", "borzoi"], default="baskerville", help="of the table's columns")
+    add("--blacklist", metavar="BED", help="limit the tracks to their baseline in these regions")
+    add("--unmappable", metavar="BED", help="leave out windows that lie mostly in these regions")
+    add(
+        "--unmappable-share",
+        type=float,
+        default=0.5,
+        metavar="SHARE",
+        help="of such a window's bins (default: 0.5)",
+    )
+    add(
+        "--unmappable-clip",
+        type=float,
+        metavar="Q",
+        help="limit unmappable bins to this quantile of their window",
+    )
+    add("--decimals", type=int, metavar="N", help="round the targets, which then compress better")
+
+    add = parser.add_argument_group("splits").add_argument
+    add("--assign", action="append", metavar="NAME=CHROM,...", help="these chromosomes form that split")
+    add(
+        "--holdout",
+        action="append",
+        metavar="NAME=SHARE",
+        help="a seeded share of the genome forms that split",
+    )
+    add("--folds", type=int, metavar="K", help="K equal splits, fold0 and so on")
+    add("--split-by", choices=["name"], help="the fourth column of --intervals names the split")
+
+    add_running_arguments(parser)
+    parser.add_argument(
+        "--no-compress", action="store_true", help="turn off --compress, which is the default"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from datapipe.sources.genome.genome_options import GenomeOptions
+    from datapipe.sources.genome.genome_source import GenomeSource
+    from datapipe.sources.genome.tracks.track_list import is_table
+    from datapipe.sources.genome.windows.shape import WindowShape
+    from datapipe.sources.genome.windows.split_scheme import SplitScheme
+    from datapipe.sources.splits.split_options import parse_assignments, parse_shares
+    from datapipe.storage import locate
+
+    def locate_if_given(path: str | None) -> str | None:
+        return None if path is None else locate(path)
+
+    splits = SplitScheme(
+        assign=parse_assignments(args.assign),
+        holdout=parse_shares(args.holdout),
+        folds=args.folds,
+        by_name=args.split_by is not None,
+        seed=args.seed,
+    )
+    options = GenomeOptions(
+        fasta=locate(args.fasta),
+        shape=WindowShape(length=args.length, crop=args.crop, bin=args.bin, margin=args.margin),
+        tracks=[locate(path) for path in args.tracks or []],
+        directory=os.getcwd() if any(map(is_table, args.tracks or [])) else "",
+        intervals=locate_if_given(args.intervals),
+        stride=args.stride,
+        splits=splits,
+        scaling=args.scaling,
+        blacklist=locate_if_given(args.blacklist),
+        unmappable=locate_if_given(args.unmappable),
+        unmappable_share=args.unmappable_share,
+        unmappable_clip=args.unmappable_clip,
+        decimals=args.decimals,
+        skip_bad_records=args.skip_bad_records,
+        compress=not args.no_compress,
+    )
+    run_conversion(args, lambda say: GenomeSource.open(options, say))
