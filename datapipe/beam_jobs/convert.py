@@ -120,6 +120,8 @@ def convert(
         preset=preset,
         base_order=base_order,
         quality_offset=quality_offset,
+        output=os.fspath(output),
+        earlier=base.made if base else None,
     )
     return conversion.run(source, split_options)
 
@@ -127,6 +129,6 @@ def convert(
 def _fields_and_splits_of(dataset: Manifest) -> tuple[list[str], list[str]]:
     """As the dataset was first converted with. It has splits to repeat only if its fields name them."""
     fields = dataset.made.get("fields", [])
-    if not any("{split}" in field for field in fields):
+    if not dataset.made.get("marked_splits") and not any("{split}" in field for field in fields):
         return fields, []
     return fields, list(dict.fromkeys(split for _, split in dataset.made["inputs"]))

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from datapipe._core.terminal import printable
 from datapipe.cli.output import add_json_flag, print_json, print_table
 
 _MOST_ROWS, _MOST_ATTRIBUTES = 200, 8
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
 
         report, show = inspect_dataset(path), _show_dataset
     else:
-        from datapipe.sources.autodetect.file_report import inspect_source
+        from datapipe.sources.files.file_report import inspect_source
         from datapipe.sources.paths import expand
 
         report, show = inspect_source(expand([path])[0], args.path), _show_source
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _show_source(report: dict[str, Any]) -> None:
-    print(f"{report['path']}: {report['format']}")
+    print(printable(f"{report['path']}: {report['format']}"))
     rows: list[list[Any]] = []
     attributes: dict[str, list[str]] = {}
     for entry in report["entries"]:
@@ -49,10 +50,18 @@ def _show_source(report: dict[str, Any]) -> None:
         print_table(["path", "attributes (PATH@NAME)"], listed[:_MOST_ROWS])
     if max(len(rows), len(attributes)) > _MOST_ROWS:
         print(f"Only the first {_MOST_ROWS} are shown; --json gives all.")
-    print("", *report["notes"], sep="\n")
-    if report["ambiguous"]:
-        print(f"Check the fields below: {report['ambiguous']}.")
-    print(f"\n{report['command']}")
+    print(printable("\n".join(["", *report["notes"], *_suggestion(report)])))
+
+
+def _suggestion(report: dict[str, Any]) -> list[str]:
+    """The last line is the likeliest command."""
+    lines = [f"Check the command below: {report['ambiguous']}."] if report["ambiguous"] else []
+    likeliest, *others = report["readings"] or [{"gives": ""}]
+    for reading in others:
+        lines += ["", f"Also possible, for {reading['gives']}:", f"  {reading['command']}"]
+    if likeliest["gives"]:
+        lines += ["", f"{'Likeliest, for' if others else 'For'} {likeliest['gives']}:"]
+    return [*lines, *([] if likeliest["gives"] else [""]), report["command"]]
 
 
 def _some(names: list[str]) -> str:

@@ -1,58 +1,138 @@
-"""What every kind of source file provides."""
+"""What the reader of one file format is given, and what it gives."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from datapipe._core.ragged import Column
-from datapipe.format.schema import Field, Schema
-from datapipe.sources.source import SLAB_BYTES as SLAB_BYTES
-from datapipe.sources.source import too_large as too_large
+from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
+from datapipe.sources.source import SLAB_BYTES
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.findings import Findings
 
-SLAB_ROWS = 1 << 16
+
+@dataclass(frozen=True)
+class FileLimits:
+    """Sizes at which reading takes another path. Tests give small ones, so that small files take every path.
+
+    Attributes:
+        slab_bytes: about how large a slab is, with at most `slab_rows` records.
+        record_bytes: above this a record is bad, and is not read.
+        task_bytes: about how large a task is. By default it depends on the whole source.
+        direct_chunk_bytes: from this size on, libdeflate saves more than Python costs for each chunk.
+        band_bytes: how many decompressed or transposed bytes of one dataset may be held.
+        sampled_groups: how many groups decide a field's type.
+    """
+
+    slab_bytes: int = SLAB_BYTES
+    slab_rows: int = 1 << 16
+    record_bytes: int = MAX_RECORD_BYTES
+    task_bytes: int | None = None
+    direct_chunk_bytes: int = 16 << 10
+    band_bytes: int = 512 << 20
+    sampled_groups: int = 16
+
+    def oversize(self, size: int) -> tuple[str, str]:
+        """The reason and the remedy for a record of this size."""
+        reason = f"it has {size:,} bytes, above the limit of {self.record_bytes:,} for a record"
+        return reason, "Cut it into shorter records"
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """What holds for all files of a source.
+
+    Attributes:
+        quality_offset: the ASCII code of a FASTQ quality of 0.
+        marked_splits: whether a split has only the records that its file lists for it.
+    """
+
+    quality_offset: int = 33
+    marked_splits: bool = False
+    limits: FileLimits = FileLimits()
+
+
+@dataclass(frozen=True)
+class Legend:
+    """What a field's numbers stand for. Records can be joined only if their legends are equal.
+
+    Attributes:
+        field: the field's name.
+        topic: what the entries are, in the plural, such as "genes".
+        entries: in order.
+        remedy: what to do if they differ, as a sentence without its full stop.
+    """
+
+    field: str
+    topic: str
+    entries: tuple[str, ...]
+    remedy: str
 
 
 @dataclass
-class Description:
+class FileInfo:
     """What can be known of a file before its records are read.
 
     Attributes:
         count: its records, or None if only reading it from start to end can tell.
         size: about how many bytes its records have when decoded.
+        fields: the type of each field, by name.
         chunk_rows: tasks should start at multiples of this.
         least_rows: shorter tasks would decompress the same chunks again and again.
         linked: other files that hold some of its data.
+        legends: what its numbers stand for, each after the path of its dataset.
+        marked_runs: the rows of each split that the file lists itself, as `(start, stop)`.
+        notices: sentences for the user.
     """
 
-    fields: list[Field]
     count: int | None
-    size: int
+    size: int = 0
+    fields: dict[str, Field] = field(default_factory=dict)
     chunk_rows: int = 1
     least_rows: int = 1
     linked: set[str] = field(default_factory=set)
+    legends: list[tuple[str, Legend]] = field(default_factory=list)
+    marked_runs: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Reading:
-    """Records from `start` on, with each field's options applied but not yet aligned or filtered."""
+class RawRecords:
+    """Records from the row `start` on, with each field's options applied, but not yet aligned or filtered.
+
+    Attributes:
+        columns: by field. One may be missing if every record is bad.
+        findings: by field.
+        groups: the HDF5 group of each record, if each has one.
+        block: the HDF5 group that all the records are rows of, and the first record's row in it.
+        lines: the first line of each record of a text file.
+        linked: other files that these records were read from.
+    """
 
     start: int
     count: int
-    columns: dict[str, Column]  # may be incomplete if every record is bad
+    columns: dict[str, Column]
     findings: dict[str, Findings]
     groups: Sequence[str] = ()
+    block: tuple[str, int] | None = None
     lines: Sequence[int] = ()
-    linked: set[str] = field(default_factory=set)  # other files that these records were read from
+    linked: set[str] = field(default_factory=set)
+
+    @classmethod
+    def blank(cls, start: int, count: int, specs: Sequence[FieldSpec]) -> "RawRecords":
+        return cls(start, count, {}, {spec.name: Findings() for spec in specs})
 
 
 class FileReader(Protocol):
-    """A module that reads one kind of file."""
+    """A module that reads one format. `read` is given no `runs` of rows if `describe` gave no count."""
 
-    def describe(self, path: str, specs: Sequence[FieldSpec]) -> Description: ...
+    def describe(self, path: str, specs: Sequence[FieldSpec], options: FileOptions) -> FileInfo: ...
 
     def read(
-        self, path: str, specs: Sequence[FieldSpec], schema: Schema, start: int, stop: int | None
-    ) -> Iterator[Reading]: ...
+        self,
+        path: str,
+        specs: Sequence[FieldSpec],
+        schema: Schema,
+        runs: list[range] | None,
+        options: FileOptions,
+    ) -> Iterator[RawRecords]: ...

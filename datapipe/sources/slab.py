@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from datapipe import dna
+from datapipe._core.base_ids import N
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import Framing
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-
-_LAST_BASE_ID = 5
 
 
 def too_large(size: int) -> str:
@@ -276,4 +275,4 @@ def column_of(name: str, values: Any, is_dna: bool) -> tuple[str, Column]:
 
 
 def _are_base_ids(array: np.ndarray) -> bool:
-    return array.dtype.kind in "iu" and bool(1 <= array.min() <= array.max() <= _LAST_BASE_ID)
+    return array.dtype.kind in "iu" and bool(1 <= array.min() <= array.max() <= N)

@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import IO, Any
 
 from xopen import xopen
@@ -68,7 +68,7 @@ def _check_bgzip_end(file: io.BufferedReader, path: str) -> None:
     file.seek(0)
 
 
-def text_blocks(path: str, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
+def text_blocks(path: str, size: int = _BLOCK_BYTES) -> Generator[bytes, None, None]:
     """The file as UTF-8 with `\\n` for every line end, in blocks of about `size` bytes.
 
     A block may end anywhere in a line. The last ends with a line end that is added, so a file that has its

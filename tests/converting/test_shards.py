@@ -7,7 +7,7 @@ import pytest
 
 import datapipe
 from datapipe.beam_jobs.stages import layout, shards
-from datapipe.sources import catalog
+from datapipe.sources.source import Source
 from datapipe.storage.local import LocalStore
 from tests.support import DATAPIPE, column, contents, convert, ids_of, random_reads, write_h5
 
@@ -63,7 +63,7 @@ def test_the_bytes_depend_on_neither_tasks_nor_blocks_nor_regrouping(tmp_path, m
 
     expected = run()
     assert shuffle != (stored_ids(tmp_path / "dataset").tolist() == list(range(450)))
-    monkeypatch.setattr(catalog.Catalog, "task_bytes", 2000)
+    monkeypatch.setattr(Source, "task_bytes", 2000)
     monkeypatch.setattr(shards, "_MOST_BLOCK_BYTES", {False: 3000})
     assert run() == expected
     monkeypatch.setattr(layout, "_MOST_LOCAL_RUNS", 4)

@@ -196,7 +196,7 @@ def test_spills_shrink_as_shards_are_written_and_a_rerun_misses_nothing(
     source, out = write_h5(tmp_path / "a.h5", {"y": np.arange(400_000).reshape(400, -1)}), tmp_path / "out"
     options = {"num_shards": 4, "shuffle": shuffle}
     gen(source, tmp_path / "unbroken", **options)
-    monkeypatch.setattr("datapipe.sources.catalog.Catalog.task_bytes", 400_000)
+    monkeypatch.setattr("datapipe.sources.source.Source.task_bytes", 400_000)
     monkeypatch.setattr("datapipe.beam_jobs.stages.layout._MOST_LOCAL_RUNS", most_runs)
     free, shares = shards.free_after_shard, []
 

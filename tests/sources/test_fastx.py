@@ -1,6 +1,5 @@
 import bz2
 import contextlib
-import functools
 import gzip
 import lzma
 
@@ -8,7 +7,9 @@ import numpy as np
 import pytest
 
 from datapipe import DataError, dna
-from datapipe.sources.fastx import fastx_reader as fastx
+from datapipe.sources.fastx.fasta_parser import parse_fasta
+from datapipe.sources.fastx.fastq_parser import parse_fastq
+from datapipe.sources.text import text_blocks
 from tests.support import column, convert
 
 FASTA = b">one first\nACGTAC\nGT\n>two\n>three > 3\nNNAC\n"
@@ -30,6 +31,16 @@ SAVINGS = {
     "bzip2": bz2.compress,
     "xz": lzma.compress,
 }
+
+
+def parsed(path, is_fasta, block_bytes=1 << 20):
+    """Each record's line, name, sequence and qualities."""
+    blocks = text_blocks(str(path), block_bytes)
+    found = []
+    for part in parse_fasta(blocks, 1 << 20) if is_fasta else parse_fastq(blocks, 1 << 20, str(path)):
+        qualities = [b""] * len(part.names) if is_fasta else part.qualities
+        found += zip(part.lines, part.names, part.sequences, qualities, strict=True)
+    return found
 
 
 def saved(tmp_path, text):
@@ -54,18 +65,12 @@ def test_however_a_file_was_saved_it_gives_the_same_records(tmp_path, text, savi
 
 @pytest.mark.parametrize("saving", ["plain", "windows", "blank lines", "stray spaces", "byte-order mark"])
 @pytest.mark.parametrize("text", [FASTA, FASTQ, WRAPPED], ids=["fasta", "fastq", "wrapped"])
-def test_where_blocks_end_makes_no_difference(tmp_path, monkeypatch, text, saving):
-    path, whole = str(saved(tmp_path, SAVINGS[saving](text) * 3)), fastx._text
-
-    def parsed():
-        parse = fastx._fasta if text is FASTA else fastx._fastq
-        return [row for records in parse(path) for row in zip(records.lines, *records.parts.values())]
-
-    expected = parsed()
+def test_where_blocks_end_makes_no_difference(tmp_path, text, saving):
+    path = saved(tmp_path, SAVINGS[saving](text) * 3)
+    expected = parsed(path, text is FASTA)
     assert len(expected) == 9
     for size in range(1, 70):
-        monkeypatch.setattr(fastx, "_text", functools.partial(whole, size=size))
-        assert parsed() == expected
+        assert parsed(path, text is FASTA, size) == expected
 
 
 @pytest.mark.parametrize(
@@ -99,7 +104,7 @@ def test_proteins_are_stored_as_text(tmp_path):
 
 @pytest.mark.parametrize("text", [FASTA, FASTQ, WRAPPED], ids=["fasta", "fastq", "wrapped"])
 def test_fuzzed_files_parse_or_raise_our_error(tmp_path, text):
-    random, parsed = np.random.default_rng(0), 0
+    random, sound = np.random.default_rng(0), 0
     for _ in range(400):
         data = bytearray(text)
         for _ in range(random.integers(1, 4)):
@@ -108,7 +113,5 @@ def test_fuzzed_files_parse_or_raise_our_error(tmp_path, text):
                 random.choice(list(b">@+\n\r A\0\xff"), random.integers(3)).tolist()
             )
         with contextlib.suppress(DataError):
-            for records in fastx.records_of(str(saved(tmp_path, data))):
-                assert {len(part) for part in records.parts.values()} == {len(records.lines)}
-                parsed += 1
-    assert parsed > 100
+            sound += bool(parsed(saved(tmp_path, data), text is FASTA))
+    assert sound > 100

@@ -7,9 +7,9 @@ import pytest
 
 import datapipe
 from datapipe import DataError, dna
-from datapipe.sources import catalog
-from datapipe.sources.hdf5 import chunks, groups
-from datapipe.sources.hdf5 import hdf5_reader as hdf5
+from datapipe.sources.file_reader import FileLimits
+from datapipe.sources.files import open_files
+from datapipe.sources.hdf5 import chunks
 from tests.support import assert_rows_equal, column, convert, ids_of, write_h5
 
 DTYPES = ["?", "i1", "<u2", ">i2", ">u4", "<i8", ">u8", "<f2", ">f4", "<f8", "<c8"]
@@ -31,11 +31,8 @@ def source(tmp_path):
 @pytest.fixture
 def tiny_steps(monkeypatch):
     """Makes small files cross the boundaries of slabs and tasks, and take the paths of large ones."""
-    monkeypatch.setattr(hdf5, "SLAB_BYTES", 700)
-    monkeypatch.setattr(hdf5, "SLAB_ROWS", 23)
-    monkeypatch.setattr(groups, "SLAB_BYTES", 3000)
-    monkeypatch.setattr(chunks, "_LEAST_DIRECT_BYTES", 0)
-    monkeypatch.setattr(catalog.Catalog, "task_bytes", property(lambda self: max(self.size // 4, 1)))
+    limits = FileLimits(slab_bytes=700, slab_rows=23, task_bytes=6000, direct_chunk_bytes=0)
+    monkeypatch.setattr(open_files, "LIMITS", limits)
 
 
 def add_random_field(file, name, count, random):
@@ -230,7 +227,7 @@ def test_groups_that_differ_in_type_are_never_narrowed_silently(source, monkeypa
             file.create_group(name).attrs["y"] = value
         file.create_group("metadata")
     assert column(convert(source, "y=*@y"), "y") == [1, 2, 2.5]
-    monkeypatch.setattr(groups, "_SAMPLES", 1)
+    monkeypatch.setattr(open_files, "LIMITS", FileLimits(sampled_groups=1))
     with pytest.raises(DataError, match=r"2\.5 does not fit int64"):
         convert(source, "y=*@y")
 
@@ -293,9 +290,9 @@ def test_references_are_refused_by_name_and_pickles_never_loaded(source, cli, tm
             return open, (str(tmp_path / "unpickled"), "w")
 
     with h5py.File(source, "w") as file:
-        file["x"] = [1]
+        file["x"] = np.arange(99)
         file["x"].attrs["FLAVOR"] = np.bytes_(pickle.dumps(Trap(), 0))
-        file.create_dataset("cell", data=[file["x"].ref], dtype=h5py.ref_dtype)
+        file.create_dataset("cell", data=[[file["x"].ref] * 2] * 2, dtype=h5py.ref_dtype)
     with pytest.raises(DataError, match="/cell holds object references"):
         convert(source, "c=cell")
     assert cli("inspect", source)[0] == cli("gen", source, "-o", tmp_path / "out")[0] == 0

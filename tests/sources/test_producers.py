@@ -9,7 +9,7 @@ import pytest
 
 from datapipe import DataError
 from datapipe.sources.autodetect.choice import Ambiguous, choose
-from datapipe.sources.catalog import make_catalog
+from datapipe.sources.files.open_files import open_files
 from tests.support import assert_rows_equal, column, convert, write_h5
 
 SQUARE = np.arange(16.0).reshape(4, 4)  # so that counts cannot tell the axes apart
@@ -33,8 +33,12 @@ def write(tmp_path):
 
 def notices(source, *fields):
     said = []
-    make_catalog(source, fields, None, said.append)
+    open_files(source, fields, None, said.append)
     return "\n".join(said)
+
+
+def chosen(path):
+    return [str(spec) for spec in choose(path, [], []).fields]
 
 
 def sparse(home):
@@ -116,7 +120,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_only_what_is_per_record_is_chosen(write, layout):
     items, expected = LAYOUTS[layout]
-    assert sorted(choose(write(items), []).fields) == sorted(expected)
+    assert sorted(chosen(write(items))) == sorted(expected)
 
 
 def test_a_sparse_matrix_keeps_its_indices_aligned(write):
@@ -125,10 +129,11 @@ def test_a_sparse_matrix_keeps_its_indices_aligned(write):
     assert records.schema["indices"].follows == "data"
 
 
-def test_a_matrix_stored_by_column_is_never_paired_with_the_observations(write):
-    with pytest.raises(Ambiguous, match="CSC") as doubt:
-        choose(write(ANNDATA | sparse("X") | {"X@encoding-type": "csc_matrix"}), [])
-    assert doubt.value.guess.fields == ["index=obs/_index"]
+def test_a_matrix_stored_by_column_gives_the_observations(write):
+    marks = {"X@encoding-type": "csc_matrix", "X@shape": [4, 4], "X/data": np.arange(6.0)}
+    records = convert(write(ANNDATA | sparse("X") | marks))
+    assert_rows_equal(column(records, "indices"), [[0, 3], [2, 3], [2], [2]])
+    assert_rows_equal(column(records, "data"), [[0, 4], [1, 5], [2], [3]])
 
 
 def test_categories_become_an_enum_and_must_agree_between_splits(write, tmp_path):
@@ -136,7 +141,7 @@ def test_categories_become_an_enum_and_must_agree_between_splits(write, tmp_path
     write(categorical("kind", [b"T"], [0]), "test.h5")
     records = convert(train, "y=kind/codes")
     assert (column(records, "y"), records.schema["y"].enum) == ([1, 0, -1], (("B", 0), ("T", 1)))
-    with pytest.raises(DataError, match=r"mean different things.*only one has B=0"):
+    with pytest.raises(DataError, match=r"mean different things.*the first has B and the second T"):
         convert(tmp_path / "{split}.h5", "y=kind/codes", splits=["train", "test"])
 
 
@@ -151,16 +156,15 @@ def test_netcdf_variables_are_paired_by_dimension_and_not_by_length(write):
                 file[scale].make_scale(scale)
                 file[name].dims[axis].attach_scale(file[scale])
     with pytest.raises(Ambiguous, match="y_bounds lie along different dimensions") as doubt:
-        choose(source, [])
-    assert doubt.value.guess.fields == [*(f"band{n}=band{n}" for n in range(9)), "t=t"]
+        chosen(source)
+    assert list(map(str, doubt.value.readings[0].fields)) == [*(f"band{n}=band{n}" for n in range(9)), "t=t"]
 
 
-def test_matlab_cells_weigh_as_much_as_their_contents(write):
+def test_matlab_cells_are_chosen_beside_their_labels(write):
     source = write(matlab(y=np.ones((4, 1))) | {"#refs#/a": np.ones(99)})
     with h5py.File(source, "a") as file:
         file.create_dataset("cells", data=[[file["#refs#/a"].ref] * 4], dtype=h5py.ref_dtype)
-    with pytest.raises(Ambiguous, match="cells is most of the data"):
-        choose(source, [])
+    assert chosen(source) == ["cells=cells", "y=y,axis=-1"]
 
 
 @pytest.mark.parametrize("path", ["g0/x", "g*/x"])
@@ -193,7 +197,7 @@ def test_types_that_h5py_cannot_read_are_named(write, cli):
 
 def test_an_attribute_that_is_sometimes_text_is_left_out(write):
     source = write({"g0/x": FOUR, "g1/x": FOUR, "g0@size": 1, "g1@size": "null"})
-    assert choose(source, []).fields == ["x=g*/x"]
+    assert chosen(source) == ["x=g*/x"]
     with pytest.raises(DataError, match="Leave the field out"):
         convert(source, "size=g*@size")
 
@@ -224,7 +228,7 @@ def test_inspect_names_a_missing_filter(tmp_path, cli):
         ({"g/x@_FillValue": [np.nan], "g/x@conversion": 1.0}, ""),
         ({"g/x@conversion": 1e-6}, "has the attributes conversion"),
         ({"g/x@_Unsigned": "true"}, "has the attributes _Unsigned"),
-        ({"g@encoding-type": "csc_matrix"}, "stored by column"),
+        ({"g/x@valid_min": 0, "g/x@valid_max": 9}, "has the attributes valid_min, valid_max"),
         ({"g/x_length": 12}, "12 positions as packed bits"),
         ({"g/values": FOUR, "g@encoding-type": "nullable-integer"}, "where the mask beside it is true"),
         (

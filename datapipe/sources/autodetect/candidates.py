@@ -1,25 +1,24 @@
 """The fields that the entries of a file could give, each with its record count."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import enum
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import h5py
 import numpy as np
 
-from datapipe._core.ragged import Column, Ragged
 from datapipe.sources.autodetect.contents import Entry, Survey
-from datapipe.sources.hdf5 import access as files
-from datapipe.sources.hdf5 import types
-from datapipe.sources.hdf5.rows import holds_only_ends
-from datapipe.sources.hdf5.wildcards import stem
-from datapipe.sources.syntax import FieldSpec, escape, split_at
-from datapipe.sources.values import field_options as values
-from datapipe.sources.values.findings import Findings, Unsuitable
-from datapipe.sources.values.letters import looks_like_dna
+from datapipe.sources.hdf5 import access, conventions, peeking, readable, types
+from datapipe.sources.hdf5.object_fields import CellField, pad_of_matches
+from datapipe.sources.hdf5.row_fields import holds_only_ends
+from datapipe.sources.path_patterns import count_wildcards, split_at, stem
+from datapipe.sources.syntax import FieldSpec, parse_field
+from datapipe.sources.values.field_options import field_for
+from datapipe.sources.values.findings import Unsuitable
 
-_BOOKKEEPING = {
+_BOOKKEEPING = [
     "CLASS",
     "VERSION",
     "TITLE",
@@ -29,71 +28,72 @@ _BOOKKEEPING = {
     "NROWS",
     "DIMENSION_LIST",
     "MATLAB_class",
-}
-_PEEK_BYTES = 1 << 20
-_PEEK_CHUNK_BYTES = 256 << 20
+]
+_SPARSE_PARTS = ("data", "indices", "values", "ir")
+_MOST_LENGTHS = 1 << 24
+
+
+class Way(enum.Enum):
+    """What is taken for a record."""
+
+    FIRST_AXIS = "a row, a group, or a run that offsets or lengths cut"
+    UNCUT = "a row, even where lengths could cut runs"
+    LAST_AXIS = "a step along the last axis"
+    BLOCKS = "a row of any dataset that a wildcard matches"
+    PADDED = "a group, with its arrays padded to one size"
+    WHOLE = "the file"
 
 
 @dataclass
 class Candidate:
-    """`field` is `PATH[,OPTION]...`. `inner` has the sizes that lists describing its axes would have."""
+    """`inner` has the sizes that lists describing its axes would have, and `dimension` is the records' scale."""
 
     entry: Entry
-    field: str
+    spec: FieldSpec
     count: int
-    variable: bool
-    inner: tuple[int | None, ...]
-    column: str | None = None
-    hint: str | None = None
-    dimension: object = None  # the scale of the records' axis, if it has one
-    offsets: str | None = None
-
-
-class _Cut(NamedTuple):
-    offsets: Entry
-    records: int
-    matrix_shape: tuple[int, ...]  # and 2, the size of the dataset that states it
+    inner: tuple[int | None, ...] = ()
+    variable: bool = False
+    is_text: bool = False
+    is_one_hot: bool = False
+    dimension: object = None
 
 
 def candidates(
-    file: h5py.File, path: str, found: Survey, transposed: bool, left_out: dict[str, str]
+    file: h5py.File, path: str, found: Survey, way: Way, left_out: dict[str, str]
 ) -> list[Candidate]:
     """What cannot be a field goes into `left_out`, with the reason."""
-    offsets = _offsets(file, path, found.entries)
-    fewest = min((_wildcards(e) for e in found.entries if e.members and not e.attribute), default=1)
+    cuts = _cuts(file, path, found.entries, way)
+    in_groups = [entry for entry in found.entries if entry.members and not entry.attribute]
+    fewest = min((count_wildcards(entry.pattern) for entry in in_groups), default=1)
+    block = max(in_groups, key=lambda entry: entry.size, default=None) if way is Way.BLOCKS else None
     data = [entry.pattern + "/" for entry in found.entries if not entry.attribute and not _is_deep(entry)]
     pool = []
     for entry in found.entries:
         if entry.attribute and not entry.members:
             continue
-        if reason := entry.aside or entry.problem or _why_not(entry, fewest, offsets, data):
+        reason = entry.aside or entry.problem or _why_not(entry, fewest, data)
+        if any(entry.pattern == cut.spec.cut_by for cut in cuts.values()):
+            reason = "it serves as offsets or lengths"
+        if reason:
             left_out[entry.pattern] = reason
             continue
-        last = max(len(entry.shape) - 1, 0)
-        axis = entry.axis if entry.axis is not None else last if transposed else 0
         for column in _columns(entry.dtype):
             try:
-                pool.append(_candidate(file, path, entry, column, offsets.get(entry.pattern), axis))
+                placed = cuts.get(entry.pattern) or _placed(file, path, entry, way, block)
+                pool.append(_typed(file, path, replace(placed, spec=replace(placed.spec, column=column))))
             except Unsuitable as error:
-                place = entry.pattern + (f" column {column}" if column else "")
-                left_out[place] = f"it {error}".split(". ")[0]
+                left_out[entry.pattern + (f" column {column}" if column else "")] = f"it {error.reason}"
     return pool
-
-
-def _wildcards(entry: Entry) -> int:
-    return len(split_at(entry.pattern, "*")) - 1
 
 
 def _is_deep(entry: Entry) -> bool:
     return bool(entry.members) and entry.pattern.removeprefix(stem(entry.pattern)).count("/") > 2
 
 
-def _why_not(entry: Entry, fewest: int, offsets: dict[str, _Cut], data: list[str]) -> str | None:
-    if any(entry is cut.offsets for cut in offsets.values()):
-        return "it serves as offsets"
+def _why_not(entry: Entry, fewest: int, data: list[str]) -> str | None:
     if not entry.members:
         return None if entry.shape and entry.shape[0] else "not one for each record"
-    if _wildcards(entry) > fewest:
+    if count_wildcards(entry.pattern) > fewest:
         return "several in each record"
     if entry.presence <= 0.5:
         return "most groups lack it"
@@ -113,102 +113,97 @@ def _columns(dtype: np.dtype, prefix: str = "") -> Iterator[str | None]:
         yield from _columns(dtype[name], f"{prefix}{name}.")
 
 
-def _offsets(file: h5py.File, path: str, entries: list[Entry]) -> dict[str, _Cut]:
-    """For each dataset that a sibling cuts into runs, how it does."""
-    found = {}
+def _spec_of(entry: Entry) -> FieldSpec:
+    return replace(parse_field(f"data={entry.pattern}"), as_typed=None)
+
+
+def _cuts(file: h5py.File, path: str, entries: list[Entry], way: Way) -> dict[str, Candidate]:
+    """The datasets that a sibling's offsets or lengths cut into runs, by pattern."""
+    cuts = {}
     plain = [e for e in entries if e.shape and not (e.members or e.attribute or e.aside or e.problem)]
-    for cutter in plain:
+    for cutter in (entry for entry in plain if entry.dtype.kind in "iu" and len(entry.shape) == 1):
         home, _, name = cutter.example.rpartition("/")
-        owner = next((entry for entry in plain if f"{entry.example}_index" == cutter.example), None)
-        named = owner or any(word in name.lower() for word in ("ptr", "offset", "splits")) or name == "jc"
-        if not named or cutter.dtype.kind not in "iu" or len(cutter.shape) != 1 or cutter.shape[0] < 2:
+        owners = [entry for entry in plain if f"{entry.example}_index" == cutter.example]  # as in NWB
+        are_offsets = owners or re.search("ptr|offset|splits|^jc$", name.lower())
+        are_lengths = re.search("len|size|count|num|^n_", name.lower()) and way is Way.FIRST_AXIS
+        if not (are_offsets or are_lengths) or cutter.shape[0] < 2 or way is Way.WHOLE:
             continue
-        group, offsets = files.find(file, path, home), files.find(file, path, cutter.example)
-        files.check_readable(offsets, path)
-        stated = group.get("shape")
-        shape = np.ravel(stated[()] if isinstance(stated, h5py.Dataset) else group.attrs.get("shape", ()))
-        count = len(offsets) - (not holds_only_ends(offsets))
-        for entry in [owner] if owner else plain:
-            beside = entry is not cutter and entry.example.rpartition("/")[0] == home
-            if beside and offsets[-1] == entry.shape[0] and (owner or offsets[0] == 0):
-                found[entry.pattern] = _Cut(cutter, count, (*shape[:2].tolist(), 2))
-    return found
-
-
-def _candidate(
-    file: h5py.File,
-    path: str,
-    entry: Entry,
-    column: str | None,
-    offsets: _Cut | None,
-    axis: int,
-) -> Candidate:
-    options = [f"column={escape(column)}"] if column else []
-    axis = 0 if entry.members or offsets else axis
-    if entry.members:
-        count, shape = entry.members, entry.shape
-        if None in shape[1:] and shape.count(None) == 1:
-            options.append(f"axis={shape.index(None)}")
-            shape = (None, *(size for size in shape if size is not None))
-    elif offsets:
-        count, shape = offsets.records, (None, *entry.shape[1:])
-        options.append(f"offsets={offsets.offsets.pattern}")
-    else:
-        count, shape = entry.shape[axis], entry.shape[:axis] + entry.shape[axis + 1 :]
-        if axis:
-            options.append(f"axis={-1 if axis == len(shape) else axis}")
-    if None in shape[1:]:
-        raise Unsuitable("varies along several axes")
-    raw = types.raw_type(entry.dtype, shape, column)
-    values.field_for(FieldSpec("candidate", entry.pattern), raw)
-    hint = None
-    with contextlib.suppress(Unsuitable, ValueError, *files.READ_ERRORS):
-        if raw.text and looks_like_dna(_peek(file, path, entry, column, axis, whole=bool(offsets))):
-            options.append("dna")
-        elif not raw.text and _is_one_hot(raw, lambda: _peek(file, path, entry, column, axis)):
-            hint = (
-                "looks like one-hot DNA, and stays a plain array until you give its order, such as ,dna=ACGT."
+        dataset = access.find(file, path, cutter.example)
+        readable.check_readable(dataset, path)
+        sizes, axis = conventions.matrix_shape(dataset.parent), 0
+        if are_offsets and (owners or dataset[0] == 0):
+            total, count = dataset[-1], len(dataset) - (not holds_only_ends(dataset))
+            if conventions.is_stored_by_column(dataset.parent) and sizes:
+                count, axis = sizes[0], 1
+        elif len(dataset) <= _MOST_LENGTHS:
+            are_offsets, total, count = None, dataset[()].sum(), len(dataset)
+        else:
+            continue
+        for entry in owners or plain:
+            folder, _, leaf = entry.example.rpartition("/")
+            # With as many values as records, only its name tells a matrix's part from a value for each record.
+            is_cut = entry.shape[0] == total and (
+                total != count or owners or (are_offsets and leaf in _SPARSE_PARTS)
             )
-    inner = (*shape, *(offsets.matrix_shape if offsets else ()))
-    dimension = (
-        entry.dimensions[axis] if axis < len(entry.dimensions) and not (entry.members or offsets) else None
-    )
-    text = ",".join([entry.pattern, *options])
-    cutter = offsets.offsets.pattern if offsets and not raw.text else None
-    return Candidate(entry, text, count, raw.variable, inner, column, hint, dimension, cutter)
+            if (
+                is_cut
+                and folder == home
+                and entry is not cutter
+                and (are_offsets or entry.pattern not in cuts)
+            ):
+                cut_by = {"offsets" if are_offsets else "lengths": cutter.pattern}
+                spec = replace(_spec_of(entry), axis=axis, **cut_by)
+                cuts[entry.pattern] = Candidate(entry, spec, count, (None, *entry.shape[1:], *sizes, 2))
+    return cuts
 
 
-def _peek(
-    file: h5py.File,
-    path: str,
-    entry: Entry,
-    column: str | None,
-    axis: int,
-    *,
-    whole: bool = False,
-) -> Column:
-    """A few records' values. With `whole`, the rows that are read count as one record."""
-    dataset = files.find(file, path, entry.example)
-    if entry.attribute:
-        return types.to_column(types.read_attribute(dataset, entry.attribute)[None], column)
-    files.check_readable(dataset, path)
-    row_bytes = dataset.nbytes // max(dataset.shape[axis], 1) if dataset.shape else 1
-    if max(row_bytes, np.prod(dataset.chunks or 1) * dataset.dtype.itemsize) > _PEEK_CHUNK_BYTES:
-        raise Unsuitable("is too large to look at")
-    if not dataset.shape:
-        return types.to_column(dataset[...][None], column)
-    count = 16 if dataset.dtype.hasobject else min(max(_PEEK_BYTES // max(row_bytes, 1), 1), 256)
-    rows = np.moveaxis(dataset[(slice(None),) * axis + (slice(count),)], axis, 0)
-    return types.to_column(rows[None] if whole or entry.members else rows, column)
+def _placed(file: h5py.File, path: str, entry: Entry, way: Way, block: Entry | None) -> Candidate:
+    """Where an entry's records lie. `inner` is a record's shape."""
+    spec, shape = _spec_of(entry), entry.shape
+    if block and entry.members and _rows_of(entry) == _rows_of(block) and not entry.attribute:
+        axis = _row_axis(entry)
+        inner = shape[axis + 1 :]
+        squeezed = tuple(size or -1 for size in inner) if axis else None
+        return Candidate(entry, replace(spec, rows=True, axis=axis, shape=squeezed), entry.members, inner)
+    if entry.members and None in shape[1:] and way is Way.PADDED:
+        pad = pad_of_matches(file, path, spec) or ()
+        return Candidate(entry, replace(spec, pad=pad), entry.members, shape[: len(shape) - len(pad)] + pad)
+    if entry.members:
+        axis = shape.index(None) if shape.count(None) == 1 else 0
+        moved = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
+        return Candidate(entry, replace(spec, axis=axis), entry.members, moved)
+    if way is Way.WHOLE:
+        return Candidate(entry, replace(spec, whole=True), 1, shape)
+    last = len(shape) - 1
+    axis = entry.axis if entry.axis is not None else last if way is Way.LAST_AXIS else 0
+    inner = shape[:axis] + shape[axis + 1 :]
+    dimension = entry.dimensions[axis] if axis < len(entry.dimensions) else None
+    spec = replace(spec, axis=-1 if axis and axis == last else axis)
+    return Candidate(entry, spec, shape[axis], inner, dimension=dimension)
 
 
-def _is_one_hot(raw: values.RawType, peek: Callable[[], Column]) -> bool:
-    spec = FieldSpec("candidate", "", dna=True, order="ACGT")
-    values.field_for(spec, raw)
-    findings = Findings()
-    column = peek()
-    try:
-        values.convert(spec, raw, column, findings)
-    except ValueError:
-        return False
-    return not findings.bad and bool((column.values if isinstance(column, Ragged) else column).any())
+def _row_axis(entry: Entry) -> int:
+    """Of a block, which may be wrapped in a list of one."""
+    return int(len(entry.shape) > 2 and entry.shape[0] == 1)
+
+
+def _rows_of(entry: Entry) -> list[int]:
+    return [shape[_row_axis(entry)] for shape in entry.shapes if shape]
+
+
+def _typed(file: h5py.File, path: str, candidate: Candidate) -> Candidate:
+    """Checks that it can be a field, and looks at a few values for DNA."""
+    entry, spec = candidate.entry, candidate.spec
+    if not entry.members and CellField.is_list_of_references(access.find(file, path, entry.example)):
+        return replace(candidate, spec=replace(spec, axis=0), count=max(entry.shape), inner=(), variable=True)
+    shape = candidate.inner[: len(entry.shape)]
+    if None in shape[1:]:
+        raise Unsuitable("varies along several axes", "Pad it")
+    raw = types.raw_type(entry.dtype, shape, spec.column)
+    field_for(FieldSpec(spec.name, spec.path), raw)
+    candidate = replace(candidate, variable=raw.variable, is_text=raw.text)
+    with contextlib.suppress(Unsuitable, ValueError, *access.READ_ERRORS):
+        if raw.text and peeking.holds_dna_letters(file, path, entry.example, spec):
+            candidate.spec = replace(spec, dna=True)
+        candidate.is_one_hot = not raw.text and peeking.holds_one_hots(file, path, entry.example, spec, raw)
+    return candidate

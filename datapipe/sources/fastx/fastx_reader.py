@@ -1,276 +1,176 @@
-"""FASTA and FASTQ, plain or compressed, as people save them.
+"""FASTA and FASTQ as fields: `sequence`, `name`, `fragment` and, of FASTQ, `quality`."""
 
-The parsers are ours because the usual libraries refuse blank lines, wrapped FASTQ and byte-order marks.
-"""
-
-import bz2
-import codecs
-import contextlib
-import itertools
-import lzma
-import re
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
-from isal import igzip, isal_zlib
 
 from datapipe._core.checks import did_you_mean
-from datapipe._core.ragged import Column, Ragged
+from datapipe._core.ragged import Ragged
 from datapipe.errors import DataError, UsageError
-from datapipe.format.schema import MAX_RECORD_BYTES, Schema
-from datapipe.sources.file_reader import SLAB_BYTES, Description, Reading, too_large
+from datapipe.format.schema import Schema
+from datapipe.sources.fastx.fasta_parser import parse_fasta
+from datapipe.sources.fastx.fastq_parser import parse_fastq
+from datapipe.sources.fastx.first_records import FirstRecords, SequenceKind, first_records
+from datapipe.sources.fastx.text_records import TextRecords, fragment_of
+from datapipe.sources.file_reader import FileInfo, FileOptions, RawRecords
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values import field_options as values
+from datapipe.sources.text import text_blocks
+from datapipe.sources.values.field_options import TEXT, RawType, apply_options, field_for
 from datapipe.sources.values.findings import Findings, Unsuitable, first_in_each
+from datapipe.sources.values.letters import reject_letters
 from datapipe.storage import store_for
-from datapipe.storage.remote_file import open_binary
 
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_DAMAGE: Any = (EOFError, UnicodeError, isal_zlib.error, OSError, lzma.LZMAError)
-_SPACE = b" \t\n\v\f"
-_NO_BREAK_SPACE = "\u00a0".encode()
-_PHRED = values.RawType(np.dtype(np.uint8), (None,))
-_PARTS = {"FASTA": ("sequence", "name"), "FASTQ": ("sequence", "name", "quality")}
-
-
-class _Records(NamedTuple):
-    parts: dict[str, list[bytes]]
-    lines: Sequence[int]
+_PHRED = RawType(np.dtype(np.uint8), (None,))
+_PARTS = {"FASTA": ("sequence", "name", "fragment"), "FASTQ": ("sequence", "name", "fragment", "quality")}
+_NOT_RESIDUE = ~np.isin(np.arange(256), list(f"{string.ascii_letters}*-.".encode()))
+_PHRED64 = (
+    "its qualities look like Phred+64, as Illumina wrote them before 2011, and would be stored 31 too high. If "
+    "they are, pass --quality-offset 64"
+)
 
 
-def _text(path: str, size: int = SLAB_BYTES) -> Iterator[bytes]:
-    """The file in blocks of UTF-8 with plain line ends, the last of which ends a line."""
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open_binary(path))
-        for magic, opener in _OPENERS.items():
-            if file.peek(8).startswith(magic):
-                file = stack.enter_context(opener(file))
-                break
-        try:
-            blocks: Iterator[bytes] = iter(lambda: file.read(size), b"")
-            if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                blocks = (text.encode() for text in codecs.iterdecode(blocks, "utf-16"))
-            held = b""
-            for block in blocks:
-                block = held + block
-                # A line end or a byte-order mark may straddle two blocks.
-                cut = len(block.rstrip(b"\r\xef\xbb"))
-                block, held = block[:cut], block[cut:]
-                if b"\r" in block:
-                    block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                # Files that were joined with `cat` have byte-order marks inside, too.
-                yield block if block.isascii() else block.replace(codecs.BOM_UTF8, b"")
-            yield held.replace(b"\r", b"") + b"\n"
-        except _DAMAGE as error:
-            if isinstance(error, OSError) and (error.errno or path in str(error)):
-                raise  # the disk's or the store's failure, and not the decompressor's
-            raise DataError(
-                f"{path} is cut short or damaged ({error}). Copy or download it again."
-            ) from error
+def usual_fields(path: str) -> list[tuple[str, list[FieldSpec], list[str]]]:
+    """Each plausible reading: what it gives, its fields, and hints. A file without records has none."""
+    first = _start_of(path)
+    if first.is_empty:
+        return []
+    rest = [FieldSpec("name", "name")]
+    if first.format == "FASTQ":
+        rest.append(FieldSpec("quality", "quality", follows="sequence"))
+    text = FieldSpec("sequence", "sequence")
+    as_dna = [replace(text, dna=True), *rest]
+    if first.sequence_kind is SequenceKind.DNA:
+        return [("DNA", as_dna, [])]
+    if first.sequence_kind is SequenceKind.DNA_OR_PROTEIN:
+        return [("protein", [replace(text, protein=True), *rest], []), ("DNA", as_dna, [])]
+    _check_spec(path, first, text)
+    option = "protein" if first.sequence_kind is SequenceKind.PROTEIN else "alphabet=LETTERS"
+    hint = (
+        f"sequence is stored as text. For ids that can be bucketed and packed: -f sequence=sequence,{option} "
+        "-f name=name"
+    )
+    return [("text", [text, *rest], [hint])]
 
 
-def format_of(path: str) -> str | None:
-    """FASTA, FASTQ or None, by content."""
-    lines = (line.strip() for line in next(_text(path, 1 << 16)).split(b"\n"))
-    first = next((line for line in lines if line and line[:1] not in b";#"), b"")
-    if re.match(rb"@(HD|SQ|RG|PG)\t", first):
-        raise DataError(f"{path} is SAM. Convert it first: samtools fastq FILE > reads.fq")
-    return {b">": "FASTA", b"@": "FASTQ"}.get(first[:1])
+def first_lines(path: str) -> list[str]:
+    """The start of each part of the first record, for a person to look at."""
+    records = _start_of(path).records
+    parts = {"name": records.names, "sequence": records.sequences, "quality": records.qualities}
+    return [f"First {part}: {rows[0][:60].decode(errors='replace')}" for part, rows in parts.items() if rows]
 
 
-def default_fields(path: str) -> list[str]:
-    """Sequences are DNA unless the first ones are plainly protein."""
-    parts = next(records_of(path)).parts
-    letters = b"".join(parts["sequence"][:100])[:10_000].upper()
-    protein = "quality" not in parts and 3 * len(letters.translate(None, b"ACGTUN-.")) > len(letters) >= 10
-    fields = [
-        "sequence=sequence" + ("" if protein else ",dna"),
-        "name=name",
-        "quality=quality,follows=sequence",
-    ]
-    return fields[: len(parts)]
+def doubt_about(path: str) -> str | None:
+    """Why converting with the usual fields may be wrong."""
+    return _PHRED64 if _start_of(path).looks_like_phred64 else None
 
 
-def _squeezed(text: bytes) -> bytes:
-    return (text if text.isascii() else text.replace(_NO_BREAK_SPACE, b"")).translate(None, _SPACE)
+def _raw_type(spec: FieldSpec) -> RawType:
+    return _PHRED if spec.path == "quality" else TEXT
 
 
-def _check_pending(path: str, line: int, size: int) -> None:
-    if size > MAX_RECORD_BYTES:
-        raise DataError(f"{path}: the record at line {line} is too large: so far {too_large(size)}.")
+def _start_of(path: str) -> FirstRecords:
+    first = first_records(path)
+    if first is None:
+        raise DataError(f"{path} is no longer FASTA or FASTQ. Run the command again.")
+    return first
 
 
-def _fasta(path: str) -> Iterator[_Records]:
-    pending, size, line = [b"\n"], 0, 0
-    for block in itertools.chain(_text(path), [None]):
-        if block is not None and b">" not in block:
-            pending.append(block)
-            _check_pending(path, line, size := size + len(block))
-            continue
-        text = b"".join([*pending, block or b""])
-        if b" >" in text or b"\t>" in text:
-            text = re.sub(rb"\n[ \t]+>", b"\n>", text)
-        cut = len(text) if block is None else max(text.rfind(b"\n>"), 0)
-        pending, size = [text[cut:]], len(text) - cut
-        # Only the first block has a preamble, of comments and blank lines.
-        preamble, *entries = text[:cut].split(b"\n>")
-        line += preamble.count(b"\n")
-        records = _Records({"name": [], "sequence": []}, lines := [])
-        for entry in entries:
-            lines.append(line + 1)
-            line += entry.count(b"\n") + 1
-            name, _, sequence = entry.partition(b"\n")
-            if b";" in sequence:
-                sequence = b"".join(row for row in sequence.split(b"\n") if not row.startswith(b";"))
-            records.parts["name"].append(name.strip())
-            records.parts["sequence"].append(_squeezed(sequence))
-        if entries:
-            yield records
-
-
-def _fastq(path: str) -> Iterator[_Records]:
-    pending: list[bytes] = []
-    size, tried, line = 0, 0, 1
-    for block in itertools.chain(_text(path), [None]):
-        pending.append(block or b"")
-        size += len(pending[-1])
-        if block is not None and size < 2 * tried:
-            continue  # a record of many blocks is not parsed again for each
-        *lines, rest = b"".join(pending).split(b"\n")
-        records, used = _four_line_records(lines, line) or _any_records(path, lines, line, block is None)
-        line += used
-        pending = [b"\n".join([*lines[used:], rest])]
-        size = tried = len(pending[0])
-        _check_pending(path, line, size)
-        if used and records.lines:
-            yield records
-
-
-def _four_line_records(lines: list[bytes], line: int) -> tuple[_Records, int] | None:
-    """The usual form, with no Python per record. None if these lines have another."""
-    used = len(lines) // 4 * 4
-    names, sequences, pluses, qualities = (lines[i:used:4] for i in range(4))
-    headers, letters = b"\n" + b"\n".join(names), b"".join([*sequences, *qualities])
-    if (
-        not used
-        or headers.count(b"\n@") != len(names)
-        or (b"\n" + b"\n".join(pluses)).count(b"\n+") != len(names)
-        or list(map(len, sequences)) != list(map(len, qualities))
-        or not letters.isascii()
-        or any(space in letters for space in _SPACE)
-    ):
-        return None
-    parts = {"name": list(map(bytes.strip, headers.split(b"\n@")[1:])), "sequence": sequences}
-    return _Records({**parts, "quality": qualities}, range(line, line + used, 4)), used
-
-
-def _any_records(path: str, lines: list[bytes], line: int, final: bool) -> tuple[_Records, int]:
-    """Wrapped records, blank lines and stray spaces. Also returns how many lines the whole records took."""
-    starts: list[int] = []
-    records = _Records({"name": [], "sequence": [], "quality": []}, starts)
-    rows = [_squeezed(row) for row in lines]
-    at = 0
-    while at < len(rows):
-        if not rows[at] or (not starts and line == 1 and rows[at][:1] in b";#"):
-            at += 1
-            continue
-        if rows[at][:1] != b"@":
-            raise DataError(
-                f"{path} line {line + at}: {lines[at][:30]!r} should begin a FASTQ record with '@'. The record "
-                "before it may have more or fewer qualities than bases. Mend the file there."
-            )
-        plus = next((i for i in range(at + 1, len(rows)) if rows[i][:1] in (b"+", b"@")), len(rows))
-        if plus < len(rows) and rows[plus][:1] == b"@":
-            raise DataError(
-                f"{path} line {line + at}: this FASTQ record has no '+' line. Mend the file there."
-            )
-        sequence, end, size = b"".join(rows[at + 1 : plus]), plus + 1, 0
-        while size < len(sequence) and end < len(rows):
-            # '@' is a quality too. It begins the next record where it cannot be the rest of this one.
-            if rows[end][:1] == b"@" and (
-                (size and size + len(rows[end]) > len(sequence)) or _begins_record(rows, end)
-            ):
-                break
-            size, end = size + len(rows[end]), end + 1
-        if plus == len(rows) or (end >= len(rows) - 4 and not final):
-            if not final:
-                break
-            raise DataError(
-                f"{path} is cut short in the record at line {line + at}. Copy or download it again."
-            )
-        starts.append(line + at)
-        records.parts["name"].append(lines[at].partition(b"@")[2].strip())
-        records.parts["sequence"].append(sequence)
-        records.parts["quality"].append(b"".join(rows[plus + 1 : end]))
-        at = end
-    return records, at
-
-
-def _begins_record(rows: list[bytes], at: int) -> bool:
-    """Whether a line is followed by a sequence and a '+' line."""
-    sequence, plus, *_ = [*filter(None, rows[at + 1 : at + 5]), b"", b""]
-    return sequence[:1] not in b"@+" and plus in (b"+", b"+" + rows[at][1:])
-
-
-def records_of(path: str) -> Iterator[_Records]:
-    return (_fastq if format_of(path) == "FASTQ" else _fasta)(path)
-
-
-def _raw_type(spec: FieldSpec) -> values.RawType:
-    return _PHRED if spec.path == "quality" else values.TEXT
-
-
-def describe(path: str, specs: Sequence[FieldSpec]) -> Description:
-    kind = format_of(path) or "FASTA"
-    fields = []
+def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> FileInfo:
+    first, stat = _start_of(path), store_for(path).stat(path)
+    info = FileInfo(count=0 if first.is_empty else None, size=stat.size if stat else 0)
     for spec in specs:
-        if spec.path not in _PARTS[kind]:
-            raise DataError(
-                f"{path} is {kind}, which has no {spec.place}.{did_you_mean(spec.path, _PARTS[kind])} "
-                f"It has {', '.join(_PARTS[kind])}."
-            )
-        if spec.attribute or spec.offsets or spec.column or spec.axis:
-            raise UsageError(
-                f"{path} is {kind}: {spec.name} cannot use an attribute, offsets, column or axis."
-            )
+        _check_spec(path, first, spec)
         try:
-            fields.append(values.field_for(spec, _raw_type(spec)))
+            info.fields[spec.name] = field_for(spec, _raw_type(spec))
         except Unsuitable as error:
             raise DataError(f"{path}: {spec.path} {error}.") from None
-    stat = store_for(path).stat(path)
-    return Description(fields, None, stat.size if stat else 0)
+    if options.quality_offset == 33 and first.looks_like_phred64 and any(s.path == "quality" for s in specs):
+        info.notices.append(f"Warning: {path}: {_PHRED64}.")
+    return info
+
+
+def _check_spec(path: str, first: FirstRecords, spec: FieldSpec) -> None:
+    parts = _PARTS[first.format]
+    if spec.path not in parts:
+        raise DataError(
+            f"{path} is {first.format}, which has no {spec.place}.{did_you_mean(spec.path, parts)} "
+            f"It has {', '.join(parts)}."
+        )
+    if spec.attribute or spec.cut_by or spec.column or spec.axis or spec.rows or spec.whole or spec.physical:
+        raise UsageError(
+            f"{path} is {first.format}: {spec.name} cannot use an attribute, offsets, lengths, column, axis, "
+            "rows, whole or physical."
+        )
+    if spec.path == "sequence" and not spec.alphabet and first.sequence_kind is SequenceKind.DIGITS:
+        raise DataError(
+            f"{path} holds digits, which are no sequence. If it is a QUAL file, join it with its FASTA file into "
+            "FASTQ. If each digit is a letter, name them: -f s=sequence,alphabet=0123456789"
+        )
 
 
 def read(
-    path: str, specs: Sequence[FieldSpec], schema: Schema, start: int, stop: int | None
-) -> Iterator[Reading]:
+    path: str, specs: Sequence[FieldSpec], schema: Schema, runs: list[range] | None, options: FileOptions
+) -> Iterator[RawRecords]:
     """Reads the whole file: where a record begins is known only from all before it."""
-    for records in records_of(path):
-        parts = {name: Ragged.of_bytes(rows) for name, rows in records.parts.items()}
-        findings = {spec.name: Findings() for spec in specs}
-        if "quality" in parts:
-            owner = next((spec for spec in specs if spec.path == "quality"), specs[0])
-            parts["quality"] = _phred(parts["quality"], parts["sequence"], findings[owner.name])
-        columns: dict[str, Column] = {
-            spec.name: values.convert(spec, _raw_type(spec), parts[spec.path], findings[spec.name])
-            for spec in specs
-        }
-        yield Reading(start, len(records.lines), columns, findings, lines=records.lines)
-        start += len(records.lines)
+    first, limits = _start_of(path), options.limits
+    kind = first.sequence_kind
+    blocks = text_blocks(path, limits.slab_bytes)
+    if first.format == "FASTQ":
+        parsed = parse_fastq(blocks, limits.record_bytes, path)
+    else:
+        parsed = parse_fasta(blocks, limits.record_bytes)
+    start = 0
+    for records in parsed:
+        raw = RawRecords.blank(start, len(records.names), specs)
+        raw.lines = records.lines
+        for record, size in records.oversize.items():
+            raw.findings[specs[0].name].reject(record, *limits.oversize(size))
+        parts = {part: _part(records, part) for part in {spec.path for spec in specs} - {"quality"}}
+        if first.format == "FASTQ":
+            # Wrong qualities show a damaged record even where they are not stored.
+            owner = next((spec for spec in specs if spec.path == "quality"), None)
+            offset = options.quality_offset if owner else 33
+            parts["quality"] = _scores(records, offset, raw.findings[(owner or specs[0]).name])
+        for spec in specs:
+            findings = raw.findings[spec.name]
+            if spec.path == "sequence" and first.format == "FASTA":
+                _check_sequences(spec, parts["sequence"], kind, findings)
+            raw.columns[spec.name] = apply_options(spec, _raw_type(spec), parts[spec.path], findings)
+        yield raw
+        start += raw.count
 
 
-def _phred(quality: Ragged, sequence: Ragged, findings: Findings) -> Ragged:
-    have, wanted = quality.lengths, sequence.lengths
+def _part(records: TextRecords, part: str) -> Ragged:
+    if part == "fragment":
+        return Ragged.of_bytes([fragment_of(name) for name in records.names])
+    return Ragged.of_bytes(records.names if part == "name" else records.sequences)
+
+
+def _check_sequences(spec: FieldSpec, sequences: Ragged, kind: SequenceKind, findings: Findings) -> None:
+    """A sequence must not hide another record's header. Protein that is stored as text must not hide anything."""
+    if kind is SequenceKind.OTHER or ">" in (spec.alphabet or ""):
+        return
+    for record, position, _ in first_in_each(sequences.values == ord(">"), sequences.offsets):
+        reason = f"'>' at position {position} is not part of a sequence"
+        findings.reject(record, reason, "If a header begins there, put a line end before it", is_rare=False)
+    if kind is not SequenceKind.DNA and not spec.has_letters:
+        remedy = "Mend the file (a comment line begins with ';'), or name all letters with alphabet="
+        reject_letters(sequences, _NOT_RESIDUE[sequences.values], "an amino acid", findings, remedy)
+
+
+def _scores(records: TextRecords, offset: int, findings: Findings) -> Ragged:
+    text = Ragged.of_bytes(records.qualities)
+    have, wanted = text.lengths, np.fromiter(map(len, records.sequences), np.int64, len(text))
     for record in np.flatnonzero(have != wanted).tolist():
         findings.reject(
-            record, f"it has {have[record]:,} qualities for {wanted[record]:,} bases. Mend the file"
+            record, f"it has {have[record]:,} qualities for {wanted[record]:,} bases", "Mend the file"
         )
-    scores = quality.values - np.uint8(33)
-    if scores.max(initial=0) > 93:
-        for record, position, _ in first_in_each(scores > 93, quality.offsets):
-            findings.reject(
-                record, f"the quality at position {position} is not from '!' to '~'. Mend the file"
-            )
-    return replace(quality, values=scores)
+    scores, highest = text.values - np.uint8(offset), ord("~") - offset
+    if scores.max(initial=0) > highest:
+        remedy = "Mend the file" if offset == 33 else "If it is Phred+33, leave out --quality-offset"
+        for record, position, _ in first_in_each(scores > highest, text.offsets):
+            reason = f"the quality at position {position} is not from '{chr(offset)}' to '~'"
+            findings.reject(record, reason, remedy, is_rare=offset == 33)
+    return Ragged(scores, text.offsets)

@@ -1,50 +1,121 @@
 """The source made of HDF5, FASTA and FASTQ files."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from datapipe.format.schema import Schema
 from datapipe.sources import paths
-from datapipe.sources.catalog import Catalog, catalog_of
-from datapipe.sources.reading import read_slabs
+from datapipe.sources.fastx.first_records import find_mates
+from datapipe.sources.file_reader import FileLimits, FileOptions
+from datapipe.sources.files.joining import join_files
+from datapipe.sources.files.slab_maker import make_slab
+from datapipe.sources.files.source_file import READERS, SourceFile
+from datapipe.sources.files.tasks import FileTasks
 from datapipe.sources.slab import Slab
-from datapipe.sources.source import Input, Source
+from datapipe.sources.source import Source, check_unchanged
+from datapipe.sources.syntax import FieldSpec, parse_field
+
+_FILES_SEARCHED_FOR_MATES = 64
 
 
 @dataclass(frozen=True)
 class FileSource(Source):
+    """Files whose records follow each other. `open_files` makes one.
+
+    Attributes:
+        specs: the fields as the user asked for them. The schema has one more for each that has `pad`.
+        file_options: what holds for all files.
+    """
+
     kind: ClassVar[str] = "files"
     schema: Schema
-    inputs: Sequence[Input]
-    catalog: Catalog
+    inputs: Sequence[SourceFile]
+    specs: Sequence[FieldSpec]
+    file_options: FileOptions
 
-    @classmethod
-    def of(cls, catalog: Catalog) -> Self:
-        return cls(catalog.schema, [Input(f.path, f.split, f.count, f.size) for f in catalog.files], catalog)
+    @property
+    def task_bytes(self) -> int:
+        return self.file_options.limits.task_bytes or super().task_bytes
+
+    @cached_property
+    def _tasks(self) -> FileTasks:
+        return FileTasks(self.inputs, self.task_bytes)
 
     @property
     def task_count(self) -> int:
-        return len(self.catalog.tasks)
+        return self._tasks.count
 
     def read(self, task: int, skip_bad_records: bool = False) -> Iterator[Slab]:
-        for span in self.catalog.tasks[task]:
-            yield from read_slabs(self.catalog, span, skip_bad_records)
+        for number, runs in self._tasks.spans(task):
+            file = self.inputs[number]
+            specs = [spec.in_split(file.split) for spec in self.specs]
+            check_unchanged(file.stamps)
+            for records in READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options):
+                yield make_slab(records, specs, self.schema, file, number, skip_bad_records)
+            check_unchanged(file.stamps)
 
     def to_json(self) -> dict[str, Any]:
-        return self.catalog.to_json()
+        return {
+            "fields": [str(spec) for spec in self.specs],
+            "schema": self.schema.to_json(),
+            "files": [asdict(file) for file in self.inputs],
+            "options": asdict(self.file_options),
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls.of(Catalog.from_json(dict(data)))
+        options = {**data["options"], "limits": FileLimits(**data["options"]["limits"])}
+        return cls(
+            Schema.from_json(data["schema"]),
+            [SourceFile.from_json(file) for file in data["files"]],
+            [parse_field(text) for text in data["fields"]],
+            FileOptions(**options),
+        )
 
     def options(self) -> dict[str, Any]:
-        return {"fields": self.catalog.fields, "inputs": [[file.path, file.split] for file in self.inputs]}
+        """What format 1 lacks is named only where it is used."""
+        options: dict[str, Any] = {
+            "fields": [str(spec) for spec in self.specs],
+            "inputs": [[file.path, file.split] for file in self.inputs],
+        }
+        if self.file_options.quality_offset != FileOptions.quality_offset:
+            options["quality_offset"] = self.file_options.quality_offset
+        if self.file_options.marked_splits:
+            options["marked_splits"] = True
+        return options
 
     @classmethod
     def reopen(cls, options: Mapping[str, Any]) -> Source:
+        specs = [parse_field(text) for text in options["fields"]]
+        offset = options.get("quality_offset", FileOptions.quality_offset)
+        file_options = FileOptions(offset, options.get("marked_splits", False))
         inputs = [(paths.expand([path])[0], split) for path, split in options["inputs"]]
-        return cls.of(catalog_of(inputs, options["fields"], lambda _: None, None))
+        schema, files = join_files(inputs, specs, file_options, say=lambda _: None)
+        return cls(schema, files, specs, file_options)
 
     def only(self, names: Collection[str]) -> Source:
-        return self.of(self.catalog.only(*names)) if len(names) == 1 else self
+        """Fields with wildcards stay, since together they decide what the records are."""
+        needed = {
+            spec.name
+            for spec in self.specs
+            if spec.name in names or spec.wildcards or (spec.pad and spec.shape_field in names)
+        }
+        needed |= {self.schema[name].follows or name for name in needed}
+        specs = [spec for spec in self.specs if spec.name in needed]
+        needed |= {spec.shape_field for spec in specs if spec.pad}
+        return replace(self, schema=Schema.of([f for f in self.schema if f.name in needed]), specs=specs)
+
+    def holdout_warnings(self, group_by: str | None) -> list[str]:
+        reads = [file.path for file in self.inputs if file.format == "FASTQ"]
+        grouped = [spec.path for spec in self.specs if spec.name == group_by]
+        mates = find_mates(reads[:_FILES_SEARCHED_FOR_MATES])
+        if mates is None or grouped == ["fragment"] or (grouped == ["name"] and mates[0] == mates[1]):
+            return []
+        first, second = (name.decode(errors="replace") for name in mates)
+        fields = " ".join(f"-f {spec}" for spec in self.specs if spec.path != "fragment")
+        return [
+            f"Warning: {first} and {second} are mates of one fragment, and the holdout puts many such pairs "
+            f"into different splits. To keep them together: {fields} -f fragment=fragment --group-by fragment"
+        ]

@@ -8,12 +8,12 @@ import deflate
 import h5py
 import numpy as np
 
-from datapipe.sources.hdf5.access import filters_of
+from datapipe._core.ragged import round_up
+from datapipe.sources.file_reader import FileLimits
+from datapipe.sources.hdf5.readable import filters_of
 from datapipe.storage import is_remote
 from datapipe.storage.remote_file import open_binary
 
-_MOST_BAND_BYTES = 512 << 20
-_LEAST_DIRECT_BYTES = 16 << 10  # below this, Python per chunk costs more than libdeflate saves
 _GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
 
 
@@ -26,38 +26,48 @@ class RowReader:
         passes: how often each chunk must be decompressed.
     """
 
-    def __init__(self, data: Any, path: str, axis: int) -> None:
+    def __init__(self, data: Any, path: str, axis: int, limits: FileLimits) -> None:
         self.data, self._path, self._axis = data, path, axis
         self.count = data.shape[axis]
         self.row_shape = data.shape[:axis] + data.shape[axis + 1 :]
         self.row_bytes = math.prod(self.row_shape) * data.dtype.itemsize
         self._chunks = getattr(data, "chunks", None)
         self._filters = filters_of(data) if self._chunks else []
-        self._inflatable = all(code in (_GZIP, _SHUFFLE) for code, *_ in self._filters)
+        self._has_readable_chunks = bool(self._chunks) and self._can_read_chunks()
         self.band_rows, self.band_bytes, self.passes = 1, 0, 1
         self._direct = False
         # Variable-length values lie outside the chunks, so a band of them has no bound on its size.
         if self._chunks and self._filters and not data.dtype.hasobject:
             chunk_bytes = math.prod(self._chunks) * data.dtype.itemsize
             rows = min(self._chunks[axis], max(self.count, 1))
-            self.passes = max(-(-rows * self.row_bytes // max(_MOST_BAND_BYTES, chunk_bytes)), 1)
-            self.band_rows = -(-rows // self.passes)
-            self.band_bytes = self.band_rows * self.row_bytes
-            plain = data.dtype.kind in "biuf" and data.id.get_type() == h5py.h5t.py_create(
-                data.dtype, logical=True
-            )
-            self._direct = plain and self._inflatable and chunk_bytes >= _LEAST_DIRECT_BYTES
+            self.passes = max(-(-rows * self.row_bytes // max(limits.band_bytes, chunk_bytes)), 1)
+            self.hold(-(-rows // self.passes))
+            is_large = chunk_bytes >= limits.direct_chunk_bytes
+            self._direct = self._has_readable_chunks and is_large and _is_stored_as_numpy_would(data)
         self._held_from, self._held = 0, np.empty(0)
+
+    def _can_read_chunks(self) -> bool:
+        """Whether chunks can be taken from the file and decoded here."""
+        codes = {code for code, *_ in self._filters}
+        # HDF5 may leave the chunks at the edges unfiltered. With gzip that shows, and with shuffle alone it does not.
+        if codes not in (set(), {_GZIP}, {_GZIP, _SHUFFLE}):
+            return False
+        # Where no chunk was ever written, h5py asks for a chunk's size and allocates whatever it finds.
+        return self.data.id.get_space_status() != h5py.h5d.SPACE_STATUS_NOT_ALLOCATED
+
+    def hold(self, rows: int) -> None:
+        """Reads in bands of so many rows."""
+        self.band_rows, self.band_bytes = rows, rows * self.row_bytes
 
     def read(self, start: int, stop: int, limit: int | None = None) -> np.ndarray:
         """Rows from `start` to `stop`. The rest of their last band, up to `limit`, is kept for the next call."""
         first, end = self._held_from, self._held_from + len(self._held)
         if first <= start < stop <= end:
             return self._held[start - first : stop - first]
-        ahead = min(-(-stop // self.band_rows) * self.band_rows, self.count if limit is None else limit)
+        ahead = min(round_up(stop, self.band_rows), self.count if limit is None else limit)
         resume = end if first <= start < end else start
         kept = self._held[start - first :].copy() if resume > start else None
-        self._held = np.empty(0)
+        self._held = np.empty(0)  # so that two bands are never in memory
         self._held_from, self._held = resume, self._fetch(resume, max(ahead, stop))
         wanted = self._held[: stop - resume]
         return wanted if kept is None else np.concatenate([kept, wanted], dtype=wanted.dtype)
@@ -84,9 +94,8 @@ class RowReader:
     def _inflate_rows(self, start: int, stop: int) -> np.ndarray | None:
         """libdeflate is several times as fast as the zlib inside HDF5."""
         assert self._chunks
-        spans = [
-            (start, stop) if axis == self._axis else (0, size) for axis, size in enumerate(self.data.shape)
-        ]
+        spans = [(0, size) for size in self.data.shape]
+        spans[self._axis] = (start, stop)
         block = np.empty([high - low for low, high in spans], self.data.dtype)
         grid = [range(low // size * size, high, size) for (low, high), size in zip(spans, self._chunks)]
         for corner in itertools.product(*grid):
@@ -123,24 +132,28 @@ class RowReader:
         On disk each row is a 4-byte length, the address of a heap and a 4-byte place in it.
         """
         data = self.data
-        if isinstance(data, np.ndarray) or data.ndim != 1 or h5py.check_vlen_dtype(data.dtype) is None:
+        if not isinstance(data, h5py.Dataset) or data.ndim != 1 or h5py.check_vlen_dtype(data.dtype) is None:
             return None
         width = 8 + data.file.id.get_create_plist().get_sizes()[0]
-        if self._chunks and self._inflatable:
+        if self._chunks and self._has_readable_chunks:
             rows = self._chunks[0]
             chunks = [self._chunk((at,), width) for at in range(start // rows * rows, stop, rows)]
             if any(chunk is None for chunk in chunks):
                 return None
             raw = b"".join(chunk.data for chunk in chunks if chunk is not None)[start % rows * width :]
-        elif not self._chunks and not data.is_virtual and (offset := data.id.get_offset()) is not None:
+        elif not self._chunks and not data.is_virtual and data.id.get_offset() is not None:
             with open_binary(self._path if is_remote(self._path) else data.file.filename) as file:
-                file.seek(offset + start * width)
+                file.seek(data.id.get_offset() + start * width)
                 raw = file.read((stop - start) * width)
         else:
             return None
         if len(raw) < (stop - start) * width:
             return None
         return np.ndarray(stop - start, "<u4", raw, strides=(width,)).astype(np.int64)
+
+
+def _is_stored_as_numpy_would(data: h5py.Dataset) -> bool:
+    return data.dtype.kind in "biuf" and data.id.get_type() == h5py.h5t.py_create(data.dtype, logical=True)
 
 
 def _unshuffle(data: np.ndarray, item_bytes: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What the marks of well-known producers say about a dataset: AnnData, MATLAB, NetCDF, pandas and others.
+"""What the marks of well-known producers say about a dataset's values: AnnData, MATLAB, NetCDF and others.
 
 Some producers keep pickles in attributes. Those are never decoded.
 """
@@ -6,99 +6,54 @@ Some producers keep pickles in attributes. Those are never decoded.
 import posixpath
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
 from datapipe.sources.values.findings import Unsuitable
+from datapipe.sources.values.numbers import Calibration
 
-_PHYSICAL = {  # each with the value at which it changes nothing
-    "scale_factor": 1,
-    "add_offset": 0,
-    "slope": 1,
-    "intercept": 0,
-    "conversion": 1,
-    "_FillValue": np.nan,
-    "missing_value": np.nan,
-    "valid_range": None,
-    "_Unsigned": None,
-}
-_MOST_CATEGORIES = 4096
-
-
-class Layout(NamedTuple):
-    """A group whose members are the columns of one table, however alike their names are.
-
-    Attributes:
-        asides: expressions for the members that are not per record, each with the reason.
-        transposed: an expression for the members whose records lie along the last axis.
-    """
-
-    asides: dict[str, str]
-    transposed: str | None = None
-
-
-_NAMES = "the names of the codes beside it"
-_CATEGORICAL = Layout({"categories": _NAMES})
-_ANNDATA = Layout(
-    {
-        r"(raw[/.])?var(m|p|map)?": "it describes the variables (genes)",
-        "obsp": "it relates pairs of records",
-        "uns": "it describes the whole file",
-        "obs/__categories": _NAMES,
-    }
-)
-_LOOM = Layout(
-    {
-        "row_(attrs|graphs|edges)": "it describes the genes",
-        "col_(graphs|edges)": "it relates pairs of records",
-    },
-    "matrix|layers",
-)
-_TENX = Layout({"features|genes|gene_names": "it describes the genes", "shape": "it describes the matrix"})
-_PANDAS = Layout(
-    {
-        r"axis0\w*|block\d+_items\w*": "the names of the columns",
-        r"meta|(axis1|index)_level\d+": _NAMES,
-    }
-)
+_SCALES = ("scale_factor", "slope", "conversion")
+_OFFSETS = ("add_offset", "intercept", "offset")
+_FILLS = ("_FillValue", "missing_value")
+_VALID_RANGE = ("valid_range", "valid_min", "valid_max")
 
 
 def text_of(node: Any, attribute: str) -> str:
     """An attribute that is one string, or else the empty string."""
-    value = attribute in node.attrs and node.attrs[attribute]
+    value = attribute in node.attrs and node.attrs[attribute]  # faster than `get` where there is none
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if isinstance(value, str) else ""
 
 
-def layout_of(group: h5py.Group) -> Layout | None:
-    if "pandas_type" in group.attrs:
-        return _PANDAS
-    if "codes" in group and "categories" in group:
-        return _CATEGORICAL
-    if "col_attrs" in group and "matrix" in group:
-        return _LOOM
-    if "barcodes" in group and "indptr" in group:
-        return _TENX
-    if "obs" in group and (var := group.get("var")) is not None:
-        columns = (
-            var.id.get_type().get_class() == h5py.h5t.COMPOUND if isinstance(var, h5py.Dataset) else False
-        )
-        if columns or "_index" in var.attrs:
-            return _ANNDATA
-    return None
+def texts(values: np.ndarray) -> tuple[str, ...]:
+    return tuple(
+        v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.ravel().tolist()
+    )
 
 
-def is_hidden(group: h5py.Group) -> bool:
-    """Whether a group is its producer's own machinery: MATLAB's cells, or PyTables' indexes and undo logs."""
-    name = posixpath.basename(group.name) if isinstance(group.name, str) else ""
-    return name in ("#refs#", "#subsystem#") or (name.startswith(("_i_", "_p_")) and "CLASS" in group.attrs)
+def name_of(node: Any) -> str:
+    """An object's path, or the empty string if that is not UTF-8."""
+    return node.name if isinstance(node.name, str) else ""
 
 
 def is_stored_by_column(group: h5py.Group) -> bool:
     return (text_of(group, "encoding-type") or text_of(group, "h5sparse_format")).startswith("csc")
+
+
+def matrix_shape(group: h5py.Group) -> tuple[int, ...]:
+    """The shape that a sparse matrix states, or () if it states none."""
+    stated = group.get("shape")
+    if isinstance(stated, h5py.Dataset) and stated.shape == (2,):
+        return tuple(stated[()].tolist())
+    return tuple(np.ravel(group.attrs.get("shape", group.attrs.get("h5sparse_shape", ())))[:2].tolist())
+
+
+def is_empty_matlab_array(dataset: h5py.Dataset) -> bool:
+    """Such a dataset holds the array's shape."""
+    return dataset.dtype == np.uint64 and "MATLAB_empty" in dataset.attrs
 
 
 def check_type(dataset: h5py.Dataset) -> None:
@@ -106,120 +61,130 @@ def check_type(dataset: h5py.Dataset) -> None:
     try:
         dtype = dataset.dtype
     except (TypeError, ValueError) as error:
-        raise Unsuitable(f"has a type that h5py cannot read ({error}). Save it as plain numbers") from None
+        raise Unsuitable(f"has a type that h5py cannot read ({error})", "Save it as plain numbers") from None
     # The type is asked first because this runs for each record in a group, and attributes are slower.
     if dtype.hasobject and text_of(dataset, "PSEUDOATOM") == "object":
         raise Unsuitable(
-            "holds pickled Python objects, which are never loaded. Save them as numbers or text; in pandas, "
-            'with format="table", data_columns=True'
+            "holds pickled Python objects, which are never loaded",
+            'Save them as numbers or text; in pandas, with format="table", data_columns=True',
         )
     if dtype.kind == "u" and "MATLAB_object_decode" in dataset.attrs:
         raise Unsuitable(
-            f"is a MATLAB object ({text_of(dataset, 'MATLAB_class')}), which is not supported. Save it as a "
-            "numeric or char array"
+            f"is a MATLAB object ({text_of(dataset, 'MATLAB_class')}), which is not supported",
+            "Save it as a numeric or char array",
         )
-    if dtype == np.uint64 and "MATLAB_empty" in dataset.attrs:
-        raise Unsuitable("is an empty MATLAB array. Leave it out")
+    if is_empty_matlab_array(dataset):
+        raise Unsuitable("is an empty MATLAB array", "Leave it out")
 
 
-def why_aside(dataset: h5py.Dataset) -> str | None:
-    """Why a dataset is not per record, whatever its length."""
-    attributes, kind = dataset.attrs, text_of(dataset, "MATLAB_class")
-    if kind and (dataset.size == 1 or "MATLAB_empty" in attributes):
-        return "not one for each record"
-    if kind == "char" and dataset.shape[1:] == (1,):
-        return "a single string"
-    # A dimension scale, as NetCDF has them, is per record only if it labels a first axis.
-    if "not a netCDF variable" in text_of(dataset, "NAME") or (
-        "REFERENCE_LIST" in attributes and all(axis for _, axis in attributes["REFERENCE_LIST"])
+def packing_of(dataset: h5py.Dataset) -> dict[str, tuple[Any, ...]]:
+    """The values of those attributes that make a dataset's stored numbers differ from its physical ones."""
+    attributes = dataset.attrs
+    neutral = dict.fromkeys(_SCALES, 1.0) | dict.fromkeys(_OFFSETS, 0.0) | dict.fromkeys(_FILLS, np.nan)
+    if "conversion" not in attributes:
+        del neutral["offset"]  # only NWB means this by so common a word
+    packing: dict[str, tuple[Any, ...]] = {}
+    for name in neutral.keys() & set(attributes):
+        value = np.ravel(attributes[name])
+        if value.dtype.kind not in "iuf":
+            packing[name] = texts(value)
+        elif not np.array_equal(value, [neutral[name]], equal_nan=True):
+            packing[name] = tuple(value.tolist())
+    if text_of(dataset, "_Unsigned").lower() == "true":
+        packing["_Unsigned"] = ("true",)
+    return dict(sorted(packing.items()))
+
+
+def calibration_of(dataset: h5py.Dataset) -> Calibration:
+    packing = packing_of(dataset)
+    unsigned = packing.pop("_Unsigned", None) is not None
+    scales = [value for name in _SCALES for value in packing.get(name, ())]
+    offsets = [value for name in _OFFSETS for value in packing.get(name, ())]
+    fills = [value for name in _FILLS for value in packing.get(name, ())]
+    if (
+        len(scales) > 1
+        or len(offsets) > 1
+        or any(isinstance(value, str) for value in scales + offsets + fills)
     ):
-        return "it describes an axis"
-    return None
-
-
-def record_axis(dataset: h5py.Dataset) -> int | None:
-    """The axis along which PyTables appends, the long one of a MATLAB vector, or NetCDF's first."""
-    if "DIMENSION_LIST" in dataset.attrs:
-        return 0
-    if "MATLAB_class" in dataset.attrs and dataset.ndim == 2 and 1 in dataset.shape:
-        return int(np.argmax(dataset.shape))
-    axis = "EXTDIM" in dataset.attrs and dataset.attrs["EXTDIM"]
-    return int(axis) if isinstance(axis, np.integer) and 0 < axis < dataset.ndim else None
-
-
-def dimensions(dataset: h5py.Dataset) -> tuple[Any, ...]:
-    """What identifies the dimension scale of each axis, or () unless each has exactly one."""
-    if "REFERENCE_LIST" in dataset.attrs and dataset.ndim == 1:
-        return (dataset.id,)
-    try:
-        return tuple(dataset.file[reference].id for (reference,) in dataset.attrs["DIMENSION_LIST"])
-    except (KeyError, OSError, TypeError, ValueError):
-        return ()  # also where a copy left the references dangling
+        raise Unsuitable(
+            f"has the attributes {', '.join(packing)}, which are not one scale, one offset and fill values",
+            "Leave out physical, and apply them in a transform",
+        )
+    return Calibration(scales[0] if scales else 1.0, offsets[0] if offsets else 0.0, tuple(fills), unsigned)
 
 
 def categories_of(dataset: h5py.Dataset) -> h5py.Dataset | None:
     """What the codes of an AnnData categorical stand for."""
-    home, name = posixpath.split(dataset.name) if isinstance(dataset.name, str) else ("", "")
+    home, name = posixpath.split(name_of(dataset))
     if name == "codes" and text_of(dataset.parent, "encoding-type") == "categorical":
-        names = dataset.parent.get("categories")
-    else:
-        names = dataset.file.get(f"{home}/__categories/{name}") if "categories" in dataset.attrs else None
-    return names.get("values") if isinstance(names, h5py.Group) else names
+        return _strings(dataset.parent.get("categories"))
+    if "categories" in dataset.attrs:
+        return _strings(dataset.file.get(f"{home}/__categories/{name}"))
+    return None
 
 
-def enum_of(categories: h5py.Dataset) -> tuple[tuple[str, int], ...] | None:
-    if not 0 < len(categories) <= _MOST_CATEGORIES:
-        return None
-    return tuple((name, code) for code, name in enumerate(_texts(categories[:])))
+def _strings(node: Any) -> h5py.Dataset | None:
+    """AnnData keeps strings that may be missing in a group."""
+    node = node.get("values") if isinstance(node, h5py.Group) else node
+    return node if isinstance(node, h5py.Dataset) else None
 
 
-def _texts(values: np.ndarray) -> list[str]:
-    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.tolist()]
+def column_names_of(dataset: h5py.Dataset) -> tuple[str, Any] | None:
+    """What a matrix's columns are, and their names as a dataset or one of its columns."""
+    path, file = name_of(dataset), dataset.file
+    anndata = re.fullmatch(r"(.*[/.])(?:X|layers/[^/]+)(?:/data|/indices)?", path)
+    if anndata and f"{anndata[1]}var" in file:
+        var = file[f"{anndata[1]}var"]
+        if isinstance(var, h5py.Group):
+            return "genes", _strings(var.get(text_of(var, "_index") or "_index"))
+        return ("genes", var.fields(var.dtype.names[0])) if var.dtype.names else None
+    home, name = posixpath.split(path)
+    if name in ("data", "indices") and "barcodes" in dataset.parent:  # 10x Genomics
+        return "genes", _strings(dataset.parent.get("features/id", dataset.parent.get("genes")))
+    if (path == "/matrix" or home == "/layers") and isinstance(file.get("row_attrs"), h5py.Group):  # loom
+        known = [name for name in ("Accession", "Gene", "var_names") if name in file["row_attrs"]]
+        return "genes", _strings(file["row_attrs"].get(next(iter([*known, *file["row_attrs"]]), ".")))
+    if re.fullmatch(r"block\d+_values", name) and "pandas_type" in dataset.parent.attrs:
+        return "columns", _strings(dataset.parent.get(name.replace("values", "items")))
+    return None
 
 
-def meanings(dataset: h5py.Dataset) -> Iterator[str]:
+def caveats(dataset: h5py.Dataset, is_physical: bool, is_unpacked: bool) -> Iterator[str]:
     """Where stored values are not what their producer would give back. Each follows the dataset's path."""
-    if physical := [name for name, neutral in _PHYSICAL.items() if _changes(dataset, name, neutral)]:
+    packing = packing_of(dataset)
+    if packing and not is_physical:
         yield (
-            f"has the attributes {', '.join(physical)}: its stored values, which are kept as they are, may not "
-            "be the physical ones"
+            f"has the attributes {', '.join(packing)}: its stored values are kept as they are. The option "
+            "physical applies them"
         )
+    limits = [name for name in _VALID_RANGE if name in dataset.attrs]
+    if limits:
+        yield f"has the attributes {', '.join(limits)}: values beyond them mean nothing, and are kept"
     if text_of(dataset, "MATLAB_class") == "char":
         yield "is a MATLAB char array, stored as its character codes"
     if text_of(dataset, "PSEUDOATOM") in ("vlstring", "vlunicode"):
         yield "holds PyTables strings, stored as their character codes"
-    if not isinstance(dataset.name, str):
+    if not name_of(dataset):
         return
     home, name = dataset.parent, posixpath.basename(dataset.name)
     # Multi-read and single-read FAST5 files keep the calibration in different places.
     if name == "Signal" and ("channel_id" in home.parent or "UniqueGlobalKey/channel_id" in dataset.file):
         yield "is in digitiser units; channel_id@offset, @range and @digitisation give pA"
-    if is_stored_by_column(home):
-        yield "is stored by column (CSC), so its runs are not the observations"
     if name == "values" and text_of(home, "encoding-type").startswith("nullable"):
         yield "is missing, whatever it holds, where the mask beside it is true"
-    if (categories := categories_of(dataset)) is not None:
+    categories = categories_of(dataset)
+    if categories is not None:
         yield f"holds positions in {categories.name}, and -1 where a value is missing"
-    if bits := _packed_bits(dataset, home.get(f"{name}_length")):
-        yield f"seems to hold {bits:,} positions as packed bits, as Selene writes them, which stay packed"
-    if "pandas_type" in home.attrs and re.fullmatch(r"block\d+_values", name):
-        columns = home.get(name.replace("values", "items"))
-        if isinstance(columns, h5py.Dataset) and len(columns) <= 32:
-            yield f"holds the columns {', '.join(_texts(columns[:]))}"
+    bits = packed_bits(dataset)
+    if bits and not is_unpacked:
+        yield f"seems to hold {bits:,} positions as packed bits, as Selene writes them. bits={bits} unpacks them"
 
 
-def _packed_bits(dataset: h5py.Dataset, length: Any) -> int:
-    stated = isinstance(length, h5py.Dataset) and length.shape == () and length.dtype.kind in "iu"
-    bits = int(length[()]) if stated and dataset.dtype == np.uint8 else 0
+def packed_bits(dataset: h5py.Dataset) -> int:
+    """How many bits each run of bytes holds, if a length beside the dataset says so as Selene's does. Or else 0."""
+    length = dataset.file.get(f"{name_of(dataset)}_length")
+    is_stated = isinstance(length, h5py.Dataset) and length.shape == () and length.dtype.kind in "iu"
+    if not is_stated or dataset.dtype != np.uint8:
+        return 0
+    bits = int(length[()])
     return bits if bits > 1 and dataset.shape[1:2] == (-(-bits // 8),) else 0
-
-
-def _changes(dataset: h5py.Dataset, name: str, neutral: float | None) -> bool:
-    if name not in dataset.attrs:
-        return False
-    value = np.ravel(dataset.attrs[name])
-    return (
-        neutral is None
-        or value.dtype.kind not in "iuf"
-        or not np.array_equal(value, [neutral], equal_nan=True)
-    )

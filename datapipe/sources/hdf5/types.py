@@ -2,7 +2,6 @@
 
 import functools
 import io
-import math
 from typing import Any
 
 import h5py
@@ -21,10 +20,14 @@ def column_path(dtype: np.dtype, column: str | None) -> list[str]:
     while column is not None:
         names = dtype.base.names
         if not names:
-            raise Unsuitable(f"is not a table, so it has no column {column}. Leave out column")
-        name, _, rest = (column, "", "") if column in names else column.partition(".")
+            raise Unsuitable(f"is not a table, so it has no column {column}", "Leave out column")
+        name, rest = column, ""
+        if column not in names:
+            name, _, rest = column.partition(".")
         if name not in names:
-            raise Unsuitable(f"is not there.{did_you_mean(column, names)} The columns are {', '.join(names)}")
+            raise Unsuitable(
+                "is not there", f"{did_you_mean(column, names)} The columns are {', '.join(names)}".strip()
+            )
         steps.append(name)
         dtype, column = dtype.base[name], rest or None
     return steps
@@ -34,35 +37,40 @@ def raw_type(dtype: np.dtype, shape: tuple[Any, ...], column: str | None) -> Raw
     """The type of a record that is `shape` elements of an h5py dtype."""
     element = h5py.check_vlen_dtype(dtype.base)
     if isinstance(element, np.dtype):
-        if math.prod(size or 2 for size in (*shape, *dtype.shape)) != 1:
-            raise Unsuitable("has several variable-length values in a record. Only one axis may vary")
+        if any(size != 1 for size in (*shape, *dtype.shape)):
+            raise Unsuitable("has several variable-length values in a record", "Only one axis may vary")
         return raw_type(element, (None,), column)
-    if steps := column_path(dtype, column):
+    steps = column_path(dtype, column)
+    if steps:
         return raw_type(dtype.base[steps[0]], (*shape, *dtype.shape), ".".join(steps[1:]) or None)
     shape, dtype = (*shape, *dtype.shape), dtype.base
     if dtype.names:
         raise Unsuitable(
-            f"is a table. Choose a column, such as column={dtype.names[0]}, of {', '.join(dtype.names)}"
+            "is a table", f"Choose a column, such as column={dtype.names[0]}, of {', '.join(dtype.names)}"
         )
     if h5py.check_ref_dtype(dtype):
         raise Unsuitable(
-            "holds object references (such as a MATLAB cell array), which are not supported. Save its values "
-            "as a plain or variable-length dataset"
+            "holds object references, which can be read only as a list with one for each record",
+            "Save their values as a plain or variable-length dataset",
         )
-    if h5py.check_string_dtype(dtype):
+    if h5py.check_string_dtype(dtype) or is_opaque(dtype):
         axes = [size for size in shape if size != 1]
-        if len(axes) > (dtype.kind == "S" and dtype.itemsize == 1):
+        is_letters = dtype.kind == "S" and dtype.itemsize == 1 and len(axes) == 1
+        if axes and not is_letters:
             raise Unsuitable(
-                "has several strings in a record, which is not supported. Join them, or leave it out"
+                "has several strings in a record, which is not supported", "Join them, or leave it out"
             )
         return TEXT
     if dtype.kind not in "biufc":
-        raise Unsuitable(f"holds {dtype}, which is neither numbers nor text. Leave it out")
-    members = h5py.check_enum_dtype(dtype)
-    enum = members and tuple(
-        sorted(((name, int(value)) for name, value in members.items()), key=lambda m: m[1])
-    )
+        raise Unsuitable(f"holds {dtype}, which is neither numbers nor text", "Leave it out")
+    members = h5py.check_enum_dtype(dtype) or {}
+    enum = tuple((name, int(members[name])) for name in sorted(members, key=members.__getitem__))
     return RawType(np.dtype(dtype.name), shape, enum=enum or None)
+
+
+def is_opaque(dtype: np.dtype) -> bool:
+    """Whether values are plain bytes, as `np.void` saves them."""
+    return dtype.kind == "V" and not dtype.names and not dtype.shape
 
 
 def to_column(rows: Column, column: str | None) -> Column:
@@ -73,16 +81,19 @@ def to_column(rows: Column, column: str | None) -> Column:
         return to_column(_join_runs(array.reshape(-1).tolist(), element), column)
     if element is not None:
         return Ragged.of_bytes(array.reshape(-1).tolist())
-    if steps := column_path(array.dtype, column):
+    steps = column_path(array.dtype, column)
+    if steps:
         array = array[steps[0]]
         inner = Ragged(array, rows.offsets) if isinstance(rows, Ragged) else array
         return to_column(inner, ".".join(steps[1:]) or None)
-    if array.dtype.kind != "S":
+    if array.dtype.kind != "S" and not is_opaque(array.dtype):
         return rows
     letters = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if isinstance(rows, Ragged):
         return Ragged(letters, rows.offsets)
     matrix = letters.reshape(len(array), -1)
+    if is_opaque(array.dtype):
+        return Ragged.of_matrix(matrix)
     return Ragged.of_matrix(matrix).cut(np.char.str_len(matrix.view(f"S{matrix.shape[1]}")[:, 0]))
 
 
@@ -104,17 +115,19 @@ def _h5py_forgets_to_swap() -> bool:
 
 def read_attribute(node: Any, name: str) -> np.ndarray:
     if stored(name) not in node.attrs:
-        raise Unsuitable(f"is missing.{did_you_mean(name, names_in(node.attrs))} Correct its name, or add it")
+        raise Unsuitable(
+            "is missing", f"{did_you_mean(name, names_in(node.attrs))} Correct its name, or add it".strip()
+        )
     try:
         return attribute_array(node.attrs[stored(name)])
     except TypeError as error:
-        raise Unsuitable(f"has a type that h5py cannot read ({error}). Leave it out") from None
+        raise Unsuitable(f"has a type that h5py cannot read ({error})", "Leave it out") from None
 
 
 def attribute_array(value: Any) -> np.ndarray:
     """An attribute's value in the form in which h5py gives a dataset's."""
     if isinstance(value, h5py.Empty):
-        raise Unsuitable("is empty. Give it a value")
+        raise Unsuitable("is empty", "Give it a value")
     if isinstance(value, h5py.Reference):
         return np.array(value, h5py.ref_dtype)
     array = np.asarray(value, object if isinstance(value, str | bytes) else None)

@@ -1,8 +1,6 @@
-"""Which groups a wildcard path matches, and how fields that share it are joined."""
+"""Which objects a wildcard path matches, and how fields that share it are joined."""
 
-import functools
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import h5py
@@ -10,89 +8,114 @@ import h5py
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
 from datapipe.sources.hdf5.access import lookup, names_in, stored
-from datapipe.sources.syntax import FieldSpec, natural_key, split_at, unescape
+from datapipe.sources.path_patterns import (
+    ANY_DEPTH,
+    Key,
+    expression_of,
+    fill,
+    literals,
+    natural_key,
+    stem,
+    unescape,
+)
+from datapipe.sources.syntax import FieldSpec
 
-Key = tuple[str, ...]
-"""What each wildcard of a path stands for."""
+_DEEPEST = 32  # links may lead in a circle
 
 
 class Matches(NamedTuple):
-    keys: list[Key]  # one for each record, in natural order
-    strangers: list[str]  # groups that match, but are evidently no records
+    keys: list[Key]  # one for each record or block, in natural order
+    strangers: list[str]  # objects that match, but are evidently no records
+    stem: str  # the pattern that gives each key's group or dataset
+
+    def name(self, number: int) -> str:
+        return fill(self.stem, self.keys[number])
 
 
-@functools.lru_cache(maxsize=1024)
-def _literals(pattern: str) -> tuple[str, ...]:
-    """What stands around the wildcards."""
-    return tuple(map(unescape, split_at(pattern, "*")))
-
-
-def fill(pattern: str, key: Key) -> str:
-    first, *rest = _literals(pattern)
-    return first + "".join(text + literal for text, literal in zip(key, rest))
-
-
-def stem(pattern: str) -> str:
-    """The path up to the end of its last part with a wildcard."""
-    parts = pattern.split("/")
-    return "/".join(parts[: max(i for i, part in enumerate(parts) if len(split_at(part, "*")) > 1) + 1])
-
-
-def expression_of(pattern: str) -> re.Pattern[str]:
-    return re.compile("([^/]*)".join(map(re.escape, _literals(pattern))))
+def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
+    """A record is whatever any field's wildcards match. A field with fewer of them is shared by several."""
+    most = max(spec.wildcards for spec in specs)
+    deciding = [spec for spec in specs if spec.wildcards == most]
+    path_of_stem = {stem(spec.path): spec.path for spec in deciding}
+    keys: set[Key] = set()
+    for pattern, whole_path in path_of_stem.items():
+        # Beside `img_*_mask`, `img_*` does not mean the masks.
+        narrower = [
+            expression_of(other)
+            for other in path_of_stem
+            if other != pattern and expression_of(pattern).fullmatch(unescape(other))
+        ]
+        for key in _expand(file, path, whole_path):
+            if not any(other.fullmatch(fill(pattern, key)) for other in narrower):
+                keys.add(key)
+    first_stem = stem(deciding[0].path)
+    strangers = _strangers(file, path, deciding, keys)
+    ordered = sorted(keys - strangers, key=lambda key: [natural_key(text) for text in key])
+    return Matches(ordered, sorted(fill(first_stem, key) for key in strangers), first_stem)
 
 
 def _expand(file: h5py.File, path: str, pattern: str) -> list[Key]:
     found: list[tuple[str, Key]] = [("", ())]
-    for part in pattern.split("/"):
-        literals = _literals(part)
-        if len(literals) == 1:
-            found = [(f"{prefix}{literals[0]}/", key) for prefix, key in found]
+    parts = pattern.split("/")
+    for number, part in enumerate(stem(pattern).split("/")):
+        if len(literals(part)) == 1:
+            found = [(f"{prefix}{unescape(part)}/", key) for prefix, key in found]
             continue
-        expression = expression_of(part)
-        groups = [(prefix, key, lookup(file, path, prefix.rstrip("/"))) for prefix, key in found]
-        names = [
-            (prefix, key, name)
-            for prefix, key, g in groups
-            if isinstance(g, h5py.Group)
-            for name in names_in(g)
-        ]
-        found = [
-            (f"{p}{name}/", key + m.groups()) for p, key, name in names if (m := expression.fullmatch(name))
-        ]
-        if not found:
-            example = did_you_mean("".join(literals), (name for _, _, name in names[:1000]))
+        expression, matched, seen = expression_of(part), [], []
+        for prefix, key in found:
+            if part == ANY_DEPTH:
+                names = _descendants(file, path, prefix, parts[number + 1 :])
+                matched += [(f"{prefix}{name}/", (*key, name)) for name in names]
+                continue
+            for name in _children(file, path, prefix):
+                seen.append(name)
+                wildcards = expression.fullmatch(name)
+                if wildcards:
+                    matched.append((f"{prefix}{name}/", key + wildcards.groups()))
+        if not matched:
+            hint = did_you_mean("".join(literals(part)), seen[:1000])
             raise DataError(
-                f"{path}: nothing matches /{pattern}.{example} `datapipe inspect` shows what it holds."
+                f"{path}: nothing matches /{stem(pattern)}.{hint} `datapipe inspect` shows what it holds."
             )
+        found = matched
     return [key for _, key in found]
 
 
-def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
-    """A record is whatever any field's wildcards match; a field with fewer of them is shared by several."""
-    most = max(spec.wildcards for spec in specs)
-    stems = dict.fromkeys(stem(spec.path) for spec in specs if spec.wildcards == most)
-    keys: set[Key] = set()
-    for pattern in stems:
-        # Beside `img_*_mask`, `img_*` does not mean the masks.
-        narrower = [
-            expression_of(o) for o in stems if o != pattern and expression_of(pattern).fullmatch(unescape(o))
-        ]
-        found = _expand(file, path, pattern)
-        keys.update(
-            key for key in found if not any(other.fullmatch(fill(pattern, key)) for other in narrower)
-        )
-    strangers = []
-    # `*/signal` also matches a `metadata` beside `0`, `1`, `2`. Among numbered groups it is no bad record.
-    if unnumbered := [key for key in keys if not any(letter.isdigit() for letter in key[-1])]:
-        for key in unnumbered:
-            name = fill(next(iter(stems)), key)
-            node = lookup(file, path, name)
-            odd = node is not None and (2 * len(unnumbered) < len(keys) or isinstance(node, h5py.Dataset))
-            if odd and not any(_has(file, path, spec, key) for spec in specs if spec.wildcards == most):
-                keys.remove(key)
-                strangers.append(name)
-    return Matches(sorted(keys, key=lambda key: [natural_key(text) for text in key]), sorted(strangers))
+def _children(file: h5py.File, path: str, prefix: str) -> list[str]:
+    group = lookup(file, path, prefix.rstrip("/"))
+    return list(names_in(group)) if isinstance(group, h5py.Group) else []
+
+
+def _descendants(file: h5py.File, path: str, prefix: str, rest: list[str]) -> Iterator[str]:
+    """What `**` stands for: each dataset if nothing follows, or else each topmost group that holds what follows."""
+    if prefix.count("/") > _DEEPEST:
+        raise DataError(f"{path}: /{prefix} lies too deep for **, or leads in a circle. Narrow the wildcard.")
+    for name in _children(file, path, prefix):
+        node = lookup(file, path, prefix + name)
+        if not isinstance(node, h5py.Group):
+            if not rest or node is None:
+                yield name
+            continue
+        if rest and any(map(expression_of(rest[0]).fullmatch, names_in(node))):
+            yield name
+            continue
+        below = [f"{name}/{inner}" for inner in _descendants(file, path, f"{prefix}{name}/", rest)]
+        yield from below
+        if rest and not below:
+            yield name  # a record that lacks the field
+
+
+def _strangers(file: h5py.File, path: str, specs: Sequence[FieldSpec], keys: set[Key]) -> set[Key]:
+    """`*/signal` also matches a `metadata` beside `0`, `1`, `2`. Among numbered groups it is no bad record."""
+    unnumbered = [key for key in keys if not any(letter.isdigit() for letter in key[-1])]
+    are_few = 2 * len(unnumbered) < len(keys)
+    strangers = set()
+    for key in unnumbered:
+        node = lookup(file, path, fill(stem(specs[0].path), key))
+        stands_out = node is not None and (are_few or isinstance(node, h5py.Dataset))
+        if stands_out and not any(_has(file, path, spec, key) for spec in specs):
+            strangers.add(key)
+    return strangers
 
 
 def _has(file: h5py.File, path: str, spec: FieldSpec, key: Key) -> bool:

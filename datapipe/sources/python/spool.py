@@ -21,7 +21,7 @@ from datapipe.sources.python.record_checker import BadValue, RecordChecker
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import SLAB_BYTES
 from datapipe.sources.values.findings import Findings
-from datapipe.sources.values.letters import from_letters
+from datapipe.sources.values.letters import encode_dna
 from datapipe.storage import join, store_for
 
 ORIGIN = "<records>"
@@ -122,7 +122,7 @@ class SpoolWriter:
         findings = {name: Findings() for name in fields}
         for name, field in fields.items():
             if field and field.kind == "dna":
-                columns[name] = from_letters(columns[name], findings[name], "")
+                columns[name] = encode_dna(columns[name], findings[name])
         good = self._reject_found(findings)
         arrays = {"rows": np.array(self._rows, np.int64)[good] - self._first_row}
         for name, column in columns.items():
@@ -152,8 +152,8 @@ class SpoolWriter:
         bad: dict[int, BadValue] = {}
         for name, found in findings.items():
             for record, problem in found.bad.items():
-                reason = problem.rstrip(". ")
-                bad.setdefault(record, BadValue(name, reason, f"Leave {name} out of dna to store plain text"))
+                remedy = f"Leave {name} out of dna to store plain text"
+                bad.setdefault(record, BadValue(name, problem.reason, remedy))
         for record in sorted(bad):
             self._reject(self._rows[record], bad[record])
             good[record] = False

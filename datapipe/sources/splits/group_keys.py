@@ -8,7 +8,7 @@ from datapipe import dna
 from datapipe._core.hashing import derive, digest, scramble
 from datapipe._core.ragged import Column, Ragged, bytes_of
 from datapipe.format.schema import Field
-from datapipe.sources.syntax import natural_key
+from datapipe.sources.path_patterns import natural_key
 
 _MOST_LISTED = 30
 

@@ -9,6 +9,8 @@ import numpy as np
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
+from datapipe.sources.genome.leakage import overlap_warnings
+from datapipe.sources.path_patterns import natural_key
 from datapipe.sources.slab import Slab, origins
 from datapipe.sources.source import Source
 from datapipe.sources.splits.group_keys import (
@@ -20,7 +22,6 @@ from datapipe.sources.splits.group_keys import (
 )
 from datapipe.sources.splits.rule import SplitRule
 from datapipe.sources.splits.split_options import SplitOptions
-from datapipe.sources.syntax import natural_key
 
 # Up to here the draws are counted first, so that shares are exact. Beyond, chance is as good.
 _COUNTED_RECORDS = 1 << 22
@@ -172,6 +173,7 @@ class _Planner:
         shares = self.options.holdout
         draws = self._group_draws(rule) if rule.group_by else self._record_draws(rule)
         summary = [*rule.summary, *self.source.holdout_warnings(rule.group_by)]
+        summary += overlap_warnings(self.source, rule.parent, rule.group_by)
         too_few = draws is not None and len(draws.values) <= len(shares)
         if draws is not None and too_few and not self.first_file:
             raise _too_few(rule, len(draws.values), len(shares))

@@ -1,79 +1,105 @@
-"""Letters and one-hot arrays to base ids, a slab at a time."""
+"""Letters to ids from 1, a slab at a time: DNA, protein, or any alphabet."""
+
+import functools
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from datapipe._core.ragged import Column, Ragged
-from datapipe.dna import _AMBIGUOUS, _ID_OF_LETTER, _INVALID, _N, _channel_ids
-from datapipe.sources.values.findings import Findings, count_in_each, first_in_each
+from datapipe._core.base_ids import BASES
+from datapipe._core.ragged import Ragged
+from datapipe.sources.values.findings import Findings, first_in_each
 
-_CACHED_POSITIONS = 1 << 16
-
-
-def looks_like_dna(text: Column) -> bool:
-    """Long enough to be no label, all IUPAC, and mostly plain bases."""
-    letters = text.values.tobytes().upper() if isinstance(text, Ragged) else b""
-    codes = letters.translate(None, b"ACGTUN")
-    return len(letters) >= 8 * len(text) and not codes.strip(b"RYSWKMBDHV") and len(codes) * 10 < len(letters)
+PROTEIN = "ACDEFGHIKLMNPQRSTVWYX"
+_INVALID = 255
+_MEND = "Mend the source"
 
 
-def from_letters(text: Ragged, findings: Findings, remedy: str) -> Ragged:
-    ids = np.frombuffer(bytearray(text.values.data).translate(_ID_OF_LETTER), np.uint8)
-    if ids.max(initial=0) > _N:
-        for record, position, at in first_in_each(ids == _INVALID, text.offsets):
-            letter = repr(bytes([text.values[at]]))[1:]
-            findings.reject(record, f"{letter} at position {position} is not a base. {remedy}")
-        findings.changes["ambiguity codes stored as N"] = count_in_each(ids == _AMBIGUOUS, text.offsets)
-        np.minimum(ids, np.uint8(_N), out=ids)
-    return Ragged(ids, text.offsets)
+@dataclass(frozen=True)
+class _Encoding:
+    """A byte's entry in `table` is its id, up to `last_id`.
+
+    The entries above it stand for `substitutes`, in order: kinds of letter that get the last id, and are counted.
+    """
+
+    table: bytes
+    last_id: int
+    substitutes: tuple[str, ...]
+    member: str
+
+    @classmethod
+    def of(cls, ids: Mapping[str, int], substitutes: Mapping[str, str], member: str) -> "_Encoding":
+        table, last_id = bytearray([_INVALID] * 256), max(ids.values())
+        for code, letters in enumerate(substitutes.values(), last_id + 1):
+            for letter in letters + letters.lower():
+                table[ord(letter)] = code
+        for letter, code in ids.items():
+            table[ord(letter)] = code
+        return cls(bytes(table), last_id, tuple(substitutes), member)
+
+    def encode(self, text: Ragged, findings: Findings, remedy: str) -> Ragged:
+        ids = np.frombuffer(bytearray(text.values.data).translate(self.table), np.uint8)
+        if ids.max(initial=0) > self.last_id:
+            reject_letters(text, ids == _INVALID, self.member, findings, remedy)
+            for code, what in enumerate(self.substitutes, self.last_id + 1):
+                findings.count(what, ids == code, text.offsets)
+            np.minimum(ids, np.uint8(self.last_id), out=ids)
+        return Ragged(ids, text.offsets)
 
 
-def from_one_hot(one_hot: Ragged, order: str, findings: Findings) -> Ragged:
-    """`[positions, channels]` to ids. An all-zero position gives 0, which the caller trims or makes N."""
-    values, channels = one_hot.values, _channel_ids(order)
-    ids = np.empty(len(values), np.uint8)
-    for start in range(0, len(values), _CACHED_POSITIONS):
-        block, target = values[start : start + _CACHED_POSITIONS], ids[start : start + _CACHED_POSITIONS]
-        if len(channels) != 4 or not _decode_clean(block, channels, target):
-            target[:] = _decode_any(block, channels)
-    if ids.max(initial=0) == _INVALID:
-        for record, position, at in first_in_each(ids == _INVALID, one_hot.offsets):
-            shown = ", ".join(f"{float(value):g}" for value in values[at])
-            findings.reject(
-                record,
-                f"[{shown}] at position {position} is neither one-hot nor N (all 0 or all 0.25). "
-                f'Leave out ",dna={order}" to store the array as it is',
-            )
-    return Ragged(ids, one_hot.offsets)
-
-
-def _decode_clean(block: np.ndarray, channels: list[int], ids: np.ndarray) -> bool:
-    """Decodes four channels that hold only 0 and at most one 1. Returns False if they hold anything else."""
-    block = np.ascontiguousarray(block)
-    if block.itemsize == 1:
-        hot = block.view(np.uint8)
-        if hot.max() > 1:
-            return False
-    else:
-        bits = block.view(f"u{block.itemsize}")
-        hot = bits == np.ones(1, block.dtype).view(bits.dtype)[0]
-        if np.count_nonzero(hot) != np.count_nonzero(bits):
-            return False
-    # One multiplication sums (16 + id) over a position's hot channels into the top byte of its four bytes.
-    weights = sum((16 + base) << 8 * (3 - channel) for channel, base in enumerate(channels))
-    sums = hot.view("<u4").reshape(-1) * np.uint32(weights)
-    sums >>= np.uint32(24)
-    ids[:] = sums
-    if ids.max() >= 32:
-        return False
-    ids &= np.uint8(15)
-    return True
-
-
-def _decode_any(block: np.ndarray, channels: list[int]) -> np.ndarray:
-    columns = np.ascontiguousarray(block.T, np.float32 if block.itemsize <= 4 else np.float64)
-    filled = (columns != 0).sum(axis=0)
-    ids = np.where(filled == 0, 0, _INVALID)
-    for column, base in zip(columns, channels):
-        ids[(column == 1) & (filled == 1)] = base
-    ids[((columns == 0.25).sum(axis=0) == 4) & (filled == 4)] = _N
+def _ids_in(alphabet: str) -> dict[str, int]:
+    """Case is ignored, unless the alphabet has letters of both."""
+    ids = {letter: code for code, letter in enumerate(alphabet, 1)}
+    if alphabet.isupper() or alphabet.islower():
+        ids |= {letter.swapcase(): code for letter, code in ids.items()}
     return ids
+
+
+_DNA = _Encoding.of(
+    _ids_in(BASES) | {"U": 4, "u": 4},
+    {"ambiguity codes stored as N": "RYSWKMBDHV", "X and '.' stored as N": "X.", "gaps stored as N": "-"},
+    "a base",
+)
+_PROTEIN = _Encoding.of(
+    _ids_in(PROTEIN),
+    {"other letters stored as X": string.ascii_uppercase, "gaps and stops stored as X": "-.*"},
+    "an amino acid",
+)
+
+
+def encode_dna(text: Ragged, findings: Findings, remedy: str = _MEND) -> Ragged:
+    """Base ids. U is T. Ambiguity codes, X, '.' and gaps are N, so that every position stays where it is."""
+    return _DNA.encode(text, findings, remedy)
+
+
+def encode_protein(text: Ragged, findings: Findings, remedy: str = _MEND) -> Ragged:
+    """Ids in `PROTEIN`. Any other letter, a gap and a stop are X."""
+    return _PROTEIN.encode(text, findings, remedy)
+
+
+def encode_letters(text: Ragged, alphabet: str, findings: Findings, remedy: str = _MEND) -> Ragged:
+    """Ids in `alphabet`. A record with any other letter is bad."""
+    return _encoding_of(alphabet).encode(text, findings, remedy)
+
+
+@functools.lru_cache(maxsize=16)
+def _encoding_of(alphabet: str) -> _Encoding:
+    return _Encoding.of(_ids_in(alphabet), {}, f"in the alphabet {alphabet}")
+
+
+def looks_like_dna(text: Ragged) -> bool:
+    """Long enough to be no label, all IUPAC, mostly plain bases, and not just a letter or two that may be codes."""
+    letters = text.values.tobytes().upper().replace(b"U", b"T")
+    codes = letters.translate(None, b"ACGTN")
+    kinds_of_base = sum(base in letters for base in b"ACGT")
+    if len(letters) < 8 * len(text) or codes.strip(b"RYSWKMBDHV") or 10 * len(codes) >= len(letters):
+        return False
+    return kinds_of_base >= 3 or (not codes and len(letters) >= 100 * len(text))
+
+
+def reject_letters(text: Ragged, wrong: np.ndarray, member: str, findings: Findings, remedy: str) -> None:
+    """Rejects each record in which the flat mask `wrong` is set, naming its first such letter."""
+    for record, position, at in first_in_each(wrong, text.offsets):
+        letter = repr(bytes([text.values[at]])).removeprefix("b")
+        findings.reject(record, f"{letter} at position {position} is not {member}", remedy)

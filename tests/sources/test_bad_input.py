@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from datapipe import DataError
-from datapipe.sources.hdf5 import hdf5_reader as hdf5
+from datapipe.sources.file_reader import FileLimits
+from datapipe.sources.files import open_files
 from datapipe.sources.hdf5.chunks import RowReader
 from tests.support import column, convert, write_h5
 
@@ -23,7 +24,7 @@ def folder(tmp_path, monkeypatch):
         "s": [b"AC", b"AEC", b"T"],
         "hot": np.eye(4)[None],
     }
-    write_h5("a.h5", datasets | {"none": np.zeros((0, 2)), "scalar": 1, "down": [0, 3, 2, 4], "bad": [b"X"]})
+    write_h5("a.h5", datasets | {"none": np.zeros((0, 2)), "scalar": 1, "down": [0, 3, 2, 4], "bad": [b"J"]})
     write_h5("b.h5", {"data/labels": np.arange(3.0)})
     (tmp_path / "cut.h5").write_bytes((tmp_path / "a.h5").read_bytes()[:-100])
     (tmp_path / "page.h5").write_text("<html>")
@@ -51,7 +52,7 @@ def folder(tmp_path, monkeypatch):
         ("a.h5 -f s=hot,dna", 1, "order is never guessed"),
         ("a.h5 -f s=four,dna=ACGT", 1, "not one-hots"),
         ("a.h5 -f x=none", 1, "no records"),
-        ("a.h5 -f s=bad,dna --skip-bad-records", 1, "no records to write.*'X'"),
+        ("a.h5 -f s=bad,dna --skip-bad-records", 1, "no records to write.*'J'"),
         ("a.h5 -f x=four,offsets=down", 1, "/down row 1: the offsets go from 3 to 2"),
         ("a.h5 -f x=four,offsets=data/labels", 1, "end at the number of values"),
         ("a.h5 -f x=hot,shape=3x5", 1, "do not fill"),
@@ -81,7 +82,7 @@ def test_bad_input_gets_one_clear_message(folder, cli, command, status, message)
     found, text = cli("gen", *command.split(), "-o", "out", "--quiet")
     assert (found, len(text.splitlines())) == (status, 1), text
     assert re.search(message, text), text
-    assert not (folder / "out").exists()
+    assert not list(folder.glob("out/[!.]*"))
 
 
 def test_a_locked_file_names_the_way_through(folder, cli):
@@ -119,8 +120,7 @@ def test_a_damaged_chunk_stops_the_job_even_when_skipping(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"chunks": (2,), "compression": "gzip", "shuffle": True}])
 def test_a_variable_length_record_above_the_limit_is_never_read(tmp_path, monkeypatch, options):
     source = write_h5(tmp_path / "x.h5", {"x": [np.ones(n) for n in (1, 5000, 2)]}, **options)
-    monkeypatch.setattr(hdf5, "MAX_RECORD_BYTES", 1000)
-    monkeypatch.setattr(hdf5, "SLAB_BYTES", 500)
+    monkeypatch.setattr(open_files, "LIMITS", FileLimits(slab_bytes=500, record_bytes=1000))
     rows, read = [], RowReader.read
     monkeypatch.setattr(
         RowReader, "read", lambda self, *span: rows.extend(range(*span[:2])) or read(self, *span)

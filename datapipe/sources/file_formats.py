@@ -1,0 +1,78 @@
+"""Telling a file's format by its content, and never by its name."""
+
+import os
+from typing import IO
+
+from datapipe.errors import DataError
+from datapipe.sources.fastx.first_records import first_records
+from datapipe.sources.paths import does_not_exist
+from datapipe.sources.text import open_decompressed
+from datapipe.storage import is_remote
+from datapipe.storage.remote_file import open_binary
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_NEAR_BYTES = 32 << 10  # a store gives these with its first answer
+
+
+def _recipe(what: str) -> str:
+    return f"It is {what}: give its records to datapipe.write, as the recipe in docs/writing.md shows."
+
+
+_LOOKALIKES = {
+    _HDF5_SIGNATURE: "It is compressed HDF5: unpack it first.",
+    b"\x93NUMPY": _recipe("a NumPy .npy array"),
+    b"PAR1": _recipe("Parquet"),
+    b"\x8bPOD": _recipe("POD5"),
+    b"ARROW1": _recipe("an Arrow table, which reads like Parquet"),
+    b"MATLAB 5": "It is a MATLAB file of before 7.3: save it with -v7.3.",
+    b"CDF": "It is classic NetCDF: convert it with nccopy -k nc4.",
+    b"\x0e\x03\x13\x01": "It is HDF4: convert it with h4toh5.",
+    b"BAM\x01": "It is BAM: convert it with samtools fastq.",
+    b"version https://git-lfs": "It is a Git LFS pointer: run git lfs pull.",
+    b"PK": "It is a zip archive: unpack it first.",
+    b"<": "It looks like a web page: download it again.",
+}
+
+
+def format_of(path: str) -> str:
+    """HDF5, FASTA or FASTQ. Anything else raises DataError, with what to do instead."""
+    if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
+        raise DataError(f"{path} is not a regular file, and workers open inputs by name. Save it to a file.")
+    try:
+        file = open_binary(path)
+    except FileNotFoundError:
+        raise does_not_exist(path) from None
+    with file:
+        size = file.seek(0, os.SEEK_END)
+        if not size:
+            raise DataError(f"{path} is empty, so it has no records. Copy it again, or leave it out.")
+        # HDF5 may follow a user block of 512 bytes times a power of two. Each far place costs a request.
+        starts = [0, *(1 << power for power in range(9, size.bit_length()))]
+        if _has_signature(file, [start for start in starts if start <= _NEAR_BYTES]):
+            return "HDF5"
+        first = first_records(path)
+        if first:
+            return first.format
+        if _has_signature(file, starts):
+            return "HDF5"
+    raise _unknown_format(path)
+
+
+def _has_signature(file: IO[bytes], starts: list[int]) -> bool:
+    for start in starts:
+        file.seek(start)
+        if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
+            return True
+    return False
+
+
+def _unknown_format(path: str) -> DataError:
+    with open_decompressed(path) as file:
+        head = file.read(512)
+    hint = "A FASTA file begins with '>', and a FASTQ file with '@'. For other formats, see docs/writing.md."
+    hint = next((text for magic, text in _LOOKALIKES.items() if head.startswith(magic)), hint)
+    if head.startswith(b"PK") and b".npy" in head:
+        hint = _recipe("a NumPy .npz archive of .npy arrays")
+    elif head[257:262] == b"ustar":
+        hint = "It is a tar archive: unpack it first."
+    return DataError(f"{path} is not HDF5, FASTA or FASTQ: it begins with {head[:24]!r}. {hint}")

@@ -1,0 +1,74 @@
+"""What must be said of a dataset before it is read: notices for the user, and what its numbers stand for."""
+
+from collections.abc import Sequence
+
+import h5py
+
+from datapipe.errors import DataError
+from datapipe.sources.file_reader import FileInfo, Legend
+from datapipe.sources.hdf5 import conventions
+from datapipe.sources.hdf5.readable import check_readable, gaps_in, load_filters
+from datapipe.sources.syntax import FieldSpec
+
+_MOST_SHOWN_COLUMNS = 32
+
+
+def describe_dataset(
+    dataset: h5py.Dataset, path: str, spec: FieldSpec, specs: Sequence[FieldSpec], info: FileInfo
+) -> None:
+    """Adds to `info` for the field `spec`, which is one of `specs`."""
+    info.linked |= check_readable(dataset, path)
+    bits = conventions.packed_bits(dataset) if spec.order and not spec.bits else 0
+    if bits:
+        raise DataError(
+            f"{path}: {spec.place} holds {bits:,} positions as packed bits. Write -f {spec},bits={bits}"
+        )
+    caveats = conventions.caveats(dataset, spec.physical, bool(spec.bits))
+    info.notices += [f"{spec.place} {caveat}." for caveat in caveats]
+    info.notices += gaps_in(dataset, spec.place)
+    legends = [_packing(dataset, spec, specs)]
+    if conventions.name_of(dataset):
+        legends += [_columns(dataset, path, spec, info), _categories(dataset, path, spec)]
+    info.legends += [(conventions.name_of(dataset), legend) for legend in legends if legend]
+
+
+def _packing(dataset: h5py.Dataset, spec: FieldSpec, specs: Sequence[FieldSpec]) -> Legend | None:
+    if spec.physical:
+        return None
+    carried = {other.attribute for other in specs if other.path == spec.path}
+    entries = [
+        f"{name}={', '.join(map(str, values))}"
+        for name, values in conventions.packing_of(dataset).items()
+        if name not in carried
+    ]
+    remedy = f"Apply each one's own with -f {spec},physical"
+    return Legend(spec.name, "packing attributes", tuple(entries), remedy)
+
+
+def _columns(dataset: h5py.Dataset, path: str, spec: FieldSpec, info: FileInfo) -> Legend | None:
+    topic, names = conventions.column_names_of(dataset) or ("", None)
+    if names is None:
+        return None
+    if isinstance(names, h5py.Dataset):
+        load_filters(names, path)
+    entries = conventions.texts(names[()])
+    if topic == "columns" and len(entries) <= _MOST_SHOWN_COLUMNS:
+        info.notices.append(f"{spec.place} holds the columns {', '.join(entries)}.")
+    return Legend(
+        spec.name, topic, entries, f"Save both with the same {topic} in one order, or convert them apart"
+    )
+
+
+def _categories(dataset: h5py.Dataset, path: str, spec: FieldSpec) -> Legend | None:
+    """For those that are too many for the schema, too."""
+    names = category_names(dataset, path)
+    remedy = "Save both with the same categories, leave the field out, or convert them apart"
+    return Legend(spec.name, "categories", names, remedy) if names else None
+
+
+def category_names(dataset: h5py.Dataset, path: str) -> tuple[str, ...]:
+    categories = conventions.categories_of(dataset)
+    if categories is None:
+        return ()
+    check_readable(categories, path)
+    return conventions.texts(categories[()])

@@ -1,0 +1,118 @@
+"""Splits that a file lists itself: as rows in a table (Fuel), or as names of groups (robomimic)."""
+
+import posixpath
+from collections.abc import Sequence
+
+import h5py
+import numpy as np
+
+from datapipe.errors import DataError
+from datapipe.sources.file_reader import FileInfo
+from datapipe.sources.hdf5 import conventions
+from datapipe.sources.hdf5.access import open_hdf5
+from datapipe.sources.hdf5.readable import load_filters
+from datapipe.sources.path_patterns import unescape
+from datapipe.sources.syntax import FieldSpec
+
+_TABLE_COLUMNS = {"split", "source", "start", "stop"}
+_MOST_SHOWN = 8
+
+Runs = list[tuple[int, int]]
+"""Rows as `(start, stop)`, rising."""
+
+
+def _table(file: h5py.File) -> np.ndarray | None:
+    if "split" in file.attrs and set(file.attrs.get_id("split").dtype.names or ()) >= _TABLE_COLUMNS:
+        return file.attrs["split"].reshape(-1)
+    return None
+
+
+def _name_lists(file: h5py.File) -> dict[str, h5py.Dataset]:
+    mask = file.get("mask")
+    if not isinstance(mask, h5py.Group) or not isinstance(file.get("data"), h5py.Group):
+        return {}
+    lists = {name: node for name, node in mask.items() if isinstance(node, h5py.Dataset) and node.ndim == 1}
+    return {name: node for name, node in lists.items() if h5py.check_string_dtype(node.dtype)}
+
+
+def split_names(file: h5py.File) -> list[str]:
+    table = _table(file)
+    if table is not None:
+        return list(dict.fromkeys(conventions.texts(table["split"])))
+    return list(_name_lists(file))
+
+
+def usual_names(file: h5py.File, words: Sequence[str]) -> list[str]:
+    """The splits to take unasked. Lists of names are also used for overlapping subsets, so only `words` count."""
+    names = split_names(file)
+    return names if _table(file) is not None else [word for word in words if word in names]
+
+
+def is_list(file: h5py.File, spec: FieldSpec) -> bool:
+    """Whether a field would read the lists themselves."""
+    return spec.path.startswith("mask/") and bool(_name_lists(file))
+
+
+def split_names_of(path: str) -> list[str]:
+    with open_hdf5(path) as file:
+        return split_names(file)
+
+
+def rows_in_table(file: h5py.File, specs: Sequence[FieldSpec]) -> dict[str, Runs]:
+    """The rows of each split that has the same rows of all these fields."""
+    table = _table(file)
+    sources = {unescape(spec.path) for spec in specs}
+    found: dict[str, list[Runs]] = {}
+    for entry in () if table is None else table:
+        split, source = conventions.texts(np.array([entry["split"], entry["source"]]))
+        if source not in sources:
+            continue
+        columns = entry.dtype.names
+        if "available" in columns and not entry["available"]:
+            runs: Runs = []
+        elif "indices" in columns and entry["indices"]:
+            runs = runs_of(np.unique(file[entry["indices"]][()]))
+        else:
+            runs = [(int(entry["start"]), int(entry["stop"]))]
+        found.setdefault(split, []).append(runs)
+    return {split: each[0] for split, each in found.items() if each[0] and each.count(each[0]) == len(each)}
+
+
+def rows_in_lists(file: h5py.File, path: str, groups: Sequence[str], starts: np.ndarray) -> dict[str, Runs]:
+    """The rows of each split, where each of `groups` gives those from one of `starts` to the next."""
+    owners = [posixpath.relpath(f"/{group}", "/data").partition("/")[0] for group in groups]
+    found = {}
+    for split, dataset in _name_lists(file).items():
+        load_filters(dataset, path)
+        members = set(conventions.texts(dataset[()]))
+        listed = runs_of(np.flatnonzero([owner in members for owner in owners]))
+        if listed:
+            found[split] = [(int(starts[first]), int(starts[end])) for first, end in listed]
+    return found
+
+
+def notices(path: str, info: FileInfo, are_applied: bool) -> list[str]:
+    """For a file that lists splits."""
+    if not are_applied:
+        flags = " ".join(f"--split {split}" for split in list(info.marked_runs)[:_MOST_SHOWN])
+        return [
+            f"Warning: {path} lists splits of its own, which are mixed here. To keep them apart, "
+            f"choose from: {flags}"
+        ]
+    listed, reached = 0, 0
+    for start, stop in sorted(run for runs in info.marked_runs.values() for run in runs):
+        listed += max(stop - max(start, reached), 0)
+        reached = max(reached, stop)
+    if reached > (info.count or 0):
+        raise DataError(
+            f"{path} lists rows up to {reached:,} in its splits, and has {info.count:,}. Mend the file."
+        )
+    unlisted = (info.count or 0) - listed
+    notice = f"Each split has the records that {path} lists for it."
+    return [f"{notice} {unlisted:,} are in no list, and are left out." if unlisted else notice]
+
+
+def runs_of(rows: np.ndarray) -> Runs:
+    """Of rising rows."""
+    pieces = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if len(piece)]
