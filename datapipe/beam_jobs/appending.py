@@ -1,28 +1,31 @@
 """What must hold for records to join an existing dataset."""
 
-import os
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import fields, replace
+from itertools import zip_longest
 
-import numpy as np
-
-from datapipe.dataset.records import open_records
+from datapipe.beam_jobs.known_inputs import refuse_known_inputs
+from datapipe.dataset.records import open_records, record_set_of
 from datapipe.errors import DataError, UsageError
-from datapipe.format.manifest import MANIFEST, Manifest, read_manifest, read_sources
+from datapipe.format.manifest import MANIFEST, Manifest, read_manifest
 from datapipe.format.schema import Field, Schema
-from datapipe.format.stored_file import checksum_of
 from datapipe.sources.source import Source
+from datapipe.sources.splits.group_keys import group_keys
 from datapipe.sources.splits.split_options import SplitOptions
-from datapipe.storage import is_remote, join, store_for
-
-_COMPARED_BYTES = 1 << 16
+from datapipe.storage import join, store_for
 
 
 def dataset_in(folder: str) -> Manifest | None:
     """The manifest of the dataset to add to, or None if the folder has none yet."""
     path = join(folder, MANIFEST)
     return read_manifest(folder) if store_for(path).stat(path) else None
+
+
+def splits_to_repeat(manifest: Manifest, inputs_and_fields: list[str]) -> list[str]:
+    """The splits that the dataset was first converted with, if the new files are read by split too."""
+    if manifest.made.get("marked_splits") or any("{split}" in text for text in inputs_and_fields):
+        return list(dict.fromkeys(split for _path, split in manifest.made.get("inputs", [])))
+    return []
 
 
 def check_addition(folder: str, manifest: Manifest, source: Source, compress: bool) -> None:
@@ -33,9 +36,7 @@ def check_addition(folder: str, manifest: Manifest, source: Source, compress: bo
             f"No field of {folder} is compressed, and new records are stored like the old ones. Leave out "
             "--compress, or convert all inputs anew with it."
         )
-    if source.options() is not None:  # or else its records come from no file
-        known = [entry.path for entry in read_sources(folder, manifest) if entry.path]
-        _refuse_known_files(folder, known, [file.path for file in source.inputs])
+    refuse_known_inputs(folder, manifest, source)
 
 
 def _check_fields(folder: str, stored: Schema, new: Schema) -> None:
@@ -48,6 +49,8 @@ def _check_fields(folder: str, stored: Schema, new: Schema) -> None:
     for field in stored:
         # How a value was stored in its source, or is stored here, does not change what it means.
         other = replace(new[field.name], compressed=field.compressed, base_order=field.base_order)
+        if field.variable and other.shape:  # the new values may happen to have one length
+            other = replace(other, shape=(None, *other.shape[1:]))
         if other != field:
             raise DataError(f"{_first_difference(folder, field, other)}. {remedy}")
 
@@ -55,47 +58,11 @@ def _check_fields(folder: str, stored: Schema, new: Schema) -> None:
 def _first_difference(folder: str, stored: Field, new: Field) -> str:
     if stored.describe() != new.describe():
         return f"{stored.name} is {stored.describe()} in {folder}, but {new.describe()} in the new records"
-    name = next(item.name for item in fields(Field) if getattr(stored, item.name) != getattr(new, item.name))
-    return f"{stored.name} has the {name} {getattr(stored, name)} in {folder}, but {getattr(new, name)} in the new records"
-
-
-def _refuse_known_files(folder: str, known: list[str], new: list[str]) -> None:
-    """A file is known by its path, or by its bytes if the one that was converted is still there."""
-
-    def real(path: str) -> str:
-        return path if is_remote(path) else os.path.realpath(path)
-
-    remedy = "Adding it would repeat its records. Leave it out, or convert all inputs anew with --overwrite."
-    known_paths = set(map(real, known))
-    for path in new:
-        if real(path) in known_paths:
-            raise UsageError(f"{path} is already in {folder}. {remedy}")
-    known_by_ends = defaultdict(list)
-    for path, ends in zip(known, _size_and_ends(known)):
-        known_by_ends[ends].append(path)
-    for path, ends in zip(new, _size_and_ends(new)):
-        for original in known_by_ends[ends]:
-            if ends and checksum_of(path, ends[0]) == checksum_of(original, ends[0]):
-                raise UsageError(f"{path} is a copy of {original}, which is already in {folder}. {remedy}")
-
-
-def _size_and_ends(paths: list[str]) -> list[tuple[int, int] | None]:
-    """Each file's size and a hash of its first and last bytes, or None if it cannot be read."""
-
-    def look_at(path: str) -> tuple[int, int] | None:
-        store = store_for(path)
-        try:
-            stat = store.stat(path)
-            if stat is None:
-                return None
-            starts = {0, max(stat.size - _COMPARED_BYTES, 0)}
-            return stat.size, hash(
-                tuple(store.read(path, start, _COMPARED_BYTES) for start in sorted(starts))
-            )
-        except OSError:
-            return None
-
-    return store_for(paths[0]).map(look_at, paths) if paths else []
+    key = next(item.name for item in fields(Field) if getattr(stored, item.name) != getattr(new, item.name))
+    old_value, new_value = getattr(stored, key), getattr(new, key)
+    if isinstance(old_value, tuple) and isinstance(new_value, tuple):  # such as thousands of tracks
+        old_value, new_value = next(pair for pair in zip_longest(old_value, new_value) if pair[0] != pair[1])
+    return f"The {key} of {stored.name}: {folder} has {old_value} where the new records have {new_value}"
 
 
 def keep_division(manifest: Manifest, asked: SplitOptions, say: Callable[[str], None]) -> SplitOptions:
@@ -108,6 +75,10 @@ def keep_division(manifest: Manifest, asked: SplitOptions, say: Callable[[str], 
         if split_by and not asked.split_by:
             say(f"As in the dataset, the value of {split_by} names each record's split.")
             asked = replace(asked, split_by=split_by)
+    shares = manifest.made.get("holdout")
+    if shares and not asked.holdout:
+        flags = " ".join(f"--holdout {split}={share}" for split, share in shares.items())
+        say(f"No share of the new records is held out. The dataset was made with {flags}.")
     return asked
 
 
@@ -115,8 +86,6 @@ def split_of_groups(folder: str, manifest: Manifest, field: str) -> dict[bytes, 
     """The split of each value that a field has in the dataset, by the value's stored bytes."""
     split_of: dict[bytes, str] = {}
     for split in manifest.splits:
-        for value in open_records(folder, split).column(field):
-            split_of.setdefault(
-                bytes(value) if isinstance(value, bytes) else np.asarray(value).tobytes(), split
-            )
+        for key in group_keys(record_set_of(open_records(folder, split)).column(field)):
+            split_of.setdefault(key, split)
     return split_of

@@ -12,6 +12,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from datapipe._core.hashing import derive
+from datapipe._core.terminal import printable
 from datapipe._version import VERSION
 from datapipe.beam_jobs import appending
 from datapipe.beam_jobs.job import staging
@@ -21,7 +22,7 @@ from datapipe.beam_jobs.job.progress_bar import showing_progress
 from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, SOURCE_FOLDER, Job, Placement, Seal, save
 from datapipe.beam_jobs.job.swap import files_to_replace
 from datapipe.beam_jobs.job_options import Limits, RunOptions, WriteOptions
-from datapipe.beam_jobs.job_planner import plan_job
+from datapipe.beam_jobs.job_planner import plan_addition, plan_job
 from datapipe.beam_jobs.runners import dataflow_watch
 from datapipe.beam_jobs.runners.dataflow import DataflowRunner
 from datapipe.beam_jobs.runners.local_runner import LocalRunner
@@ -79,12 +80,16 @@ class Conversion:
                 self._check_output()
 
     def say(self, line: str) -> None:
+        """Prints a notice, unless the job is quiet."""
         if not self._running.quiet:
-            print(line, flush=True)
+            print(printable(line), flush=True)
 
     def base(self) -> Manifest | None:
         """The dataset that the job adds to, if it does."""
-        return appending.dataset_in(self.output) if self._options.append else None
+        if not self._options.append:
+            return None
+        with explained():
+            return appending.dataset_in(self.output)
 
     def run(self, source: Source, split_options: SplitOptions | None = None) -> Summary:
         """Writes a source. If that fails, finished work is kept for the same call to resume."""
@@ -182,18 +187,27 @@ class Conversion:
                 with self._progress(job):
                     return self._runner.run(job, self._stages, source.size, lock)
         except BaseException as error:
-            # The key keeps stale work out of the next job, so only what holds nothing of use is removed.
             with contextlib.suppress(OSError):
-                is_empty = isinstance(error, DataError | UsageError) and not staging.has_finished_steps(job)
-                if (is_empty or not resumable) and lock.is_held() and not job.sealed:
-                    staging.clear(job)
+                if lock.is_held() and not job.sealed:
+                    self._tidy_after_failure(job, error, resumable)
             raise
+
+    def _tidy_after_failure(self, job: Job, error: BaseException, resumable: bool) -> None:
+        """Removes only what holds nothing of use. The job's key keeps stale work out of any other job."""
+        is_refusal = isinstance(error, DataError | UsageError)
+        if not resumable or (is_refusal and not staging.has_finished_steps(job)):
+            staging.clear(job)
+        elif is_refusal:
+            self.say(f"The work so far is kept in {job.scratch}, until the next run resumes or discards it.")
 
     def _plan(self, job: Job, source: Source, split_options: SplitOptions) -> None:
         base = self.base()
         if self._options.append and base is None:
             self.say(f"{self.output} holds no dataset to add to, so a new one is made.")
-        plan = plan_job(source, self._options, split_options, self.say, base and (self.output, base))
+        if base is None:
+            plan = plan_job(source, self._options, split_options, self.say)
+        else:
+            plan = plan_addition(self.output, base, source, self._options, split_options, self.say)
         staging.discard_other_jobs(job, self.say)
         staging.adopt_plan(job, plan, self.say)
 

@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from datapipe.beam_jobs.appending import splits_to_repeat
 from datapipe.beam_jobs.conversion import Conversion
+from datapipe.beam_jobs.job.failures import explained
 from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
-from datapipe.format.manifest import Manifest
 from datapipe.sources.basenji.basenji_folder import basenji_folder_among
 from datapipe.sources.basenji.basenji_source import BasenjiSource
 from datapipe.sources.files.open_files import open_files
@@ -45,8 +46,8 @@ def convert(
 ) -> dict[str, Any]:
     """Converts HDF5, FASTA or FASTQ files into a dataset. The keywords are the flags of `datapipe-gen`.
 
-    It works in a plain script, in a notebook and in any thread. The same inputs and settings give the same
-    bytes on every runner.
+    It works in a plain script, in a notebook, and in any thread for as long as the main thread runs. The same
+    inputs and settings give the same bytes on every runner.
 
     Args:
         inputs: files or globs, local or on `gs://` or `s3://`. `{split}` in a name stands for each split.
@@ -88,9 +89,8 @@ def convert(
         DatapipeError: if the job failed otherwise. The same call then resumes it.
 
     Example:
-        >>> summary = datapipe.convert("reads.h5", "reads", ["s=sequence,dna", "y=label"], holdout={"valid": 0.1})
-        >>> summary["splits"]["valid"]["records"]
-        500
+        summary = datapipe.convert("reads.h5", "reads", ["s=sequence,dna", "y=label"], holdout={"valid": 0.1})
+        print(summary["splits"]["valid"]["records"])
     """
     options = WriteOptions(
         num_shards=num_shards,
@@ -109,26 +109,20 @@ def convert(
         return conversion.run(BasenjiSource.open(folder, named_splits, conversion.say), split_options)
     base = conversion.base()
     if base and not fields and not preset:
-        fields, stored_splits = _fields_and_splits_of(base)
-        named_splits = named_splits or stored_splits
-    source = open_files(
-        inputs,
-        fields,
-        named_splits,
-        conversion.say,
-        length_field=length_field,
-        preset=preset,
-        base_order=base_order,
-        quality_offset=quality_offset,
-        output=os.fspath(output),
-        earlier=base.made if base else None,
-    )
+        fields = base.made.get("fields")
+    if base and not named_splits:
+        named_splits = splits_to_repeat(base, as_list(inputs) + as_list(fields))
+    with explained():
+        source = open_files(
+            inputs,
+            fields,
+            named_splits,
+            conversion.say,
+            length_field=length_field,
+            preset=preset,
+            base_order=base_order,
+            quality_offset=quality_offset,
+            output=os.fspath(output),
+            earlier=base.made if base else None,
+        )
     return conversion.run(source, split_options)
-
-
-def _fields_and_splits_of(dataset: Manifest) -> tuple[list[str], list[str]]:
-    """As the dataset was first converted with. It has splits to repeat only if its fields name them."""
-    fields = dataset.made.get("fields", [])
-    if not dataset.made.get("marked_splits") and not any("{split}" in field for field in fields):
-        return fields, []
-    return fields, list(dict.fromkeys(split for _, split in dataset.made["inputs"]))

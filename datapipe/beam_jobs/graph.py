@@ -5,8 +5,9 @@ GroupByKey either spreads the steps of a stage over the workers, or waits for th
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import apache_beam as beam
@@ -14,6 +15,7 @@ from apache_beam.metrics import Metrics
 
 from datapipe.beam_jobs.job.state import Job
 from datapipe.beam_jobs.stages.sequence import Stage
+from datapipe.storage import BILLING_VARIABLES
 
 _MOST_SEEDS = 1024  # elements that the graph itself holds
 _LEAST_SEEDS = 16  # on Dask, every later step has as many partitions as the first
@@ -34,6 +36,11 @@ class StepRunner(Protocol):
         """Returns when the steps that were started have ended."""
 
 
+def billing_settings() -> dict[str, str]:
+    """Who pays for requester-pays buckets. Workers on other machines put this into their environment."""
+    return {name: os.environ[name] for name in BILLING_VARIABLES if name in os.environ}
+
+
 @dataclass(frozen=True)
 class OnBeamWorker:
     """Runs each step in the Beam worker that receives it, and counts its records and bytes.
@@ -45,12 +52,15 @@ class OnBeamWorker:
     job: Job
     stages: Sequence[Stage]
     guard: Callable[[Job], contextlib.AbstractContextManager[None]]
+    billing: dict[str, str] = field(default_factory=billing_settings)
 
     def count_steps(self, stage: int) -> int:
+        os.environ.update(self.billing)
         with self.guard(self.job):
             return self.stages[stage].count_steps(self.job)
 
     def start(self, stage: int, step: int) -> None:
+        os.environ.update(self.billing)
         with self.guard(self.job):
             counts = self.stages[stage].step(self.job, step)
         suffix = self.stages[stage].counted_as

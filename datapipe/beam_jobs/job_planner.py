@@ -1,6 +1,5 @@
 """From a source and the options to the plan that a job's workers follow."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ from datapipe._core.ragged import Column, Ragged
 from datapipe._version import VERSION
 from datapipe.beam_jobs import appending
 from datapipe.beam_jobs.job.job_plan import DividedSource, JobPlan
+from datapipe.beam_jobs.job.staging import Say
 from datapipe.beam_jobs.job_options import WriteOptions
 from datapipe.format.compression import choose_compressed
 from datapipe.format.framing import crc32c
@@ -19,6 +19,7 @@ from datapipe.sources.registry import made_by
 from datapipe.sources.slab import Slab
 from datapipe.sources.source import Source
 from datapipe.sources.splits.planner import plan_splits
+from datapipe.sources.splits.rule import SplitRule
 from datapipe.sources.splits.split_options import SplitOptions
 
 _SAMPLED_TASKS = 8
@@ -36,30 +37,35 @@ def plan_for_slabs(options: WriteOptions) -> JobPlan:
     return JobPlan(replace(options, overwrite=False), made)  # which is no reason to discard finished work
 
 
-def plan_job(
-    source: Source,
-    options: WriteOptions,
-    split_options: SplitOptions,
-    say: Callable[[str], None],
-    base: tuple[str, Manifest] | None = None,
+def plan_job(source: Source, options: WriteOptions, split_options: SplitOptions, say: Say) -> JobPlan:
+    """For a new dataset, from a prepared source."""
+    is_undecided = options.compress and not any(field.compressed for field in source.schema)
+    schema = _compressed_where_it_gains(source) if is_undecided else source.schema
+    rule = plan_splits(source, split_options, options.seed, say)
+    return replace(_plan_for_source(source, options, split_options, rule), schema=schema)
+
+
+def plan_addition(
+    folder: str, base: Manifest, source: Source, options: WriteOptions, split_options: SplitOptions, say: Say
 ) -> JobPlan:
-    """For a prepared source. `base` is the folder and the manifest of the dataset to add to, if there is one."""
-    plan = plan_for_slabs(options)
+    """For adding a prepared source to the dataset in `folder`."""
+    appending.check_addition(folder, base, source, options.compress)
+    split_options = appending.keep_division(base, split_options, say)
     known_groups = None
-    if base is None:
-        is_undecided = options.compress and not any(field.compressed for field in source.schema)
-        schema = _compressed_where_it_gains(source) if is_undecided else source.schema
-    else:
-        folder, manifest = base
-        schema = manifest.schema
-        appending.check_addition(folder, manifest, source, options.compress)
-        split_options = appending.keep_division(manifest, split_options, say)
-        if split_options.group_by:
-            known_groups = appending.split_of_groups(folder, manifest, split_options.group_by)
-        plan = replace(plan, next_part=NextPart.after(manifest), base_checksum=crc32c(manifest.encode()))
-    rule = plan_splits(source, split_options, options.seed, say, known_groups, plan.next_part.first_file)
+    if split_options.group_by:
+        known_groups = appending.split_of_groups(folder, base, split_options.group_by)
+    next_part = NextPart.after(base)
+    rule = plan_splits(source, split_options, options.seed, say, known_groups, next_part.first_file)
+    plan = _plan_for_source(source, options, split_options, rule)
+    return replace(plan, schema=base.schema, next_part=next_part, base_checksum=crc32c(base.encode()))
+
+
+def _plan_for_source(
+    source: Source, options: WriteOptions, split_options: SplitOptions, rule: SplitRule
+) -> JobPlan:
+    plan = plan_for_slabs(options)
     made = plan.made | made_by(source) | split_options.made()
-    return replace(plan, made=made, divided=DividedSource(source, rule), schema=schema)
+    return replace(plan, made=made, divided=DividedSource(source, rule))
 
 
 def _compressed_where_it_gains(source: Source) -> Schema:

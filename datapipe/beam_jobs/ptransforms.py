@@ -10,17 +10,19 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from datapipe._core.notices import warn
-from datapipe.beam_jobs.graph import OnBeamWorker, cut_range, run_after
+from datapipe.beam_jobs.appending import dataset_in
+from datapipe.beam_jobs.graph import OnBeamWorker, billing_settings, cut_range, run_after
 from datapipe.beam_jobs.job import pipeline_lock, staging
 from datapipe.beam_jobs.job.state import PLACEMENT, PLAN, SOURCE_FOLDER, Job, Placement, exists, save
 from datapipe.beam_jobs.job.swap import files_to_replace
 from datapipe.beam_jobs.job_options import WriteOptions
-from datapipe.beam_jobs.job_planner import plan_for_slabs, plan_job
+from datapipe.beam_jobs.job_planner import plan_addition, plan_for_slabs, plan_job
 from datapipe.beam_jobs.runners.dataflow_watch import find_live_job
 from datapipe.beam_jobs.stages.parts import TaskDone, task_marker
 from datapipe.beam_jobs.stages.sequence import STAGES
 from datapipe.beam_jobs.stages.spill import spill_slab
-from datapipe.errors import DataError
+from datapipe.errors import DataError, UsageError
+from datapipe.format.manifest import Manifest
 from datapipe.format.schema import check_name
 from datapipe.sources.files.open_files import open_files
 from datapipe.sources.paths import Inputs, as_list
@@ -51,8 +53,8 @@ class ReadHDF5(beam.PTransform):
         quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files.
 
     Example:
-        >>> slabs = pipeline | ReadHDF5("reads.h5", ["s=sequence,dna", "q=mean_quality"])
-        >>> good = slabs | beam.Map(lambda slab: slab.select(slab["q"] > 10))
+        slabs = pipeline | ReadHDF5("reads.h5", ["s=sequence,dna", "q=mean_quality"])
+        good = slabs | beam.Map(lambda slab: slab.select(slab["q"] > 10))
     """
 
     def __init__(
@@ -85,8 +87,10 @@ class ReadHDF5(beam.PTransform):
 class _ReadTasks(beam.DoFn):
     def __init__(self, encoded_source: dict[str, Any], skip_bad_records: bool) -> None:
         self._encoded_source, self._skip_bad_records = encoded_source, skip_bad_records
+        self._billing = billing_settings()
 
     def start_bundle(self) -> None:
+        os.environ.update(self._billing)
         self._source = decode_source(self._encoded_source)
 
     def process(self, tasks: tuple[int, int]) -> Iterator[Slab]:
@@ -109,11 +113,13 @@ class WriteDataset(beam.PTransform):
         seed: of the shuffle.
         shuffle: whether the records are stored in a seeded random order.
         overwrite: replaces the dataset in `output`, once the new one is whole.
+        append: adds the dicts to the dataset in `output`, whose fields they must have.
+        compress: stores each field of the dicts that gains by it as a zlib stream inside its record.
 
     Example:
-        >>> with beam.Pipeline(FnApiRunner()) as pipeline:
-        ...     reads = pipeline | beam.Create([{"sequence": "ACGT", "label": 1}])
-        ...     reads | WriteDataset("made", dna=["sequence"])
+        with beam.Pipeline(FnApiRunner()) as pipeline:
+            reads = pipeline | beam.Create([{"sequence": "ACGT", "label": 1}])
+            reads | WriteDataset("made", dna=["sequence"])
     """
 
     def __init__(
@@ -126,11 +132,20 @@ class WriteDataset(beam.PTransform):
         seed: int = 0,
         shuffle: bool = True,
         overwrite: bool = False,
+        append: bool = False,
+        compress: bool = False,
     ) -> None:
         super().__init__()
         check_name("split", split)
         self._output, self._dna, self._split = locate(output), as_list(dna), split
-        self._options = WriteOptions(num_shards=num_shards, seed=seed, shuffle=shuffle, overwrite=overwrite)
+        self._options = WriteOptions(
+            num_shards=num_shards,
+            seed=seed,
+            shuffle=shuffle,
+            overwrite=overwrite,
+            append=append,
+            compress=compress,
+        )
 
     def expand(self, slabs: beam.PCollection) -> beam.PCollection:
         """Called by Beam.
@@ -158,10 +173,16 @@ class WriteDataset(beam.PTransform):
         with _unlocking_on_failure(job):
             find_live_job(job, None)
             staging.finish_swaps(job, warn)
-            files_to_replace(job.output, self._options.overwrite)
+            if _base(job, self._options) is None:
+                files_to_replace(job.output, self._options.overwrite)
             staging.discard_other_jobs(job, warn)
             save(job.staged(PLACEMENT), Placement(None, self._options.overwrite))
         return job
+
+
+def _base(job: Job, options: WriteOptions) -> Manifest | None:
+    """The dataset that the job adds to, if it does."""
+    return dataset_in(job.output) if options.append else None
 
 
 class _Receive(beam.DoFn):
@@ -169,14 +190,22 @@ class _Receive(beam.DoFn):
 
     def __init__(self, job: Job, options: WriteOptions, dna: list[str], split: str) -> None:
         self._job, self._options, self._dna, self._split = job, options, dna, split
+        base = _base(job, options)
+        self._declared = base.schema if base else ()
         self._writer: SpoolWriter | None = None
 
     def start_bundle(self) -> None:
-        self._writer = SpoolWriter(self._job.spilled(SOURCE_FOLDER), self._split, self._dna, numbered=False)
+        folder = self._job.spilled(SOURCE_FOLDER)
+        self._writer = SpoolWriter(folder, self._split, self._dna, self._declared, numbered=False)
 
     def process(self, element: object) -> Iterator[Received]:
         assert self._writer
         if isinstance(element, Slab):
+            if self._options.append or self._options.compress:
+                raise UsageError(
+                    "append and compress are for dicts. Write the slabs as a dataset of their own, and pass "
+                    "its records to datapipe.write with these keywords."
+                )
             yield spill_slab(self._job, self._options, element)
         elif isinstance(element, Mapping):
             self._writer.add(element)
@@ -220,12 +249,16 @@ def _save_plan(job: Job, options: WriteOptions, split: str, items: list[Received
     spools = sorted((item for item in items if isinstance(item, Spool)), key=lambda spool: spool.name)
     if parts and spools:
         raise DataError("WriteDataset was given both slabs and dicts. Give it only one of the two.")
-    if spools:
-        source = SpooledSource.of(job.spilled(SOURCE_FOLDER), spools, split, schema_of_spools(spools))
-        save(job.staged(PLAN), plan_job(source, options, SplitOptions(), warn))
-    else:
+    if not spools:
         save(task_marker(job, 0), TaskDone(sorted(parts), linked={}))
         save(job.staged(PLAN), plan_for_slabs(options))
+        return
+    source = SpooledSource.of(job.spilled(SOURCE_FOLDER), spools, split, schema_of_spools(spools))
+    base = _base(job, options)
+    if base is None:
+        save(job.staged(PLAN), plan_job(source, options, SplitOptions(), warn))
+    else:
+        save(job.staged(PLAN), plan_addition(job.output, base, source, options, SplitOptions(), warn))
 
 
 def _clear(_committed: object, job: Job) -> str:

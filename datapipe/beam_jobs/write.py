@@ -1,16 +1,22 @@
 """`datapipe.write`: from Python values to a dataset."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
 from datapipe.dataset.records import Records
-from datapipe.errors import DataError
-from datapipe.format.schema import Schema, check_name
+from datapipe.errors import DataError, UsageError
+from datapipe.format.schema import Field, Schema, check_name
 from datapipe.sources.paths import as_list
-from datapipe.sources.python.record_dicts import as_dicts
+from datapipe.sources.python.python_records import (
+    PythonRecords,
+    check_form,
+    feed,
+    has_repeats,
+    schema_of_view,
+)
 from datapipe.sources.python.spool import SpoolWriter
 from datapipe.sources.python.spooled_source import SpooledSource, schema_of_spools
 from datapipe.sources.source import Source
@@ -18,11 +24,12 @@ from datapipe.sources.splits.split_options import Assignments, Shares, SplitOpti
 
 
 def write(
-    records: Iterable[Mapping[str, Any]] | Mapping[str, Any] | Records,
+    records: PythonRecords,
     output: str | os.PathLike[str],
     split: str = "train",
     dna: str | Sequence[str] = (),
     *,
+    fields: Sequence[Field] = (),
     num_shards: int | None = None,
     workers: int | None = None,
     seed: int = 0,
@@ -48,9 +55,11 @@ def write(
     Args:
         records: an iterable with a dict for each record, which is read once and in bounded memory; a dict
             with an array `[records, ...]` or a list for each field; or records or a view, whose schema is kept.
+            Of a view with weights, one epoch is written.
         output: the dataset's folder: local, `gs://` or `s3://`.
         split: the split that the records go to. To add another to the dataset, pass `append`.
         dna: the fields that are DNA, given as text or as base ids from 1 to 5.
+        fields: a `Field` for each that is not to be inferred, as for one that follows another or has an alphabet.
         num_shards: files for each split. By default each has about 128 MiB.
         workers: processes for the shuffle. By default one for each core.
         seed: of the shuffle and the holdout.
@@ -75,9 +84,8 @@ def write(
         DataError: for a bad record, with its number and its field. The folder is then left as it was.
 
     Example:
-        >>> reads = ({"sequence": "ACGT" * n, "label": n % 2} for n in range(1, 101))
-        >>> datapipe.write(reads, "made", dna=["sequence"])["written"]
-        100
+        reads = ({"sequence": "ACGT" * n, "label": n % 2} for n in range(1, 101))
+        datapipe.write(reads, "made", dna=["sequence"], holdout={"valid": 0.1})
     """
     check_name("split", split)
     options = WriteOptions(
@@ -90,25 +98,42 @@ def write(
         overwrite=overwrite,
     )
     split_options = SplitOptions.parse(holdout, group_by, assign, split_by)
-    dicts = as_dicts(records)
+    check_form(records)
+    if split_options.holdout and not group_by and has_repeats(records):
+        raise UsageError(
+            "This view repeats records, so a holdout would put copies of one record into different splits. Weigh "
+            "only the training records, and write the others with split= and append=True."
+        )
     conversion = Conversion(output, options, RunOptions(workers=workers, scratch=scratch, quiet=quiet))
 
     def spool(folder: str) -> Source:
-        given = _given_schema(records, conversion, length_field)
-        writer = SpoolWriter(folder, split, as_list(dna), given, skip_bad_records=skip_bad_records)
-        for record in dicts:
-            writer.add(record)
+        declared = _declared_fields(records, fields, conversion)
+        writer = SpoolWriter(folder, split, as_list(dna), declared, skip_bad_records=skip_bad_records)
+        feed(writer, records, options.seed)
         spools = writer.finish()
         if not spools:
             raise DataError("There are no records to write. If they come from a generator, was it used up?")
-        return SpooledSource.of(folder, spools, split, given or schema_of_spools(spools, length_field))
+        if isinstance(declared, Schema):
+            schema = Schema(declared.fields, length_field or declared.length_field)
+        else:
+            schema = schema_of_spools(spools, length_field)
+        return SpooledSource.of(folder, spools, split, schema)
 
     return conversion.run_once(spool, split_options)
 
 
-def _given_schema(records: object, conversion: Conversion, length_field: str | None) -> Schema | None:
-    """That of the records themselves or of the dataset that they join. None if it is to be inferred."""
+def _declared_fields(
+    records: PythonRecords, fields: Sequence[Field], conversion: Conversion
+) -> Schema | list[Field]:
+    """The user's own, or else the schema of the records themselves or of the dataset that they join."""
+    own = [fields] if isinstance(fields, Field | str) else list(fields)
+    if not all(isinstance(field, Field) for field in own):
+        raise UsageError(
+            f'fields takes Field objects, such as datapipe.Field("x", "array", "float32", (None,)), not {fields!r}.'
+        )
+    if own:
+        return own
     if isinstance(records, Records):
-        return Schema(records.schema.fields, length_field or records.schema.length_field)
+        return schema_of_view(records, conversion.say)
     base = conversion.base()
-    return base.schema if base else None
+    return base.schema if base else []

@@ -1,7 +1,9 @@
 """What the commands that write a dataset share: their flags, Beam's flags, signals and the JSON summary."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import json
 import signal
 from collections.abc import Callable, Iterator
@@ -44,6 +46,7 @@ def as_command(parser: argparse.ArgumentParser) -> Iterator[None]:
     """Treats a scheduler's SIGTERM like Ctrl-C, and suggests the command's own flags for a mistyped one."""
     from datapipe.beam_jobs.runners.beam_options import UnknownOption, flags_of
 
+    atexit.register(gc.freeze)  # or else Python searches all of Beam's objects for garbage as it exits
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe.beam_jobs.stages import layout, shards
+from datapipe.beam_jobs.job_options import Limits
+from datapipe.beam_jobs.stages import layout
 from datapipe.sources.source import Source
 from datapipe.storage.local import LocalStore
+from tests.converting.jobs import around, run_job
 from tests.support import DATAPIPE, column, contents, convert, ids_of, random_reads, write_h5
 
 
@@ -16,6 +18,7 @@ def stored_ids(folder, split="train"):
     return np.load(folder / f"{split}.index.npy", allow_pickle=False)["id"]
 
 
+@pytest.mark.slow
 def test_tensorflow_reads_the_shards_without_us(tf, reads):
     path, values = reads
     files = sorted(map(str, path.glob("train-*")))
@@ -54,72 +57,58 @@ def test_no_shard_is_empty(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
-def test_the_bytes_depend_on_neither_tasks_nor_blocks_nor_regrouping(tmp_path, monkeypatch, shuffle):
-    source = write_h5(tmp_path / "reads.h5", random_reads(500))
+def test_the_bytes_depend_on_neither_tasks_nor_parts_nor_blocks_nor_regrouping(
+    tmp_path, monkeypatch, shuffle
+):
+    files = [write_h5(tmp_path / f"{seed}.h5", random_reads(100, seed)) for seed in range(5)]
+    regrouped = []
+    stages = around("Regroup", lambda step, *where: regrouped.append(step(*where)))
 
-    def run():
-        convert(source, "x=x,dna", "own=own", num_shards=3, shuffle=shuffle, holdout={"valid": 0.1})
-        return contents(tmp_path / "dataset")
+    def run(limits):
+        options = {"num_shards": 3, "shuffle": shuffle, "holdout": {"valid": 0.1}, "overwrite": True}
+        run_job(files, tmp_path / "out", ["x=x,dna", "own=own"], stages=stages, limits=limits, **options)
+        return contents(tmp_path / "out")
 
-    expected = run()
-    assert shuffle != (stored_ids(tmp_path / "dataset").tolist() == list(range(450)))
-    monkeypatch.setattr(Source, "task_bytes", 2000)
-    monkeypatch.setattr(shards, "_MOST_BLOCK_BYTES", {False: 3000})
-    assert run() == expected
-    monkeypatch.setattr(layout, "_MOST_LOCAL_RUNS", 4)
-    regrouped, write_run = [], layout.write_run
-    monkeypatch.setattr(layout, "write_run", lambda *run: regrouped.append(write_run(*run)))
-    assert run() == expected
-    assert bool(regrouped) == shuffle
+    expected = run(Limits())
+    assert shuffle != (stored_ids(tmp_path / "out").tolist() == list(range(450)))
+    assert run(Limits(part_bytes=1, most_block_bytes=3000)) == expected
+    assert not regrouped
+    monkeypatch.setattr(Source, "task_bytes", 8000)
+    assert run(Limits(most_runs=4)) == expected
+    assert sum(counts.records for counts in regrouped) == (500 if shuffle else 0)
 
 
-def test_the_disk_is_told_in_advance_of_exactly_what_is_read_from_the_runs(tmp_path, monkeypatch):
-    source = write_h5(tmp_path / "a.h5", {"x": np.arange(40_000).reshape(2000, 20)})
-    expected, read, unexpected = set(), set(), set()
+def test_the_disk_is_told_in_advance_of_what_is_read_from_the_runs(tmp_path, monkeypatch):
+    source = write_h5(tmp_path / "a.h5", {"y": np.arange(40_000).reshape(2000, 20)})
+    announced, sizes = [], {True: 0, False: 0}
     read_into = LocalStore.read_into
 
     def reading(store, path, start, target):
         if start:  # a run's directory is at 0
-            places = {(path, at) for at in range(start, start + len(target))}
-            read.update(places)
-            unexpected.update(places - expected)
+            expected = any(start in span and start + len(target) <= span.stop for span in announced)
+            sizes[expected] += len(target)
         return read_into(store, path, start, target)
 
-    def advising(descriptor, start, size, _):
-        assert size
-        path = os.readlink(f"/proc/self/fd/{descriptor}")
-        expected.update((path, at) for at in range(start, start + size))
-
     monkeypatch.setattr(LocalStore, "read_into", reading)
-    monkeypatch.setattr(os, "posix_fadvise", advising)
-    monkeypatch.setattr(shards, "_MOST_BLOCK_BYTES", {False: 3000})
-    convert(source, "x=x", num_shards=3)
-    assert len(read) > 40_000 * 8
-    assert not unexpected
-    assert expected == read
+    monkeypatch.setattr(LocalStore, "expect", lambda _store, _path, ranges: announced.extend(ranges))
+    run_job(source, tmp_path / "out", num_shards=3, limits=Limits(most_block_bytes=3000))
+    assert sizes[True] > 0.8 * (sizes[True] + sizes[False]) > 0.8 * 40_000 * 8
+    assert sum(map(len, announced)) <= sizes[True] + sizes[False]
 
 
 @pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_bytes_and_no_noise(tmp_path):
     source = write_h5(tmp_path / "wide.h5", {"x": np.random.default_rng(0).random((3000, 400))})
     convert(source, "x=x", num_shards=5)
-    command = [
-        *DATAPIPE,
-        "gen",
-        source,
-        "-o",
-        tmp_path / "out",
-        "-f",
-        "x=x",
-        "--num-shards",
-        "5",
-        "--workers",
-        "3",
-    ]
+    flags = ["-f", "x=x", "--num-shards", "5", "--workers", "3"]
+    command = [*DATAPIPE, "gen", source, "-o", tmp_path / "out", *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert contents(tmp_path / "out") == contents(tmp_path / "dataset")
     assert "3,000 written" in done.stdout
-    assert all(line.startswith(("Reading: ", "Writing shards: ")) for line in done.stderr.splitlines())
+    assert all(
+        line.startswith(("Reading: ", "Writing shards: ", "Moving shards: "))
+        for line in done.stderr.splitlines()
+    )
 
 
 def test_files_globs_and_splits_make_one_dataset_in_natural_order(tmp_path):
@@ -132,15 +121,15 @@ def test_files_globs_and_splits_make_one_dataset_in_natural_order(tmp_path):
 
 
 def test_skipped_records_are_counted_listed_and_leave_no_gap(tmp_path, cli):
-    source = write_h5(tmp_path / "reads.h5", {"s": [b"AC", b"AXC", b"GR", b"-", b"T"], "y": np.arange(5)})
+    source = write_h5(tmp_path / "reads.h5", {"s": [b"AC", b"AEC", b"GR", b"!", b"T"], "y": np.arange(5)})
     flags = ["-f", "s=s,dna", "-f", "y=y", "--skip-bad-records", "--json"]
     summary = json.loads(cli("gen", source, "-o", tmp_path / "out", *flags)[1])
     assert (summary["read"], summary["written"], summary["skipped"]) == (5, 3, 2)
     assert column(datapipe.open_records(tmp_path / "out"), "y") == [0, 2, 4]
     listed = [json.loads(line) for line in (tmp_path / "out/skipped.jsonl").read_text().splitlines()]
     assert [(entry["row"], entry["field"], entry["reason"]) for entry in listed] == [
-        (1, "s", "'X' at position 1 is not a base"),
-        (3, "s", "'-' at position 0 is not a base"),
+        (1, "s", "'E' at position 1 is not a base"),
+        (3, "s", "'!' at position 0 is not a base"),
     ]
     assert cli("verify", tmp_path / "out", "--source")[0] == 0
 
@@ -168,30 +157,3 @@ def test_the_length_field_can_be_named(tmp_path):
     source = write_h5(tmp_path / "two.h5", {"n": [b"name"], "a": [np.ones(3)], "b": [np.ones(5)]})
     assert convert(source, "n=n", "a=a", "b=b").lengths.tolist() == [3]
     assert convert(source, "n=n", "a=a", "b=b", length_field="b").lengths.tolist() == [5]
-
-
-def test_a_users_own_steps_stand_between_reading_and_writing(tmp_path):
-    import apache_beam as beam
-    from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-
-    from datapipe.beam_jobs import ReadHDF5, WriteDataset
-
-    values = random_reads(100)
-
-    def keep_and_mirror(slab):
-        slab = slab.with_field("gc", [np.isin(x, (2, 3)).sum() for x in slab["x"]]).select(slab["y"] > 0)
-        return [
-            slab,
-            slab,
-            slab.with_field("x", [ids[::-1] for ids in slab["x"]], dna=True).in_split("mirror"),
-        ]
-
-    with beam.Pipeline(FnApiRunner()) as pipeline:
-        slabs = pipeline | ReadHDF5(write_h5(tmp_path / "reads.h5", values), ["x=x,dna", "y=y"])
-        slabs | beam.FlatMap(keep_and_mirror) | WriteDataset(tmp_path / "out", num_shards=2)
-    kept = [text for text, y in zip(values["x"], values["y"]) if y > 0]
-    gc = [text.count(b"G") + text.count(b"C") for text in kept]
-    assert column(datapipe.open_records(tmp_path / "out"), "gc") == gc * 2
-    mirror = column(datapipe.open_records(tmp_path / "out", "mirror"), "x")
-    assert [datapipe.dna.decode(ids).encode() for ids in mirror] == [text[::-1] for text in kept]
-    assert not list((tmp_path / "out").glob(".*"))

@@ -23,7 +23,7 @@ from datapipe.beam_jobs.job.state import (
     exists,
     save,
 )
-from datapipe.beam_jobs.job.swap import holds_manifest, swap
+from datapipe.beam_jobs.job.swap import holds_manifest, swap, undo_append
 from datapipe.beam_jobs.job_options import DISK_LIMITS, OBJECT_STORE_LIMITS, Limits
 from datapipe.errors import DataError, DatapipeError
 from datapipe.format.manifest import STAGING
@@ -45,10 +45,9 @@ def default_scratch(output: str, one_machine: bool) -> str | None:
 
 def new_job(output: str, key: str, scratch: str | None, limits: Limits | None = None) -> Job:
     """Names a job's folders, and creates nothing. `scratch` is the folder that the user named."""
+    folder = join(output, STAGING, key, "scratch")
     if scratch:
         folder = join(scratch, f"datapipe-{derive(output, key):016x}")
-    else:
-        folder = join(output, STAGING, key, "scratch")
     usual_limits = OBJECT_STORE_LIMITS if is_remote(folder) else DISK_LIMITS
     return Job(output, key, folder, uuid.uuid4().hex, limits or usual_limits)
 
@@ -65,16 +64,25 @@ def earlier_jobs(output: str) -> list[Job]:
 
 
 def finish_swaps(job: Job, say: Say) -> None:
-    """Completes any job that had only its swap left to do. If that was `job` itself, it stays sealed."""
+    """Completes any job that had only its swap left to do. If that was `job` itself, it stays sealed.
+
+    Another job's append is undone instead. Its user saw it fail, and may be adding the same records again.
+    """
     for earlier in earlier_jobs(job.output):
         if not earlier.sealed:
+            continue
+        is_another = earlier.key != job.key
+        if is_another and undo_append(earlier):
+            say("Discarding an unfinished append.")
+            clear(earlier)
             continue
         say("Finishing the swap that an earlier run had begun.")
         try:
             swap(earlier)
         except DataError:  # its files were removed since
+            undo_append(earlier)
             clear(earlier)
-        if earlier.key != job.key:
+        if is_another:
             clear(earlier)
 
 

@@ -62,12 +62,25 @@ def holds_manifest(output: str, text: bytes) -> bool:
 def swap(job: Job) -> None:
     seal, store = job.load(Seal, job.staged(SEAL)), store_for(job.output)
     text = seal.manifest.encode()
-    files = {file.name: file for file in Manifest.decode(text, job.staged(SEAL)).files()}
+    files = _files_of(job, seal)
     waiting = sorted(files.keys() & set(store.names(job.staged())))
     if waiting or not holds_manifest(job.output, text):
         _replace_files(job, seal, files, waiting)
     if seal.kept:
         refresh_tfds(job.output)
+
+
+def undo_append(job: Job) -> bool:
+    """Takes a sealed job's files out of the dataset's folder, if it is an append that no reader has seen."""
+    seal, store = job.load(Seal, job.staged(SEAL)), store_for(job.output)
+    if not seal.kept or holds_manifest(job.output, seal.manifest.encode()):
+        return False
+    store.map(store.delete, [join(job.output, name) for name in _files_of(job, seal).keys() - set(seal.kept)])
+    return True
+
+
+def _files_of(job: Job, seal: Seal) -> dict[str, StoredFile]:
+    return {file.name: file for file in Manifest.decode(seal.manifest.encode(), job.staged(SEAL)).files()}
 
 
 def _replace_files(job: Job, seal: Seal, files: dict[str, StoredFile], waiting: list[str]) -> None:

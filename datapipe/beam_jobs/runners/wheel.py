@@ -7,8 +7,12 @@ source tree nor a build tool nor the network.
 import base64
 import hashlib
 import zipfile
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import datapipe
 from datapipe._version import VERSION
@@ -17,7 +21,21 @@ from datapipe.errors import UsageError
 _NAME = "datapipe_tfrecord"
 
 
+def _pinned(requirements: list[str]) -> Iterator[str]:
+    """The requirements of a plain install, each at the version that is installed here."""
+    for text in requirements:
+        requirement = Requirement(text)
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+            continue
+        try:
+            # A local build such as 1.0+mkl is on no index.
+            yield f"{requirement.name}=={Version(metadata.version(requirement.name)).public}"
+        except metadata.PackageNotFoundError:
+            yield text
+
+
 def build_wheel(folder: str) -> str:
+    """Writes the wheel into a folder, and gives its path."""
     try:
         requirements = metadata.requires(_NAME) or []
     except metadata.PackageNotFoundError:
@@ -31,7 +49,7 @@ def build_wheel(folder: str) -> str:
     }
     info = f"{_NAME}-{VERSION}.dist-info"
     heading = ["Metadata-Version: 2.1", "Name: datapipe-tfrecord", f"Version: {VERSION}"]
-    needs = [f"Requires-Dist: {requirement}" for requirement in requirements if "extra ==" not in requirement]
+    needs = [f"Requires-Dist: {requirement}" for requirement in _pinned(requirements)]
     files[f"{info}/METADATA"] = "\n".join([*heading, *needs, ""]).encode()
     files[f"{info}/WHEEL"] = (
         b"Wheel-Version: 1.0\nGenerator: datapipe\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

@@ -54,7 +54,7 @@ def _stage_the_rest(job: Job) -> Seal:
         new = {file.name for file in manifest.files()}.difference(kept)
         refuse_foreign_files(job.output, new.intersection(store_for(job.output).names(job.output)))
     notes = [*(plan.divided.split_rule.summary if plan.divided else []), *totals.tally.lines()]
-    notes += _suggest_compression(layout)
+    notes += _notes_on_compression(layout, plan.options.compress)
     return Seal(manifest.encode().decode(), old, kept=kept, counts=counts, notes=notes)
 
 
@@ -67,7 +67,9 @@ def _dataset_to_add_to(job: Job) -> Manifest | None:
     return base
 
 
-def _suggest_compression(layout: JobLayout) -> list[str]:
+def _notes_on_compression(layout: JobLayout, asked: bool) -> list[str]:
+    if asked and not any(field.compressed for field in layout.schema):
+        return ["No field would shrink by a tenth, so none is compressed."]
     if layout.compressed_share is None or layout.compressed_share > _SHARE_WORTH_SUGGESTING:
         return []
     share = max(layout.compressed_share, 0.01)

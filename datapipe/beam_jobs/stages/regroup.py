@@ -29,9 +29,8 @@ def regroup(job: Job, step: int) -> StepCounts | None:
             continue
         bins = range(stretch * bins_in_stretch, (stretch + 1) * bins_in_stretch)
         block = merge_runs(job, framing, runs, bins)
-        block.table["key"] <<= np.uint64(
-            split.regroup_bits
-        )  # the bits that they share make room for finer bins
+        # The bits that these keys share make room for finer bins.
+        block.table["key"] <<= np.uint64(split.regroup_bits)
         write_run(path, block)
         records += len(block.table)
         size += len(block.frames)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from datapipe._core.hashing import derive, scramble
-from datapipe._core.ragged import offsets_of
+from datapipe._core.ragged import Column, Ragged, offsets_of
+from datapipe.beam_jobs.job.job_plan import JobPlan
 from datapipe.beam_jobs.job.state import Job, StepCounts, exists, save
 from datapipe.beam_jobs.job_options import WriteOptions
 from datapipe.beam_jobs.stages.parts import PartNote, RunSize, TaskDone, note_path, run_name, task_marker
@@ -51,11 +52,7 @@ def _read_task(job: Job, task: int) -> tuple[TaskDone, StepCounts]:
     assert plan.divided and plan.schema
     source, rule = plan.divided.source, plan.divided.split_rule
     most_bytes = job.limits.part_bytes or source.task_bytes * 5 // 4 + (8 << 20)
-    tries_compression = (
-        not plan.options.compress
-        and not plan.next_part.number
-        and task % max(source.task_count // _TASKS_THAT_TRY_COMPRESSION, 1) == 0
-    )
+    tries_compression = _tries_compression(plan, task, source.task_count)
     share = None
     names: list[str] = []
     linked: dict[str, list[object]] = {}
@@ -69,11 +66,19 @@ def _read_task(job: Job, task: int) -> tuple[TaskDone, StepCounts]:
         size += part.add(slab, rule.divide(slab))
         records += len(slab)
         linked.update({path: list(stamp_of(path)) for path in slab.notes.linked - linked.keys()})
-        if tries_compression and share is None and len(slab) and not Framing(slab.schema).compressed_fields:
+        if tries_compression and share is None and len(slab):
             share = compressed_share(slab.schema, slab.columns)
     if part.size:
         names.append(part.write(job))
     return TaskDone(names, linked, share), StepCounts(records, size)
+
+
+def _tries_compression(plan: JobPlan, task: int, task_count: int) -> bool:
+    """A few tasks find out what `--compress` would save, if the user could have passed it and has not."""
+    assert plan.schema
+    if plan.options.compress or plan.next_part.number or any(field.compressed for field in plan.schema):
+        return False
+    return task % max(task_count // _TASKS_THAT_TRY_COMPRESSION, 1) == 0
 
 
 def spill_slab(job: Job, options: WriteOptions, slab: Slab) -> str:
@@ -119,7 +124,7 @@ class _PartWriter:
         self._tally += Tally.of(slab)
         size = 0
         for piece in filter(len, pieces):
-            columns = compress_columns(self._schema, piece.columns)
+            columns = compress_columns(self._schema, self._with_stored_shapes(piece))
             lengths = self._framing.lengths(columns)
             # A key depends on where a record is in the source alone, and so the order on nothing else.
             keys = scramble(piece.origins(), derive(self._options.seed, piece.split))
@@ -129,6 +134,15 @@ class _PartWriter:
             size += int(self._framing.sizes(lengths).sum())
         self.size += size + _SKIPPED_RECORD_BYTES * (len(slab.notes.skipped) + 1)
         return size
+
+    def _with_stored_shapes(self, slab: Slab) -> dict[str, Column]:
+        """Appended values of one length may join a field of variable length."""
+        columns = dict(slab.columns)
+        for field in self._schema.variable_fields:
+            column = columns[field.name]
+            if not isinstance(column, Ragged):
+                columns[field.name] = Ragged.of_matrix(column)
+        return columns
 
     def write(self, job: Job, unique_name: bool = False) -> str:
         """Writes the runs and then the note, and returns the part's name."""

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from datapipe._core.base_ids import BASES
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import UsageError
 from datapipe.format.schema import DTYPES, Field, Schema, check_name
+from datapipe.sources.slab import rows_to_follow
 
-_LETTER_OF_ID = bytes.maketrans(bytes(range(1, 6)), b"ACGTN")
+_LETTER_OF_ID = bytes.maketrans(bytes(range(1, len(BASES) + 1)), BASES.encode())
 
 
 class BadValue(Exception):
@@ -26,46 +28,70 @@ class BadValue(Exception):
 
 
 class RecordChecker:
-    """Checks records against the ones before them, or against a schema.
+    """Checks records against the ones before them, and against the fields that are declared.
+
+    Args:
+        dna: the names of the fields that are DNA.
+        declared: fields that are not to be inferred. A Schema also says that there are no others.
 
     Attributes:
         fields: as the records so far have them. None for a field that has had only empty lists.
     """
 
-    def __init__(self, dna: Collection[str], schema: Schema | None) -> None:
+    def __init__(self, dna: Collection[str], declared: Schema | Collection[Field]) -> None:
         self._dna = set(dna)
-        self._inferring = schema is None
-        self.fields: dict[str, Field | None] = {}
+        self._declared = {field.name: field for field in declared}
+        self._followers = [field for field in declared if field.follows]
         self._had_empty_list: set[str] = set()
-        if schema is not None:
-            self._check_dna_names(schema.names)
-            self.fields = {field.name: field for field in schema}
+        self.fields: dict[str, Field | None] = {}
+        if isinstance(declared, Schema):
+            self.fields = self._first_fields(declared.names)
 
     def to_bytes(self, record: Mapping[str, Any]) -> list[bytes]:
         """Each field's value, with DNA as letters. Raises BadValue, and then has learnt nothing of the record."""
-        fields = self.fields or self._first_names(record)
+        fields = self.fields or self._first_fields(list(record))
         if record.keys() != fields.keys():
             raise _other_fields(record, fields)
-        checked = [self._check(name, record[name], field) for name, field in fields.items()]
-        self.fields = {name: field for name, (field, _) in zip(fields, checked)}
-        if None in self.fields.values():
-            self._had_empty_list.update(name for name, field in self.fields.items() if field is None)
-        return [data for _, data in checked]
+        learnt: dict[str, Field | None] = {}
+        values: dict[str, bytes] = {}
+        for name, field in fields.items():
+            learnt[name], values[name] = self._check(name, record[name], field)
+        for follower in self._followers:
+            _check_aligned(follower, learnt, values)
+        self.fields = learnt
+        self._had_empty_list.update(name for name, field in learnt.items() if field is None)
+        return list(values.values())
 
-    def _first_names(self, record: Mapping[str, Any]) -> dict[str, Field | None]:
-        if not record:
+    def arrays_to_bytes(self, arrays: Mapping[str, Any]) -> list[list[bytes]] | None:
+        """`to_bytes` for all rows of these arrays at once, or None unless they are exactly like the fields."""
+        if self._followers or arrays.keys() != self.fields.keys():
+            return None
+        by_field = []
+        for name, field in self.fields.items():
+            array = arrays[name]
+            if field is None or not _is_exactly(field, array):
+                return None
+            data = array.tobytes().translate(_LETTER_OF_ID) if field.kind == "dna" else array.tobytes()
+            by_field.append(np.frombuffer(data, f"V{field.unit_bytes}").tolist())
+        return [list(values) for values in zip(*by_field)]
+
+    def _first_fields(self, names: list[str]) -> dict[str, Field | None]:
+        if not names:
             raise UsageError("The first record is an empty dict. A dataset needs at least one field.")
-        for name in record:
+        for name in names:
             check_name("field", name)
-        self._check_dna_names(list(record))
-        return dict.fromkeys(record)
-
-    def _check_dna_names(self, names: list[str]) -> None:
-        for name in sorted(self._dna.difference(names)):
-            raise UsageError(
-                f"dna names {name!r}, which is no field of the records.{did_you_mean(name, names)} "
-                f"The fields are {', '.join(names)}."
-            )
+        leaders = [str(follower.follows) for follower in self._followers]
+        for keyword, named in (("dna", sorted(self._dna)), ("fields", [*self._declared, *leaders])):
+            unknown = [name for name in named if name not in names]
+            if unknown:
+                raise UsageError(
+                    f"{keyword} names {unknown[0]!r}, which is no field of the records."
+                    f"{did_you_mean(unknown[0], names)} The fields are {', '.join(names)}."
+                )
+        for field in self._declared.values():
+            if field.name in self._dna and field.kind != "dna":
+                raise UsageError(f"dna names {field.name}, which is {field.describe()}. Leave it out of dna.")
+        return {name: self._declared.get(name) for name in names}
 
     def _check(self, name: str, value: Any, field: Field | None) -> tuple[Field | None, bytes]:
         """The field as it is after this value, and the value's bytes."""
@@ -73,7 +99,9 @@ class RecordChecker:
         if isinstance(value, str | bytes | bytearray):
             text = _encoded(name, value)
             field = field or Field(name, "dna" if is_dna else "text", "uint8", (None,))
-            if field.kind == "array":
+            if field.alphabet:
+                text = _ids_of_letters(field, text)
+            elif field.kind == "array":
                 raise _differs(field, "text")
             return self._with_length(field, len(text)), text
         if isinstance(value, list | tuple) and not value:
@@ -86,6 +114,10 @@ class RecordChecker:
             raise _differs(field, _describe(array))
         if array.dtype != field.dtype:
             array = _converted(field, array)
+        if field.alphabet and not _are_ids(array, len(field.alphabet)):
+            raise BadValue(
+                name, f"it has an id outside 1 to {len(field.alphabet)}", "Give letters, or their ids"
+            )
         data = array.tobytes().translate(_LETTER_OF_ID) if is_dna else array.tobytes()
         return (self._with_length(field, len(array)) if array.ndim else field), data
 
@@ -112,7 +144,7 @@ class RecordChecker:
     def _with_length(self, field: Field, length: int) -> Field:
         if field.variable or field.shape[0] == length:
             return field
-        if not self._inferring:
+        if field.name in self._declared:
             raise BadValue(
                 field.name,
                 f"it has the length {length:,}, and the field is {field.describe()}",
@@ -147,13 +179,50 @@ def _as_array(name: str, value: Any) -> np.ndarray:
     return array
 
 
+def _are_ids(array: np.ndarray, last_id: int) -> bool:
+    return array.dtype.kind in "iu" and bool(array.min(initial=1) >= 1 and array.max(initial=1) <= last_id)
+
+
+def _is_exactly(field: Field, array: Any) -> bool:
+    """Whether each row of an array is a sound value of a field, as it stands."""
+    if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array) or field.alphabet:
+        return False
+    if array.dtype != field.dtype or array.shape[1:] != field.shape:
+        return False
+    return field.kind != "dna" or _are_ids(array, len(BASES))
+
+
+def _ids_of_letters(field: Field, text: bytes) -> bytes:
+    letters = str(field.alphabet).encode()
+    others = text.translate(None, letters)
+    if others:
+        raise BadValue(
+            field.name,
+            f"{repr(others[:1]).removeprefix('b')} at position {text.index(others[:1])} is not in the alphabet",
+            f"Use only the letters {field.alphabet}",
+        )
+    return text.translate(bytes.maketrans(letters, bytes(range(1, len(letters) + 1))))
+
+
+def _check_aligned(follower: Field, fields: Mapping[str, Field | None], values: Mapping[str, bytes]) -> None:
+    def length(name: str) -> int:
+        field = fields[name]
+        if field is None or not field.shape:
+            return 0
+        return field.shape[0] or len(values[name]) // field.unit_bytes
+
+    rows, positions = length(follower.name), length(str(follower.follows))
+    wanted = int(rows_to_follow(follower, np.array(positions)))
+    if rows != wanted:
+        raise BadValue(
+            follower.name,
+            f"it has {rows:,} rows, and needs {wanted:,} to follow the {positions:,} positions of {follower.follows}",
+            "Correct the values, or the field's follows, bin and crop",
+        )
+
+
 def _as_base_ids(name: str, array: np.ndarray) -> np.ndarray:
-    if (
-        array.ndim != 1
-        or array.dtype.kind not in "iu"
-        or array.min(initial=1) < 1
-        or array.max(initial=1) > 5
-    ):
+    if array.ndim != 1 or not _are_ids(array, len(BASES)):
         raise BadValue(
             name,
             f"it is {_describe(array)}, which is neither text nor base ids from 1 to 5",

@@ -47,7 +47,7 @@ class SpoolWriter:
         folder: where the spools go.
         split: the split that skipped records are listed under.
         dna: the fields that are DNA.
-        schema: the fields that every record must have, if they are not to be inferred.
+        declared: fields that are not to be inferred. A Schema also says that there are no others.
         skip_bad_records: whether a bad record is listed instead of raising DataError.
         numbered: whether errors give a record's number, which means nothing in a Beam bundle.
     """
@@ -57,14 +57,14 @@ class SpoolWriter:
         folder: str,
         split: str,
         dna: Collection[str],
-        schema: Schema | None = None,
+        declared: Schema | Collection[Field] = (),
         *,
         skip_bad_records: bool = False,
         numbered: bool = True,
     ) -> None:
         self._folder, self._split = folder, split
         self._skip_bad_records, self._numbered = skip_bad_records, numbered
-        self._checker = RecordChecker(dna, schema)
+        self._checker = RecordChecker(dna, declared)
         self._spools: list[Spool] = []
         self._next_row = 0
         self._begin_spool()
@@ -92,7 +92,21 @@ class SpoolWriter:
         else:
             self._rows.append(row)
             self._records.append(values)
-            self._held_bytes += sum(map(len, values)) + _VALUE_OVERHEAD * len(values)
+            self._held_bytes += _memory_of(values)
+        if self._held_bytes >= SLAB_BYTES:
+            self._write_spool()
+
+    def add_columns(self, columns: Mapping[str, Any]) -> None:
+        """Takes a few MB of records, as an array or a list for each field."""
+        records = self._checker.arrays_to_bytes(columns)
+        if records is None:
+            for values in zip(*columns.values()):
+                self.add(dict(zip(columns, values)))
+            return
+        self._rows += range(self._next_row, self._next_row + len(records))
+        self._next_row += len(records)
+        self._records += records
+        self._held_bytes += len(records) * _memory_of(records[0])
         if self._held_bytes >= SLAB_BYTES:
             self._write_spool()
 
@@ -158,6 +172,10 @@ class SpoolWriter:
             self._reject(self._rows[record], bad[record])
             good[record] = False
         return good
+
+
+def _memory_of(values: list[bytes]) -> int:
+    return sum(map(len, values)) + _VALUE_OVERHEAD * len(values)
 
 
 def read_spool(path: str, schema: Schema, split: str, first_row: int) -> Slab:
