@@ -65,6 +65,8 @@ class Buckets:
     too_long: str = "error"
     top_up: bool = False
 
+    _asked_max_length = None  # no field: it only lets a warning say why records are cut below it
+
     def __post_init__(self) -> None:
         lengths = [check_int("Each bucket length", length) for length in self.lengths]
         sizes = [check_int("Each batch size", size) for size in self.batch_sizes]
@@ -142,13 +144,16 @@ class Buckets:
         if top_up:
             chosen = refit_for_top_up(chosen, row_costs, counts, np.array(sizes))
         longest = int(candidates[-1])
-        return cls(
+        buckets = cls(
             lengths=candidates[chosen].tolist(),
             batch_sizes=[sizes[index] for index in chosen],
             max_length=min(max_length or longest, longest),
             too_long=too_long,
             top_up=top_up,
         )
+        if max_length is not None and max_length > longest:
+            object.__setattr__(buckets, "_asked_max_length", max_length)
+        return buckets
 
     @classmethod
     def geometric(
@@ -250,6 +255,7 @@ def shapes_of(batching: Buckets | Packing | int, longest: int = 1) -> Shapes:
             lengths=tuple(batching.lengths),
             batch_sizes=tuple(batching.batch_sizes),
             limit=batching.max_length or batching.lengths[-1],
+            asked_limit=batching._asked_max_length,
             too_long=batching.too_long,
             top_up=batching.top_up,
         )

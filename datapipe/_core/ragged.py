@@ -32,7 +32,8 @@ def round_up(value: Any, multiple: Any) -> Any:
 
 def stable_order(labels: np.ndarray) -> np.ndarray:
     """The indices that sort whole numbers from 0 to 2**32 - 1, with equal ones left in their order."""
-    if labels.max(initial=0) < 1 << 16:  # NumPy sorts these by radix
+    # NumPy sorts 16-bit numbers by radix, which is fastest while they stay in the processor's cache.
+    if len(labels) < 1 << 20 and labels.max(initial=0) < 1 << 16:
         return np.argsort(labels.astype(np.uint16, copy=False), kind="stable")
     # Each index rides in the low bits of its label, since a plain sort is several times faster.
     packed = labels.astype(np.uint64)
@@ -147,7 +148,8 @@ class Ragged:
         return [self.values[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def byte_rows(self) -> list[bytes]:
-        return [row.tobytes() for row in self.rows()]
+        data = self.values.tobytes()
+        return [data[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
     def __getitem__(self, rows: np.ndarray) -> "Ragged":
         """The rows chosen by an index or mask array."""

@@ -18,12 +18,12 @@ _BLUE, _ORANGE, _GREY = "#3b78b0", "#d9661f", "#666666"
 _MOST_SHAPES = 16
 
 
-def draw(path: str, lengths: np.ndarray, options: FitOptions, costs: dict[str, Cost]) -> None:
+def draw(path: str, lengths: np.ndarray, options: FitOptions, recommended: Cost, packing: Cost) -> None:
     """The lengths with the buckets' boundaries, and the waste against the number of shapes."""
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     histogram, curves = figure.subplots(1, 2, width_ratios=[3, 2])
-    _draw_lengths(histogram, lengths, [shape.length for shape in costs["fitted"].shapes])
-    _draw_waste(curves, lengths, options, costs["packing"])
+    _draw_lengths(histogram, lengths, [shape.length for shape in recommended.shapes])
+    _draw_waste(curves, lengths, options, packing)
     _save(figure, path)
 
 
@@ -33,7 +33,9 @@ def draw_fixed_size(path: str, records: int, batch_size: int, multiple: int) -> 
     axes = figure.subplots()
     sizes = np.unique(round_up(np.linspace(1, 4 * batch_size, 200).astype(int), multiple))
     axes.plot(sizes, 1 - records / round_up(records, sizes), ".", color=_BLUE)
-    axes.plot(batch_size, 1 - records / round_up(records, batch_size), "o", color=_ORANGE, markersize=8)
+    filler = 1 - records / round_up(records, batch_size)
+    axes.plot(batch_size, filler, "o", color=_ORANGE, markersize=8, label=f"batching={batch_size}")
+    axes.legend(frameon=False, loc="upper left")
     axes.set(xlabel="batch size")
     axes.set_title(f"Filler rows in an epoch of {records:,} fixed-size records", loc="left")
     axes.yaxis.set_major_formatter(PercentFormatter(1))

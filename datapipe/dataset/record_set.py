@@ -110,6 +110,14 @@ class RecordSet:
         values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         return values if self.rows is None else values[self.rows]
 
+    def stored_positions(self) -> np.ndarray:
+        """Where each record is stored, counted through the shards of all the parts."""
+        positions = np.concatenate(
+            [start + part.index.positions for start, part in zip(self.part_starts, self.parts)],
+            dtype=np.int64,
+        )
+        return positions if self.rows is None else positions[self.rows]
+
     def locate(self, indices: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The part of each of these records, by default of all, and its id there."""
         if indices is None:

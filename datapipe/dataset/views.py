@@ -71,13 +71,22 @@ def balanced(records: RecordSet, name: str, labels: np.ndarray) -> RecordSet:
                 f"{name} holds no classes: record {continuous[0]} has {labels[continuous[0]]}. Put its values in "
                 "bins with np.digitize, and pass the inverse of each bin's count to weighted."
             )
-    classes = np.searchsorted(np.unique(labels), labels).astype(np.int32)
+    classes = _class_numbers(labels)
     times = _weights_of(records).times
     class_sizes = np.bincount(classes, times)
     present = class_sizes > 0
     factors = np.zeros(len(class_sizes))
     factors[present] = records.epoch_size / present.sum() / class_sizes[present]
     return _checked(replace(records, weights=Weights(times * factors[classes], classes)))
+
+
+def _class_numbers(labels: np.ndarray) -> np.ndarray:
+    """For each label, its place among the distinct ones in rising order."""
+    if labels.dtype == object:  # text, which NumPy would sort a pair at a time in Python
+        texts = labels.tolist()
+        number_of = {text: number for number, text in enumerate(sorted(set(texts)))}
+        return np.fromiter(map(number_of.__getitem__, texts), np.int32, len(texts))
+    return np.searchsorted(np.unique(labels), labels).astype(np.int32)
 
 
 def mixed(members: Sequence[RecordSet], shares: ArrayLike | None = None) -> RecordSet:

@@ -61,18 +61,20 @@ def refit_for_top_up(
 ) -> list[int]:
     """Moves one boundary at a time to where the topped-up batches cost least, until none moves.
 
-    It is a local search, so the result is no worse than `buckets`, and need not be the best.
+    It is a local search, so the result is no worse than `buckets`, and need not be the best. A bucket whose
+    records all move up into longer ones is left out.
 
     Args:
         batch_sizes: the batch size that each candidate would have.
     """
     records = np.cumsum(counts)
 
+    def batches_of(trials: np.ndarray) -> np.ndarray:
+        return topped_up_batches(np.diff(records[trials], axis=0, prepend=0), batch_sizes[trials])
+
     def costs_of(trials: np.ndarray) -> np.ndarray:
         """Of each column of `[buckets, trials]`."""
-        sizes = batch_sizes[trials]
-        batches = topped_up_batches(np.diff(records[trials], axis=0, prepend=0), sizes)
-        return (batches * sizes * row_costs[trials]).sum(axis=0)
+        return (batches_of(trials) * batch_sizes[trials] * row_costs[trials]).sum(axis=0)
 
     best = np.array(buckets)
     best_cost = costs_of(best[:, None])[0]
@@ -87,4 +89,4 @@ def refit_for_top_up(
             if costs.min() < best_cost:
                 best, best_cost = trials[:, costs.argmin()], costs.min()
                 moved = True
-    return best.tolist()
+    return list(best[batches_of(best) > 0].tolist())

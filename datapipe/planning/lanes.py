@@ -140,7 +140,8 @@ class Lanes:
         counts = self.rows_per_lane(np.bincount(blocks, minlength=self.block_count))
         lanes = self._lane_of_block[blocks]
         if self.even:
-            across_lanes = stable_order(lanes * self.block_count + blocks)
+            rank_of_block = np.argsort(stable_order(self._lane_of_block)).astype(blocks.dtype)
+            across_lanes = stable_order(rank_of_block[blocks])
             lanes[across_lanes] = np.repeat(np.arange(self.count), counts)
         part_count = len(self.edges)
         stretches = lanes * part_count + self._part_of_block[blocks]

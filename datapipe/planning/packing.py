@@ -5,7 +5,7 @@ number of distinct sizes and not of records, and every epoch can deal other reco
 """
 
 from bisect import bisect_right
-from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -59,13 +59,13 @@ class Packer:
         order = order.astype(np.int32 if len(sizes) < 2**31 else np.int64)
         by_size = order[stable_order(sizes.astype(small, copy=False)[order])]
         del order
-        slot_sizes = np.concatenate([np.tile(np.array(row, small), rows) for row, rows in patterns])
+        slots = _slots_of(patterns, small)
+        slot_sizes, widths = slots.values, slots.lengths
         empty_slots = len(slot_sizes) - len(by_size)
         pieces = np.full(len(slot_sizes), -1, by_size.dtype)
         pieces[stable_order(slot_sizes)[empty_slots:]] = by_size
-        widths = np.repeat([len(row) for row, _ in patterns], [rows for _, rows in patterns])
         if empty_slots:
-            widths = np.add.reduceat(pieces >= 0, offsets_of(widths)[:-1], dtype=np.int64)
+            widths = np.add.reduceat(pieces >= 0, slots.offsets[:-1], dtype=np.int64)
             pieces, widths = pieces[pieces >= 0], widths[widths > 0]
         return Ragged(pieces, offsets_of(widths))
 
@@ -84,8 +84,10 @@ def _find_patterns(histogram: dict[int, int], capacity: int, slots: int, key: in
     patterns = []
     while sizes:
         row: list[int] = []
+        uses: dict[int, int] = {}
         room = capacity
-        while len(row) < slots:
+        free_slots = slots
+        while free_slots:
             choice = bisect_right(sizes, room) - 1
             if choice < 0:
                 break
@@ -93,13 +95,17 @@ def _find_patterns(histogram: dict[int, int], capacity: int, slots: int, key: in
                 key = (key * 6364136223846793005 + 1442695040888963407) % 2**64
                 choice = (key >> 32) % (choice + 1)
             size = sizes[choice]
-            row.append(size)
-            room -= size
-            left[size] -= 1
+            taken = 1
+            if room >= 2 * size and (key is None or len(row) > 1):
+                taken = min(room // size, left[size], free_slots)
+            row += [size] * taken
+            uses[size] = uses.get(size, 0) + taken
+            room -= size * taken
+            free_slots -= taken
+            left[size] -= taken
             if not left[size]:
                 del sizes[choice]
-        uses = Counter(row)
-        copies = min(left[size] // used for size, used in uses.items())
+        copies = min([left[size] // used for size, used in uses.items()])
         if copies:
             for size, used in uses.items():
                 left[size] -= copies * used
@@ -107,6 +113,15 @@ def _find_patterns(histogram: dict[int, int], capacity: int, slots: int, key: in
                     del sizes[bisect_right(sizes, size) - 1]
         patterns.append(_Pattern(row, copies + 1))
     return patterns
+
+
+def _slots_of(patterns: list[_Pattern], dtype: np.dtype) -> Ragged:
+    """The size of each slot of each row."""
+    sizes, rows = zip(*patterns)
+    distinct_rows = Ragged(
+        np.fromiter(chain.from_iterable(sizes), dtype), offsets_of(np.fromiter(map(len, sizes), int))
+    )
+    return distinct_rows[np.repeat(np.arange(len(patterns)), rows)]
 
 
 def _row_count(patterns: list[_Pattern]) -> int:

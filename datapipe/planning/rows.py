@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipe._core.hashing import derive
-from datapipe._core.ragged import Ragged, group_by, offsets_of, ranks_in_runs
+from datapipe._core.ragged import Ragged, group_by, offsets_of
+from datapipe.planning.cache_slices import cache_slices
 from datapipe.planning.lanes import Lanes
 from datapipe.planning.long_records import Pieces
 from datapipe.planning.packing import Packer
@@ -33,8 +34,11 @@ class Visits:
         if self._sampler is None:
             return np.arange(len(self._pieces), dtype=self._dtype)
         times = self._pieces.by_piece(self._sampler.times(epoch))
-        visits = np.repeat(np.arange(len(times), dtype=self._dtype) << self._repeat_bits, times)
-        visits += ranks_in_runs(times)
+        # A piece's first visit, less its place in the result. Adding the places then counts the repeats.
+        firsts = np.arange(len(times), dtype=self._dtype) << self._repeat_bits
+        firsts[1:] -= np.cumsum(times[:-1], dtype=self._dtype)
+        visits = np.repeat(firsts, times)
+        visits += np.arange(len(visits), dtype=self._dtype)
         return visits
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -76,18 +80,19 @@ class PaddedRows:
             sampler = Sampler(weights, strata, pieces.per_record(), seed)
         self.visits = Visits(pieces, sampler)
         fewest, most = self.visits.bounds()
-        self.counts = RowCounts(self._count(fewest, lanes), self._count(most, lanes))
+        most_rows = self._count(most, lanes)
+        self.counts = RowCounts(most_rows if sampler is None else self._count(fewest, lanes), most_rows)
 
     def _count(self, times: np.ndarray, lanes: Lanes | None) -> np.ndarray:
-        columns = []
-        for bucket in range(self._bucket_count):
-            inside = self._buckets == bucket
-            if lanes is None:
-                columns.append([times[inside].sum(dtype=np.int64)])
-            else:
-                per_block = np.bincount(self._blocks[inside], times[inside], lanes.block_count)
-                columns.append(lanes.rows_per_lane(per_block).tolist())
-        return np.array(columns, np.int64).T
+        """`[lanes, buckets]`: the rows of an epoch in which each piece comes so many times."""
+        block_count = 1 if lanes is None else lanes.block_count
+        rows = np.zeros((block_count, self._bucket_count), np.int64)
+        for part in cache_slices(len(times)):
+            cells = self._blocks[part].astype(np.int64) * self._bucket_count + self._buckets[part]
+            np.add.at(rows.reshape(-1), cells, times[part].astype(np.int64))
+        if lanes is None:
+            return rows
+        return np.stack([lanes.rows_per_lane(per_block) for per_block in rows.T], axis=1)
 
     def of_epoch(self, epoch: int, key: int | None, allowed_rows: range | None) -> EpochRows:
         visits = self.visits.of_epoch(epoch)
@@ -119,12 +124,10 @@ class PackedRows:
 
         # The patterns are those of the largest sample. A smaller one leaves slots empty, and at worst whole rows.
         fewest, most = self.visits.bounds()
-        self._packers = []
-        empty_slots = np.zeros(self._block_count, np.int64)
-        for block, members in enumerate(group_by(self._blocks, self._block_count)):
-            sizes = np.repeat(self._sizes[members], most[members])
-            self._packers.append(Packer(sizes, capacity, shapes.slots))
-            empty_slots[block] = len(sizes) - fewest[members].sum(dtype=np.int64)
+        self._packers = [
+            Packer(sizes, capacity, shapes.slots) for sizes in self._sizes_by_block(most, capacity)
+        ]
+        empty_slots = np.bincount(self._blocks, most - fewest, self._block_count).astype(np.int64)
         self.slots = max(packer.slots for packer in self._packers)
         self._most_empty_rows = int(empty_slots.sum())
         most_rows = np.array([packer.row_count for packer in self._packers])
@@ -133,17 +136,29 @@ class PackedRows:
             fewest_rows, most_rows = lanes.rows_per_lane(fewest_rows), lanes.rows_per_lane(most_rows)
         self.counts = RowCounts(fewest_rows[:, None], most_rows[:, None])
 
+    def _sizes_by_block(self, times: np.ndarray, capacity: int) -> list[np.ndarray]:
+        """The sizes in each block, of an epoch in which each piece comes so many times."""
+        span = capacity + 1
+        keys = self._blocks.astype(np.promote_types(np.uint32, np.min_scalar_type(self._block_count * span)))
+        keys *= span
+        keys += self._sizes
+        keys = np.repeat(keys, times)
+        keys.sort()
+        firsts = np.arange(self._block_count, dtype=keys.dtype) * span
+        return [block - first for block, first in zip(np.split(keys, keys.searchsorted(firsts[1:])), firsts)]
+
     def of_epoch(self, epoch: int, key: int | None, allowed_rows: range | None) -> EpochRows:
         """With `allowed_rows`, the patterns may change, as long as the epoch has that many rows."""
         if allowed_rows is not None:
             allowed_rows = range(allowed_rows.start + self._most_empty_rows, allowed_rows.stop)
         visits = self.visits.of_epoch(epoch)
-        pieces = self.visits.piece(visits)
         values, widths = [], []
-        for block, members in enumerate(group_by(self._blocks[pieces], self._block_count)):
+        for block, members in enumerate(group_by(self._blocks[self.visits.piece(visits)], self._block_count)):
+            in_block = visits[members]
             block_key = None if key is None else derive(key, "block", block)
-            rows = self._packers[block].rows(self._sizes[pieces[members]], block_key, allowed_rows)
-            values.append(visits[members][rows.values])
+            sizes = self._sizes[self.visits.piece(in_block)]
+            rows = self._packers[block].rows(sizes, block_key, allowed_rows)
+            values.append(in_block[rows.values])
             widths.append(rows.lengths)
         packed = Ragged(np.concatenate(values), offsets_of(np.concatenate(widths)))
         return EpochRows([np.arange(len(packed), dtype=visits.dtype)], packed)

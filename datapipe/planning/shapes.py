@@ -1,6 +1,6 @@
 """The static shapes of a batching, in the one form that planning and reading work with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Shapes:
         lengths: the padded length of each bucket, rising. Packing has one bucket.
         batch_sizes: the rows in a global batch of each bucket.
         limit: the length above which `too_long` applies.
+        asked_limit: the greater limit that `Buckets.fit` was given, if the lengths that it saw ended below it.
         too_long: one of `long_records.MODES`.
         top_up: whether shorter records fill each bucket's last batch.
         packed: whether a row holds several records.
@@ -25,6 +26,7 @@ class Shapes:
     lengths: tuple[int, ...]
     batch_sizes: tuple[int, ...]
     limit: int
+    asked_limit: int | None = field(default=None, compare=False)
     too_long: str = "error"
     top_up: bool = False
     packed: bool = False
@@ -33,8 +35,10 @@ class Shapes:
 
     def bucket_of(self, lengths: np.ndarray) -> np.ndarray:
         """The shortest bucket that holds each length."""
-        buckets = np.searchsorted(self.lengths, lengths)
-        return buckets.astype(np.min_scalar_type(len(self.lengths)))
+        buckets = np.zeros(len(lengths), np.min_scalar_type(len(self.lengths)))
+        for length in self.lengths:  # for so few, many times faster than a binary search
+            buckets += lengths > length
+        return buckets
 
     def packed_sizes(self, lengths: np.ndarray, alignment: int) -> np.ndarray:
         """The positions that pieces of these lengths take in a packed row, with the gap after each."""

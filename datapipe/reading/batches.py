@@ -23,7 +23,7 @@ _PARALLEL_RECORD_BYTES = 16 << 10
 _MOST_THREADS = 4
 # Small batches are read many at a time, since NumPy and tf.data both have a high cost for each call.
 _GROUP_BYTES = 12 << 20
-_MOST_GROUP_STEPS = 64
+_MOST_GROUP_STEPS = 128
 
 
 class StepGroup(NamedTuple):

@@ -1,13 +1,13 @@
 """From the fetched values of some steps' records to their padded arrays, in NumPy."""
 
+import math
 from collections.abc import Mapping
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from datapipe._core.hashing import REPEAT_KEY
-from datapipe._core.ragged import bytes_of, copy_runs, offsets_of
+from datapipe._core.ragged import copy_runs, offsets_of
 from datapipe.dataset.fetch.values import Values
 from datapipe.format.schema import Field
 from datapipe.reading.spec import ArraySpec, BatchSpec
@@ -72,7 +72,8 @@ class Collator:
         if spec.has_offsets:
             stack["record_offset"] = _per_record(arrays["record_offset"], places, pieces.starts)
         if spec.slots is not None:
-            stack |= self._segments(arrays["segment_ids"], pieces, rows * spec.lengths[0] + row_starts)
+            targets = rows * spec.lengths[0] + row_starts
+            stack |= _segments(arrays["segment_ids"], targets, pieces.lengths, places % spec.slots)
         if spec.has_dataset_id:
             stack["dataset_id"] = _per_record(arrays["dataset_id"], places, pieces.dataset_ids, filler=-1)
         if spec.has_repeats:
@@ -88,24 +89,29 @@ class Collator:
         before = offsets_of(spec.shapes.packed_sizes(pieces.lengths, spec.alignment))[:-1]
         return rows, before - before[np.arange(len(rows)) - slots]
 
-    @cached_property
-    def _counting(self) -> np.ndarray:
-        return bytes_of(np.arange(self._spec.lengths[0], dtype=np.int32))
 
-    def _segments(self, array: ArraySpec, pieces: PlacedPieces, targets: np.ndarray) -> dict[str, np.ndarray]:
-        """`segment_ids` and `positions`, of pieces that begin at `targets` in the flattened stack."""
-        # Runs of padding and of pieces take turns, with padding first and last.
-        edges = np.empty(2 * len(targets) + 2, np.int64)
-        edges[0], edges[-1] = 0, np.prod(array.shape)
-        edges[1:-1:2] = targets
-        edges[2:-1:2] = targets + pieces.lengths
-        numbers = np.zeros(len(edges) - 1, np.int32)
-        numbers[1::2] = pieces.places % (self._spec.slots or 1) + 1
-        segment_ids = np.repeat(numbers, np.diff(edges)).reshape(array.shape)
-        positions, raw = _allocate(array, zeroed=True)
-        size = positions.itemsize
-        copy_runs(self._counting, np.zeros_like(targets), raw, targets * size, pieces.lengths * size)
-        return {"segment_ids": segment_ids, "positions": positions}
+def _segments(
+    array: ArraySpec, targets: np.ndarray, lengths: np.ndarray, slots: np.ndarray
+) -> dict[str, np.ndarray]:
+    """`segment_ids` and `positions`, of pieces that begin at `targets` in the flattened stack."""
+    width = array.shape[-1]
+    # Runs of padding and of pieces take turns, with padding first and last.
+    edges = np.empty(2 * len(targets) + 2, np.int64)
+    edges[0], edges[-1] = 0, math.prod(array.shape)
+    edges[1:-1:2] = targets
+    edges[2:-1:2] = targets + lengths
+    runs = np.diff(edges)
+
+    def spread(of_pieces: np.ndarray, of_padding: int) -> np.ndarray:
+        by_run = np.full(len(runs), of_padding, np.int32)
+        by_run[1::2] = of_pieces
+        return np.repeat(by_run, runs).reshape(array.shape)
+
+    # A position is its column less that at which its piece starts. Padding starts beyond the row, and gets 0.
+    positions = spread(targets % width, width)
+    np.subtract(np.arange(width, dtype=np.int32), positions, out=positions)
+    np.maximum(positions, np.zeros(width, np.int32), out=positions)
+    return {"segment_ids": spread(slots + 1, 0), "positions": positions}
 
 
 def _allocate(array: ArraySpec, zeroed: bool) -> tuple[np.ndarray, np.ndarray]:

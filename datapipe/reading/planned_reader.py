@@ -43,7 +43,7 @@ class PlannedReader:
         )
         self.steps_per_epoch = self._plan.steps_per_epoch
         self.spec = BatchSpec.measure(rules, records, pieces, self._plan.slots)
-        warn_of_losses(pieces, self._plan.quotas)
+        warn_of_losses(pieces, self._plan.quotas, shapes)
         self._collator = Collator(self.spec)
         self._names = [field.name for field in self.spec.fields]
         self._dataset_ids = np.array(records.dataset_ids or [0])
@@ -59,16 +59,13 @@ class PlannedReader:
         parts = [
             StoredPart([s.records for s in part.files.shards], part.files.size) for part in records.parts
         ]
-        positions = (
-            records.by_record(lambda part: part.index.positions) + records.part_starts[records.locate()[0]]
-        )
         # A whole split of whole records keeps its lanes by record count, on which checkpoints resume.
         loads = None
         if records.is_view or pieces.splits_records or rules.shapes.top_up:
             loads = pieces.per_record()
         if records.weights is not None:
             loads = pieces.per_record() * records.weights.times
-        lanes = Lanes(parts, positions, rules.shapes.batch_sizes, options.shuffle_window, loads)
+        lanes = Lanes(parts, records.stored_positions(), rules.shapes.batch_sizes, options.shuffle_window, loads)
         if lanes.count % options.host_count:
             warn(why_hosts_share_lanes(parts, rules.shapes.batch_sizes, options.host_count))
         return lanes

@@ -66,6 +66,12 @@ class BatchRules:
                 "Packing and cutting need a variable-length field, and all of this dataset's are of fixed size. "
                 "Pass a batch size as batching."
             )
+        cropped = [field for field in self.fields if field.crop and self.is_aligned(field)]
+        if cuts and cropped:
+            raise UsageError(
+                f"{cropped[0].name} leaves {cropped[0].crop:,} positions uncovered at each end of its record, so "
+                'it cannot be packed or cut. Use Buckets with too_long="error" or "drop", or leave it out of fields.'
+            )
         if cuts and self.limit % self.alignment:
             raise UsageError(
                 f"A length of {self.limit} would cut through bins of {self.alignment} positions. "
@@ -146,7 +152,10 @@ class BatchSpec(BatchRules):
         partial_bins = frozenset(
             f.name
             for f in rules.fields
-            if f.follows and f.variable and f.bin > 1 and (records.lengths_of(f.follows) % f.bin).any()
+            if f.follows
+            and f.variable
+            and f.bin > 1
+            and (_covered(f, records.lengths_of(f.follows)) % f.bin).any()
         )
         return BatchSpec(
             schema=rules.schema,
@@ -168,7 +177,7 @@ class BatchSpec(BatchRules):
         """Each variable-length field's padded length, for each bucket."""
         widths = dict(self.independent_widths)
         for aligned in filter(self.is_aligned, self.fields):
-            widths[aligned.name] = [math.ceil(length / aligned.bin) for length in self.lengths]
+            widths[aligned.name] = _bins_beside(aligned, np.array(self.lengths))
         return widths
 
     def arrays(self, bucket: int) -> dict[str, ArraySpec]:
@@ -210,12 +219,28 @@ def _widths_of(padded: Field, rules: BatchRules, records: RecordSet, pieces: Pie
     if rules.shapes.top_up:
         longest = np.maximum.accumulate(longest)
     multiple = _WIDTH_MULTIPLE if isinstance(rules.options.batching, Buckets | Packing) else 1
-    return [math.ceil(round_up(length, multiple) / padded.bin) for length in longest.tolist()]
+    return _bins_beside(padded, round_up(longest.astype(np.int64), multiple))
 
 
-def warn_of_losses(pieces: Pieces, quotas: Quotas) -> None:
+def _covered(follower: Field, lengths: np.ndarray) -> np.ndarray:
+    """How many positions a field covers of leaders of these lengths."""
+    return np.maximum(lengths - 2 * follower.crop, 0)
+
+
+def _bins_beside(follower: Field, lengths: np.ndarray) -> list[int]:
+    """The padded length of a field, for each padded length of its leader. No array is left without width."""
+    bins = round_up(_covered(follower, lengths), follower.bin) // follower.bin
+    return list(np.maximum(bins, 1).tolist())
+
+
+def warn_of_losses(pieces: Pieces, quotas: Quotas, shapes: Shapes | None = None) -> None:
     """Says what epochs leave out, beyond a remainder that is other records in each."""
     loss = pieces.describe_loss()
+    if loss and shapes and shapes.asked_limit:
+        loss += (
+            f" Buckets.fit was given max_length={shapes.asked_limit}, but it adds no bucket beyond the lengths "
+            "that it sees. Fit on the lengths of these records too."
+        )
     if loss:
         warn(loss)
     if quotas.starved_rows:
