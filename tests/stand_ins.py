@@ -12,12 +12,14 @@ from fastcrc.crc32 import iscsi as crc32c
 from datapipe.cli.demo import write_synthetic_reads
 from tests.genome.stand_ins import write_stand_ins as write_genome_stand_ins
 from tests.support import write_h5
+from tests.views.stand_ins import write_stand_ins as write_view_stand_ins
 
 
 def write_stand_ins(folder):
     random = np.random.default_rng(0)
     write_synthetic_reads(folder / "reads.h5")
     write_genome_stand_ins(folder)
+    write_view_stand_ins(folder)
     for write in (_reads, _one_hots, _signals, _digits, _tables, _baskerville):
         write(folder, random)
 

@@ -5,8 +5,12 @@ import pickle
 import numpy as np
 import pytest
 
+import benchmarks.views
 import datapipe
-from datapipe import DataError, UsageError, mix
+from datapipe import DataError, Field, Schema, UsageError, mix
+from datapipe._core.ragged import Ragged
+from datapipe.format.framing import Streams
+from tests.format.handmade import write_part
 
 
 def test_statistics_are_of_each_channel_of_a_views_own_records(jets):
@@ -98,3 +102,25 @@ def test_a_wrong_call_is_told_the_cause(jets, call, cause):
 def test_a_wrong_list_of_splits_is_told_the_splits(jets, split):
     with pytest.raises(UsageError, match="The splits are train"):
         datapipe.open_records(jets[0][0], split)
+
+
+def test_a_column_is_read_without_inflating_the_large_field(tmp_path):
+    """The images' streams are sound as bytes and nonsense as zlib, so any attempt to inflate them fails."""
+
+    def spoil(columns):
+        columns["image"] = Streams(Ragged.of_bytes([b"no zlib"] * 3), columns["image"].lengths)
+
+    schema = Schema.of(
+        [Field("image", "array", "uint8", (64, 64), compressed=True), Field("y", "array", "int8", ())]
+    )
+    write_part(tmp_path, schema, [{"image": np.zeros((64, 64)), "y": y} for y in (0, 0, 1)], forge=spoil)
+    records = datapipe.open_records(tmp_path)
+    assert records.balanced("y").column("y").tolist() == [0, 0, 1]
+    with pytest.raises(DataError, match="damaged"):
+        records.column("image")
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_views_runs(capsys):
+    benchmarks.views.main(["--quick"])
+    assert capsys.readouterr().out.count(" GB |") == 24
