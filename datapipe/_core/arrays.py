@@ -7,19 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from datapipe._core.recycling import aligned_bytes
 from datapipe.errors import UsageError
 
 Array: TypeAlias = Any
 """A NumPy array or a TensorFlow tensor. TensorFlow is optional, so its type cannot be named."""
 
-_ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
-
 
 def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """Like `np.empty`, at an address that lets TensorFlow use the array as it is."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % _ALIGNMENT)
+    return np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.arrays import backend_of
+from datapipe._core.arrays import backend_of, is_tensor
 
 REPEAT_KEY = "record/repeat"
 """Under this key a view's batch carries the `repeat` of `draw` to the transforms. No field can have the name."""
@@ -65,17 +65,30 @@ def draw(record_ids: Any, epoch: Any, key: int, window: Any = None, repeat: Any 
     """
     xp = backend_of(record_ids)
     # The salt is 0 for the first repeat of the first window of an id below 2**32.
-    salt = _mix((record_ids // 2**32) & _LOW_BITS)
+    salt = _mix(_word(record_ids // 2**32, xp))
     for part in (window, repeat):
         if part is not None:
-            salt = _mix(salt ^ xp.cast(part, "int64"))
-    x = (record_ids & _LOW_BITS) ^ salt
-    for word in (key & _LOW_BITS, xp.cast(epoch, "int64") & _LOW_BITS, key >> 32):
+            salt = _mix(salt ^ _word(part, xp))
+    x = _word(record_ids, xp) ^ salt
+    for word in (key & _LOW_BITS, _word(epoch, xp), key >> 32):
         x = _mix(x ^ word)
-    return x ^ (x // 32768)
+    return xp.cast(_fold(x, 15), "int64")
+
+
+def _word(x: Any, xp: Any) -> Any:
+    """The low 32 bits. NumPy is quickest with them as uint32, and TensorFlow has more operations for int64."""
+    x = xp.cast(x, "int64")
+    return x & _LOW_BITS if is_tensor(x) else x.astype(np.uint32)
 
 
 def _mix(x: Any) -> Any:
-    """A bijection of 32-bit numbers that keeps 0. Its multipliers are small enough for int64."""
-    x = ((x ^ (x // 65536)) * 0x21F0AAAD) & _LOW_BITS
-    return ((x ^ (x // 32768)) * 0x735A2D97) & _LOW_BITS
+    """A bijection of 32-bit words that keeps 0. Its multipliers are small enough for int64."""
+    for bits, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        x = _fold(x, bits) * multiplier
+        if is_tensor(x):
+            x &= _LOW_BITS
+    return x
+
+
+def _fold(x: Any, bits: int) -> Any:
+    return x ^ (x // 2**bits if is_tensor(x) else x >> bits)

@@ -60,25 +60,29 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 def cells(buffer: np.ndarray, width: int) -> np.ndarray:
     """A view of a byte array whose element `i` is the `width` bytes from byte `i` on."""
-    return np.ndarray((max(len(buffer) - width + 1, 0),), f"V{width}", buffer.data, strides=(1,))
+    return np.ndarray((max(len(buffer) - width + 1, 0),), f"V{width}", buffer, strides=(1,))
 
 
 def copy_runs(
     source: np.ndarray, source_at: np.ndarray, target: np.ndarray, target_at: np.ndarray, sizes: np.ndarray
 ) -> None:
-    """Copies `sizes[i]` bytes from `source[source_at[i]:]` to `target[target_at[i]:]`, for every `i`."""
+    """Copies `sizes[i]` bytes from `source[source_at[i]:]` to `target[target_at[i]:]`, for every `i`.
+
+    Source and target may be one array, if no run is written over another's source.
+    """
     if not len(sizes):
         return
     smallest, largest = int(sizes.min()), int(sizes.max())
     if largest < _LONG_RUN and largest <= 2 * smallest:
-        _copy_similar(source, source_at, target, target_at, sizes, smallest, smallest < largest)
+        _copy_similar(source, source_at, target, target_at, sizes, smallest, largest - smallest)
         return
     classes = np.frexp(np.minimum(sizes, _LONG_RUN))[1]
     for bits in np.flatnonzero(np.bincount(classes)).tolist():
         rows = np.flatnonzero(classes == bits)
-        width = (1 << bits) >> 1
-        if width < _LONG_RUN:
-            _copy_similar(source, source_at[rows], target, target_at[rows], sizes[rows], width, True)
+        least = (1 << bits) >> 1
+        if least < _LONG_RUN:
+            spread = min(least - 1, largest - least)
+            _copy_similar(source, source_at[rows], target, target_at[rows], sizes[rows], least, spread)
             continue
         reading, writing = source.data, target.data
         for i, j, size in zip(source_at[rows].tolist(), target_at[rows].tolist(), sizes[rows].tolist()):
@@ -91,20 +95,23 @@ def _copy_similar(
     target: np.ndarray,
     target_at: np.ndarray,
     sizes: np.ndarray,
-    width: int,
-    has_tails: bool,
+    head: int,
+    tail: int,
 ) -> None:
-    """A run of `width` to `2 * width` bytes is covered by its first and its last `width` bytes."""
-    if not width:
+    """A run of `head` to `head + tail` bytes is covered by its first `head` and its last `tail` bytes."""
+    if not head:
         return
-    reading, writing = cells(source, width), cells(target, width)
-    step = _TEMPORARY_BYTES // width
+    source_heads, target_heads = cells(source, head), cells(target, head)
+    if tail:
+        source_tails, target_tails = cells(source, tail), cells(target, tail)
+    step = _TEMPORARY_BYTES // head
     for start in range(0, len(sizes), step):
         i, j = source_at[start : start + step], target_at[start : start + step]
-        writing[j] = reading[i]
-        if has_tails:
-            extra = sizes[start : start + step] - width
-            writing[j + extra] = reading[i + extra]
+        heads = source_heads[i]
+        if tail:
+            before_tails = sizes[start : start + step] - tail
+            target_tails[j + before_tails] = source_tails[i + before_tails]
+        target_heads[j] = heads
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ KnownStatistics: TypeAlias = dict[tuple[str, str], ChannelStatistics]
 class Postprocessor:
     """Turns collated batches into what the user gets. Making one checks the transforms and labels.
 
-    A stack is several batches of one bucket, with a first axis that counts them.
+    A stack is several batches of one bucket, with a first axis that counts them. Its arrays may be changed.
 
     Args:
         folders: the dataset of each `dataset_id`, for the transforms that need its statistics.
@@ -65,18 +65,19 @@ class Postprocessor:
     def batches_of(self, stack: Batch, epoch: int) -> Iterator[Any]:
         """The final batches of a stack. Large results and the user's functions wait until they are asked for."""
         count = len(stack["record_id"])
-        steps = self._chain.compact_steps
+        moves, steps = self._chain.moving_steps, self._chain.compact_steps
+        stack = self._on_stack(stack, epoch, 0, moves)
         batch_bytes = sum(values.nbytes for values in stack.values()) // count
-        together = max(_TOGETHER_BYTES // batch_bytes, 1) if steps else count
+        together = max(_TOGETHER_BYTES // batch_bytes, 1) if steps > moves else count
         for start in range(0, count, together):
             part = {key: values[start : start + together] for key, values in stack.items()}
-            part = self._on_stack(part, epoch, steps)
+            part = self._on_stack(part, epoch, moves, steps)
             for arrays in zip(*part.values()):
                 yield self._from_step(steps, dict(zip(part, arrays)), epoch)
 
     def begin(self, stack: Batch, epoch: int) -> Batch:
         """Runs the leading built-in transforms on a whole stack. NumPy does that faster than TensorFlow."""
-        return self._on_stack(stack, epoch, self._chain.rowwise_steps)
+        return self._on_stack(stack, epoch, 0, self._chain.rowwise_steps)
 
     def begun_arrays(self, bucket: int) -> dict[str, ArraySpec]:
         """The keys of one batch after `begin`."""
@@ -97,12 +98,12 @@ class Postprocessor:
         """Does to one batch what `begin` has left."""
         return self._from_step(self._chain.rowwise_steps, batch, epoch)
 
-    def _on_stack(self, stack: Batch, epoch: int, steps: int) -> Batch:
-        if not steps:
+    def _on_stack(self, stack: Batch, epoch: int, start: int, stop: int) -> Batch:
+        if start == stop:
             return stack
         count, rows = stack["row_mask"].shape
         joined = {key: values.reshape(count * rows, *values.shape[2:]) for key, values in stack.items()}
-        joined = self._chain.run(joined, epoch, stop=steps)
+        joined = self._chain.run(joined, epoch, start, stop, in_place=True)
         return {key: values.reshape(count, rows, *values.shape[1:]) for key, values in joined.items()}
 
     def _from_step(self, step: int, batch: Batch, epoch: Array) -> Any:

@@ -103,7 +103,7 @@ class BuiltIn:
         return self
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
-        """The new batch. It leaves the old one and its arrays as they are."""
+        """The new batch. It leaves the old one as it is, and its arrays too unless `fields.in_place`."""
         raise NotImplementedError
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
+import numpy as np
+
 from datapipe._core.arrays import Array, numpy_dtype
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import UsageError
@@ -24,12 +26,14 @@ class BatchFields:
         read: the fields of `schema` that batches hold.
         packed: whether a row holds several records.
         partial_bins: the binned fields whose last bin is not always whole.
+        in_place: whether the arrays are contiguous and nobody else has them, so that transforms may change them.
     """
 
     schema: Schema
     read: tuple[Field, ...]
     packed: bool = False
     partial_bins: frozenset[str] = frozenset()
+    in_place: bool = False
 
     @cached_property
     def by_name(self) -> dict[str, Field]:
@@ -69,7 +73,7 @@ class BatchFields:
         """Like `dna`, for a field that must still be rows of base ids in this batch."""
         field = self.dna(user, name)
         ids = entry(batch, field.name, type(user).__name__)
-        if len(ids.shape) != 2 or numpy_dtype(ids.dtype) != "uint8":
+        if len(ids.shape) != 2 or numpy_dtype(ids.dtype) != np.uint8:
             raise UsageError(
                 f"{type(user).__name__} needs {field.name} as rows of base ids. Put it before OneHot and Kmers; "
                 "in packed batches, use it on the length field."

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from datapipe._core.arrays import Array
 from datapipe._core.hashing import REPEAT_KEY, derive, draw
@@ -22,6 +23,7 @@ class Chain:
     Attributes:
         rowwise_steps: how many of the first steps may run in NumPy on the rows of several batches at once.
         compact_steps: how many of those keep the batch at about its size.
+        moving_steps: how many of those only move positions, and need no large temporary arrays.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Chain:
         has_windows: bool,
     ) -> None:
         self._fields = fields
+        self._fields_in_place = replace(fields, in_place=True)
         self._has_windows = has_windows
         self._steps: list[Transform] = []
         self._keys: list[int] = []
@@ -46,6 +49,7 @@ class Chain:
             self._keys.append(derive(seed, "transform", number))
         self.rowwise_steps = self._count_leading(lambda step: step._rowwise)
         self.compact_steps = self._count_leading(lambda step: step._rowwise and not step._expands)
+        self.moving_steps = self._count_leading(lambda step: step._moves)
 
     def _count_leading(self, holds: Callable[[BuiltIn], bool]) -> int:
         leading = itertools.takewhile(lambda step: isinstance(step, BuiltIn) and holds(step), self._steps)
@@ -54,15 +58,21 @@ class Chain:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def run(self, batch: Batch, epoch: Array, start: int = 0, stop: int | None = None) -> Batch:
-        """Runs the steps from `start` up to `stop`. The result keeps `REPEAT_KEY`, which no step sees."""
+    def run(
+        self, batch: Batch, epoch: Array, start: int = 0, stop: int | None = None, *, in_place: bool = False
+    ) -> Batch:
+        """Runs the steps from `start` up to `stop`. The result keeps `REPEAT_KEY`, which no step sees.
+
+        With `in_place`, the batch's arrays may be changed. That is only for the `rowwise_steps`.
+        """
+        fields = self._fields_in_place if in_place else self._fields
         batch = dict(batch)
         repeat = batch.pop(REPEAT_KEY, None)
         for step, key in zip(self._steps[start:stop], self._keys[start:stop]):
             if isinstance(step, BuiltIn):
                 entry(batch, "record_id", type(step).__name__)
                 draw_records = functools.partial(self._draw, batch, epoch, key, repeat)
-                batch = step._apply(batch, self._fields, draw_records)
+                batch = step._apply(batch, fields, draw_records)
             else:
                 batch = step(dict(batch))
                 if not isinstance(batch, dict):

@@ -56,6 +56,8 @@ class Jitter(BuiltIn):
 class CutMargins(BuiltIn):
     """The middle window. A reader without `Jitter` runs this first."""
 
+    _moves = True
+
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         changed = {}
         for field in fields.read:

@@ -4,12 +4,23 @@ TensorFlow gathers through an index of every position. In NumPy that is some twe
 record as one run of bytes, so NumPy does the latter. Both leave the padding as it is.
 """
 
+import itertools
+
 import numpy as np
 
 from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, spread
 from datapipe._core.base_ids import complement
-from datapipe._core.ragged import bytes_of, copy_runs
+from datapipe._core.ragged import bytes_of, copy_runs, ranks_in_runs
+from datapipe.transforms.batch_fields import BatchFields
 from datapipe.transforms.positions import Positions
+
+# Rows are mirrored this many bytes at a time, so that they stay in the processor's cache.
+_MIRRORED_BYTES = 1 << 18
+
+
+def changeable(values: Array, fields: BatchFields) -> Array:
+    """The array itself if nobody else has it, or else a copy. The functions below change NumPy arrays in place."""
+    return values if fields.in_place or is_tensor(values) else aligned_copy(values)
 
 
 def reverse_records(values: Array, at: Positions, chosen: Array, *, is_dna: bool) -> Array:
@@ -42,23 +53,27 @@ def _shift_by_gather(values: Array, at: Positions, shifts: Array, filler: int) -
 
 
 def _reverse_by_runs(values: np.ndarray, at: Positions, chosen: np.ndarray, is_dna: bool) -> np.ndarray:
-    """Mirrors the rows that hold a chosen record as one long row, and copies those records out of the mirror."""
+    """Mirrors some rows that hold a chosen record as one long row, and copies those records out of the mirror."""
     width, unit = values.shape[1], values[:1, :1].nbytes
     columns, lengths = at.runs()
     chosen = chosen.reshape(lengths.shape) & (lengths > 0)
-    result = aligned_copy(values)
     rows = np.flatnonzero(chosen.any(axis=1))
     if not len(rows):
-        return result
-    mirror = _mirrored(bytes_of(values[rows]), unit)
-    if is_dna:
-        mirror = complement(mirror)
-    row_in_mirror = np.nonzero(chosen[rows])[0]
+        return values
+    places = np.nonzero(chosen[rows])[0]  # of each chosen record's row among `rows`
     columns, lengths = columns[chosen], lengths[chosen]
-    sources = (len(rows) - row_in_mirror) * width - columns - lengths
-    targets = rows[row_in_mirror] * width + columns
-    copy_runs(mirror, sources * unit, bytes_of(result), targets * unit, lengths * unit)
-    return result
+    ends = (places * width + columns + lengths) * unit
+    targets, sizes = (rows[places] * width + columns) * unit, lengths * unit
+    data, step = bytes_of(values), max(_MIRRORED_BYTES // (width * unit), 1)
+    edges = places.searchsorted(np.arange(0, len(rows) + step, step)).tolist()
+    for block, (first, stop) in enumerate(itertools.pairwise(edges)):
+        block_rows = rows[block * step : (block + 1) * step]
+        mirror = _mirrored(bytes_of(values.take(block_rows, axis=0)), unit)
+        if is_dna:
+            mirror = complement(mirror)
+        block_end = block * step * width * unit + len(mirror)
+        copy_runs(mirror, block_end - ends[first:stop], data, targets[first:stop], sizes[first:stop])
+    return values
 
 
 def _mirrored(data: np.ndarray, unit: int) -> np.ndarray:
@@ -77,16 +92,16 @@ def _shift_by_runs(values: np.ndarray, at: Positions, shifts: np.ndarray, filler
     width, unit = values.shape[1], values[:1, :1].nbytes
     columns, lengths = at.runs()
     shifts = shifts.reshape(lengths.shape)
-    moves = (shifts != 0) & (lengths > 0)
-    starts = (np.arange(len(values))[:, None] * width + columns)[moves]
-    lengths, to_right = lengths[moves], shifts[moves] > 0
-    gaps = np.minimum(np.abs(shifts[moves]), lengths)
+    moving = np.flatnonzero(shifts * lengths)
+    starts = moving // lengths.shape[1] * width + columns.take(moving)
+    lengths, shifts = lengths.take(moving), shifts.take(moving)
+    gaps = np.minimum(np.abs(shifts), lengths)
     kept = lengths - gaps
-    result = aligned_copy(values)
-    sources = np.where(to_right, starts, starts + gaps)
-    targets = np.where(to_right, starts + gaps, starts)
-    copy_runs(bytes_of(values), sources * unit, bytes_of(result), targets * unit, kept * unit)
-    filling = bytes_of(np.full((gaps.max(initial=0), *values.shape[2:]), filler, values.dtype))
-    gap_starts = np.where(to_right, starts, starts + kept)
-    copy_runs(filling, np.zeros_like(gaps), bytes_of(result), gap_starts * unit, gaps * unit)
-    return result
+    data = bytes_of(values)
+    to_left = shifts < 0
+    sources = starts + gaps * to_left
+    targets = starts + gaps * ~to_left
+    copy_runs(data, sources * unit, data, targets * unit, kept * unit)
+    gap_positions = np.repeat(starts + kept * to_left, gaps) + ranks_in_runs(gaps)
+    values.reshape(-1, *values.shape[2:])[gap_positions] = filler
+    return values

@@ -5,13 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, spread
+from datapipe._core.arrays import Array, backend_of, is_tensor, spread
 from datapipe._core.notices import warn
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.transforms.base import BuiltIn, Draw, Setting, check_probability, is_below
 from datapipe.transforms.batch_fields import Batch, BatchFields
-from datapipe.transforms.moves import reverse_records
+from datapipe.transforms.moves import changeable, reverse_records
 from datapipe.transforms.positions import Positions
 
 # A row of this many real numbers is more likely a profile than a label for each of some tasks.
@@ -123,11 +123,12 @@ class ReverseComplement(BuiltIn):
             if field.name in batch:
                 at = Positions(batch, field, fields)
                 changed[field.name] = reverse_records(
-                    batch[field.name], at, turned, is_dna=field.kind == "dna"
+                    changeable(batch[field.name], fields), at, turned, is_dna=field.kind == "dna"
                 )
         for name, pairs in self._swapped_tracks(leader, fields).items():
             if name in batch:
-                field, values = fields.by_name[name], changed.get(name, batch[name])
+                field = fields.by_name[name]
+                values = changed[name] if name in changed else changeable(batch[name], fields)
                 shares_rows = fields.packed and fields.is_aligned(field)
                 chosen = Positions(batch, field, fields).of_record(turned) if shares_rows else turned
                 changed[name] = _swap_tracks(values, chosen, name, list(pairs))
@@ -144,6 +145,5 @@ def _swap_tracks(values: Array, chosen: Array, name: str, pairs: list[int]) -> A
     if is_tensor(values):
         xp = backend_of(values)
         return xp.where(spread(chosen, values), xp.take(values, pairs, axis=-1), values)
-    result = aligned_copy(values)
-    result[chosen] = np.take(values[chosen], pairs, axis=-1)
-    return result
+    values[chosen] = np.take(values[chosen], pairs, axis=-1)
+    return values

@@ -6,7 +6,7 @@ from datapipe._core.base_ids import N
 from datapipe._core.checks import check_int
 from datapipe.transforms.base import BuiltIn, Draw
 from datapipe.transforms.batch_fields import Batch, BatchFields
-from datapipe.transforms.moves import shift_records
+from datapipe.transforms.moves import changeable, shift_records
 from datapipe.transforms.positions import Positions
 
 
@@ -41,5 +41,5 @@ class Shift(BuiltIn):
             if field.name in batch and (field is leader or field.bin == 1):
                 at = Positions(batch, field, fields)
                 filler = N if field.kind == "dna" else 0
-                changed[field.name] = shift_records(batch[field.name], at, shifts, filler)
+                changed[field.name] = shift_records(changeable(batch[field.name], fields), at, shifts, filler)
         return batch | changed

@@ -5,13 +5,15 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import datapipe
 from datapipe import Buckets
-from datapipe.transforms import Shift
+from datapipe.transforms import OneHot, Shift
 from tests.support import assert_batches_equal, real_ids
 
 OPTIONS = {"batching": Buckets([24, 64, 200], [24, 12, 7]), "transforms": [Shift(2)], "seed": 4}
@@ -126,3 +128,27 @@ def test_after_an_error_the_same_step_comes_again(reads):
     with pytest.raises(OSError, match="once"):
         next(batches)
     assert real_ids(taken + [next(batches) for _ in range(4)]) == list(range(600))
+
+
+def test_large_batches_are_made_only_a_few_ahead(reads):
+    made = []
+
+    def expand(batch):
+        made.append(True)
+        return {"large": np.empty(10 << 20, np.uint8)}
+
+    for taken, _ in enumerate(datapipe.numpy_batches(reads[0], batching=20, transforms=[expand]), 1):
+        time.sleep(0.002)
+        assert len(made) <= taken + 4
+    assert len(made) == 30
+
+
+def test_a_batch_that_is_kept_is_never_overwritten_by_later_ones(reads):
+    """Large arrays reuse the memory of those that are gone. Here only a view of each remains."""
+    options = {"batching": 100, "fields": ["x"], "epochs": 3}
+    kept = [
+        batch["x"][1:, ::2] for batch in datapipe.numpy_batches(reads[0], transforms=[OneHot()], **options)
+    ]
+    table = np.eye(6, 4, -1)
+    for found, plain in zip(kept, datapipe.numpy_batches(reads[0], **options), strict=True):
+        np.testing.assert_array_equal(found, table[plain["x"][1:, ::2]])

@@ -10,8 +10,9 @@ from datapipe._core.threads import ForkSafeLock, in_background
 from datapipe.reading.batches import Batches
 
 NO_END = 2**62
-# Transforms can make batches many times as large as they are stored. A group is cut to about this size.
-_MOST_GROUP_BYTES = 32 << 20
+# Transforms can make batches many times as large as they are stored. A group pauses when it has this much ready.
+_MOST_READY_BYTES = 16 << 20
+_LEAST_READY_BATCHES = 2
 
 
 class ReadAhead:
@@ -20,7 +21,6 @@ class ReadAhead:
     def __init__(self, batches: Batches, steps: range) -> None:
         self._batches = batches
         self._remaining = steps
-        self._group_steps = batches.group_steps
         self._groups: deque[_Group] = deque()
         self._lock = ForkSafeLock()
         self._forget_reads()
@@ -48,35 +48,29 @@ class ReadAhead:
                 raise StopIteration
             if self._process != os.getpid():
                 self._forget_reads()  # the threads that were reading are not in this process
+            self._start_reads()
+            group = self._groups[0]
             try:
-                return self._take()
-            except _MainThreadEnded:
-                return self._take()
-
-    def _take(self) -> Any:
-        self._start_reads()
-        group = self._groups[0]
-        try:
-            batch = group.take()
-        except BaseException:
-            self._forget_reads()  # so that trying again gives the same step
-            raise
-        self._remaining = self._remaining[1:]
-        if not group.untaken:
-            self._groups.popleft()
-            fitting = _MOST_GROUP_BYTES // max(_bytes_in(batch), 1)
-            self._group_steps = min(max(fitting, 1), self._batches.group_steps)
-        self._start_reads()
-        return batch
+                batch = group.take()
+            except BaseException:
+                self._forget_reads()  # so that trying again gives the same step
+                raise
+            self._remaining = self._remaining[1:]
+            if not group.untaken:
+                self._groups.popleft()
+            self._start_reads()
+            return batch
 
     def _start_reads(self) -> None:
         threads, per_epoch = self._batches.threads, self._batches.steps_per_epoch
+        if self._groups:
+            self._groups[0].resume()
         while self._unread and len(self._groups) <= threads:
             if sum(group.is_running for group in self._groups) >= threads:
                 return
             first, stride = self._unread.start, self._unread.step
             rest_of_epoch = range(first, (first // per_epoch + 1) * per_epoch, stride)
-            count = min(self._group_steps, len(rest_of_epoch))
+            count = min(self._batches.group_steps, len(rest_of_epoch))
             self._groups.append(_Group(self._batches, self._unread[:count]))
             self._unread = self._unread[count:]
 
@@ -86,36 +80,48 @@ class ReadAhead:
         self._forget_reads()
 
 
-class _MainThreadEnded(Exception):
-    """Reads that the main thread began stop when it ends, so that a program need not wait for them to exit."""
-
-
 class _Group:
-    """Steps that one thread reads together. Each batch can be taken as soon as its own transforms are done."""
+    """Steps that are read together. Each batch can be taken as soon as its own transforms are done.
+
+    To pause, its thread ends, and `resume` starts another. A thread that waited would keep the program alive.
+    """
 
     def __init__(self, batches: Batches, steps: range) -> None:
-        self.untaken = len(steps)
-        self.is_running = True
+        self.untaken = self._unmade = len(steps)
+        self.is_running = False
         self.is_wanted = True
-        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._is_for_main_thread = threading.current_thread() is threading.main_thread()
-        in_background(self._read, batches, steps)
+        self._source = batches.read(steps)
+        self._most_ready = _LEAST_READY_BATCHES
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self.resume()
 
-    def _read(self, batches: Batches, steps: range) -> None:
-        try:
-            for step, batch in zip(steps, batches.read(steps)):
-                # Before the last batch is out, or whoever takes it might not start the next group.
-                self.is_running = step != steps[-1]
-                self._results.put(batch)
-                if not self.is_wanted:
-                    return
-                if self._is_for_main_thread and not threading.main_thread().is_alive():
-                    raise _MainThreadEnded
-        except BaseException as error:
-            self._results.put(error)
+    def resume(self) -> None:
+        with self._lock:
+            if self._unmade and not self.is_running and self._ready.qsize() <= self._most_ready // 2:
+                self.is_running = True
+                in_background(self._make, threading.current_thread())
+
+    def _make(self, asker: threading.Thread) -> None:
+        goes_on = True
+        while goes_on:
+            try:
+                batch = next(self._source)
+            except BaseException as error:
+                self._ready.put(error)
+                return
+            with self._lock:
+                self._unmade -= 1
+                self._most_ready = max(_MOST_READY_BYTES // max(_bytes_in(batch), 1), _LEAST_READY_BATCHES)
+                has_room = self._ready.qsize() + 1 < self._most_ready
+                # A program that has ended must not wait for batches that nobody will take.
+                is_wanted = self.is_wanted and (asker is not threading.main_thread() or asker.is_alive())
+                self.is_running = goes_on = bool(self._unmade) and has_room and is_wanted
+                self._ready.put(batch)
+            del batch  # so that its memory can serve again as soon as the user lets go of it
 
     def take(self) -> Any:
-        result = self._results.get()
+        result = self._ready.get()
         if isinstance(result, BaseException):
             raise result
         self.untaken -= 1
