@@ -6,12 +6,19 @@ from typing import Any
 
 from datapipe._core.terminal import printable
 from datapipe.cli.output import add_json_flag, print_json, print_table
+from datapipe.errors import UsageError
 
 _MOST_ROWS, _MOST_ATTRIBUTES = 200, 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="FILE|DIR")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw a dataset's histograms and a few records (.png, .svg, .pdf)"
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="read every record of a large dataset, not a sample"
+    )
     add_json_flag(parser)
 
 
@@ -20,15 +27,19 @@ def run(args: argparse.Namespace) -> None:
 
     path = locate(args.path)
     if os.path.isdir(path) or (is_remote(path) and store_for(path).names(path)):
-        from datapipe.dataset.report import inspect_dataset
+        from datapipe.cli.inspect_dataset import show_dataset
 
-        report, show = inspect_dataset(path), _show_dataset
+        show_dataset(path, args)
+    elif args.plot:
+        raise UsageError(
+            f"--plot draws a dataset, and {args.path} is not a dataset's folder. Convert it first."
+        )
     else:
         from datapipe.sources.files.file_report import inspect_source
         from datapipe.sources.paths import expand
 
-        report, show = inspect_source(expand([path])[0], args.path), _show_source
-    (print_json if args.json else show)(report)
+        report = inspect_source(expand([path])[0], args.path)
+        (print_json if args.json else _show_source)(report)
 
 
 def _show_source(report: dict[str, Any]) -> None:
@@ -67,29 +78,3 @@ def _suggestion(report: dict[str, Any]) -> list[str]:
 def _some(names: list[str]) -> str:
     more = len(names) - _MOST_ATTRIBUTES
     return ", ".join(names[:_MOST_ATTRIBUTES]) + (f" and {more} more" if more > 0 else "")
-
-
-def _show_dataset(report: dict[str, Any]) -> None:
-    splits, record = report["splits"], report["record"]
-    print(
-        f"{report['path']}: a dataset of format {report['format_version']}, {report['counts']['skipped']:,} skipped"
-    )
-    print_table(
-        ["split", "records", "shards", "bytes"], ([name, *list(s.values())[:3]] for name, s in splits.items())
-    )
-    lengths = [
-        [name, field, *marks.values()] for name, s in splits.items() for field, marks in s["lengths"].items()
-    ]
-    if lengths:
-        print()
-        print_table(["split", "lengths of", "least", "median", "99%", "most", "total"], lengths)
-    print()
-    print_table(
-        ["field", "type", f"record 0 of {record['split']}"],
-        ([name, kind, record["values"][name]] for name, kind in report["fields"].items()),
-    )
-    print(
-        "\nThat record is from "
-        + ", ".join(f"{key} {value}" for key, value in record["source"].items())
-        + "."
-    )

@@ -9,8 +9,8 @@ from matplotlib.ticker import NullFormatter, PercentFormatter, StrMethodFormatte
 
 from datapipe._core.ragged import round_up
 from datapipe.batching import shapes_of
+from datapipe.cli.figures import save_figure
 from datapipe.cli.plan_costs import Cost, FitOptions
-from datapipe.errors import UsageError
 from datapipe.planning.long_records import Pieces
 from datapipe.planning.quotas import RowCounts, quotas_for
 
@@ -24,7 +24,7 @@ def draw(path: str, lengths: np.ndarray, options: FitOptions, recommended: Cost,
     histogram, curves = figure.subplots(1, 2, width_ratios=[3, 2])
     _draw_lengths(histogram, lengths, [shape.length for shape in recommended.shapes])
     _draw_waste(curves, lengths, options, packing)
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def draw_fixed_size(path: str, records: int, batch_size: int, multiple: int) -> None:
@@ -39,7 +39,7 @@ def draw_fixed_size(path: str, records: int, batch_size: int, multiple: int) -> 
     axes.set(xlabel="batch size")
     axes.set_title(f"Filler rows in an epoch of {records:,} fixed-size records", loc="left")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def _draw_lengths(axes: Axes, lengths: np.ndarray, boundaries: list[int]) -> None:
@@ -90,12 +90,3 @@ def _waste(lengths: np.ndarray, options: FitOptions) -> float:
     return float(
         1 - pieces.lengths.sum(dtype=np.int64) / (batches * shapes.batch_sizes * shapes.lengths).sum()
     )
-
-
-def _save(figure: Figure, path: str) -> None:
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-    try:
-        figure.savefig(path, dpi=110)
-    except ValueError as error:
-        raise UsageError(f"{path}: {error}. Name a .png, .svg or .pdf file.") from error

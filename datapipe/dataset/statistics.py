@@ -1,15 +1,12 @@
 """The mean, spread and range of a field, for each channel, in one pass over the records."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from datapipe._core.ragged import Ragged
+from datapipe.dataset.padded_axes import true_sizes_field, values_and_mask
 from datapipe.dataset.record_set import RecordSet
-from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
-from datapipe.format.schema import Field
 
 _CHUNK_VALUES = 1 << 18  # as float64, they stay in the processor's cache
 
@@ -52,45 +49,16 @@ def statistics_of(records: RecordSet, name: str) -> Statistics:
             f"{name} has {channel_shapes[0][0]} channels in one part and {channel_shapes[1][0]} in another. "
             "Take the statistics of each part by itself."
         )
-    moments = _Moments(channel_shapes[0])
+    moments = Moments(channel_shapes[0])
     for part, _, ids in records.by_part():
-        for values, real in _values_of(part, ids, name):
-            moments.add(values, real)
+        stored = part.schema[name]
+        sizes = true_sizes_field(stored, part.schema)
+        for _, found in part.fetcher.scan([name] if sizes is None else [name, sizes.name], ids):
+            moments.add(*values_and_mask(stored, part.schema, found))
     return moments.result()
 
 
-def _values_of(
-    part: StoredSplit, ids: np.ndarray, name: str
-) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    """Some records' values at a time, and which of them are not padding, if any are."""
-    field = part.schema[name]
-    true_sizes = _true_sizes_field(part, field)
-    names = [name] if true_sizes is None else [name, true_sizes.name]
-    for _, found in part.fetcher.scan(names, ids):
-        column = found[name].to_column(field)
-        values = column.values if isinstance(column, Ragged) else column
-        if true_sizes is None:
-            yield values, None
-            continue
-        sizes = np.repeat(
-            np.asarray(found[true_sizes.name].to_column(true_sizes)), found[name].lengths, axis=0
-        )
-        real = np.ones(values.shape, bool)
-        for axis, places in enumerate(np.indices(values.shape[-sizes.shape[1] :], sparse=True)):
-            real &= places < sizes[:, axis].reshape(-1, *[1] * (values.ndim - 1))
-        yield values, real
-
-
-def _true_sizes_field(part: StoredSplit, field: Field) -> Field | None:
-    """The field in which converting with `pad=` keeps the sizes that the last axes had."""
-    if f"{field.name}_shape" not in part.schema:
-        return None
-    sizes = part.schema[f"{field.name}_shape"]
-    is_sizes = sizes.kind == "array" and np.dtype(sizes.dtype).kind in "iu" and len(sizes.shape) == 1
-    return sizes if is_sizes and not sizes.variable and sizes.unit_shape[0] <= len(field.unit_shape) else None
-
-
-class _Moments:
+class Moments:
     """Chunks are joined by their own means and squared deviations, which stays exact far from zero."""
 
     def __init__(self, channel_shape: tuple[int, ...]) -> None:

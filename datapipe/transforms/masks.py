@@ -1,7 +1,8 @@
 """Which values of a batch's array are real, and which are padding or filler."""
 
 from datapipe._core.arrays import Array, backend_of, spread
-from datapipe.format.schema import Field, Schema
+from datapipe.dataset.padded_axes import true_sizes_field
+from datapipe.format.schema import Field
 from datapipe.transforms.batch_fields import LABEL_MASK, LABELS, Batch, BatchFields
 from datapipe.transforms.positions import Positions
 
@@ -21,16 +22,6 @@ def real_values(batch: Batch, key: str, fields: BatchFields) -> Array:
     if sizes is not None and sizes.name in batch and not fields.packed:
         real = _within_true_sizes(real, batch[key], field, batch[sizes.name])
     return real
-
-
-def true_sizes_field(field: Field, schema: Schema) -> Field | None:
-    """For a field that was converted with `pad=`, the field that has the sizes of its last axes before that."""
-    name = f"{field.name}_shape"
-    if name not in schema:
-        return None
-    sizes = schema[name]
-    fits = len(sizes.shape) == 1 and not sizes.variable and sizes.unit_shape[0] <= len(field.shape)
-    return sizes if fits and sizes.dtype.startswith("int") else None
 
 
 def _within_true_sizes(real: Array, values: Array, field: Field, sizes: Array) -> Array:

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from datapipe._core.arrays import Array, backend_of, numpy_dtype
+from datapipe.dataset.padded_axes import true_sizes_field
 from datapipe.errors import UsageError
 from datapipe.transforms.base import BuiltIn, Draw, Setting
 from datapipe.transforms.batch_fields import Batch, BatchFields, entry
-from datapipe.transforms.masks import fill_padding, true_sizes_field
+from datapipe.transforms.masks import fill_padding
 from datapipe.transforms.positions import Positions
 
 _REMEDY = "Pass mean= and std= to Normalize; records.statistics(name) gives both for any records."
