@@ -84,10 +84,11 @@ def _compressed_where_it_gains(source: Source) -> Schema:
 
 
 def _sample_of(slab: Slab) -> Slab:
-    """Evenly spaced records."""
-    fitting = int(_SAMPLE_BYTES / slab.record_sizes().mean())
-    count = max(min(fitting, _SAMPLE_RECORDS, len(slab)), 1)
-    return slab.select((2 * np.arange(count) + 1) * len(slab) // (2 * count))
+    """The records at evenly spaced bytes, since long records decide a dataset's size."""
+    ends = np.cumsum(slab.record_sizes())
+    count = int(np.clip(_SAMPLE_BYTES * len(slab) // ends[-1], 1, _SAMPLE_RECORDS))
+    places = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)
+    return slab.select(np.unique(ends.searchsorted(places, side="right")))
 
 
 def _joined(columns: list[Column]) -> Column:

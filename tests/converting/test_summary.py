@@ -83,3 +83,8 @@ def test_the_groups_of_each_split_are_named_and_stay_text(tmp_path, cli):
     summary = json.loads(cli("gen", source, "-o", tmp_path / "json", *flags, "--json")[1])
     assert {name: split["records"] for name, split in summary["splits"].items()} == {"train": 8, "test": 4}
     assert "test has the chrom chr2." in summary["notes"]
+
+
+def test_long_records_decide_whether_a_field_is_compressed(tmp_path):
+    datapipe.write([{"s": "ACGT" * 300_000}, {"s": "A"}], tmp_path, dna=["s"], compress=True, quiet=True)
+    assert datapipe.open_records(tmp_path).schema["s"].compressed

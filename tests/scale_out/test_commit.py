@@ -52,13 +52,19 @@ def test_every_step_may_run_twice_and_again_after_the_commit(tmp_path, monkeypat
 @contextlib.contextmanager
 def overtaken_after(requests, twin):
     """Runs `twin` from start to end, between two of the block's requests to the disk. Gives whether it ran."""
-    countdown, ran = itertools.count(requests, -1), []
+    countdown, ran, busy = itertools.count(requests, -1), [], []
 
     def pausing(method):
         def request(*arguments):
-            if next(countdown) == 0:
-                ran.append(twin())
-            return method(*arguments)
+            if busy:  # one request may be made of others
+                return method(*arguments)
+            busy.append(method)
+            try:
+                if next(countdown) == 0:
+                    ran.append(twin())
+                return method(*arguments)
+            finally:
+                busy.pop()
 
         return request
 

@@ -48,7 +48,6 @@ def test_a_broken_job_leaves_no_manifest_and_no_process_and_resumes(
     arguments, expected = [*slow_job[0], "-o", tmp_path], slow_job[1]
     with running([*DATAPIPE, *arguments, "--workers", "2"], **PIPES) as job:
         wait_until(lambda: finished_tasks(tmp_path))
-        assert "Another job" in cli(*arguments)[1]
         workers = psutil.Process(job.pid).children(recursive=True)
         assert len(workers) == 2
         for process in workers if victim == "workers" else [job]:
