@@ -2,14 +2,13 @@
 
 import gzip
 import json
-import struct
 import zlib
 
 import h5py
 import numpy as np
-from fastcrc.crc32 import iscsi as crc32c
 
 from datapipe.cli.demo import write_synthetic_reads
+from tests.genome.basenji_files import tfrecord_of
 from tests.genome.stand_ins import write_stand_ins as write_genome_stand_ins
 from tests.support import write_h5
 from tests.views.stand_ins import write_stand_ins as write_view_stand_ins
@@ -95,31 +94,6 @@ def _tables(folder, random):
     write_h5(folder / "pytables_vlarray.h5", {"vlarray1": [np.arange(n, dtype=np.int32) for n in (2, 3, 4)]})
     table = np.ones(6, [("a_name", ">i4"), ("d_name", ">i2", (5, 10))])
     write_h5(folder / "bigendian_compound.h5", {"CompoundChunked": table})
-
-
-def _delimited(number, data):
-    """A protobuf field that holds bytes or a message."""
-    size, head = len(data), bytes([number << 3 | 2])
-    while size > 127:
-        head += bytes([size & 127 | 128])
-        size >>= 7
-    return head + bytes([size]) + data
-
-
-def _masked_checksum(data):
-    checksum = crc32c(data)
-    return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def tfrecord_of(features):
-    """One framed `tf.train.Example` of bytes features, made without TensorFlow."""
-    entries = [
-        _delimited(1, _delimited(1, name.encode()) + _delimited(2, _delimited(1, _delimited(1, value))))
-        for name, value in features.items()
-    ]
-    example = _delimited(1, b"".join(entries))
-    length = struct.pack("<Q", len(example))
-    return length + _masked_checksum(length) + example + _masked_checksum(example)
 
 
 def _baskerville(folder, random):

@@ -1,11 +1,19 @@
-"""Small synthetic files with the names and layouts of the yeast files that the manual's examples use.
+"""Small synthetic files with the names and layouts of the genomes that the manual's examples use.
 
-The tracks follow the sequence, so that a model can learn them: they rise around a motif and with GC content.
+The yeast tracks follow the sequence, so that a model can learn them: they rise around a motif and with GC content.
 """
 
 import numpy as np
 
-from tests.genome.files import random_bases, write_bed, write_bigwig, write_fasta
+from tests.genome.basenji_files import write_basenji_folder
+from tests.genome.files import (
+    random_bases,
+    random_coverage,
+    write_bed,
+    write_bigwig,
+    write_fasta,
+    write_table,
+)
 
 LENGTHS = {"II": 30_000, "IV": 50_000, "XVI": 30_000}
 MOTIF = "TTAGGGTTAGGG"
@@ -14,6 +22,26 @@ STEP = 20
 
 def write_stand_ins(folder):
     random = np.random.default_rng(0)
+    _write_yeast(folder, random)
+    _write_species(folder, random, "hg38", "human", ["cage+", "cage-", "dnase"])
+    _write_species(folder, random, "mm10", "mouse", ["cage+", "cage-"])
+    write_basenji_folder(folder / "basenji_human")
+
+
+def _write_species(folder, random, assembly, species, tracks):
+    lengths = {"chr1": 40_000, "chr8": 10_000}
+    write_fasta(
+        folder / f"{assembly}.fa.gz", {name: random_bases(random, size) for name, size in lengths.items()}
+    )
+    rows = []
+    for name, pair in zip(tracks, (1, 0, 2)):
+        file = f"{species}_{name}.bw"
+        write_bigwig(folder / file, {name: random_coverage(random, size) for name, size in lengths.items()})
+        rows.append({"identifier": name, "file": file, "sum_stat": "mean", "strand_pair": pair})
+    write_table(folder / f"targets_{species}.txt", rows)
+
+
+def _write_yeast(folder, random):
     chromosomes, peaks = {}, []
     tracks = {name: {} for name in ("RNA.fwd", "RNA.rev", "PolII", "Scc1", "MNase")}
     for name, length in LENGTHS.items():

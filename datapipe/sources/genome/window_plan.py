@@ -99,7 +99,7 @@ def without_unmappable(plan: WindowPlan, regions: Intervals, options: GenomeOpti
         keep[window] = np.count_nonzero(marked) / len(marked) < options.unmappable_share
     say(
         f"Left out {np.count_nonzero(~keep):,} of {len(windows):,} windows, in which at least "
-        f"{options.unmappable_share:.0%} of the bins are unmappable."
+        f"{100 * options.unmappable_share:g}% of the bins are unmappable."
     )
     return replace(plan, windows=windows[keep])
 
