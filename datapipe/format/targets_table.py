@@ -1,6 +1,7 @@
 """The table of tracks that Basenji, Baskerville and Borzoi use, usually called `targets.txt`."""
 
 import csv
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -47,7 +48,7 @@ def parse_table(path: str, lines: Iterable[tuple[int, str]]) -> list[TableRow]:
         raise DataError(f"{path} has no tracks. It needs a line of headings, and a line for each track.")
     heading_line = filled[0][1]
     delimiter = next((mark for mark in "\t,;" if mark in heading_line), " ")
-    headings = [heading.lower() for heading in _cells(heading_line, delimiter)]
+    headings = [re.sub(r"[ .-]", "_", heading.lower()) for heading in _cells(heading_line, delimiter)]
     if not set(headings) & set(_COLUMNS):
         raise DataError(
             f"{path} line {filled[0][0]} is not the heading of a table of tracks: it begins with "
@@ -55,6 +56,8 @@ def parse_table(path: str, lines: Iterable[tuple[int, str]]) -> list[TableRow]:
         )
     if _lacks_label_heading(headings, _cells(filled[1][1], delimiter)):
         headings.insert(0, "")
+    elif headings[0] in _COLUMNS and heading_line.endswith("\t"):
+        headings.append("")  # the labels have been moved to the end
     rows = []
     for position, (number, line) in enumerate(filled[1:]):
         cells = _cells(line, delimiter)

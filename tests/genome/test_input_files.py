@@ -79,6 +79,7 @@ TABLE_FORMS = {
     "from R": '"identifier"\t"file"\t"sum_stat"\t"scale"\t"clip"\t"description"\n'
     '"1"\t"a"\t"x.bw"\t"mean"\t0.3\tNA\t"DNASE: T cell"\n',
     "spreadsheet": "\ufeffIdentifier,File,sum_stat,scale,description,\na,./x.bw,Mean,0.3,DNASE: T cell,\n,,,,,\n",
+    "by hand": "Identifier\tFile\tSum stat\tScale\tDescription\t\na\tx.bw\tmean\t0.3\tDNASE: T cell\t0\n",
     "spaces": "# tracks\nindex  identifier file sum_stat scale description\n0  a  x.bw  mean  0.3  DNASE: T cell\n",
 }
 
@@ -148,6 +149,7 @@ def test_intervals_that_are_not_on_the_genome_are_refused_or_listed(make, refusa
     [
         ("--intervals", "a.bed", "chr1\t5\t9\nchr1\t9\t5\n", "a.bed line 2: 9 to 5 is not an interval"),
         ("--intervals", "a.bed", "chr1\t1.23E+08\t9\n", "a.bed line 1: the start '1.23E+08' is not a whole"),
+        ("--intervals", "a.bed", "chr1\t1 500\t1 900\n", "a.bed line 1: the start '1 500' is not a whole"),
         ("--intervals", "a.bed", "chr1:5-9\n", "a.bed line 1: 'chr1:5-9' is not a line of a BED file"),
         ("--intervals", "a.bed", "chr1 5 9 . 0 . 1 1 1 7\n", "the summit 7 is outside its peak of 4 bases"),
         ("--intervals", "a.bed", "track name=none\n", "a.bed has no intervals"),

@@ -98,7 +98,7 @@ def read_bed(path: str, *, with_names: bool = False, with_summits: bool = False)
         if with_summits and (extra_columns == 0 or (extra_columns > 0 and named_narrow_peak)):
             summit = _summit(cells[_NARROW_PEAK_COLUMNS - 1], end - start, path, line)
         if with_names:
-            name = names.setdefault(cells[3].strip() if len(cells) > 3 else "", len(names))
+            name = names.setdefault(cells[3] if len(cells) > 3 else "", len(names))
         numbers.extend((chromosomes.setdefault(cells[0], len(chromosomes)), start, end, summit, name, line))
     codes, starts, ends, summits, name_codes, lines = np.frombuffer(numbers, np.int64).reshape(-1, 6).T
     return Bed(
@@ -112,12 +112,12 @@ def _rows(path: str) -> Iterator[tuple[int, list[str]]]:
         text = text.replace('"', "").strip()
         if not text or text[0] == "#":
             continue
-        cells = text.split("\t")
         # Where tabs separate the cells, a name may hold spaces.
-        if len(cells) < 3 or not (cells[1].isdigit() and cells[2].isdigit()) or " " in cells[0]:
+        cells = [cell.strip() for cell in text.split("\t")]
+        if len(cells) < 3 or not (cells[1] and cells[2]) or " " in cells[0]:
             cells = text.split()
-            if cells[0] in ("track", "browser") or _is_heading(cells):
-                continue
+        if cells[0] in ("track", "browser") or _is_heading(cells):
+            continue
         if len(cells) < 3:
             raise DataError(
                 f"{path} line {line}: {text[:60]!r} is not a line of a BED file. Give a chromosome, a start "
@@ -127,7 +127,7 @@ def _rows(path: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _is_heading(cells: list[str]) -> bool:
-    return len(cells) >= 3 and cells[1].lower().startswith(_START_HEADINGS) and not cells[2][0].isdigit()
+    return len(cells) >= 3 and not cells[2][0].isdigit() and cells[1].lower().startswith(_START_HEADINGS)
 
 
 def _position(text: str, what: str, path: str, line: int) -> int:
@@ -145,7 +145,7 @@ def _position(text: str, what: str, path: str, line: int) -> int:
 def _summit(text: str, length: int, path: str, line: int) -> int:
     remedy = "Correct it, or centre on the intervals by keeping the first columns only: cut -f 1-6."
     try:
-        summit = -1 if text.strip() == "." else _position(text, "summit", path, line)
+        summit = -1 if text == "." else _position(text, "summit", path, line)
     except DataError:
         raise DataError(
             f"{path} line {line}: the summit {text[:30]!r} is not a whole number. {remedy}"
