@@ -14,7 +14,7 @@ from datapipe.sources.basenji.shard_reader import examples_of
 from datapipe.sources.genome.coordinates.assembly import list_names
 from datapipe.sources.genome.coordinates.bed import Bed
 from datapipe.sources.source import stamp_of
-from datapipe.storage import join, locate, store_for
+from datapipe.storage import is_remote, join, locate, store_for
 
 SEQUENCES = "sequences.bed"
 # Folders made for two species have the species' number in the middle.
@@ -38,7 +38,9 @@ def basenji_folder_among(inputs: Sequence[str], has_fields: bool) -> str | None:
     if not inputs:
         return None
     folder = locate(inputs[0])
-    if not store_for(folder).stat(join(folder, STATISTICS)):
+    store = store_for(folder)
+    is_object = is_remote(folder) and store.stat(folder)
+    if is_object or not store.stat(join(folder, STATISTICS)):
         return None
     if len(inputs) > 1:
         raise UsageError(

@@ -10,10 +10,16 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from datapipe.errors import DataError
+from datapipe.sources.genome.coordinates.fasta import Locus
 from datapipe.sources.genome.genome_options import GenomeOptions
 from datapipe.sources.genome.genome_scratch import GenomeScratch
 from datapipe.sources.genome.tracks.binning import bin_values
-from datapipe.sources.genome.tracks.coverage import BedCoverage, Coverage, open_bigwig, open_hdf5_track
+from datapipe.sources.genome.tracks.coverage import (
+    BedCoverage,
+    Coverage,
+    open_bigwig,
+    open_hdf5_track,
+)
 from datapipe.sources.genome.tracks.rounding import clean_bases
 from datapipe.sources.genome.tracks.scaling import Formula
 from datapipe.sources.genome.tracks.track_list import Track
@@ -71,26 +77,22 @@ class TargetReader:
             _interleave([values for values, _ in results], targets[:, :, channels.start : channels.stop])
         return targets, saturated
 
-    def _loci(self) -> list[tuple[int, int, int]]:
-        width = self._shape.stored_span
-        return [
-            (number, start, start + width)
-            for number, start in zip(self._chromosomes.tolist(), self._starts.tolist())
-        ]
+    def _locus(self, window: int) -> Locus:
+        start = int(self._starts[window])
+        return Locus(int(self._chromosomes[window]), start, start + self._shape.stored_span)
 
     def _find_blacklisted(self) -> dict[int, np.ndarray]:
         """A mask of bases for each window that the blacklist touches."""
         blacklist = self._scratch.intervals("blacklist")
+        loci = map(self._locus, range(len(self._starts)))
         return {
-            window: blacklist.bases(*locus)
-            for window, locus in enumerate(self._loci())
-            if blacklist.within(*locus)
+            window: blacklist.bases(*locus) for window, locus in enumerate(loci) if blacklist.within(*locus)
         }
 
     def _find_unmappable(self) -> dict[int, np.ndarray]:
         """A mask of bins for each window that has unmappable ones."""
         regions = self._scratch.intervals("unmappable")
-        masks = (regions.bins(*locus, self._shape.bin) for locus in self._loci())
+        masks = (regions.bins(*self._locus(window), self._shape.bin) for window in range(len(self._starts)))
         return {window: mask for window, mask in enumerate(masks) if mask.any()}
 
     def _open(self, channel: int) -> AbstractContextManager[Coverage]:
@@ -109,9 +111,14 @@ class TargetReader:
         buffer = np.empty(max(group.size for group in self._groups))
         with self._open(channel) as coverage, np.errstate(invalid="ignore", over="ignore"):
             for group in self._groups:
-                for locus, part in group.parts_of(buffer):
+                as_read = buffer[: group.size]
+                for locus, part in group.parts_of(as_read):
                     coverage.read(locus, part)
-                values = self._values_of(group, group.windows_of(buffer[: group.size]), formula)
+                values = bin_values(as_read, group, formula)
+                for place, window in enumerate(group.members.tolist()):
+                    if window in self._blacklisted:
+                        bases = as_read[group.offsets[place] :][: group.width]
+                        values[place] = self._with_blacklist(bases, self._blacklisted[window], formula)
                 if not np.abs(values).max() <= FLOAT16_MAX:
                     self._check_numbers(track, group, values)
                     saturated += int(np.count_nonzero(np.abs(values) > FLOAT16_MAX))
@@ -120,16 +127,8 @@ class TargetReader:
         check_unchanged({track.file: self._stamps[track.file]})
         return self._finish(result), saturated
 
-    def _values_of(self, group: WindowGroup, as_read: np.ndarray, formula: Formula) -> np.ndarray:
-        """float32 `[windows, bins]` from float64 `[windows, bases]`."""
-        values = bin_values(as_read.reshape(-1, formula.width), formula).reshape(len(as_read), -1)
-        for place, window in enumerate(group.members.tolist()):
-            if window in self._blacklisted:
-                values[place] = self._blacklisted_values(as_read[place], self._blacklisted[window], formula)
-        return values
-
-    def _blacklisted_values(self, as_read: np.ndarray, mask: np.ndarray, formula: Formula) -> np.ndarray:
-        """Limits the masked bases to the window's median. As in Baskerville, one base without data makes it 0."""
+    def _with_blacklist(self, as_read: np.ndarray, mask: np.ndarray, formula: Formula) -> np.ndarray:
+        """Limits blacklisted bases to the window's median. As in Baskerville, one base without data makes it 0."""
         shape = self._shape
         bases = clean_bases(as_read, formula.track.format == "bigWig")
         middle = slice(shape.margin, shape.margin + shape.span)

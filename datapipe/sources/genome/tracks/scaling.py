@@ -41,15 +41,16 @@ class Formula:
     def starts_from_sum(self) -> bool:
         return self.track.sum_stat not in ("max", "median")
 
+    @property
+    def base_scale(self) -> float:
+        """The float32 by which each base is multiplied before pooling."""
+        return float(np.float32(self.track.scale)) if self.scaling == "baskerville" else 1.0
+
     def of_bases(self, bases: np.ndarray) -> np.ndarray:
         """A value for each bin of float32 `[bins, width]`, which is overwritten."""
-        self.scale_bases(bases)
+        if self.base_scale != 1:
+            bases *= self.base_scale
         return self.of_pooled(self._pool(bases))
-
-    def scale_bases(self, bases: np.ndarray) -> None:
-        """The step before pooling, in place."""
-        if self.scaling == "baskerville" and self.track.scale != 1:
-            bases *= self.track.scale
 
     def _pool(self, bases: np.ndarray) -> np.ndarray:
         """Sums must be NumPy's along the last axis: the order of the additions decides the last bit."""

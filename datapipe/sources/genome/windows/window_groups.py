@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from datapipe.sources.genome.coordinates.fasta import Locus
 
-# A group's arrays should stay in the processor's cache.
-_GROUP_BASES = 1 << 17
+# Small enough for the processor's cache, and large enough that the calls of NumPy cost little.
+_GROUP_BASES = 1 << 18
 _MAX_OVERLAP = 8
 
 
