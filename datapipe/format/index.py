@@ -1,6 +1,7 @@
 """`<split>.index.npy`: one row for each record, in stored order."""
 
 import weakref
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +30,16 @@ def header(schema: Schema, records: int) -> bytes:
     description = f"{{'descr': {_columns(schema)}, 'fortran_order': False, 'shape': ({records},), }}"
     text = description.ljust(245) + "\n"
     return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+
+
+def runs_within(sizes: np.ndarray, limit: int) -> Iterator[slice]:
+    """Cuts records of these sizes into runs of at most `limit` bytes, or of one larger record."""
+    edges = offsets_of(sizes)
+    first = 0
+    while first < len(sizes):
+        end = max(int(edges.searchsorted(edges[first] + limit, side="right")) - 1, first + 1)
+        yield slice(first, end)
+        first = end
 
 
 def _mismatch(folder: str, index: StoredFile) -> DamageError:
@@ -88,9 +99,8 @@ class Index:
                 raise mismatch_at(start)
             self.positions[rows["id"]] = np.arange(start, start + shard.records)
         if self.positions.max() == unset:
-            raise mismatch_at(
-                int(self.positions.argmax())
-            )  # a part's ids span the same range as its positions
+            # A part's ids span the same range as its positions.
+            raise mismatch_at(int(self.positions.argmax()))
 
     def shard_of(self, positions: np.ndarray) -> np.ndarray:
         return self.shard_starts.searchsorted(positions, side="right") - 1

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.notices import warn
-from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of
-from datapipe.dataset.fetch.frames import FrameReader, Frames
+from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of, stable_order
+from datapipe.dataset.fetch.frames import FrameReader
 from datapipe.dataset.fetch.long_values import LongRecordReader
 from datapipe.dataset.fetch.ranges import LocalReader, RangeReader, RemoteReader
 from datapipe.dataset.fetch.values import Values, Window
@@ -49,8 +49,9 @@ class Fetcher:
     def path(self, shard: int) -> str:
         return self._frames.path(shard)
 
-    def fetch(self, ids: np.ndarray, reader: RangeReader | None = None) -> Frames:
-        return self._frames.read(ids, reader or self.reader)
+    def fetch(self, ids: np.ndarray) -> None:
+        """Raises if one of these records is damaged."""
+        self.read(ids, [])
 
     def read(
         self,
@@ -63,7 +64,7 @@ class Fetcher:
 
         Args:
             ids: of the records, which may repeat.
-            names: of the fields. With none, the records are only checked.
+            names: of the fields.
             windows: for some of those fields, the rows that are wanted. A long record is then read whole only
                 the first time.
             reader: where the bytes come from, if not straight from the shards.
@@ -84,7 +85,8 @@ class Fetcher:
     def _read_whole(
         self, ids: np.ndarray, fields: Sequence[Field], windows: Mapping[str, Window], reader: RangeReader
     ) -> dict[str, Values]:
-        values = self._frames.values(self._frames.read(ids, reader), fields)
+        frames = self._frames.read(self.index.positions.take(ids), reader)
+        values = self._frames.values(frames, fields)
         for name, window in windows.items():
             skipped = window.first * self.framing.schema[name].unit_bytes
             values[name] = Values(values[name].buffer, values[name].starts + skipped, window.count)
@@ -102,13 +104,17 @@ class Fetcher:
         Yields:
             the places in `ids` of some records, and their values.
         """
+        fields = [self.framing.schema[name] for name in names]
         if ids is None:
-            places = in_order = self.index.rows["id"].astype(np.int64)
+            places = self.index.rows["id"]
+            positions = np.arange(len(places))
         else:
-            places = np.argsort(self.index.positions.take(ids), kind="stable")
-            in_order = ids[places]
-        for chunk in self._frames.chunks(in_order):
-            yield places[chunk], self.read(in_order[chunk], names)
+            positions = self.index.positions.take(ids)
+            places = stable_order(positions)
+            positions = positions.take(places)
+        for chunk in self._frames.chunks(positions, fields):
+            frames = self._frames.read(positions[chunk], self.reader)
+            yield places[chunk].astype(np.int64), self._frames.values(frames, fields)
 
     def column(self, ids: np.ndarray, name: str) -> Column:
         """One field of any number of records: `[records, *shape]`, or ragged if it is of variable length.
@@ -116,15 +122,18 @@ class Fetcher:
         No other field is inflated or kept. The records are read whole all the same, since their checksums are.
         """
         field = self.framing.schema[name]
+        if not field.variable:
+            rows = np.empty((len(ids), *field.unit_shape), field.dtype)
+            for places, found in self.scan([name], ids):
+                rows[places] = found[name].to_column(field)
+            return rows
         unit = field.unit_bytes
-        offsets = offsets_of(self.framing.rows(field, self._frames.lengths(ids)))
+        offsets = offsets_of(self.framing.rows(field, self._frames.lengths(self.index.positions.take(ids))))
         rows = np.empty((offsets[-1], *field.unit_shape), field.dtype)
         for places, found in self.scan([name], ids):
-            values = found[name]
-            copy_runs(
-                values.buffer, values.starts, bytes_of(rows), offsets[places] * unit, values.lengths * unit
-            )
-        return Ragged(rows, offsets) if field.variable else rows
+            buffer, starts, lengths, _ = found[name]
+            copy_runs(buffer, starts, bytes_of(rows), offsets[places] * unit, lengths * unit)
+        return Ragged(rows, offsets)
 
     def warn_if_slow(self) -> None:
         """For those who read in a shuffled order without `shuffle_window`. It warns at most once."""

@@ -6,17 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipe._core.ragged import offsets_of
-from datapipe.dataset.fetch.ranges import RangeReader, Ranges
+from datapipe.dataset.fetch.ranges import REQUEST_BYTES, RangeReader, Ranges
 from datapipe.dataset.fetch.values import Values
 from datapipe.format.compression import BadStreamError, inflate
 from datapipe.format.framing import Framing, first_mismatch
-from datapipe.format.index import Index
+from datapipe.format.index import Index, runs_within
 from datapipe.format.manifest import Split
 from datapipe.format.schema import Field
 from datapipe.format.stored_file import DamageError
-from datapipe.storage import join
+from datapipe.storage import is_remote, join
+from datapipe.storage.store import CONNECTIONS
 
-_CHUNK_BYTES = 16 << 20
+_LOCAL_CHUNK_BYTES = 4 << 20
+_REMOTE_CHUNK_BYTES = CONNECTIONS * REQUEST_BYTES
+_MOST_CHUNK_RECORDS = 1 << 18
 
 
 class Frames(NamedTuple):
@@ -28,9 +31,6 @@ class Frames(NamedTuple):
     ids: np.ndarray
     ranges: Ranges  # where they are stored
 
-    def part(self, frames: slice) -> "Frames":
-        return self._replace(starts=self.starts[frames], lengths=self.lengths[frames])
-
 
 class FrameReader:
     """Finds records' frames by the index, checks them, and takes their values out."""
@@ -40,29 +40,33 @@ class FrameReader:
         self.split = split
         self.framing = framing
         self.index = index
+        self._chunk_bytes = _REMOTE_CHUNK_BYTES if is_remote(folder) else _LOCAL_CHUNK_BYTES
 
     def path(self, shard: int) -> str:
         return join(self.folder, self.split.shards[shard].name)
 
-    def lengths(self, ids: np.ndarray) -> np.ndarray:
-        """The records' lengths, as `Framing` takes them."""
-        return self.index.rows.take(self.index.positions.take(ids))["lengths"].astype(np.int64)
+    def lengths(self, positions: np.ndarray) -> np.ndarray:
+        """The lengths of the records at these stored positions, as `Framing` takes them."""
+        return self.index.rows.take(positions)["lengths"].astype(np.int64)
 
-    def chunks(self, ids: np.ndarray) -> Iterator[slice]:
-        """Cuts `ids` into runs of a few megabytes, or of one larger record."""
-        edges = offsets_of(self.framing.plain_sizes(self.lengths(ids)))
-        first = 0
-        while first < len(ids):
-            end = max(int(edges.searchsorted(edges[first] + _CHUNK_BYTES, side="right")) - 1, first + 1)
-            yield slice(first, end)
-            first = end
+    def chunks(self, positions: np.ndarray, fields: Sequence[Field]) -> Iterator[slice]:
+        """Cuts `positions` into runs that take a few megabytes with these fields inflated, or one larger record."""
+        for start in range(0, len(positions), _MOST_CHUNK_RECORDS):
+            lengths = self.lengths(positions[start : start + _MOST_CHUNK_RECORDS])
+            sizes = self.framing.sizes(lengths)
+            for field in fields:
+                if field.compressed:
+                    sizes += self.framing.rows(field, lengths) * field.unit_bytes
+            for run in runs_within(sizes, self._chunk_bytes):
+                yield slice(start + run.start, start + run.stop)
 
-    def read(self, ids: np.ndarray, reader: RangeReader) -> Frames:
-        positions = self.index.positions.take(ids)
+    def read(self, positions: np.ndarray, reader: RangeReader) -> Frames:
+        """The records at these stored positions."""
         rows = self.index.rows.take(positions)
         lengths = rows["lengths"].astype(np.int64)
         offsets = offsets_of(self.framing.sizes(lengths))
         ranges = Ranges(self.index.shard_of(positions), rows["offset"].astype(np.int64), offsets)
+        ids = rows["id"]
         buffer = reader.read(ranges)
         wrong = first_mismatch(buffer, offsets, rows["checksum"])
         if wrong is not None:

@@ -102,7 +102,7 @@ class LongRecordReader:
     def which_are_long(self, ids: np.ndarray, windows: Mapping[str, Window]) -> np.ndarray:
         """A mask of the records that are large, and more than two windows long."""
         framing = self._frames.framing
-        lengths = self._frames.lengths(ids)
+        lengths = self._frames.lengths(self._frames.index.positions.take(ids))
         several_windows = np.zeros(len(ids), bool)
         for name, window in windows.items():
             several_windows |= framing.rows(framing.schema[name], lengths) > 2 * window.limit
@@ -111,7 +111,7 @@ class LongRecordReader:
     def read(
         self, ids: np.ndarray, fields: Sequence[Field], windows: Mapping[str, Window], reader: RangeReader
     ) -> dict[str, Values]:
-        lengths = self._frames.lengths(ids)
+        lengths = self._frames.lengths(self._frames.index.positions.take(ids))
         whole = {field.name: self._frames.framing.rows(field, lengths) for field in fields}
         first = {name: np.zeros(len(ids), np.int64) for name in whole}
         first |= {name: window.first for name, window in windows.items()}
@@ -139,19 +139,20 @@ class LongRecordReader:
             cached = {record_id: self._cache.get((record_id, shape)) for record_id in set(ids.tolist())}
             records = {record_id: record for record_id, record in cached.items() if record is not None}
             missing = np.array(sorted(cached.keys() - records.keys()), np.int64)
-            for chunk in self._frames.chunks(missing):
-                found = self._read_whole(missing[chunk], fields, limits, reader)
+            positions = self._frames.index.positions.take(missing)
+            for chunk in self._frames.chunks(positions, fields):
+                found = self._read_whole(positions[chunk], fields, limits, reader)
                 for record_id, record in zip(missing[chunk].tolist(), found):
                     self._cache.add((record_id, shape), record)
                     records[record_id] = record
         return records
 
     def _read_whole(
-        self, ids: np.ndarray, fields: Sequence[Field], limits: Mapping[str, int], reader: RangeReader
+        self, positions: np.ndarray, fields: Sequence[Field], limits: Mapping[str, int], reader: RangeReader
     ) -> list[LongRecord]:
-        frames = self._frames.read(ids, reader)
+        frames = self._frames.read(positions, reader)
         values = self._frames.values(frames, fields)
-        records: list[LongRecord] = [{} for _ in ids]
+        records: list[LongRecord] = [{} for _ in positions]
         for field in fields:
             buffer, starts, lengths, _ = values[field.name]
             for number, record in enumerate(records):

@@ -9,12 +9,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from datapipe._core.ragged import copy_runs, offsets_of
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.open_shards import Handle, open_shards
 from datapipe.format.manifest import Split
 from datapipe.storage import join, store_for
 
-_MERGED_BYTES = 4 << 20
+REQUEST_BYTES = 8 << 20
+_REMOTE_GAP_BYTES = 64 << 10  # fetching this much more is cheaper than another request
 _PAGE_BYTES = 4096
 _COLD_SHARE = 1 / 32  # of a read's pages: if more came from the disk, the next read is announced to it
 _CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")
@@ -27,14 +29,23 @@ class Ranges(NamedTuple):
     starts: np.ndarray
     offsets: np.ndarray
 
-    def merged(self) -> "Ranges":
-        """The same bytes, with ranges that follow each other in a shard joined, up to a few megabytes."""
-        shifts = self.starts - self.offsets[:-1]
-        begins = np.ones(len(self.offsets), bool)
-        begins[1:-1] = (
-            np.diff(shifts) | np.diff(self.shards) | np.diff(self.offsets[:-1] // _MERGED_BYTES)
-        ) != 0
-        return Ranges(self.shards[begins[:-1]], self.starts[begins[:-1]], self.offsets[begins])
+    def merged(self, gap: int = 0) -> tuple["Ranges", np.ndarray]:
+        """Joins ranges that follow each other in a shard with at most `gap` bytes between, up to a few megabytes.
+
+        Returns:
+            the joined ranges, and where in their bytes each of the given ranges begins.
+        """
+        sizes = np.diff(self.offsets)
+        gaps = self.starts[1:] - self.starts[:-1] - sizes[:-1]
+        joins = (gaps >= 0) & (gaps <= gap) & (self.shards[1:] == self.shards[:-1])
+        if not joins.any():
+            return self, self.offsets[:-1]
+        joins &= np.diff(self.starts // REQUEST_BYTES) == 0
+        sizes[:-1] += gaps * joins
+        offsets = offsets_of(sizes)
+        firsts = np.flatnonzero(np.concatenate([[True], ~joins]))
+        joined = Ranges(self.shards[firsts], self.starts[firsts], np.append(offsets[firsts], offsets[-1]))
+        return joined, offsets[:-1]
 
     def targets(self, buffer: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
         """The shard and start of each range, and the part of `buffer` that it fills."""
@@ -48,15 +59,20 @@ class RangeReader(Protocol):
 
 
 class RemoteReader:
-    """One request for each range, several at a time."""
+    """One request for each run of nearby ranges, several at a time."""
 
     def __init__(self, folder: str, split: Split) -> None:
         self._folder = folder
         self._split = split
 
     def read(self, ranges: Ranges) -> np.ndarray:
+        requests, places = ranges.merged(_REMOTE_GAP_BYTES)
+        fetched = np.empty(requests.offsets[-1], np.uint8)
+        store_for(self._folder).map(lambda target: self.read_into(*target), requests.targets(fetched))
+        if len(fetched) == ranges.offsets[-1]:
+            return fetched
         buffer = np.empty(ranges.offsets[-1], np.uint8)
-        store_for(self._folder).map(lambda target: self.read_into(*target), ranges.merged().targets(buffer))
+        copy_runs(fetched, places, buffer, ranges.offsets[:-1], np.diff(ranges.offsets))
         return buffer
 
     def read_into(self, shard: int, start: int, target: np.ndarray) -> None:
@@ -93,11 +109,12 @@ class LocalReader:
     def read(self, ranges: Ranges) -> np.ndarray:
         began = time.perf_counter()
         before = _bytes_from_disk()
+        ranges, _ = ranges.merged()
         if self._cold and len(ranges.shards) > 1:
-            self._advise(ranges.merged())
+            self._advise(ranges)
         buffer = self._gather(ranges)
         if buffer is None:
-            buffer = self._read_each(ranges.merged())
+            buffer = self._read_each(ranges)
         touched = len(buffer) + _PAGE_BYTES * len(ranges.shards)
         self._cold = _bytes_from_disk() - before > _COLD_SHARE * touched
         if self._cold:

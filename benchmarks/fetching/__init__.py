@@ -1,0 +1,1 @@
+"""Reading where the page cache does not help: `python -m benchmarks.fetching`."""
