@@ -2,12 +2,13 @@
 
 import argparse
 
+from datapipe._core.terminal import printable
 from datapipe.cli.output import add_json_flag, print_json
 from datapipe.errors import DataError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DIR")
+    parser.add_argument("dataset", metavar="DIR", help="the dataset's folder: local, gs:// or s3://")
     parser.add_argument("--source", action="store_true", help="also compare every record with its source")
     parser.add_argument("--leakage", action="store_true", help="count windows that overlap another split's")
     add_json_flag(parser)
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
         if args.json:
             print_json({"ok": False, "problems": [{"file": MANIFEST, "problem": str(error)}]})
         raise
+
     problems = list(find_damage(folder, manifest))
     remedy = "Copy these files again, or convert the dataset anew."
     if args.source and not problems:
@@ -37,16 +39,17 @@ def run(args: argparse.Namespace) -> None:
         from datapipe.cli.verify_leakage import report_leakage
 
         leakage = report_leakage(folder, manifest, as_json=args.json)
-    records, files = sum(split.records for split in manifest.splits.values()), len(list(manifest.files()))
+
+    records = sum(split.records for split in manifest.splits.values())
+    files = len(list(manifest.files()))
     if args.json:
         listed = [{"file": file, "problem": problem} for file, problem in problems]
         print_json({"ok": not problems, "records": records, "files": files, "problems": listed, **leakage})
-    else:
+    elif problems:
         for _, problem in problems:
-            print(f"{problem}.")
+            print(printable(f"{problem}."))
+    else:
+        compared = ", equal to their source" if args.source else ""
+        print(printable(f"{folder} is sound: {records:,} records in {files:,} files{compared}."))
     if problems:
         raise DataError(f"{folder} fails verification. {remedy}")
-    if not args.json:
-        print(
-            f"{folder} is sound: {records:,} records in {files:,} files{', equal to their source' * args.source}."
-        )

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datapipe._core.ragged import offsets_of
 from datapipe.format.compression import BadStreamError, inflate
-from datapipe.format.framing import Framing, checksums_of, crc32c
-from datapipe.format.index import Index
+from datapipe.format.framing import Framing, checksums_of, crc32c, first_mismatch
+from datapipe.format.index import Index, runs_within
 from datapipe.format.manifest import Manifest, Split
 from datapipe.format.stored_file import DamageError, StoredFile, altered, checksum_of
 from datapipe.storage import join, store_for
@@ -34,10 +33,8 @@ def find_damage(folder: str, manifest: Manifest) -> Iterator[Damage]:
 
 
 def _check_files(folder: str, *files: StoredFile) -> Iterator[Damage]:
-    for file in files:
-        problem = file.find_damage(folder)
-        if problem:
-            yield Damage(file.name, problem)
+    problems = store_for(folder).map(lambda file: file.find_damage(folder), files)
+    yield from (Damage(file.name, problem) for file, problem in zip(files, problems) if problem)
 
 
 def _check_split(folder: str, split: Split, framing: Framing) -> Iterator[Damage]:
@@ -47,13 +44,15 @@ def _check_split(folder: str, split: Split, framing: Framing) -> Iterator[Damage
         yield from list(_check_files(folder, *split.indexes)) or [Damage(split.index.name, error.problem)]
         yield from _check_files(folder, *split.shards)
         return
-    for shard, start in zip(split.shards, index.shard_starts.tolist()):
-        problem = shard.find_damage(folder, thorough=False)
-        if not problem:
-            rows = index.rows[start : start + shard.records]
-            problem = _check_records(join(folder, shard.name), shard, rows, framing)
-        if problem:
-            yield Damage(shard.name, problem)
+
+    def check_shard(number: int) -> str | None:
+        shard = split.shards[number]
+        rows = index.rows[index.shard_starts[number] : index.shard_starts[number + 1]]
+        wrong_size = shard.find_damage(folder, thorough=False)
+        return wrong_size or _check_records(join(folder, shard.name), shard, rows, framing)
+
+    problems = store_for(folder).map(check_shard, range(len(split.shards)))
+    yield from (Damage(shard.name, problem) for shard, problem in zip(split.shards, problems) if problem)
 
 
 def _swapped(folder: str, manifest: Manifest, file: StoredFile) -> str | None:
@@ -71,26 +70,21 @@ def _swapped(folder: str, manifest: Manifest, file: StoredFile) -> str | None:
 
 def _check_records(path: str, shard: StoredFile, rows: np.ndarray, framing: Framing) -> str | None:
     edges = np.append(rows["offset"].astype(np.int64), shard.size)
-    plain_edges = offsets_of(framing.plain_sizes(rows["lengths"]))
     wrong_ids: list[int] = []
     bad_stream = None
     checksum = 0
-    first = 0
-    while first < len(rows):
-        end = max(
-            int(plain_edges.searchsorted(plain_edges[first] + _READ_BYTES, side="right")) - 1, first + 1
-        )
-        frames = np.zeros(edges[end] - edges[first], np.uint8)
-        store_for(path).read_into(path, int(edges[first]), frames)
-        offsets = edges[first : end + 1] - edges[first]
-        part = rows[first:end]
-        differs = checksums_of(frames, offsets[:-1], offsets[1:]) != part["checksum"]
-        differs |= framing.ids(frames, offsets[:-1]) != part["id"]
+    for run in runs_within(framing.plain_sizes(rows["lengths"]), _READ_BYTES):
+        offsets = edges[run.start : run.stop + 1] - edges[run.start]
+        frames = np.zeros(offsets[-1], np.uint8)
+        store_for(path).read_into(path, int(edges[run.start]), frames)
+        checksum = crc32c(frames.data, checksum)
+        part = rows[run]
+        differs = framing.ids(frames, offsets[:-1]) != part["id"]
+        if first_mismatch(frames, offsets, part["checksum"]) is not None:
+            differs |= checksums_of(frames, offsets[:-1], offsets[1:]) != part["checksum"]
         wrong_ids += part["id"][differs].tolist()
         if not wrong_ids and not bad_stream:
             bad_stream = _check_streams(frames, offsets[:-1], part, framing)
-        checksum = crc32c(frames.data, checksum)
-        first = end
     if wrong_ids:
         return (
             f"{path} is altered: {len(wrong_ids):,} of its {len(rows):,} records fail their checksums, "

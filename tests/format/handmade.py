@@ -1,6 +1,7 @@
 """Datasets made straight from the parts of `datapipe.format`, so that a test can choose every stored byte."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,55 @@ from datapipe.format.compression import compress_columns
 from datapipe.format.framing import Framing, crc32c
 from datapipe.format.manifest import MANIFEST, Split, read_manifest
 from datapipe.format.parts import NextPart, append_part
+from datapipe.format.schema import Field, Schema
 from datapipe.format.stored_file import StoredFile
+
+MIXED = Schema.of(
+    [
+        Field("x", "dna", "uint8", (None,)),
+        Field("track", "array", "float16", (None, 2), follows="x", bin=4),
+        Field("image", "array", "int16", (3, 5)),
+        Field("y", "array", "int64", ()),
+        Field("name", "text", "uint8", (None,)),
+    ]
+)
+
+
+def mixed_records(count, seed=0, longest=100):
+    """Records of `MIXED`. The first is empty, and the last is the longest."""
+    random = np.random.default_rng(seed)
+    bins = [0, *random.integers(1, longest // 4, count - 2), longest // 4]
+    return [
+        {
+            "x": random.integers(1, 6, 4 * length, np.uint8),
+            "track": random.integers(1, 9, (length, 2)).astype(np.float16),
+            "image": random.integers(0, 3, (3, 5), np.int16),
+            "y": random.integers(1000),
+            "name": b"read " * (number % 4),
+        }
+        for number, length in enumerate(bins)
+    ]
+
+
+def compressed(schema, *names):
+    return Schema.of([replace(field, compressed=field.name in names) for field in schema])
+
+
+def assert_records_equal(actual, expected):
+    actual = list(actual)
+    assert len(actual) == len(expected)
+    for got, wanted in zip(actual, expected):
+        for name, value in wanted.items():
+            np.testing.assert_array_equal(got[name], value, name)
+
+
+def flip(path, at):
+    """Changes one bit in place, so that open readers see it."""
+    with open(path, "r+b") as file:
+        file.seek(at, 0 if at >= 0 else 2)
+        byte = file.read(1)[0]
+        file.seek(-1, 1)
+        file.write(bytes([byte ^ 16]))
 
 
 def columns_of(schema, records):
@@ -58,10 +107,3 @@ def write_part(folder, schema, records, split="train", shards=1, forge=None):
     splits = {split: Split(count, stored_index, tuple(files))}
     (folder / MANIFEST).write_bytes(append_part(old, schema, splits, sources, None, counts, {}).encode())
     return folder
-
-
-def fetcher_of(folder, split="train"):
-    from datapipe.dataset.fetch.fetcher import Fetcher
-
-    manifest = read_manifest(str(folder))
-    return Fetcher.open(str(folder), manifest.split(split), manifest.schema)

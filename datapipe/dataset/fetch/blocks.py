@@ -1,13 +1,14 @@
 """Reading by blocks, for `shuffle_window`: a block is fetched whole, ahead of its use, and kept until it is used up.
 
-Blocks of an object store are held in memory. Those of local files are left to the page cache, which processes
-share, and are only announced to the disk.
+Blocks of an object store are held in memory. Those of local files are brought into the page cache, which
+processes share, and are read from there like any other records.
 """
 
 import os
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,29 +17,27 @@ from datapipe._core.ragged import offsets_of
 from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.fetcher import Fetcher
-from datapipe.dataset.fetch.ranges import RangeReader, Ranges, RemoteReader
+from datapipe.dataset.fetch.ranges import REQUEST_BYTES, RangeReader, Ranges, RemoteReader
 from datapipe.dataset.fetch.values import Values, Window
-from datapipe.storage import store_for
 from datapipe.storage.store import CONNECTIONS
 
 # Room for the blocks in use, for those read ahead, and for those that rare buckets still hold on to.
 _HELD_WINDOWS = 4
 _LEAST_HELD_BYTES = 256 << 20
-_ADVICE_BYTES = 128 << 10  # Linux may ignore what one piece of advice has beyond this
-_NO_BYTES = np.zeros(0, np.uint8)
+_DISK_THREADS = 4
 
 
 class BlockOrder(NamedTuple):
     """How an epoch goes through the blocks.
 
     Attributes:
-        turns: for each block, which of its lane's windows it is in. Without them nothing is read ahead.
-        reads: how many ids the epoch asks of each block. Without them a block is kept until its room is needed.
+        turns: for each block, which of its lane's windows it is in.
+        reads: how many ids the epoch asks of each block.
     """
 
     epoch: int
-    turns: np.ndarray | None = None
-    reads: np.ndarray | None = None
+    turns: np.ndarray
+    reads: np.ndarray
 
 
 class _Progress(NamedTuple):
@@ -46,6 +45,21 @@ class _Progress(NamedTuple):
 
     begun: np.ndarray
     asked: np.ndarray
+
+
+class _Block(NamedTuple):
+    """A block's requests, which may still be under way, and the bytes that they fill if it is remote."""
+
+    requests: list[Future[None]]
+    data: np.ndarray
+
+    def has_failed(self) -> bool:
+        return any(request.done() and request.exception() for request in self.requests)
+
+    def wait(self) -> np.ndarray:
+        for request in self.requests:
+            request.result()
+        return self.data
 
 
 class BlockFetcher:
@@ -71,14 +85,17 @@ class BlockFetcher:
         self._sizes = (
             lasts["offset"].astype(np.int64) + fetcher.framing.sizes(lasts["lengths"]) - self._starts
         )
+        self._shard_starts = offsets_of(np.array([shard.size for shard in fetcher.split.shards]))
         self._budget = max(_HELD_WINDOWS * blocks_in_use * int(self._sizes.max()), _LEAST_HELD_BYTES)
         self._lock = ForkSafeLock()
         self._reset()
 
     def _reset(self) -> None:
         self._process = os.getpid()
-        self._queue = TaskQueue(CONNECTIONS if isinstance(self._fetcher.reader, RemoteReader) else 1)
-        self._held: OrderedDict[int, Future[np.ndarray]] = OrderedDict()
+        self._queue = TaskQueue(
+            CONNECTIONS if isinstance(self._fetcher.reader, RemoteReader) else _DISK_THREADS
+        )
+        self._held: OrderedDict[int, _Block] = OrderedDict()
         self._held_bytes = 0
         self._epochs: dict[int, _Progress] = {}
 
@@ -86,9 +103,9 @@ class BlockFetcher:
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
     ) -> dict[str, Values]:
         """As `Fetcher.read`. Safe in several threads, and after a fork."""
-        return self._fetcher.read(ids, names, windows, self.reader_for(ids, order))
+        return self._fetcher.read(ids, names, windows, self._reader_for(ids, order))
 
-    def reader_for(self, ids: np.ndarray, order: BlockOrder) -> RangeReader:
+    def _reader_for(self, ids: np.ndarray, order: BlockOrder) -> RangeReader:
         if not len(ids):
             return self._fetcher.reader
         blocks = self._edges.searchsorted(self._fetcher.index.positions.take(ids), side="right") - 1
@@ -96,27 +113,30 @@ class BlockFetcher:
         with self._lock:
             if self._process != os.getpid():
                 self._reset()  # the threads that were fetching are not in this process
-            futures = self._take(needed, counts, order)
-        data = [future.result() for future in futures]
+            held = self._take(needed, counts, order)
+        data = [block.wait() for block in held]
         if not isinstance(self._fetcher.reader, RemoteReader):
             return self._fetcher.reader
-        shard_starts = offsets_of(np.array([shard.size for shard in self._fetcher.split.shards]))
-        return _HeldBlocks(data, shard_starts[self._shards[needed]] + self._starts[needed], shard_starts)
+        starts = self._shard_starts[self._shards[needed]] + self._starts[needed]
+        return _HeldBlocks(data, starts, self._shard_starts)
 
-    def _take(self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder) -> list[Future[np.ndarray]]:
+    def _take(self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder) -> list[_Block]:
         progress = self._progress(order.epoch)
-        futures = [self._hold(block) for block in needed.tolist()]
+        if (progress.asked[needed] >= order.reads[needed]).any():
+            # A block that was used up is asked for: the same epoch is read again, as for validation.
+            progress.begun[:] = False
+            progress.asked[:] = 0
+        held = [self._hold(block) for block in needed.tolist()]
         progress.begun[needed] = True
         progress.asked[needed] += counts
-        if order.reads is not None:
-            for block in needed[progress.asked[needed] >= order.reads[needed]].tolist():
-                self._release(block)
+        for block in needed[progress.asked[needed] >= order.reads[needed]].tolist():
+            self._release(block)
         for block in self._upcoming(needed, counts, order, progress).tolist():
             self._hold(block)
             progress.begun[block] = True
         while self._held_bytes > self._budget:
             self._release(next(iter(self._held)))
-        return futures
+        return held
 
     def _progress(self, epoch: int) -> _Progress:
         if epoch not in self._epochs:
@@ -130,23 +150,18 @@ class BlockFetcher:
         self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder, progress: _Progress
     ) -> np.ndarray:
         """The blocks of the same lanes' present and next window that are yet to be fetched, earliest first."""
-        if order.turns is None:
-            return needed[:0]
         # The commonest turn, since a batch of a rare bucket draws on windows that are far apart.
         turn = np.bincount(order.turns[needed], counts).argmax()
-        wanted = ~progress.begun & (order.turns >= turn) & (order.turns <= turn + 1)
-        if order.reads is not None:
-            wanted &= order.reads > 0
+        wanted = ~progress.begun & (order.turns >= turn) & (order.turns <= turn + 1) & (order.reads > 0)
         blocks = np.flatnonzero(wanted)
         blocks = blocks[np.isin(self._lane_of_block[blocks], self._lane_of_block[needed])]
         return blocks[np.argsort(order.turns[blocks], kind="stable")]
 
-    def _hold(self, block: int) -> Future[np.ndarray]:
-        future = self._held.get(block)
-        if future is not None and future.done() and future.exception():
+    def _hold(self, block: int) -> _Block:
+        if block in self._held and self._held[block].has_failed():
             self._release(block)  # a failed request is no answer to keep
         if block not in self._held:
-            self._held[block] = self._queue.submit(self._load, block)
+            self._held[block] = self._request(block)
             self._held_bytes += int(self._sizes[block])
         self._held.move_to_end(block)
         return self._held[block]
@@ -155,18 +170,19 @@ class BlockFetcher:
         del self._held[block]
         self._held_bytes -= int(self._sizes[block])
 
-    def _load(self, block: int) -> np.ndarray:
+    def _request(self, block: int) -> _Block:
+        """A large block is fetched in several requests at once, since one connection is slow."""
         shard, start, size = int(self._shards[block]), int(self._starts[block]), int(self._sizes[block])
-        reader = self._fetcher.reader
+        count = -(-size // REQUEST_BYTES)
+        parts = list(pairwise(size * number // count for number in range(count + 1)))
+        reader, submit = self._fetcher.reader, self._queue.submit
         if isinstance(reader, RemoteReader):
             data = np.empty(size, np.uint8)
-            reader.read_into(shard, start, data)
-            return data
-        path = self._fetcher.path(shard)
-        stop = start + size
-        pieces = [range(at, min(at + _ADVICE_BYTES, stop)) for at in range(start, stop, _ADVICE_BYTES)]
-        store_for(path).expect(path, pieces)
-        return _NO_BYTES
+            requests = [submit(reader.read_into, shard, start + at, data[at:end]) for at, end in parts]
+        else:
+            data = np.zeros(0, np.uint8)
+            requests = [submit(reader.cache, shard, start + at, end - at) for at, end in parts]
+        return _Block(requests, data)
 
 
 class _HeldBlocks(NamedTuple):

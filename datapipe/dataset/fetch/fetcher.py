@@ -18,7 +18,7 @@ from datapipe.format.schema import Field, Schema
 from datapipe.storage import is_remote
 
 _SLOW_BYTES_PER_SECOND = 300e6
-_SLOW_AFTER_BYTES = 8 << 20
+_SLOW_AFTER_SECONDS = 0.5
 
 
 class Fetcher:
@@ -138,7 +138,7 @@ class Fetcher:
     def warn_if_slow(self) -> None:
         """For those who read in a shuffled order without `shuffle_window`. It warns at most once."""
         reader = self.reader
-        if self._warned or not isinstance(reader, LocalReader) or reader.cold_bytes < _SLOW_AFTER_BYTES:
+        if self._warned or not isinstance(reader, LocalReader) or reader.cold_seconds < _SLOW_AFTER_SECONDS:
             return
         rate = reader.cold_bytes / reader.cold_seconds
         if rate < _SLOW_BYTES_PER_SECOND:

@@ -1,10 +1,11 @@
 """Reading ranges of bytes from a split's shards: from local files, or with requests to an object store."""
 
+import contextlib
 import os
 import resource
-import time
 import weakref
 from itertools import pairwise
+from time import perf_counter
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,11 +14,13 @@ from datapipe._core.ragged import copy_runs, offsets_of
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.open_shards import Handle, open_shards
 from datapipe.format.manifest import Split
+from datapipe.format.stored_file import DamageError
 from datapipe.storage import join, store_for
 
 REQUEST_BYTES = 8 << 20
 _REMOTE_GAP_BYTES = 64 << 10  # fetching this much more is cheaper than another request
 _PAGE_BYTES = 4096
+_SMALL_RANGE_BYTES = 1 << 20
 _COLD_SHARE = 1 / 32  # of a read's pages: if more came from the disk, the next read is announced to it
 _CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")
 
@@ -94,7 +97,7 @@ class LocalReader:
     """Many small ranges are gathered from maps of the shards. Others get a system call each.
 
     Attributes:
-        cold_bytes, cold_seconds: the size and duration of all reads that had to go to the disk.
+        cold_bytes, cold_seconds: the size and duration of all reads of small ranges that had to go to the disk.
     """
 
     def __init__(self, folder: str, split: Split) -> None:
@@ -107,7 +110,7 @@ class LocalReader:
         weakref.finalize(self, open_shards.release, self._owner).atexit = False
 
     def read(self, ranges: Ranges) -> np.ndarray:
-        began = time.perf_counter()
+        began = perf_counter()
         before = _bytes_from_disk()
         ranges, _ = ranges.merged()
         if self._cold and len(ranges.shards) > 1:
@@ -117,10 +120,19 @@ class LocalReader:
             buffer = self._read_each(ranges)
         touched = len(buffer) + _PAGE_BYTES * len(ranges.shards)
         self._cold = _bytes_from_disk() - before > _COLD_SHARE * touched
-        if self._cold:
+        if self._cold and len(buffer) < _SMALL_RANGE_BYTES * len(ranges.shards):
             self.cold_bytes += len(buffer)
-            self.cold_seconds += time.perf_counter() - began
+            self.cold_seconds += perf_counter() - began
         return buffer
+
+    def cache(self, shard: int, start: int, size: int) -> None:
+        """Brings bytes into the page cache. It never fails: reading them will say what is wrong.
+
+        Sending them to the null device copies nothing, and takes a third of the processor time that advice does.
+        """
+        with contextlib.suppress(OSError, DamageError), open(os.devnull, "wb", buffering=0) as nowhere:
+            handle = self._handle(shard)
+            os.sendfile(nowhere.fileno(), handle.descriptor, start, size)
 
     def _advise(self, ranges: Ranges) -> None:
         """Lets the disk work on all ranges at once."""

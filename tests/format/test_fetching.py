@@ -1,0 +1,161 @@
+"""Which bytes are asked of a store, and when."""
+
+import os
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import datapipe
+from datapipe import storage
+from datapipe._core.ragged import offsets_of
+from datapipe.dataset.fetch import blocks, gather, ranges
+from datapipe.dataset.fetch.ranges import Ranges
+from datapipe.format.schema import Field, Schema
+from datapipe.storage.local import LocalStore
+from tests.format.handmade import MIXED, compressed, mixed_records, write_part
+from tests.support import assert_batches_equal, wait_until
+
+SHARDS = 12
+
+
+class FolderAsBucket(LocalStore):
+    """Serves `s3://` and a local path, and notes the reads of shards."""
+
+    def __init__(self):
+        self.reads = []
+        self.failing = threading.Event()
+
+    def stat(self, path):
+        return super().stat(path.removeprefix("s3://"))
+
+    def read(self, path, start=0, size=None):
+        return super().read(path.removeprefix("s3://"), start, size)
+
+    def read_into(self, path, start, target):
+        if self.failing.is_set():
+            raise OSError(f"{path}: the connection broke.")
+        self.reads.append((os.path.basename(path), start, len(target)))
+        return super().read_into(path.removeprefix("s3://"), start, target)
+
+    @property
+    def bytes_read(self):
+        return sum(size for _, _, size in self.reads)
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    store = FolderAsBucket()
+    monkeypatch.setattr(storage, "_object_store", lambda *_: store)
+    return store
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    """A dataset whose epoch takes many groups of steps, and the bytes of its shards."""
+    schema = Schema.of([Field("x", "array", "int32", (50,))])
+    folder = write_part(
+        tmp_path_factory.mktemp("rows"), schema, [{"x": [n] * 50} for n in range(3000)], shards=SHARDS
+    )
+    return folder, sum(shard.stat().st_size for shard in folder.glob("*.tfrecord"))
+
+
+def test_every_pass_over_an_epoch_fetches_each_byte_once(bucket, rows, monkeypatch):
+    monkeypatch.setattr(blocks, "_LEAST_HELD_BYTES", 0)
+    folder, size = rows
+    options = {"batching": 3, "shuffle_window": 2}
+    expected = list(datapipe.numpy_batches(folder, **options))
+    batches = datapipe.numpy_batches(f"s3://{folder}", **options)
+    for passes in (1, 2, 3):
+        assert_batches_equal(list(batches)[::50], expected[::50])
+        assert bucket.bytes_read == passes * size
+
+
+def test_the_next_window_is_fetched_ahead_in_parts_and_no_further(bucket, rows, monkeypatch):
+    folder, size = rows
+    monkeypatch.setattr(blocks, "REQUEST_BYTES", size // SHARDS // 3 + 1)
+    datapipe.numpy_batches(f"s3://{folder}", batching=1, shuffle_window=2)[0]
+    wait_until(lambda: len(bucket.reads) >= 12)
+    time.sleep(0.05)
+    assert list(Counter(name for name, _, _ in bucket.reads).values()) == [3, 3, 3, 3]
+
+
+def test_a_block_whose_request_failed_is_fetched_again(bucket, rows):
+    batches = datapipe.numpy_batches(f"s3://{rows[0]}", batching=1, shuffle_window=SHARDS)
+    bucket.failing.set()
+    with pytest.raises(OSError, match="connection broke"):
+        batches[0]
+    bucket.failing.clear()
+    assert batches[0]["x"][0, 0] == batches[0]["record_id"][0]
+
+
+def test_a_column_of_a_remote_subset_takes_a_request_for_each_shard(bucket, rows):
+    ids = np.random.default_rng(0).permutation(3000)[:700]
+    view = datapipe.open_records(f"s3://{rows[0]}").select(ids)
+    assert view.column("x")[:, 7].tolist() == view.column("record_id").tolist()
+    assert len(bucket.reads) == SHARDS
+
+
+@pytest.mark.parametrize("names", [(), ("x", "image")])
+def test_columns_are_right_across_chunks(tmp_path, monkeypatch, names):
+    monkeypatch.setattr("datapipe.dataset.fetch.frames._LOCAL_CHUNK_BYTES", 2000)
+    monkeypatch.setattr("datapipe.dataset.fetch.frames._MOST_CHUNK_RECORDS", 17)
+    records = mixed_records(60)
+    stored = datapipe.open_records(write_part(tmp_path, compressed(MIXED, *names), records, shards=3))
+    for name in ("y", "image", "x"):
+        assert [value.tolist() for value in stored.column(name)] == [
+            record[name].tolist() for record in records
+        ]
+
+
+@pytest.mark.parametrize("gap", [0, 5])
+def test_merged_ranges_hold_the_same_bytes(gap):
+    random = np.random.default_rng(gap)
+    shards = random.integers(0, 256, (2, 400), np.uint8)
+    joined_any = False
+    for count in range(40):
+        sizes = random.integers(0, 4, count)
+        starts = 150 + np.cumsum(random.integers(-2, 6, count))
+        given = Ranges(np.sort(random.integers(0, 2, count)), starts, offsets_of(sizes))
+        merged, places = given.merged(gap)
+        buffer = np.zeros(merged.offsets[-1], np.uint8)
+        for shard, start, target in merged.targets(buffer):
+            target[:] = shards[shard, start : start + len(target)]
+        for shard, start, size, place in zip(given.shards, starts, sizes, places):
+            assert buffer[place : place + size].tolist() == shards[shard, start : start + size].tolist()
+        assert len(buffer) <= sizes.sum() + gap * (count - len(merged.shards))
+        joined_any |= len(merged.shards) < count
+    assert joined_any
+
+
+def test_plain_reads_give_the_batches_that_gathering_gives(bucket, rows, monkeypatch):
+    def read():
+        local = datapipe.numpy_batches(rows[0], batching=1500)
+        return [*local, *datapipe.numpy_batches(f"s3://{rows[0]}", batching=1500, shuffle_window=2)]
+
+    gathered = read()
+    monkeypatch.setattr(gather, "_system_call", lambda: None)
+    assert_batches_equal(read(), gathered)
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Every read of local shards seems to come from a disk, and to take a second."""
+    fetched, clock = iter(range(0, 2**62, 2**40)), iter(range(2**62))
+    monkeypatch.setattr(ranges, "_bytes_from_disk", lambda: next(fetched))
+    monkeypatch.setattr(ranges, "perf_counter", lambda: next(clock))
+
+
+def test_a_user_whose_records_come_slowly_from_disk_is_told_of_the_window_once(rows, slow_disk):
+    with pytest.warns(UserWarning, match=r"not in the page cache.*Pass shuffle_window") as warned:
+        list(datapipe.numpy_batches(rows[0], batching=10))
+    assert len(warned) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_one_else_is_told(rows, request):
+    list(datapipe.numpy_batches(rows[0], batching=10))
+    request.getfixturevalue("slow_disk")
+    list(datapipe.numpy_batches(rows[0], batching=10, shuffle_window=1))
