@@ -12,6 +12,7 @@ import deflate
 import numpy as np
 
 from datapipe._core.ragged import Column, Ragged, bytes_of, offsets_of
+from datapipe._core.recycling import aligned_bytes
 from datapipe._core.threads import parallel_map
 from datapipe.format.framing import Framing, StoredColumn, Streams
 from datapipe.format.schema import Field, Schema
@@ -118,7 +119,7 @@ def inflate(buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, plain_siz
     if len(streams) == 1:
         return np.frombuffer(inflate_one(0), np.uint8)  # a huge value is not copied
     offsets = offsets_of(plain_sizes).tolist()
-    values = np.empty(offsets[-1], np.uint8)
+    values = aligned_bytes(offsets[-1])
     target = values.data
 
     def inflate_into_place(place: int) -> None:

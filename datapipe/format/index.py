@@ -81,7 +81,7 @@ class Index:
     def __init__(self, folder: str, split: Split, framing: Framing) -> None:
         self._framing = framing
         self._schema = framing.schema
-        if max(framing.empty_size, *(field.unit_bytes for field in self._schema)) > MAX_RECORD_BYTES:
+        if framing.empty_size > MAX_RECORD_BYTES:
             raise _mismatch(folder, split.index)
         parts = store_for(folder).map(lambda index: _read_rows(folder, index, self._schema), split.indexes)
         self.rows = np.concatenate(parts) if len(parts) > 1 else parts[0]

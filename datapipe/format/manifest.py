@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
-from datapipe.format.schema import Schema, check_name, format_version_of
+from datapipe.format.schema import MAX_RECORD_BYTES, Schema, check_name, format_version_of
 from datapipe.format.stored_file import REMEDY, StoredFile
 from datapipe.storage import join, store_for
 
@@ -146,6 +146,8 @@ class Manifest:
         # Names are derived, never trusted: a manifest cannot point outside its folder.
         if not self.splits:
             raise ValueError("it lists no splits")
+        if max(field.unit_bytes for field in self.schema) > MAX_RECORD_BYTES:
+            raise ValueError("a field is larger than any record can be")
         files = 0
         for number, part in enumerate(self.parts):
             if part.sources.name != name_in_part(SOURCES, number) or part.first_file != files:

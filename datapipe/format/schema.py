@@ -42,6 +42,12 @@ def _is_count(value: object, minimum: int) -> bool:
     return type(value) is int and value >= minimum
 
 
+def _is_enum_member(member: object) -> bool:
+    if not isinstance(member, tuple) or len(member) != 2:
+        return False
+    return all(isinstance(part, str | int | float) for part in member)
+
+
 @dataclass(frozen=True)
 class Field:
     """One value that every record has, such as its sequence or its label.
@@ -100,6 +106,9 @@ class Field:
             and (self.kind == "array" or (self.dtype == "uint8" and len(self.shape) == 1))
             and (self.kind != "text" or self.variable)
             and type(self.compressed) is bool
+            and isinstance(self.base_order, str | None)
+            and isinstance(self.enum, tuple | None)
+            and all(_is_enum_member(member) for member in self.enum or ())
         )
         if not valid:
             raise UsageError(
@@ -303,9 +312,6 @@ class Schema:
         """
         found = [Field(**{key: _as_tuples(value) for key, value in item.items()}) for item in data["fields"]]
         return cls(tuple(found), data["length_field"])
-
-    _to_json = to_json
-    _from_json = from_json
 
 
 def format_version_of(schema: Schema) -> int:

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from datapipe._core.recycling import aligned_bytes
+
 _MOST_PIECES = 1024  # IOV_MAX
 _FEWEST_PIECES = 8
 _LARGEST_MEAN_PIECE = 64 << 10
@@ -40,7 +42,7 @@ def pays(offsets: np.ndarray) -> bool:
 def gather(addresses: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Bytes in which the piece at `addresses[i]` fills `offsets[i]` to `offsets[i + 1]`. Raises OSError."""
     pieces = np.stack([addresses, np.diff(offsets)], axis=1, dtype=np.int64)
-    joined = np.empty(offsets[-1], np.uint8)
+    joined = aligned_bytes(int(offsets[-1]))
     process = os.getpid()
     for first in range(0, len(pieces), _MOST_PIECES):
         sources = pieces[first : first + _MOST_PIECES]

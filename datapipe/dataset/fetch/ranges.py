@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from datapipe._core.ragged import copy_runs, offsets_of
+from datapipe._core.recycling import aligned_bytes
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.open_shards import Handle, open_shards
 from datapipe.format.manifest import Split
@@ -156,7 +157,7 @@ class LocalReader:
             return None
 
     def _read_each(self, ranges: Ranges) -> np.ndarray:
-        buffer = np.empty(ranges.offsets[-1], np.uint8)
+        buffer = aligned_bytes(int(ranges.offsets[-1]))
         for shard, start, target in ranges.targets(buffer):
             handle = self._handle(shard)
             try:
