@@ -19,6 +19,7 @@ from datapipe.format.schema import Field, Schema
 
 _LEVEL = 1  # on coverage tracks, higher levels take several times as long and save a few percent
 _WORTHWHILE_SHARE = 0.9
+_GREATEST_RATIO = 1032  # two bits for 258 bytes: no stream inflates by more
 _OVERHEAD_BYTES = 32  # about what a stream adds to its Example and to the index
 _SAMPLE_BYTES = 4 << 20
 _THREAD_BYTES = 1 << 19  # a thread pays for itself from about this much work
@@ -102,6 +103,9 @@ def inflate(buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, plain_siz
     Raises:
         BadStreamError: if a stream is damaged, or holds more or less than its plain size.
     """
+    impossible = np.flatnonzero(plain_sizes > _GREATEST_RATIO * sizes)
+    if len(impossible):  # refused before its memory is taken
+        raise BadStreamError(int(impossible[0]), int(plain_sizes[impossible[0]]))
     view = buffer.data
     streams = list(zip(starts.tolist(), sizes.tolist(), plain_sizes.tolist()))
 
