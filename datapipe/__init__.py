@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from datapipe.reading.tf_data.distribute import distribute
     from datapipe.reading.tf_data.estimator import make_input_fn
     from datapipe.reading.tf_data.load import load
-    from datapipe.reading.tf_data.stream.features import Feature
+    from datapipe.reading.tf_data.stream.foreign.feature import Feature
     from datapipe.reading.tf_data.stream.pipeline import stream
 
 __all__ = [
@@ -61,7 +61,7 @@ __all__ = [
 
 _HOMES = {
     "Buckets": "batching",
-    "Feature": "reading.tf_data.stream.features",
+    "Feature": "reading.tf_data.stream.foreign.feature",
     "Field": "format.schema",
     "NumpyBatches": "reading.adapters.numpy_batches",
     "Packing": "batching",

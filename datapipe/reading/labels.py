@@ -98,10 +98,3 @@ def _is_by_record(key: str, batch: Batch, fields: BatchFields) -> bool:
     if field is not None:
         return not fields.is_aligned(field)
     return batch[key].shape[1:2] == batch["record_id"].shape[1:2]
-
-
-def finish(batch: Batch, spec: Any, epoch: Any) -> Any:
-    """Until the readers make a `Postprocessor`."""
-    import importlib
-
-    return importlib.import_module("datapipe.reading.postprocess").Postprocessor(spec)(batch, epoch)

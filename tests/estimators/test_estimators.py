@@ -1,6 +1,7 @@
 """Against the real estimators, which end with TensorFlow 2.15. `make test` runs these in that environment."""
 
 import collections
+import contextlib
 import inspect
 import json
 import types
@@ -216,3 +217,79 @@ def test_a_graph_gives_the_batches_that_eager_execution_gives(tf, reads):
             session.run(iterator.initializer)
             batch = iterator.get_next()
             assert_batches_equal([session.run(batch) for _ in eager], eager)
+
+
+def test_a_canned_estimator_weighs_a_view_by_a_field(tf, reads, tmp_path):
+    path, values = reads
+    chosen = np.arange(600) % 3 == 0
+    view = datapipe.open_records(path).select(chosen)
+
+    def add_target(batch):
+        return batch | {"target": tf.cast(batch["x_length"], tf.float32)}
+
+    input_fn = datapipe.make_input_fn(
+        view, label="target", weight="y", batching=BUCKETS, transforms=[add_target]
+    )
+    estimator = tf.estimator.LinearRegressor(
+        [tf.feature_column.numeric_column("x_length")], tmp_path, weight_column="y"
+    )
+    results = estimator.train(input_fn, steps=2).evaluate(input_fn)
+    lengths = np.array([len(x) for x in values["x"]])
+    assert results["label/mean"] == pytest.approx(np.average(lengths[chosen], weights=values["y"][chosen]))
+
+
+def test_a_view_with_several_labels_is_folded_for_a_tpu_estimator_but_not_sent_to_a_tpu(tf, reads, tmp_path):
+    view = datapipe.open_records(reads[0]).select(np.arange(100))
+    input_fn = datapipe.make_input_fn(view, label=["y", "per_base"], batching=BUCKETS, fields=["x"])
+    batches = list(input_fn("eval", {"batch_size": 8}, tpu_config(tf, tmp_path)))
+    assert len(batches) == input_fn.evaluation_steps()
+    sums = [input_fn.folding.run(lambda pair: tf.reduce_sum(pair[1]["per_base"]), batch) for batch in batches]
+    assert sum(sums) == sum(int(values.sum()) for values in reads[1]["per_base"][:100])
+    params = {"batch_size": 8, "context": types.SimpleNamespace(current_host=0, num_hosts=1)}
+    with pytest.raises(datapipe.UsageError, match=r"datapipe\.write"):
+        input_fn("eval", params)
+
+
+def test_a_call_with_params_alone_says_that_it_is_taken_for_a_tpu(tf, reads, recwarn):
+    params = {"batch_size": 8}
+    assert "name" in datapipe.make_input_fn(reads[0], tpu=False)(params=params).element_spec
+    datapipe.make_input_fn(reads[0], tpu=True, fields=FIELDS)(params=params)
+    assert not [warning for warning in recwarn if warning.category is UserWarning]
+    with pytest.warns(UserWarning, match="Pass tpu=True or tpu=False"):
+        datapipe.make_input_fn(reads[0], fields=FIELDS)(params=params)
+
+
+def in_a_session(tf, make_dataset):
+    batches = []
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        iterator = tf.compat.v1.data.make_initializable_iterator(make_dataset())
+        session.run(iterator.initializer)
+        batch = iterator.get_next()
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            while True:
+                batches.append(session.run(batch))
+    return batches
+
+
+@pytest.mark.parametrize("too_long", ["error", "split"])
+def test_a_graph_streams_compressed_and_appended_records_and_names_a_lost_shard(tf, tmp_path, too_long):
+    random = np.random.default_rng(0)
+    sequences = ["".join(random.choice(list("AACG"), length)) for length in random.integers(500, 900, 40)]
+    for part in (sequences[:25], sequences[25:]):
+        options = {"compress": True, "append": True, "num_shards": 2, "quiet": True}
+        datapipe.write({"x": part}, tmp_path, dna=["x"], **options)
+    assert datapipe.open_records(tmp_path).schema["x"].compressed
+    batching = Buckets([256 if too_long == "split" else 900], [8], too_long=too_long)
+    pieces = []
+    for batch in in_a_session(tf, lambda: datapipe.stream(tmp_path, batching=batching)):
+        starts = batch.get("record_offset", batch["x_length"] * 0)
+        pieces += zip(batch["record_id"], starts, datapipe.dna.decode(batch["x"]))
+    assert "".join(text for _, _, text in sorted(pieces)) == "".join(sequences)
+
+    def lose_a_shard():
+        dataset = datapipe.stream(tmp_path, batching=batching)
+        (tmp_path / "train-00003-of-00002.tfrecord").unlink()
+        return dataset
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"train-00003-of-00002\.tfrecord is damaged"):
+        in_a_session(tf, lose_a_shard)

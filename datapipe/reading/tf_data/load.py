@@ -1,56 +1,34 @@
 """`load`: the planned batches as a `tf.data.Dataset`."""
 
-import atexit
-import threading
-import time
+from __future__ import annotations
+
+import functools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from datapipe.dataset.records import PathOrRecords, as_records
 from datapipe.reading.batches import Batches
-from datapipe.reading.options import Batching, ReadOptions, Transforms
-from datapipe.reading.tf_data.tensors import cardinality, described, finished, no_autograph, tf
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+from datapipe.reading.spec import ArraySpec
+from datapipe.reading.tf_data.bucket_shapes import BucketShape, declare_shapes, remember_shapes
+from datapipe.reading.tf_data.exit_gate import exit_gate
+from datapipe.reading.tf_data.tensors import Nest, counter, no_autograph, tf, with_length
 
-_AHEAD = 4
-
-
-class _ExitGate:
-    """The interpreter hangs if it ends while a thread of `tf.data` is in Python, so reading ahead stops first."""
-
-    def __init__(self) -> None:
-        self._closed = False
-        self._inside: set[int] = set()
-        self._last_seen = -1.0
-
-    def __enter__(self) -> None:
-        self._last_seen = time.monotonic()
-        if self._closed:
-            raise StopIteration  # TensorFlow takes this for the end of the data
-        self._inside.add(threading.get_ident())
-
-    def __exit__(self, *_: object) -> None:
-        self._last_seen = time.monotonic()
-        self._inside.discard(threading.get_ident())
-
-    def close(self) -> None:
-        self._closed, deadline = True, time.monotonic() + 10
-        while (self._inside or time.monotonic() - self._last_seen < 0.2) and time.monotonic() < deadline:
-            time.sleep(0.01)
-
-
-_gate = _ExitGate()
-atexit.register(_gate.close)
+_BATCHES_AHEAD = 4
+# One-hots make a batch 16 times as large. The allocator reuses blocks of this size, and maps larger ones anew.
+_MOST_GROUP_BYTES = 16 << 20
 
 
 def load(
     path: PathOrRecords,
-    split: str = "train",
+    split: str | Sequence[str] = "train",
     *,
     batching: Batching,
     fields: Sequence[str] | None = None,
-    label: str | None = None,
+    label: Label = None,
+    weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
     shuffle_window: int | None = None,
@@ -60,30 +38,43 @@ def load(
     drop_remainder: bool = False,
     host_index: int = 0,
     host_count: int = 1,
-) -> Any:
-    """Padded batches of a few static shapes, with each record once per epoch, as a `tf.data.Dataset`.
+) -> tf.data.Dataset:
+    """The batches of `numpy_batches` as a `tf.data.Dataset`: padded to a few static shapes, each record once.
 
     A batch is a dict of each field, `<field>_length` for the variable-length ones, `record_id` and `row_mask`.
-    It is read by Python inside the pipeline; where that cannot run, use `stream`.
+    Python reads it inside the pipeline. Where no Python runs, as in the tf.data service, use `stream`.
+    The dataset has the attribute `steps_per_epoch`, which a `map` on it does not pass on.
 
     Args:
+        path: the dataset's folder (local, `gs://` or `s3://`), or records or a view from `open_records`.
+        split: the split to read from that folder, or a list of splits.
         batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
-        fields: those to read; by default all.
-        label: gives `(features, label, weight)` for Keras, with weight 0 on filler rows and padding. Keras
-            heeds it in `weighted_metrics`, not in `metrics`.
-        transforms: from `datapipe.transforms`, or functions from a batch's dict to a dict.
-        shuffle_window: mix only about this many shards at a time and read them in large blocks, for object
-            stores and slow disks. Without `shuffle` the order is then by storage, not by id.
-        epochs: counted from step 0; None has no end. Each pass over the dataset gives the same batches,
-            so for Keras's epochs pass None here, and the dataset's `steps_per_epoch` there.
-        start_step: resumes there at once, on any number of hosts.
+        fields: the names of the fields to read; by default all.
+        label: a field to set apart, or a key that a transform adds. Each batch is then `(features, label,
+            weight)`, with weight 0 on filler rows and padding. Keras heeds it in `weighted_metrics`, and not in
+            `metrics`. For a list of names, `label` and `weight` are dicts.
+        weight: a field that multiplies the weight: one number for each record, or for each position of the label.
+        transforms: from `datapipe.transforms`, or functions from a dict of tensors to a dict. Applied in order.
+        shuffle: whether each epoch has an order of its own. If not, records come by id within each bucket.
+        shuffle_window: mix only about this many shards at a time, and read them in large blocks. Start with 4
+            for object stores and slow disks. Without `shuffle` the order is then by storage, not by id.
+        seed: fixes the order, the crops and the draws of random transforms.
+        epochs: how many epochs there are, counted from step 0. None has no end. Each pass over the dataset gives
+            the same batches, so for Keras's epochs pass None here, and `steps_per_epoch` there.
+        start_step: the first step. Reading resumes there at once, on any number of hosts.
         drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
-        host_index: batch sizes are global, and this host gets this one of `host_count` equal runs of rows.
+        host_index: which of the hosts this is. It gets that one of `host_count` equal runs of rows.
+        host_count: how many hosts share each batch. Batch sizes are global, and it must divide them.
+
+    Example:
+        dataset = datapipe.load("reads", batching=32, label="quality", epochs=None)
+        model.fit(dataset, epochs=3, steps_per_epoch=dataset.steps_per_epoch)
     """
     options = ReadOptions(
         batching=batching,
         fields=fields,
         label=label,
+        weight=weight,
         transforms=transforms,
         shuffle=shuffle,
         shuffle_window=shuffle_window,
@@ -94,51 +85,114 @@ def load(
         host_index=host_index,
         host_count=host_count,
     )
-    reader = Batches(as_records(path, split), options)
-    form = reader.spec
-    specs = [form.arrays(bucket) for bucket in range(len(form.rows))]
-    dtypes = [tf.as_dtype(spec.dtype) for spec in specs[0].values()]
-    unused = [
-        {key: np.zeros((0, *s.shape), t.as_numpy_dtype) for (key, s), t in zip(own.items(), dtypes)}
-        for own in specs
-    ]
+    loader = _Loader(Batches(as_records(path, split), options))
+    return loader.dataset()
 
-    def read(number: np.int64) -> list[Any]:
-        steps = reader.steps_of(int(number))
-        with _gate:
-            epoch, buckets, stacks = reader.read_group(range(max(steps.start, start_step), steps.stop))
-        arrays = (stacks.get(bucket, empty)[key] for bucket, empty in enumerate(unused) for key in empty)
-        return [np.int64(epoch), np.array(buckets, np.int64), *arrays]
 
-    def fetch(number: Any) -> Any:
-        return tuple(tf.numpy_function(read, [number], [tf.int64] * 2 + dtypes * len(specs), stateful=False))
+class _Loader:
+    """A call from `tf.data` into Python is costly, so each reads a group of steps of one epoch.
 
-    def deal(epoch: Any, buckets: Any, *arrays: Any) -> Any:
-        """The group's batches in step order, with no function called for each."""
-        tensors = iter(arrays)
-        stacks = [
-            {key: tf.ensure_shape(next(tensors), [None, *spec.shape]) for key, spec in own.items()}
-            for own in specs
+    The call gives a stack of batches for every bucket, with the leading built-in transforms applied, and the
+    bucket of each step. TensorFlow then deals the batches in step order, and does the rest of the transforms.
+    """
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+        self._options = batches.spec.options
+        self._buckets_per_spec = len(batches.spec.rows)
+        self._needs_completing = any(part.needs_completing for part in batches.postprocessors)
+        arrays = [
+            part.begun_arrays(bucket)
+            for part in batches.postprocessors
+            for bucket in range(self._buckets_per_spec)
         ]
-        slices = tf.data.Dataset.from_tensor_slices
-        batches, *others = map(slices, stacks)
-        if others:  # choosing costs a millisecond for each group, even among one
-            order = slices(tf.reshape(buckets, [-1]))
-            batches = tf.data.Dataset.choose_from_datasets([batches, *others], order)
-        return (
-            tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensors(epoch).repeat()))
-            if finishing
-            else batches
-        )
+        self._shapes = [BucketShape.of(*bucket, specs) for bucket, specs in zip(batches.buckets, arrays)]
+        self._keys = list(arrays[0])
+        self._empty_stacks = [{key: _empty_stack(spec) for key, spec in specs.items()} for specs in arrays]
+        batch_bytes = max(sum(spec.nbytes for spec in specs.values()) for specs in arrays)
+        self._group_steps = min(batches.group_steps, max(_MOST_GROUP_BYTES // batch_bytes, 1))
+        self._groups_per_epoch = math.ceil(batches.steps_per_epoch / self._group_steps)
 
-    finishing = bool(form.options.transforms or label)
-    end = 2**62 if reader.steps is None else reader.group_of(reader.steps.stop)
-    dataset = tf.data.Dataset.range(reader.group_of(start_step), end)
-    dataset = dataset.map(no_autograph(fetch), reader.threads).flat_map(no_autograph(deal))
-    if finishing:
-        parallel = tf.data.AUTOTUNE if form.options.transforms else None
-        dataset = dataset.map(
-            no_autograph(lambda batch, epoch: finished(batch, form, tf.reshape(epoch, []))), parallel
+    def dataset(self) -> tf.data.Dataset:
+        batches = self._batches
+        end = None if batches.steps is None else self._group_of(batches.steps.stop)
+        groups = counter(self._group_of(self._options.start_step), end)
+        dataset = groups.map(no_autograph(self._fetch), batches.threads).flat_map(no_autograph(self._deal))
+        if self._needs_completing:
+            parallel_calls = tf.data.AUTOTUNE if self._options.transforms else None
+            dataset = dataset.map(no_autograph(self._complete), parallel_calls)
+        dataset = with_length(dataset, batches.steps).prefetch(_BATCHES_AHEAD)
+        dataset.steps_per_epoch = batches.steps_per_epoch
+        remember_shapes(dataset, self._final_shapes)
+        return dataset
+
+    def _group_of(self, step: int) -> int:
+        epoch, within = divmod(step, self._batches.steps_per_epoch)
+        return epoch * self._groups_per_epoch + within // self._group_steps
+
+    def _steps_of(self, group: int) -> range:
+        epoch, within = divmod(group, self._groups_per_epoch)
+        epoch_start = epoch * self._batches.steps_per_epoch
+        first = epoch_start + within * self._group_steps
+        end = min(first + self._group_steps, epoch_start + self._batches.steps_per_epoch)
+        return range(max(first, self._options.start_step), end)
+
+    def _read(self, number: np.int64) -> list[np.ndarray]:
+        with exit_gate:
+            group = self._batches.read_group(self._steps_of(int(number)))
+            stacks = list(self._empty_stacks)
+            for bucket, stack in group.stacks.items():
+                part = bucket // self._buckets_per_spec
+                stacks[bucket] = self._batches.postprocessors[part].begin(stack, group.epoch)
+        return [np.array(group.buckets, np.int64), *(stack[key] for stack in stacks for key in self._keys)]
+
+    def _fetch(self, number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tuple[Nest, ...]]:
+        """A group's epoch, the bucket of each step, and the stack of each bucket."""
+        dtypes = [shape.specs[key].dtype for shape in self._shapes for key in self._keys]
+        buckets, *tensors = tf.numpy_function(self._read, [number], [tf.int64, *dtypes], stateful=False)
+        buckets.set_shape([None])
+        unclaimed = iter(tensors)
+        stacks = tuple(
+            {key: tf.ensure_shape(next(unclaimed), [None, *shape.specs[key].shape]) for key in self._keys}
+            for shape in self._shapes
         )
-    dataset = dataset.apply(cardinality(reader.steps))
-    return described(dataset.prefetch(_AHEAD), form, reader.steps_per_epoch)
+        return number // self._groups_per_epoch, buckets, stacks
+
+    def _deal(self, epoch: tf.Tensor, buckets: tf.Tensor, stacks: tuple[Nest, ...]) -> tf.data.Dataset:
+        """A group's batches in step order, with no function called for each."""
+        by_bucket = [tf.data.Dataset.from_tensor_slices(stack) for stack in stacks]
+        batches = by_bucket[0]
+        if len(by_bucket) > 1:  # choosing costs a millisecond for each group, even among one
+            order = tf.data.Dataset.from_tensor_slices(buckets)
+            batches = tf.data.Dataset.choose_from_datasets(by_bucket, order)
+        if not self._needs_completing:
+            return batches
+        epochs = tf.fill(tf.shape(buckets), epoch)
+        parts = tf.cast(buckets // self._buckets_per_spec, tf.int32)
+        return tf.data.Dataset.zip((batches, tf.data.Dataset.from_tensor_slices((epochs, parts))))
+
+    def _complete(self, batch: dict[str, tf.Tensor], place: tuple[tf.Tensor, tf.Tensor]) -> Nest:
+        """The parts of a mixture that share no batches are completed each by its own rules."""
+        epoch, part = place
+        branches = [
+            functools.partial(self._complete_part, number, batch, epoch)
+            for number in range(len(self._batches.specs))
+        ]
+        return branches[0]() if len(branches) == 1 else tf.switch_case(part, branches)
+
+    def _complete_part(self, part: int, batch: dict[str, tf.Tensor], epoch: tf.Tensor | int) -> Nest:
+        first = part * self._buckets_per_spec
+        # Copies, so that one branch's sizes are not declared for the others.
+        batch = {key: tf.identity(tensor) for key, tensor in batch.items()}
+        batch = declare_shapes(batch, self._shapes[first : first + self._buckets_per_spec])
+        return self._batches.postprocessors[part].complete(batch, epoch)
+
+    def _final_shapes(self) -> list[BucketShape]:
+        return [
+            shape.mapped(functools.partial(self._complete_part, bucket // self._buckets_per_spec, epoch=0))
+            for bucket, shape in enumerate(self._shapes)
+        ]
+
+
+def _empty_stack(spec: ArraySpec) -> np.ndarray:
+    return np.zeros((0, *spec.shape), tf.as_dtype(spec.dtype).as_numpy_dtype)

@@ -1,62 +1,83 @@
-"""What the `tf.data` readers share: TensorFlow itself, static shapes, and the end of the pipeline.
+"""TensorFlow itself, imported on first use, and small helpers for `tf.data`.
 
 Estimators build input in TensorFlow 1 graphs, where `==` and `!=` compare tensors by identity. Use `tf.equal`.
 """
 
-import functools
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from datapipe._core.extras import require
-from datapipe.reading.labels import finish
-from datapipe.reading.spec import BatchSpec
 
-tf: Any = require("tensorflow", "tf")
+Nest: TypeAlias = Any
+"""Tensors or their specs, in dicts and tuples."""
 
-
-def bucket_specs(form: BatchSpec) -> list[dict[str, Any]]:
-    return [
-        {key: tf.TensorSpec(*spec) for key, spec in form.arrays(bucket).items()}
-        for bucket in range(len(form.rows))
-    ]
+_FAR_AWAY = 2**62
 
 
-def finished(batch: dict[str, Any], form: BatchSpec, epoch: Any) -> Any:
-    """Declares each dimension in which all buckets agree, and applies `finish`."""
-    specs = bucket_specs(form)
-    for key, tensor in batch.items():
-        shapes = (spec[key].shape for spec in specs)
-        tensor.set_shape(functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes))
-    return finish(batch, form, epoch)
+class _TensorFlowOnDemand:
+    """Lets `help(datapipe)` work without TensorFlow. A call that needs it names the extra to install."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(require("tensorflow", "tf"), name)
 
 
-def traced_specs(function: Any, specs: Any) -> Any:
-    """The specs of what `Dataset.map(function)` makes of elements with these specs."""
-    arguments = specs if isinstance(specs, tuple) else (specs,)
-    outputs = tf.function(function, autograph=False).get_concrete_function(*arguments).structured_outputs
-    return tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), outputs)
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = _TensorFlowOnDemand()
 
 
-def described(dataset: Any, form: BatchSpec, steps_per_epoch: int | None) -> Any:
-    """Adds `steps_per_epoch`, and for `Folding.of` the static shapes of each bucket, transforms included."""
-    dataset.steps_per_epoch = steps_per_epoch
-    dataset._datapipe_bucket_specs = lambda: [
-        traced_specs(lambda batch: finish(batch, form, 0), spec) for spec in bucket_specs(form)
-    ]
-    return dataset
-
-
-def no_autograph(function: Any) -> Any:
+def no_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps AutoGraph from rewriting a function for `tf.data`, which takes seconds and is not needed."""
     return tf.autograph.experimental.do_not_convert(function)
 
 
-def counter(start: int, stop: int | None) -> Any:
-    if stop is None:
-        return tf.data.Dataset.range(start, 2**62).apply(cardinality(None))
-    return tf.data.Dataset.range(start, stop)
+def map_batches(dataset: tf.data.Dataset, function: Callable[[Nest], Nest]) -> tf.data.Dataset:
+    """Like `Dataset.map`, which would spread a tuple over the function's arguments."""
+
+    def on_parts(*parts: Nest) -> Nest:
+        return function(parts if len(parts) > 1 else parts[0])
+
+    return dataset.map(no_autograph(on_parts))
 
 
-def cardinality(steps: range | None) -> Any:
-    return tf.data.experimental.assert_cardinality(
-        tf.data.INFINITE_CARDINALITY if steps is None else len(steps)
-    )
+def counter(start: int, stop: int | None) -> tf.data.Dataset:
+    """The numbers from `start`, without end if `stop` is None."""
+    return tf.data.Dataset.range(start, _FAR_AWAY if stop is None else stop)
+
+
+def with_length(dataset: tf.data.Dataset, steps: range | None) -> tf.data.Dataset:
+    """Tells TensorFlow how many batches there are. None stands for no end."""
+    count = tf.data.INFINITE_CARDINALITY if steps is None else len(steps)
+    return dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+
+def checked(value: Nest, condition: tf.Tensor, message: list[Any]) -> Nest:
+    """`value`, once all of `condition` is known to hold. `message` has strings and tensors."""
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(condition), message)]):
+        return tf.nest.map_structure(tf.identity, value)
+
+
+def pad_ends(tensor: tf.Tensor, missing: tf.Tensor | list[Any], value: Any = None) -> tf.Tensor:
+    """Adds `missing[axis]` entries at the end of each axis. By default they are zeros, or empty strings."""
+    filler = tf.zeros([], tensor.dtype) if value is None else tf.constant(value, tensor.dtype)
+    after = tf.cast(missing, tf.int32)
+    return tf.pad(tensor, tf.stack([tf.zeros_like(after), after], axis=1), constant_values=filler)
+
+
+def in_pieces(dataset: tf.data.Dataset, pieces: int) -> tf.data.Dataset:
+    """Cuts each batch into consecutive batches. Strategies deal those to replicas, which must share a bucket."""
+    if pieces == 1:
+        return dataset
+
+    def cut(tensor: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(tensor)
+        stacked = tf.reshape(tensor, tf.concat([[pieces, shape[0] // pieces], shape[1:]], 0))
+        rows = None if tensor.shape[0] is None else tensor.shape[0] // pieces
+        return tf.ensure_shape(stacked, [pieces, rows, *tensor.shape[1:]])
+
+    return map_batches(dataset, lambda batch: tf.nest.map_structure(cut, batch)).unbatch()

@@ -12,7 +12,7 @@ from tests.support import ROOT, as_numpy, assert_batches_equal, free_port, runni
 
 @pytest.fixture
 def workers(tf):
-    from tests.reading import workers
+    from tests.reading.tf_data import workers
 
     return workers
 
@@ -41,7 +41,6 @@ def test_the_default_strategy_works_too(tf, workers, reads):
     assert_exact_epochs(workers.consume(tf.distribute.get_strategy(), reads[0]), reads[1], 1)
 
 
-@pytest.mark.slow
 def test_keras_fits_on_two_replicas(tf, workers, reads):
     import keras
 
@@ -68,7 +67,6 @@ def test_folded_input_has_one_shape_on_all_replicas(tf, workers, reads):
     assert step.experimental_get_tracing_count() == 1
 
 
-@pytest.mark.slow
 def test_two_workers_go_through_the_end_of_an_epoch_and_one_resumes_from_them(tf, workers, reads):
     cluster = {"worker": [f"localhost:{free_port()}" for _ in range(2)]}
     configs = [
@@ -86,14 +84,12 @@ def test_two_workers_go_through_the_end_of_an_epoch_and_one_resumes_from_them(tf
     assert [step["ids"][0] for step in resumed] == [step["ids"][0] + step["ids"][1] for step in steps[30:]]
 
 
-@pytest.mark.slow
 def test_workers_that_run_no_python_of_ours_get_a_stream(reads):
     address = f"localhost:{free_port()}"
     with worker("server", address), worker("remote_client", reads[0], address) as client:
         assert_exact_epochs(json.loads(client.communicate(timeout=240)[0]), reads[1], 1)
 
 
-@pytest.mark.slow
 def test_stream_runs_on_a_data_service_worker(tf, workers, reads):
     service = tf.data.experimental.service
     dispatcher = service.DispatchServer()
@@ -105,3 +101,34 @@ def test_stream_runs_on_a_data_service_worker(tf, workers, reads):
                 as_numpy(local.apply(service.distribute("parallel_epochs", dispatcher.target))),
                 as_numpy(local),
             )
+
+
+def test_a_view_with_several_labels_and_a_weight_is_shared_among_replicas(tf, workers, reads):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    chosen = reads[1]["y"] > 0
+    view = datapipe.open_records(reads[0]).select(chosen)
+    options = {"batching": workers.BUCKETS, "label": ["per_base", "binned"], "weight": "y"}
+    totals = np.zeros(2)
+    for batch in datapipe.distribute(strategy, view, **options):
+        for features, labels, weights in strategy.experimental_local_results(batch):
+            assert "name" not in features and features["row_mask"].dtype == tf.uint8
+            assert labels.keys() == {"per_base", "binned"}
+            totals += [weights[name].numpy().sum() for name in ("per_base", "binned")]
+    weighted_bases = np.array([len(x) for x in reads[1]["x"]]) @ reads[1]["y"]
+    assert totals.tolist() == [weighted_bases, weighted_bases / 4]
+    with pytest.raises(datapipe.UsageError, match=r"datapipe\.write"):
+        datapipe.distribute(strategy, view, reader="stream", **options)
+
+
+@pytest.mark.parametrize(
+    ("on_tpu", "options"), [(True, {}), (False, {"fold": True}), (True, {"fold": True, "label": "y"})]
+)
+def test_text_is_kept_from_a_tpu_and_from_folded_batches(tf, workers, reads, monkeypatch, on_tpu, options):
+    """No TPUStrategy can be made without a TPU, so a mirrored one passes for it."""
+    if on_tpu:
+        monkeypatch.setattr(tf.distribute, "TPUStrategy", tf.distribute.MirroredStrategy)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with pytest.warns(UserWarning, match="name is left out"):
+        dataset = datapipe.distribute(strategy, reads[0], batching=workers.BUCKETS, **options)
+    first, _ = strategy.experimental_local_results(next(iter(dataset)))
+    assert tf.string not in {tensor.dtype for tensor in tf.nest.flatten(first)}

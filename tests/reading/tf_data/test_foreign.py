@@ -97,3 +97,41 @@ def test_a_wrong_schema_never_gives_wrong_values(tf, tmp_path, name, feature, me
                 tmp_path / "a.tfrecord", schema={name: datapipe.Feature(*feature)}, batching=Buckets([1], [1])
             )
         )
+
+
+def test_a_basenji_folder_and_its_schema_written_out_both_reverse_and_swap(tf, tmp_path):
+    targets = np.arange(12, dtype=np.float16).reshape(4, 3)
+    write(
+        tf,
+        tmp_path / "train-0.tfr",
+        [{"sequence": bytes([0] * 15 + [1]), "target": targets.tobytes()}],
+        "ZLIB",
+    )
+    statistics = {"seq_length": 16, "seq_1hot": True, "pool_width": 2, "crop_bp": 4}
+    (tmp_path / "statistics.json").write_text(json.dumps(statistics | {"target_length": 4, "num_targets": 3}))
+    (tmp_path / "targets.txt").write_text("\tidentifier\tstrand_pair\n0\tplus\t2\n1\tboth\t1\n2\tminus\t0\n")
+    written_out = {
+        "sequence": datapipe.Feature("uint8", [16], dna="ACGT"),
+        "target": datapipe.Feature("float16", [4, 3], follows="sequence", bin=2, strand_pairs=[2, 1, 0]),
+    }
+    for schema in (None, tmp_path / "statistics.json", written_out):
+        turn = [ReverseComplement(probability=1)]
+        (batch,) = as_numpy(datapipe.stream(tmp_path, schema=schema, batching=1, transforms=turn))
+        assert dna.decode(batch["sequence"]) == ["G" + "T" * 15]
+        assert batch["target"][0].tolist() == targets[::-1, ::-1].tolist()
+
+
+def test_the_same_place_in_each_file_gets_draws_of_its_own(tf, tmp_path):
+    for number in range(40):
+        write(tf, tmp_path / f"train-{number}.tfr", [{"x": b"A" * 500}])
+    (batch,) = as_numpy(
+        datapipe.stream(
+            tmp_path,
+            schema={"x": datapipe.Feature("string", dna=True)},
+            batching=Buckets([8], [40], too_long="crop"),
+            transforms=[ReverseComplement()],
+        )
+    )
+    assert sorted(batch["record_id"].tolist()) == [number * 2**32 for number in range(40)]
+    assert 8 < (batch["x"][:, 0] == 4).sum() < 32
+    assert len(set(batch["record_offset"].tolist())) > 30

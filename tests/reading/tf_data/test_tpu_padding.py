@@ -89,7 +89,6 @@ def test_folded_batches_give_the_same_loss_and_gradients_in_one_program(tf, padd
     assert program.experimental_get_tracing_count() == 1
 
 
-@pytest.mark.slow
 def test_keras_fits_and_gives_filler_no_weight(tf, reads):
     import keras
 

@@ -1,120 +1,93 @@
-"""What `stream` does to whole rounds in TensorFlow: cut, pack, sort into buckets, and carry the rest over.
+"""Items, the future rows of batches, and how a round's records are cut and packed into them."""
 
-Anything that `tf.data` does per record is slow, so every step here works on many thousands at once.
-"""
+from __future__ import annotations
 
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from datapipe._core.hashing import derive
+from datapipe.planning.long_records import crop_starts
 from datapipe.reading.spec import BatchSpec
-from datapipe.reading.tf_data.tensors import no_autograph, tf
+from datapipe.reading.tf_data.tensors import tf
+
+EXAMPLE = "record/example"
+"""Under this key `Items.values` has whole serialized Examples. No field can have the name."""
+
+_MOST_TURNS = 2**24  # the rounds of one epoch that get seeds of their own
 
 
 class Items(NamedTuple):
-    """The future rows of batches: `[rows]`, or `[rows, slots]` when packed, with "" for no record."""
+    """Records or windows of them. Each tensor is `[rows]`, or `[rows, slots]` when they are packed.
 
-    examples: Any  # serialized
-    ids: Any  # only of records that do not hold their own
-    starts: Any
-    lengths: Any
+    Attributes:
+        values: what the decoder needs. On filler, strings are empty and numbers are -1.
+        ids: int64, and -1 on filler.
+        starts: where in its record each item starts.
+        lengths: the positions that it has of the length field.
+    """
 
-    @classmethod
-    def none(cls, *slots: int) -> "Items":
-        return cls(*(tf.zeros([0, *slots], dtype) for dtype in (tf.string, tf.int64, tf.int32, tf.int32)))
+    values: dict[str, tf.Tensor]
+    ids: tf.Tensor
+    starts: tf.Tensor
+    lengths: tf.Tensor
 
-    def take(self, rows: Any) -> "Items":
-        return Items(*(tf.gather(tensor, rows) for tensor in self))
+    @staticmethod
+    def filler(dtypes: dict[str, tf.DType], shape: list[int]) -> Items:
+        """`dtypes` are those of the values."""
+        values = {
+            key: tf.constant("" if dtype == tf.string else -1, dtype, shape) for key, dtype in dtypes.items()
+        }
+        zeros = tf.zeros(shape, tf.int32)
+        return Items(values, tf.constant(-1, tf.int64, shape), zeros, zeros)
+
+    @staticmethod
+    def whole(values: dict[str, tf.Tensor], ids: tf.Tensor, lengths: tf.Tensor) -> Items:
+        """One for each record."""
+        return Items(values, ids, tf.zeros_like(lengths), lengths)
+
+    def take(self, rows: tf.Tensor) -> Items:
+        return tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), self)
+
+    def followed_by_filler(self, *others: Items) -> Items:
+        """These items, then the others, then one row of filler."""
+        dtypes = {key: tensor.dtype for key, tensor in self.values.items()}
+        filler = Items.filler(dtypes, [1, *self.ids.shape[1:]])
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), self, *others, filler)
 
 
-def seed_for(key: int, epoch: Any, turn: Any = 0) -> Any:
-    return tf.stack(
-        [tf.constant(key >> 1, tf.int64), tf.cast(epoch, tf.int64) * 2**24 + tf.cast(turn, tf.int64)]
-    )
+def seed_for(spec: BatchSpec, use: str, epoch: tf.Tensor, turn: tf.Tensor | int = 0) -> tf.Tensor | None:
+    """A stateless seed for one use in one round, or None if nothing is shuffled."""
+    if not spec.options.shuffle:
+        return None
+    key = tf.constant(derive(spec.options.seed, use) >> 1, tf.int64)
+    return tf.stack([key, tf.cast(epoch, tf.int64) * _MOST_TURNS + tf.cast(turn, tf.int64)])
 
 
-def _shuffled(count: Any, seed: Any) -> Any:
-    return (
-        tf.range(count) if seed is None else tf.random.experimental.stateless_shuffle(tf.range(count), seed)
-    )
+def shuffled_range(count: tf.Tensor | int, seed: tf.Tensor | None, dtype: str = "int32") -> tf.Tensor:
+    numbers = tf.range(count, dtype=dtype)
+    return numbers if seed is None else tf.random.experimental.stateless_shuffle(numbers, seed)
 
 
-def cut_items(examples: Any, ids: Any, lengths: Any, form: BatchSpec) -> Items:
-    """The counterpart of `planning.cutting.Pieces`."""
-    items = Items(examples, ids, tf.zeros_like(lengths), lengths)
-    mode, limit = form.batching.too_long, form.limit
+def cut_items(records: Items, spec: BatchSpec, epoch: tf.Tensor) -> Items:
+    """Does to whole records what `planning.long_records.Pieces` does."""
+    mode, limit = spec.shapes.too_long, spec.limit
+    items = records
     if mode == "drop":
-        return items.take(tf.where(lengths <= limit)[:, 0])
-    if mode == "split":
-        windows = tf.ragged.range(tf.maximum((lengths + limit - 1) // limit, 1))
-        items = items.take(windows.value_rowids())._replace(starts=windows.values * limit)
+        items = records.take(tf.where(records.lengths <= limit)[:, 0])
+    elif mode == "split":
+        windows = tf.ragged.range(tf.maximum((records.lengths + limit - 1) // limit, 1))
+        items = records.take(windows.value_rowids())._replace(starts=windows.values * limit)
+    elif mode == "crop":
+        excess = tf.cast(tf.maximum(records.lengths - limit, 0), tf.int64)
+        starts = crop_starts(records.ids, excess, epoch, spec.options.seed, spec.alignment)
+        items = records._replace(starts=tf.cast(starts, tf.int32))
     return items._replace(lengths=tf.minimum(items.lengths - items.starts, limit))
 
 
-def pack_items(items: Items, places: Any, slots: int, seed: Any) -> Items:
+def pack_items(items: Items, places: tf.Tensor, slots: int, seed: tf.Tensor | None) -> Items:
     """`places[k]` is the row and slot of the k-th shortest item. Items of one length take theirs at random."""
     count = tf.size(items.lengths)
-    order = _shuffled(count, seed)
-    order = tf.gather(order, tf.argsort(tf.gather(items.lengths, order), stable=True))
-    rows = tf.reduce_max(tf.pad(places[:, 0] + 1, [[1, 0]]))
-    table = tf.tensor_scatter_nd_update(tf.fill([rows, slots], count), places, order)
-    return _with_filler(items, 1).take(table)
-
-
-def _with_filler(items: Items, count: Any) -> Items:
-    def padded(tensor: Any) -> Any:
-        return tf.concat([tensor, tf.zeros([count, *tensor.shape[1:]], tensor.dtype)], 0)
-
-    return Items(*map(padded, items))
-
-
-def batch_items(rounds: Any, form: BatchSpec, epoch: Any) -> Any:
-    """From one epoch's `(items, quota)` to `(one batch's items, its bucket, the epoch)`.
-
-    A quota is the number of batches to give of each bucket, with filler if need be; -1 means all the full
-    ones, and -2 all that are begun.
-    """
-    request, sizes = form.options, np.array(form.rows, np.int32)
-    slots = [] if form.slots is None else [form.slots]
-
-    def deal(held: Items, numbered: tuple[Any, tuple[Items, Any]]) -> tuple[Items, Any]:
-        turn, (new, quota) = numbered
-        items = Items(*(tf.concat(pair, 0) for pair in zip(held, new)))
-        seeds = [
-            seed_for(derive(request.seed, use), epoch, turn) if request.shuffle else None
-            for use in ("rows", "steps")
-        ]
-        order = _shuffled(tf.shape(items.lengths)[0], seeds[0])
-        buckets = (
-            tf.zeros_like(order) if slots else tf.searchsorted(form.lengths, tf.gather(items.lengths, order))
-        )
-        members = tf.dynamic_partition(order, buckets, len(sizes))
-        counts = tf.stack([tf.size(own) for own in members])
-        quota = tf.cast(quota, tf.int32)
-        quota = tf.where(quota >= 0, quota, (counts + (-1 - quota) * (sizes - 1)) // sizes)
-        used = tf.minimum(counts, quota * sizes)
-        batches = tf.ragged.range(quota)
-        bucket = tf.cast(batches.value_rowids(), tf.int32)
-        begin = tf.gather(tf.cumsum(counts, exclusive=True), bucket) + batches.values * tf.gather(
-            sizes, bucket
-        )
-        end = tf.minimum(begin + tf.gather(sizes, bucket), tf.gather(tf.cumsum(counts), bucket))
-        steps = tf.gather(tf.stack([bucket, begin, end], axis=1), _shuffled(tf.size(bucket), seeds[1]))
-        rest = items.take(tf.concat([own[used[number] :] for number, own in enumerate(members)], 0))
-        return rest, (items, tf.concat(members, 0), steps)
-
-    def give(items: Items, order: Any, steps: Any) -> Any:
-        def one(step: Any) -> tuple[Items, Any, Any]:
-            bucket, begin, end = tf.unstack(step)
-            rows = order[begin:end]
-            return _with_filler(items.take(rows), tf.gather(sizes, bucket) - tf.size(rows)), bucket, epoch
-
-        return tf.data.Dataset.from_tensor_slices(steps).map(no_autograph(one))
-
-    return (
-        rounds.enumerate()
-        .scan(Items.none(*slots), no_autograph(deal))
-        .prefetch(1)
-        .flat_map(no_autograph(give))
-    )
+    order = shuffled_range(count, seed)
+    by_length = tf.gather(order, tf.argsort(tf.gather(items.lengths, order), stable=True))
+    rows = tf.maximum(tf.reduce_max(places[:, 0]) + 1, 0)
+    table = tf.tensor_scatter_nd_update(tf.fill([rows, slots], count), places, by_length)
+    return items.followed_by_filler().take(table)

@@ -1,24 +1,33 @@
 """`stream`: batches from TensorFlow ops alone."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from datapipe.reading.options import Batching, ReadOptions, Transforms
-from datapipe.reading.tf_data.stream.features import Feature
-from datapipe.reading.tf_data.stream.foreign import ForeignRounds, is_foreign
-from datapipe.reading.tf_data.stream.items import Items, batch_items
-from datapipe.reading.tf_data.stream.rounds import StoredRounds
-from datapipe.reading.tf_data.tensors import cardinality, counter, described, finished, no_autograph, tf
+from datapipe._core.notices import warn
+from datapipe.dataset.records import PathOrRecords, Records, as_records
+from datapipe.errors import UsageError
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+from datapipe.reading.postprocess import Postprocessor
+from datapipe.reading.tf_data.bucket_shapes import BucketShape, declare_shapes, remember_shapes
+from datapipe.reading.tf_data.stream.deal import Dealer, DealtRound, RoundSource
+from datapipe.reading.tf_data.stream.foreign.feature import Feature
+from datapipe.reading.tf_data.stream.foreign.foreign_rounds import ForeignRounds
+from datapipe.reading.tf_data.stream.foreign.tfrecord_files import is_foreign
+from datapipe.reading.tf_data.stream.stored.stored_rounds import StoredRounds
+from datapipe.reading.tf_data.stream.stored.stream_plan import StreamPlan
+from datapipe.reading.tf_data.tensors import Nest, counter, no_autograph, tf, with_length
 
 
 def stream(
-    path: str | os.PathLike[str],
+    path: PathOrRecords,
     split: str = "train",
     *,
     batching: Batching,
     fields: Sequence[str] | None = None,
-    label: str | None = None,
+    label: Label = None,
+    weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
     shuffle_window: int | None = None,
@@ -29,21 +38,41 @@ def stream(
     host_index: int = 0,
     host_count: int = 1,
     schema: Mapping[str, Feature] | str | os.PathLike[str] | None = None,
-) -> Any:
+) -> tf.data.Dataset:
     """Batches of the form of `load`, with no Python in the pipeline: for TPU workers and the tf.data service.
 
-    Each record comes once per epoch, and all hosts get the same shapes and step count. Unlike in `load`,
-    records mix only within `shuffle_window` shards (1 by default), the batches depend on `host_count`, and
-    `start_step` reads through the earlier part of its epoch.
+    Each record comes once per epoch, and all hosts get the same shapes and step count. Shards are read front
+    to back, so it cannot read a view; store one with `datapipe.write` first. The dataset has the attribute
+    `steps_per_epoch`, which is None for other people's TFRecords.
 
     Args:
+        path: the dataset's folder (local or `gs://`), which every worker must be able to read.
+        split: the split to read from that folder.
+        batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
+        fields: the names of the fields to read; by default all.
+        label: a field to set apart, or a list of them. Each batch is then `(features, label, weight)`.
+        weight: a field that multiplies the weight: one number for each record, or for each position of the label.
+        transforms: from `datapipe.transforms`, or functions from a dict of tensors to a dict. Applied in order.
+        shuffle: whether each epoch has an order of its own. If not, records come in stored order.
+        shuffle_window: how many shards' records are mixed and held in memory at a time. None stands for 1,
+            whereas in `load` it stands for all.
+        seed: fixes the order, the crops and the draws of random transforms.
+        epochs: how many epochs there are, counted from step 0. None has no end.
+        start_step: the first step. The earlier part of its epoch is read again, but not decoded.
+        drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
+        host_index: which of the hosts this is.
+        host_count: how many hosts share each batch. Unlike in `load`, the batches depend on it.
         schema: reads other people's TFRecords, at a file, a glob or a folder: a `Feature` for each name, or
             the path of Basenji's `statistics.json`. Basenji's own folders need none.
+
+    Example:
+        dataset = datapipe.stream("gs://bucket/reads", batching=buckets, epochs=None, shuffle_window=4)
     """
     options = ReadOptions(
         batching=batching,
         fields=fields,
         label=label,
+        weight=weight,
         transforms=transforms,
         shuffle=shuffle,
         shuffle_window=shuffle_window,
@@ -54,23 +83,36 @@ def stream(
         host_index=host_index,
         host_count=host_count,
     )
-    source: StoredRounds | ForeignRounds
-    if is_foreign(path, schema):
-        source = ForeignRounds(path, split, options, schema)
-        first_epoch, skipped = 0, start_step
-    else:
-        source = StoredRounds(path, split, options)
-        source.check()
-        first_epoch, skipped = divmod(start_step, source.steps_per_epoch)
+    if getattr(batching, "top_up", False):
+        warn("stream does not top up batches, so each bucket's last one has filler rows. load does.")
+    if isinstance(path, Records):
+        if schema is not None:
+            raise UsageError("Open records have a schema of their own. Leave out schema, or pass a path.")
+    elif isinstance(split, str) and is_foreign(path, schema):
+        return _batches(ForeignRounds(path, split, options, schema), folders=[], steps_per_epoch=None)
+    elif schema is not None:
+        raise UsageError(f"stream reads one split, not {split!r}. Give a glob that matches the files of all.")
+    plan = StreamPlan(as_records(path, split), options)
+    return _batches(StoredRounds(plan), [plan.split.folder], plan.steps_per_epoch)
 
-    def epoch_of_items(epoch: Any) -> Any:
-        return batch_items(source.rounds(epoch), source.form, epoch)
 
-    def decode(items: Items, bucket: Any, epoch: Any) -> Any:
-        return finished(source.decoder.decode(items, bucket, epoch), source.host_form, epoch)
+def _batches(source: RoundSource, folders: list[str], steps_per_epoch: int | None) -> tf.data.Dataset:
+    spec, options = source.spec, source.spec.options
+    postprocess = Postprocessor(spec, folders)
+    buckets = [BucketShape.of(spec, bucket, spec.arrays(bucket)) for bucket in range(len(spec.rows))]
+    dealer = Dealer(source)
 
-    dataset = counter(first_epoch, epochs).flat_map(no_autograph(epoch_of_items)).skip(skipped)
-    dataset = dataset.map(no_autograph(decode), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
-    if isinstance(source, StoredRounds):
-        dataset = dataset.apply(cardinality(options.steps(source.steps_per_epoch)))
-    return described(dataset.prefetch(tf.data.AUTOTUNE), source.host_form, source.steps_per_epoch)
+    def final_batch(step: tf.Tensor, dealt: DealtRound) -> Nest:
+        return postprocess(declare_shapes(dealer.batch(step, dealt), buckets), dealt.epoch)
+
+    first_epoch, skipped_steps = 0, options.start_step
+    if steps_per_epoch is not None:
+        first_epoch, skipped_steps = divmod(options.start_step, steps_per_epoch)
+    steps = counter(first_epoch, options.epochs).flat_map(no_autograph(dealer.steps)).skip(skipped_steps)
+    dataset = steps.map(no_autograph(final_batch), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+    if steps_per_epoch is not None:
+        dataset = with_length(dataset, options.steps(steps_per_epoch))
+    dataset = dataset.prefetch(tf.data.AUTOTUNE)
+    dataset.steps_per_epoch = steps_per_epoch
+    remember_shapes(dataset, lambda: [shape.mapped(lambda batch: postprocess(batch, 0)) for shape in buckets])
+    return dataset

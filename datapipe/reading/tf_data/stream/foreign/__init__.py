@@ -1,0 +1,1 @@
+"""How `stream` reads TFRecords that others wrote, which have no index."""

@@ -1,0 +1,1 @@
+"""How `stream` reads the datasets that datapipe writes, which have an index."""
