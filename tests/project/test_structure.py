@@ -21,7 +21,7 @@ ALLOWED = {
     "sources": STORED | {"sources", "h5py"},
     "beam_jobs": STORED | {"sources", "beam_jobs", "apache_beam"},
     "beam_jobs/stages": STORED | {"sources", "beam_jobs"},
-    **dict.fromkeys(("reading", "transforms", "tpu_padding"), READING),
+    **dict.fromkeys(("reading", "transforms", "tpu_padding", "tpu"), READING),
     "training": READING | {"training"},
 }
 

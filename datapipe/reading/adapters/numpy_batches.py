@@ -153,3 +153,8 @@ class Epoch:
 
     def __iter__(self) -> Iterator[Any]:
         return ReadAhead(self._batches, self._steps)
+
+
+def batches_behind(reader: NumpyBatches) -> Batches:
+    """What a dry run needs of a reader, and users do not."""
+    return reader._batches
