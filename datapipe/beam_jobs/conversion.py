@@ -94,7 +94,7 @@ class Conversion:
     def run(self, source: Source, split_options: SplitOptions | None = None) -> Summary:
         """Writes a source. If that fails, finished work is kept for the same call to resume."""
         split_options = split_options or SplitOptions()
-        self._runner.check_paths([file.path for file in source.inputs])
+        self._runner.check_paths(source.worker_paths)
         settings = [
             VERSION,
             encode_source(source),

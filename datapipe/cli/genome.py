@@ -9,8 +9,13 @@ targets' span. Files are local, gs:// or s3://. Any further options go to Beam.
 
 import argparse
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from datapipe.cli.running import add_running_arguments, parse, run_conversion
+
+if TYPE_CHECKING:
+    from datapipe.sources.genome.genome_options import GenomeOptions
 
 __all__ = ["add_arguments", "parse", "run"]
 
@@ -70,8 +75,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe.sources.genome.genome_options import GenomeOptions
+    from datapipe.beam_jobs.appending import dataset_in
+    from datapipe.sources.genome import additions
     from datapipe.sources.genome.genome_source import GenomeSource
+    from datapipe.storage import locate
+
+    options = _options_of(args)
+
+    def open_source(say: Callable[[str], None]) -> GenomeSource:
+        earlier = additions.earlier_options(dataset_in(locate(args.output)) if args.append else None)
+        source = GenomeSource.open(additions.keep_splits(options, earlier, say), say)
+        additions.check_same_scaling(options, source.tracks, earlier)
+        return source
+
+    run_conversion(args, open_source)
+
+
+def _options_of(args: argparse.Namespace) -> "GenomeOptions":
+    from datapipe.sources.genome.genome_options import GenomeOptions
     from datapipe.sources.genome.tracks.track_list import is_table
     from datapipe.sources.genome.windows.shape import WindowShape
     from datapipe.sources.genome.windows.split_scheme import SplitScheme
@@ -88,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
         by_name=args.split_by is not None,
         seed=args.seed,
     )
-    options = GenomeOptions(
+    return GenomeOptions(
         fasta=locate(args.fasta),
         shape=WindowShape(length=args.length, crop=args.crop, bin=args.bin, margin=args.margin),
         tracks=[locate(path) for path in args.tracks or []],
@@ -105,4 +126,3 @@ def run(args: argparse.Namespace) -> None:
         skip_bad_records=args.skip_bad_records,
         compress=not args.no_compress,
     )
-    run_conversion(args, lambda say: GenomeSource.open(options, say))

@@ -79,8 +79,10 @@ def run_conversion(
     )
     quiet = args.quiet or args.json
     running = RunOptions(args.runner, args.workers, args.beam_options, scratch=args.scratch, quiet=quiet)
+    notices: list[str] = []
     with as_command(args.parser):
         conversion = Conversion(args.output, options, running)
-        summary = conversion.run(open_source(conversion.say), split_options)
+        source = open_source(notices.append if args.json else conversion.say)
+        summary = conversion.run(source, split_options)
     if args.json:
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(summary | {"notes": notices + summary.get("notes", [])}, indent=2))

@@ -63,6 +63,11 @@ class Source(ABC):
         return list(dict.fromkeys(file.split for file in self.inputs))
 
     @property
+    def worker_paths(self) -> list[str]:
+        """The files that workers must be able to reach."""
+        return [file.path for file in self.inputs]
+
+    @property
     def size(self) -> int:
         """About how many bytes of work there are."""
         return sum(file.size for file in self.inputs)

@@ -1,12 +1,19 @@
 """A genome in the job that every source shares: workers, resuming, object stores and `verify --source`."""
 
+import json
 import resource
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import datapipe
+from datapipe.sources.genome import genome_source
+from datapipe.sources.genome.genome_options import GenomeOptions
+from datapipe.sources.genome.genome_source import GenomeSource
+from datapipe.sources.genome.windows.shape import WindowShape
 from datapipe.storage import store_for
 from tests.genome.files import (
     random_bases,
@@ -17,7 +24,7 @@ from tests.genome.files import (
     write_table,
 )
 from tests.scale_out.conftest import gcs_server, gs, s3, s3_server  # noqa: F401 (fixtures)
-from tests.support import contents
+from tests.support import ROOT, contents
 
 FLAGS = ["--length", 200, "--crop", 20, "--bin", 8, "--holdout", "valid=0.2"]
 
@@ -37,6 +44,72 @@ def test_verify_finds_a_track_that_has_changed(make, cli, genome, tmp_path, monk
     assert status == 1
     assert printed.count("differs") == 1
     assert "genome.fa row 1 differs" in printed
+
+
+def test_a_job_that_stops_resumes_with_the_same_bytes_unless_a_track_has_changed(
+    cli, genome, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(genome_source, "_MAX_TASK_WINDOWS", 20)
+    track = shutil.copy(genome.bigwigs[0], tmp_path / "track.bw")
+    read, tasks = GenomeSource.read, []
+
+    def run(output, failing_task=None):
+        def logged(source, task, *arguments):
+            if task == failing_task:
+                raise OSError("the disk is gone")
+            tasks.append(task)
+            return read(source, task, *arguments)
+
+        tasks.clear()
+        monkeypatch.setattr(GenomeSource, "read", logged)
+        return cli(
+            "genome", genome.fasta, "-o", tmp_path / output, *FLAGS, "--tracks", track, "--workers", 1
+        )[0]
+
+    assert (run("whole"), tasks) == (0, [0, 1, 2, 3, 4])
+    assert (run("resumed", failing_task=3), run("resumed"), tasks) == (1, 0, [3, 4])
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
+    assert run("changed", failing_task=3) == 1
+    shutil.copy(genome.bigwigs[1], track)
+    assert (run("changed"), tasks) == (0, [0, 1, 2, 3, 4])
+
+
+def test_appended_windows_keep_the_datasets_chromosome_splits_and_scaling(make, cli, genome, tmp_path):
+    flags = ["--length", 100, "--bin", 10, "--tracks", genome.bigwigs[1], "--intervals"]
+    first = write_bed(tmp_path / "a.bed", [["chr1", 100, 200], ["chr2", 100, 200]])
+    second = write_bed(tmp_path / "b.bed", [["chr2", 500, 600], ["chr1", 700, 800]])
+    made = make(genome.fasta, *flags, first, "--assign", "test=chr2")
+    append = ["genome", genome.fasta, "-o", made.path, "--append", *flags, second]
+    for other, message in (
+        (["--scaling", "borzoi"], "--scaling is baskerville in the dataset, and borzoi here"),
+        (["--assign", "test=chr1"], "The dataset was made with --assign test=chr2"),
+    ):
+        status, printed = cli(*append, *other)
+        assert status == 2
+        assert message in printed
+    assert cli(*append)[0] == 0
+    assert made.records().column("start").tolist() == [100, 700]
+    assert made.records("test").column("start").tolist() == [100, 500]
+    assert cli("verify", made.path, "--source")[0] == 0
+
+
+def test_the_json_summary_keeps_the_warnings(make, genome):
+    made = make(genome.fasta, *FLAGS, "--json")
+    assert any(note.startswith("Warning: the inputs of") for note in json.loads(made.printed)["notes"])
+
+
+def test_workers_need_to_reach_only_the_bigwig_and_hdf5_tracks(genome, tmp_path):
+    tracks = [str(genome.bigwigs[0]), str(write_bed(tmp_path / "peaks.bed", [["chr1", 5, 9]]))]
+    source = GenomeSource.open(GenomeOptions(str(genome.fasta), WindowShape(100), tracks), print)
+    assert source.worker_paths == tracks[:1]
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_and_its_script_writes_the_same_values():
+    command = [sys.executable, "-m", "benchmarks.genome", "--quick", "--parts", "speed", "tracks"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Both wrote the same values" in done.stdout
 
 
 @pytest.mark.slow

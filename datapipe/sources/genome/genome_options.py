@@ -1,7 +1,7 @@
 """What `datapipe genome` was asked to make."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from datapipe._core.checks import check_int
@@ -76,4 +76,8 @@ class GenomeOptions:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "GenomeOptions":
-        return cls(**{**data, "shape": WindowShape(**data["shape"]), "splits": SplitScheme(**data["splits"])})
+        """Keys that are no options are passed over."""
+        values = {option.name: data[option.name] for option in fields(cls)}
+        return cls(
+            **values | {"shape": WindowShape(**data["shape"]), "splits": SplitScheme(**data["splits"])}
+        )

@@ -118,6 +118,11 @@ class GenomeSource(Source):
         return list(self.filled_splits)
 
     @property
+    def worker_paths(self) -> list[str]:
+        """The genome and all BED files reach the workers through `prepare`."""
+        return [track.file for track in self.tracks if track.format != "BED"]
+
+    @property
     def size(self) -> int:
         return self.window_count * max(self._values_per_window, self._record_bytes)
 
@@ -140,7 +145,8 @@ class GenomeSource(Source):
         scratch.write_bases()
         scratch.write_windows(self.windows)
         prepare_regions(self.genome, self.tracks, scratch)
-        check_unchanged(self.stamps)
+        read_later = set(self.worker_paths)
+        check_unchanged({path: stamp for path, stamp in self.stamps.items() if path not in read_later})
         return replace(self, folder=folder, windows=None)
 
     def read(self, task: int, skip_bad_records: bool = False) -> Iterator[Slab]:
@@ -215,5 +221,4 @@ class GenomeSource(Source):
 
     @classmethod
     def reopen(cls, options: Mapping[str, Any]) -> Self:
-        asked = {key: value for key, value in options.items() if key != "track_settings"}
-        return cls.open(GenomeOptions.from_json(asked), lambda _: None)
+        return cls.open(GenomeOptions.from_json(options), lambda _: None)

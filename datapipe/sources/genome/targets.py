@@ -124,7 +124,8 @@ class TargetReader:
                     saturated += int(np.count_nonzero(np.abs(values) > FLOAT16_MAX))
                     values = values.clip(-FLOAT16_MAX, FLOAT16_MAX)
                 result[group.members] = values
-        check_unchanged({track.file: self._stamps[track.file]})
+        if track.format != "BED":
+            check_unchanged({track.file: self._stamps[track.file]})
         return self._finish(result), saturated
 
     def _with_blacklist(self, as_read: np.ndarray, mask: np.ndarray, formula: Formula) -> np.ndarray:
