@@ -8,11 +8,10 @@ import numpy as np
 
 from datapipe._core.hashing import REPEAT_KEY
 from datapipe._core.ragged import copy_runs, offsets_of
+from datapipe._core.recycling import aligned_bytes
 from datapipe.dataset.fetch.values import Values
 from datapipe.format.schema import Field
 from datapipe.reading.spec import ArraySpec, BatchSpec
-
-_ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
 
 
 class PlacedPieces(NamedTuple):
@@ -114,21 +113,14 @@ def _segments(
     return {"segment_ids": spread(slots + 1, 0), "positions": positions}
 
 
-def _allocate(array: ArraySpec, zeroed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """An aligned array, and its bytes."""
-    make = np.zeros if zeroed else np.empty
-    room = make(array.nbytes + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    raw = room[start : start + array.nbytes]
-    return raw.view(array.dtype).reshape(array.shape), raw
-
-
 def _padded(array: ArraySpec, field: Field, values: Values, targets: np.ndarray) -> np.ndarray:
     """Each value is copied to its target, which counts in the field's units. The rest is zero."""
     unit = field.unit_bytes
     sizes = values.lengths * unit
     full = sizes.sum() == array.nbytes
-    result, raw = _allocate(array, zeroed=not full)
+    raw = aligned_bytes(array.nbytes)
+    if not full:
+        raw.fill(0)
     if full and values.stride and not field.variable:
         source = np.ndarray(
             (len(sizes), unit), np.uint8, values.buffer.data, values.starts[0], (values.stride, 1)
@@ -136,7 +128,7 @@ def _padded(array: ArraySpec, field: Field, values: Values, targets: np.ndarray)
         raw.reshape(-1, unit)[:] = source
     else:
         copy_runs(values.buffer, values.starts, raw, targets * unit, sizes)
-    return result
+    return raw.view(array.dtype).reshape(array.shape)
 
 
 def _per_record(array: ArraySpec, places: np.ndarray, values: np.ndarray, filler: object = 0) -> np.ndarray:
