@@ -129,6 +129,11 @@ class RecordSet:
         parts = self.part_starts.searchsorted(rows, side="right") - 1
         return parts, rows - self.part_starts[parts]
 
+    def name_of(self, index: int) -> str:
+        """For messages: a record's stored id, and its part if there are several."""
+        (part,), (record_id,) = self.locate(np.array([index]))
+        return str(record_id) if len(self.parts) == 1 else f"{record_id} of {self.parts[part]}"
+
     def by_part(
         self, indices: np.ndarray | None = None
     ) -> Iterator[tuple[StoredSplit, np.ndarray, np.ndarray]]:

@@ -32,7 +32,7 @@ class Pieces:
     Args:
         record_lengths: the length of each record.
         mode: one of `MODES`.
-        id_of: the id by which an error names a record, given its place in `record_lengths`.
+        name_of: what an error calls a record, given its place in `record_lengths`.
 
     Attributes:
         lengths: of each piece. Pieces are in the order of their records.
@@ -41,7 +41,7 @@ class Pieces:
     """
 
     def __init__(
-        self, record_lengths: np.ndarray, limit: int, mode: str, id_of: Callable[[int], int] = int
+        self, record_lengths: np.ndarray, limit: int, mode: str, name_of: Callable[[int], str] = str
     ) -> None:
         self.limit = limit
         self.mode = mode
@@ -56,7 +56,7 @@ class Pieces:
             return
         if mode == "error":
             raise UsageError(
-                f"{len(long):,} records are longer than {limit:,}: record {id_of(long[0])} has "
+                f"{len(long):,} records are longer than {limit:,}: record {name_of(long[0])} has "
                 f"{record_lengths[long[0]]:,} positions, and the longest {record_lengths.max():,}. Allow a "
                 "greater length (fit buckets on all splits), or set too_long to drop, truncate, crop or split."
             )

@@ -188,9 +188,10 @@ def _top_up(by_bucket: list[np.ndarray], capacities: np.ndarray) -> list[np.ndar
 
 
 def _batches_of_epoch(quotas: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """A bucket for which the sampler picked fewer rows than it has steps gives those to the fullest bucket."""
+    """A bucket for which the sampler picked fewer rows than it has steps gives those to the fullest buckets."""
     batches = np.minimum(quotas, rows)
-    batches[np.argmax(rows - batches)] += quotas.sum() - batches.sum()
+    for _ in range(quotas.sum() - batches.sum()):
+        batches[np.argmax(rows - batches)] += 1
     return batches
 
 

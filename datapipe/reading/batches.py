@@ -13,6 +13,7 @@ from datapipe._core.ragged import ranks_in_runs
 from datapipe.dataset.mixed_fields import batch_layout, check_joinable
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records, record_set_of
+from datapipe.errors import UsageError
 from datapipe.reading.options import ReadOptions
 from datapipe.reading.planned_reader import PlannedReader
 from datapipe.reading.postprocess import KnownStatistics, Postprocessor
@@ -60,7 +61,7 @@ class Batches:
         record_set = record_set_of(records)
         self._members = _sharing_batches(record_set, options)
         sets = [record_set if members is None else record_set.take(members) for members in self._members]
-        self._readers = [PlannedReader(members, options) for members in sets]
+        self._readers = _open_readers(sets, options)
         self.specs = [reader.spec for reader in self._readers]
         self.spec = self.specs[0]
         self.postprocessors = [
@@ -117,7 +118,7 @@ class Batches:
         readers = self._reader_of_step[within]
         buckets = np.zeros(len(within), np.int64)
         stacks = {}
-        for number in np.unique(readers).tolist():
+        for number in sorted(set(readers.tolist())):
             chosen = readers == number
             first_bucket = number * len(self.spec.rows)
             buckets[chosen], read = self._readers[number].read(epoch, self._step_in_reader[within[chosen]])
@@ -129,9 +130,8 @@ class Batches:
         """The place in `buckets` of a step's shape. It reads no record."""
         epoch, within = divmod(step, self.steps_per_epoch)
         number = int(self._reader_of_step[within])
-        return number * len(self.spec.rows) + self._readers[number].bucket_of(
-            epoch, self._step_in_reader[within]
-        )
+        bucket = self._readers[number].bucket_of(epoch, self._step_in_reader[within])
+        return number * len(self.spec.rows) + bucket
 
     def indices(self, step: int) -> np.ndarray:
         """Shaped like the step's `record_id`: each record's place among `records`, and -1 on filler."""
@@ -174,6 +174,22 @@ def _sharing_batches(records: RecordSet, options: ReadOptions) -> list[np.ndarra
     part_of_record, _ = records.locate()
     members = [np.flatnonzero(np.isin(part_of_record, parts)) for parts in parts_by_layout.values()]
     return [indices if coming is None else coming[indices] for indices in members]
+
+
+def _open_readers(sets: list[RecordSet], options: ReadOptions) -> list[PlannedReader]:
+    """An error that holds for some parts of a mixture alone says which."""
+    readers = []
+    for records in sets:
+        try:
+            readers.append(PlannedReader(records, options))
+        except UsageError as error:
+            if len(sets) == 1:
+                raise
+            parts = " and ".join(map(str, records.used_parts))
+            raise UsageError(
+                f"In {parts}, whose rows share no batch with the other parts: {error}"
+            ) from error
+    return readers
 
 
 def _folders(records: RecordSet) -> list[str]:

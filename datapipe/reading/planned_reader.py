@@ -29,7 +29,7 @@ class PlannedReader:
         self._options = options
         rules = BatchRules.of(records, options)
         shapes = rules.shapes
-        pieces = Pieces(records.lengths, shapes.limit, shapes.too_long, lambda index: _id_at(records, index))
+        pieces = Pieces(records.lengths, shapes.limit, shapes.too_long, records.name_of)
         self._lanes = self._choose_lanes(pieces, rules)
         self._plan = Plan(
             pieces,
@@ -65,7 +65,9 @@ class PlannedReader:
             loads = pieces.per_record()
         if records.weights is not None:
             loads = pieces.per_record() * records.weights.times
-        lanes = Lanes(parts, records.stored_positions(), rules.shapes.batch_sizes, options.shuffle_window, loads)
+        lanes = Lanes(
+            parts, records.stored_positions(), rules.shapes.batch_sizes, options.shuffle_window, loads
+        )
         if lanes.count % options.host_count:
             warn(why_hosts_share_lanes(parts, rules.shapes.batch_sizes, options.host_count))
         return lanes
@@ -180,10 +182,6 @@ class PlannedReader:
             known[epoch] = orders
             self._block_orders = known
         return known[epoch]
-
-
-def _id_at(records: RecordSet, index: int) -> int:
-    return int(records.locate(np.array([index]))[1][0])
 
 
 def _merge(members: Sequence[np.ndarray], fetched: Sequence[dict[str, Values]]) -> dict[str, Values]:

@@ -124,3 +124,11 @@ def test_a_column_of_different_shapes_is_refused_until_one_part_is_selected(spec
     with pytest.raises(UsageError, match=r"\[3\] in one part and \[5\] in another"):
         view.column("y")
     assert view.select(view.column("dataset_id") == 1).column("y").shape == (30, 3)
+
+
+def test_an_error_names_the_part_that_it_is_about(species, stored):
+    with pytest.raises(UsageError, match=r"In \S*mouse \(train\).*no bucket fills"):
+        datapipe.numpy_batches(datapipe.mix(species), batching=32, drop_remainder=True)
+    parts = [stored(name, x=[np.ones(2), np.ones(n)]) for name, n in (("short", 3), ("long", 9))]
+    with pytest.raises(UsageError, match=r"record 1 of \S*long \(train\) has 9"):
+        datapipe.numpy_batches(datapipe.mix(parts), batching=datapipe.Buckets([4], [2]))
