@@ -11,7 +11,7 @@ from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
 from datapipe.sources.basenji.basenji_folder import basenji_folder_among
 from datapipe.sources.basenji.basenji_source import BasenjiSource
 from datapipe.sources.files.open_files import open_files
-from datapipe.sources.paths import Inputs, as_list
+from datapipe.sources.paths import Inputs, as_list, input_patterns
 from datapipe.sources.splits.split_options import Assignments, Shares, SplitOptions
 
 
@@ -105,7 +105,8 @@ def convert(
     running = RunOptions(runner, workers, as_list(beam_options), scratch=scratch, quiet=quiet)
     conversion = Conversion(output, options, running)
     named_splits = as_list(splits) + as_list(split)
-    if folder := basenji_folder_among(as_list(inputs), has_fields=bool(fields or preset)):
+    inputs = input_patterns(inputs)
+    if folder := basenji_folder_among(inputs, has_fields=bool(fields or preset)):
         return conversion.run(BasenjiSource.open(folder, named_splits, conversion.say), split_options)
     base = conversion.base()
     if base and not fields and not preset:

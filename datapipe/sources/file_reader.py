@@ -61,12 +61,14 @@ class Legend:
         topic: what the entries are, in the plural, such as "genes".
         entries: in order.
         remedy: what to do if they differ, as a sentence without its full stop.
+        must_agree: whether a difference stops the job, or gives a warning.
     """
 
     field: str
     topic: str
     entries: tuple[str, ...]
     remedy: str
+    must_agree: bool = True
 
 
 @dataclass

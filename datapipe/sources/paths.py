@@ -5,7 +5,7 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
@@ -25,6 +25,22 @@ def as_list(value: Inputs | None) -> list[str]:
         return []
     items = [value] if isinstance(value, str | os.PathLike) else value
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+
+
+def input_patterns(inputs: Inputs) -> list[str]:
+    """Like `as_list`, but records are refused, of which only the first is taken from an iterator."""
+    if isinstance(inputs, str | os.PathLike):
+        return as_list(inputs)
+    patterns = []
+    is_list = isinstance(inputs, Iterable) and not isinstance(inputs, Mapping)
+    for item in inputs if is_list else [inputs]:
+        if not isinstance(item, str | os.PathLike):
+            raise UsageError(
+                f"Inputs are the paths of files, not values of the type {type(item).__name__}. To store records "
+                "or arrays that you have in Python, use datapipe.write."
+            )
+        patterns.append(os.fspath(item))
+    return patterns
 
 
 def expand(patterns: Sequence[str]) -> list[str]:

@@ -53,9 +53,10 @@ def _damaged(path: str, error: Exception) -> DataError:
     return DataError(f"{path} is cut short or damaged ({error}). Copy or download it again.")
 
 
-def _check_bgzip_end(file: io.BufferedReader, path: str) -> None:
+def _check_bgzip_end(file: IO[bytes], path: str) -> None:
     """A bgzip file that is cut between two blocks is sound as gzip. Only its missing last block tells."""
-    head = file.peek(16)
+    head = file.read(16)
+    file.seek(0)
     if (head[:4], head[12:16]) != (_BGZF_FLAGS, _BGZF_FIELD):
         return
     size = file.seek(0, os.SEEK_END)

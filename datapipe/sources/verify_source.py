@@ -100,8 +100,9 @@ class _Comparison:
         columns: dict[str, Column] = {}
         for field in self._schema:
             column = slab.columns[field.name]
-            is_fixed_here = field.variable and isinstance(column, np.ndarray)
-            columns[field.name] = Ragged.of_matrix(column) if is_fixed_here else column
+            if field.variable and isinstance(column, np.ndarray):
+                column = Ragged.of_matrix(column)
+            columns[field.name] = column
         framing, stored = self._framing, compress_columns(self._schema, columns)
         offsets = offsets_of(framing.sizes(framing.lengths(stored)))
         frames = np.empty(offsets[-1], np.uint8)

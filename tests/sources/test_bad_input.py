@@ -1,5 +1,6 @@
 """Each gets one message, the right status, no traceback and no manifest."""
 
+import errno
 import re
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from datapipe import DataError
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.files import open_files
 from datapipe.sources.hdf5.chunks import RowReader
-from tests.support import column, convert, write_h5
+from tests.sources.direct import read
+from tests.support import column, write_h5
 
 
 @pytest.fixture
@@ -85,6 +87,7 @@ def test_bad_input_gets_one_clear_message(folder, cli, command, status, message)
     assert not list(folder.glob("out/[!.]*"))
 
 
+@pytest.mark.slow
 def test_a_locked_file_names_the_way_through(folder, cli):
     hold = "import h5py; file = h5py.File('a.h5', 'a'); print(flush=True); input()"
     with subprocess.Popen(
@@ -114,16 +117,60 @@ def test_a_damaged_chunk_stops_the_job_even_when_skipping(tmp_path):
         file.seek(at)
         file.write(bytes(20))
     with pytest.raises(DataError, match=r"x\.h5: /x rows .* cannot be read"):
-        convert(source, "x=x", skip_bad_records=True)
+        read(source, "x=x", skip_bad_records=True)
 
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (2,), "compression": "gzip", "shuffle": True}])
 def test_a_variable_length_record_above_the_limit_is_never_read(tmp_path, monkeypatch, options):
     source = write_h5(tmp_path / "x.h5", {"x": [np.ones(n) for n in (1, 5000, 2)]}, **options)
     monkeypatch.setattr(open_files, "LIMITS", FileLimits(slab_bytes=500, record_bytes=1000))
-    rows, read = [], RowReader.read
+    rows, read_rows = [], RowReader.read
     monkeypatch.setattr(
-        RowReader, "read", lambda self, *span: rows.extend(range(*span[:2])) or read(self, *span)
+        RowReader, "read", lambda self, *span: rows.extend(range(*span[:2])) or read_rows(self, *span)
     )
-    assert [len(x) for x in column(convert(source, "x=x", skip_bad_records=True), "x")] == [1, 2]
+    assert [len(x) for x in column(read(source, "x=x", skip_bad_records=True), "x")] == [1, 2]
     assert rows == [0, 2]
+
+
+@pytest.mark.parametrize("fields", [["s=read_*/signal"], []])
+def test_a_damaged_group_is_never_taken_for_a_missing_one(tmp_path, fields):
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        file.update({f"read_{n}/signal": np.arange(n + 1) for n in range(100)})
+        at = h5py.h5o.get_info(file["read_51"].id).addr
+    with open(tmp_path / "a.h5", "r+b") as file:
+        file.seek(at)
+        file.write(bytes(64))
+    with pytest.raises(DataError, match=r"/read_51.* seems damaged"):
+        read(tmp_path / "a.h5", *fields, skip_bad_records=True)
+
+
+def failing(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("h5py.File", OSError(errno.EIO, "Unable to open file")),
+        ("h5py.Dataset.__getitem__", OSError(errno.EIO, "Can't read data")),
+        (
+            "h5py.Group.__getitem__",
+            KeyError("Unable to open object (file read failed: errno = 5, error message)"),
+        ),
+    ],
+)
+def test_a_failing_disk_is_never_blamed_on_the_file(write, monkeypatch, target, error):
+    source = open_files.open_files(write({"x": [1]}), "x=x", None, print)
+    monkeypatch.setattr(target, failing(error))
+    with pytest.raises(OSError, match=r"Input/output error.*source\.h5"):
+        list(source.read(0, skip_bad_records=True))
+
+
+def test_a_file_system_without_locks_is_named_as_the_cause(write, monkeypatch):
+    source = write({"x": [1]})
+    monkeypatch.setattr(h5py, "File", failing(OSError(errno.ENOLCK, "unable to lock file, errno = 37")))
+    with pytest.raises(DataError, match=r"has no locks.*HDF5_USE_FILE_LOCKING=FALSE"):
+        read(source, "x=x")

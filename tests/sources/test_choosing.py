@@ -9,21 +9,22 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe import dna
+from datapipe import DataError, dna
+from tests.sources.direct import read
 from tests.support import column, write_h5
 
 
 @pytest.fixture
-def auto(tmp_path, cli):
-    def run(datasets, *flags):
+def auto(tmp_path):
+    """Gives the chosen fields and the notices, or None and the error."""
+
+    def run(datasets, splits=None):
         source = write_h5(tmp_path / "source.h5", datasets) if isinstance(datasets, dict) else datasets
-        status, text = cli("gen", source, "-o", tmp_path / "out", *flags)
-        fields = (
-            json.loads((tmp_path / "out/manifest.json").read_text())["made"]["fields"]
-            if status == 0
-            else None
-        )
-        return fields, text
+        try:
+            run.records = read(source, splits=splits)
+        except DataError as error:
+            return None, str(error)
+        return run.records.fields, run.records.said
 
     return run
 
@@ -46,11 +47,11 @@ def test_what_describes_the_targets_is_left_out_and_said_so(auto):
         ("{split}{name}data", ["xdata={split}xdata", "ydata={split}ydata"]),
     ],
 )
-def test_splits_are_found_in_paths(auto, tmp_path, pattern, expected):
+def test_splits_are_found_in_paths(auto, pattern, expected):
     counts = {"train": 9, "valid": 2, "test": 3}
     datasets = {pattern.format(split=s, name=name): np.arange(n) for s, n in counts.items() for name in "xy"}
     assert auto(datasets)[0] == expected
-    assert {split: len(datapipe.open_records(tmp_path / "out", split)) for split in counts} == counts
+    assert {split: len(records) for split, records in auto.records.splits.items()} == counts
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,10 @@ def test_splits_are_found_in_paths(auto, tmp_path, pattern, expected):
             {f"g{n}/{k}": np.ones((n + 1,) * d) for n in range(3) for k, d in (("image", 2), ("y", 0))},
             "most of the data",
         ),
+        (
+            {"x": np.ones((99, 9)), "train_rows": np.arange(9), "test_rows": np.arange(9)},
+            "seem to list splits",
+        ),
         ({"train/x": np.zeros(99), "test/x": np.zeros(9), "extra/x": np.zeros(9)}, "further split"),
     ],
 )
@@ -86,10 +91,129 @@ def test_an_ambiguous_choice_stops_and_says_why(auto, datasets, reason):
     assert "-f" in text
 
 
+IDS = ["A0A0B4", "P01234", "Q9XYZ1", "O75ABC"]
+ONE_HOT = np.eye(4, dtype="i1")[np.arange(60) % 4]
+DOUBTFUL = {
+    "vectors by id": ({name: np.ones(64) for name in IDS}, {"train": 4}, {"data": (64,)}),
+    "matrices by id": (
+        {name: np.ones((9 + n, 8)) for n, name in enumerate(IDS)},
+        {"train": 4},
+        {"data": (None, 8)},
+    ),
+    "ids with ranges": (
+        {f"{name}/{n}-9{name}": np.ones(8) for n, name in enumerate(IDS)},
+        {"train": 4},
+        {"data": (8,)},
+    ),
+    "two blocks": (
+        {f"d/bucket{n}": np.ones((10, 3, 5)) for n in range(2)},
+        {"train": 20},
+        {"bucket": (3, 5)},
+    ),
+    "numbered blocks": (
+        {
+            f"chunk_{n}/{name}": np.ones((n + 3, size))
+            for n in range(3)
+            for name, size in (("x", 6), ("y", 2))
+        },
+        {"train": 12},
+        {"x": (6,), "y": (2,)},
+    ),
+    "blocks in lists of one": (
+        {f"X{n}": np.stack([ONE_HOT] * (n + 3)) for n in range(3)}
+        | {f"Y{n}": np.ones((1, n + 3, 20, 3), "i1") for n in range(3)},
+        {"train": 12},
+        {"X": (60, 4), "Y": (20, 3)},
+    ),
+    "two stations": (
+        {
+            f"d/{station}_{n}": np.ones((30, 3))
+            for station, count in (("A", 4), ("B", 8))
+            for n in range(count)
+        },
+        {"train": 12},
+        {"d": (30, 3)},
+    ),
+    "conformers": (
+        {f"{name}/xyz": np.ones((5 + n, 8 - n, 3)) for n, name in enumerate(IDS)}
+        | {f"{name}/z": np.arange(8 - n) for n, name in enumerate(IDS)},
+        {"train": 26},
+        {"xyz": (None, 3), "z": (None,)},
+    ),
+    "one image": (
+        {"image": np.ones((24, 20, 3)), "mask": np.ones((24, 20))},
+        {"train": 1},
+        {"image": (24, 20, 3), "mask": (24, 20)},
+    ),
+    "an array for each class": (
+        {name: np.ones((30, 8, 8)) for name in ("cat", "dog", "bird")},
+        {"train": 3},
+        {"data": (30, 8, 8)},
+    ),
+    "two patients": (
+        {f"{name}/ecg": np.ones((50, 12)) for name in ("ann", "bob")},
+        {"train": 2},
+        {"ecg": (50, 12)},
+    ),
+    "labels that would be lost": (
+        {f"{name}_{n}": np.ones((5, *shape)) for n in range(9) for name, shape in (("x", (3,)), ("y", ()))},
+        {"train": 9},
+        {"x": (5, 3), "y": (5,)},
+    ),
+    "images of several sizes": (
+        {f"{n}.jpg": np.ones((4 + n, 20 - n, 3)) for n in range(9)},
+        {"train": 9},
+        {"jpg": (12, 20, 3), "jpg_shape": (3,)},
+    ),
+    "lengths in a table": ({"x": np.ones((9, 2)), "sizes": [[4, 1], [5, 1]]}, {"train": 2}, {"x": (None, 2)}),
+    "counts": ({"x": np.ones((9, 2)), "n_steps": [2, 3, 4]}, {"train": 3}, {"x": (None, 2)}),
+    "a field of one split": (
+        {"train_in": np.ones((20, 4, 1, 60)), "train_out": np.ones((20, 5)), "test_headers": ["h"] * 6}
+        | {"test_in": np.ones((6, 4, 1, 60)), "test_out": np.ones((6, 5))},
+        {"train": 20, "test": 6},
+        {"in": (4, 1, 60), "out": (5,)},
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", DOUBTFUL)
+def test_a_doubtful_file_stops_and_shows_commands_that_work_with_the_likeliest_first(write, cli, layout):
+    items, counts, shapes = DOUBTFUL[layout]
+    source = write(items)
+    with pytest.raises(DataError, match="ambiguous") as error:
+        read(source)
+    commands = [line.strip() for line in str(error.value).splitlines() if "datapipe-gen" in line]
+    results = []
+    for words in map(shlex.split, commands):
+        values = {
+            flag: [value for word, value in itertools.pairwise(words) if word == flag]
+            for flag in ("-f", "--split")
+        }
+        results.append(read(words[1], *values["-f"], splits=values["--split"]))
+    assert {split: len(records) for split, records in results[0].splits.items()} == counts
+    assert {field.name: field.shape for field in results[0].schema} == shapes
+    shown = cli("inspect", source)[1]
+    assert "Check the command below" in shown
+    assert shown.splitlines()[-1] == commands[0]
+
+
+def test_inspect_says_when_its_command_would_fail(write, cli):
+    source = write({f"g{n}/x": [1] for n in range(4)} | {f"g{n}/y": [1] for n in range(3)})
+    assert "Check the command below: field y, row 3: it is missing" in cli("inspect", source)[1]
+
+
+def test_inspect_keeps_odd_names_as_text(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "-a.fa").write_bytes(b">read\x1b[2J\nACGT\n")
+    write_h5("a.h5", {"x\x1b[2J": [1, 2], "skipped\x1b[2J": 1})
+    fasta, hdf5 = cli("inspect", "--", "-a.fa")[1], cli("inspect", "a.h5")[1]
+    assert "\x1b" not in fasta + hdf5
+    assert fasta.splitlines()[-1].startswith("datapipe-gen ./-a.fa ")
+    assert hdf5.splitlines()[-1].endswith(r"$'x_2J=x\x1b[2J'")
+
+
 def test_a_split_that_the_file_lacks_is_not_made_of_another(auto):
-    assert (
-        "no split valid. It has train, val" in auto({"train/x": [1, 2], "val/x": [3]}, "--split", "valid")[1]
-    )
+    assert "no split valid. It has train, val" in auto({"train/x": [1, 2], "val/x": [3]}, ["valid"])[1]
 
 
 def test_a_field_that_only_a_later_file_has_is_not_dropped(auto, tmp_path):
@@ -118,13 +242,35 @@ def test_a_field_that_only_a_later_file_has_is_not_dropped(auto, tmp_path):
             9,
         ),
         ({"g0/x": np.zeros(0), "g1/x": np.ones((3, 2), "i2"), "g2/x": np.ones((3, 2), "i2")}, ["x=g*/x"], 3),
+        (
+            {"x": np.ones((9, 2)), "seqLengths": [2, 3, 4], "y": [1, 2, 3]},
+            ["x=x,lengths=seqLengths", "y=y"],
+            3,
+        ),
+        (
+            {"data": np.ones(4), "indptr": [0, 2, 2, 3, 4], "label": np.arange(4)},
+            ["data=data,offsets=indptr", "label=label"],
+            4,
+        ),
+        (
+            {"t0_fields/a": np.ones((4, 9)), "t1_fields/b": np.ones((4, 9, 2))},
+            ["a=t0_fields/a", "b=t1_fields/b"],
+            4,
+        ),
+        ({f"p{n}{'/2-50' * (n == 7)}": np.ones(8) for n in range(40)}, ["data=**"], 40),
+        ({"x1": np.ones((9, 2)), "x2": np.ones((9, 2)), "y": np.ones(9)}, ["x1=x1", "x2=x2", "y=y"], 9),
+        ({f"g{n}/s": np.array(list("CCCCCCNCCCCS"), "S1") for n in range(3)}, ["s=g*/s"], 3),
+        ({f"g{n}/s": np.array(list("ACGTTGCAACGN"), "S1") for n in range(3)}, ["s=g*/s,dna"], 3),
         ({b"temp\xe9rature": [1, 2]}, ["temp_rature=temp\udce9rature"], 2),
     ],
-    ids=["loom", "nwb", "categorical", "masks", "empty record", "latin-1"],
+    ids=[
+        *("loom", "nwb", "categorical", "masks", "empty record", "lengths", "as many values as rows"),
+        *("numbered unlike groups", "slash in a key", "numbered columns", "elements", "bases", "latin-1"),
+    ],
 )
-def test_layouts_of_other_producers_are_recognised(auto, tmp_path, datasets, expected, count):
-    assert auto(datasets, "--quiet")[0] == expected
-    assert len(datapipe.open_records(tmp_path / "out")) == count
+def test_layouts_of_other_producers_are_recognised(auto, datasets, expected, count):
+    assert auto(datasets)[0] == expected
+    assert len(auto.records) == count
 
 
 def test_a_dimension_scale_of_another_axis_is_no_field(auto, tmp_path):
@@ -149,7 +295,7 @@ def test_matlab_arrays_have_their_records_last(auto, tmp_path):
         for name, data in (("x", x), ("y", np.ones((1, 5))), ("rate", np.ones((1, 1)))):
             file.create_dataset(name, data=data).attrs["MATLAB_class"] = np.bytes_("double")
     assert auto(tmp_path / "data.mat")[0] == ["x=x,axis=-1", "y=y,axis=-1"]
-    np.testing.assert_array_equal(column(datapipe.open_records(tmp_path / "out"), "x"), np.moveaxis(x, 2, 0))
+    np.testing.assert_array_equal(column(auto.records, "x"), np.moveaxis(x, 2, 0))
 
 
 def test_inspect_folds_groups_survives_loops_and_ends_with_a_command_that_works(tmp_path, cli, monkeypatch):

@@ -1,20 +1,42 @@
 import bz2
 import contextlib
 import gzip
+import io
 import lzma
+import struct
+import zlib
 
 import numpy as np
 import pytest
+from xopen import xopen
 
 from datapipe import DataError, dna
 from datapipe.sources.fastx.fasta_parser import parse_fasta
 from datapipe.sources.fastx.fastq_parser import parse_fastq
+from datapipe.sources.file_reader import FileLimits
+from datapipe.sources.files import open_files
 from datapipe.sources.text import text_blocks
-from tests.support import column, convert
+from tests.sources.direct import read
+from tests.support import column
 
 FASTA = b">one first\nACGTAC\nGT\n>two\n>three > 3\nNNAC\n"
 FASTQ = b"@one first\nACGTACGT\n+\n@III+II!\n@two\n\n+\n\n@three > 3\nNNAC\n+three > 3\n+@@~\n"
 WRAPPED = b"@one first\nACGT\nACGT\n+\n@III\n+II!\n@two\n+\n@three > 3\nNN\nAC\n+\n+@\n@~\n"
+
+
+def zstd(text):
+    packed = io.BytesIO()
+    with xopen(packed, "wb", format="zst", threads=0) as file:
+        file.write(text)
+    return packed.getvalue()
+
+
+def bgzip_block(text):
+    packer = zlib.compressobj(wbits=-15)
+    body = packer.compress(text) + packer.flush()
+    head = b"\x1f\x8b\x08\x04\0\0\0\0\0\xff\x06\0BC\x02\0" + struct.pack("<H", len(body) + 25)
+    return head + body + struct.pack("<II", zlib.crc32(text), len(text))
+
 
 SAVINGS = {
     "plain": lambda text: text,
@@ -30,6 +52,8 @@ SAVINGS = {
     "gzip in two members": lambda text: gzip.compress(text[:9]) + gzip.compress(text[9:]),
     "bzip2": bz2.compress,
     "xz": lzma.compress,
+    "zstd in two frames": lambda text: zstd(text[:9]) + zstd(text[9:]),
+    "bgzip": lambda text: bgzip_block(text[:9]) + bgzip_block(text[9:]) + bgzip_block(b""),
 }
 
 
@@ -52,7 +76,7 @@ def saved(tmp_path, text):
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize("text", [FASTA, FASTQ, WRAPPED], ids=["fasta", "fastq", "wrapped"])
 def test_however_a_file_was_saved_it_gives_the_same_records(tmp_path, text, saving):
-    records = convert(saved(tmp_path, SAVINGS[saving](text)))
+    records = read(saved(tmp_path, SAVINGS[saving](text)))
     assert [dna.decode(ids) for ids in column(records, "sequence")] == ["ACGTACGT", "", "NNAC"]
     assert column(records, "name") == [b"one first", b"two", b"three > 3"]
     if text is not FASTA:
@@ -82,24 +106,99 @@ def test_where_blocks_end_makes_no_difference(tmp_path, text, saving):
         (b"@a\nAC\n+\nII\n@b\nAC\n", "cut short in the record at line 5"),
         (b"@a\nAC\nII\n@b\nAC\n+\nII\n", "line 1: this FASTQ record has no '\\+' line"),
         (gzip.compress(FASTA * 9, mtime=0)[:-12], "cut short or damaged"),
+        (zstd(FASTA * 9)[:-4], "cut short or damaged"),
+        (bz2.compress(FASTA * 9)[:-4], "cut short or damaged"),
+        (lzma.compress(FASTA * 9)[:-4], "cut short or damaged"),
+        (bgzip_block(FASTA), "lacks the end-of-file block of bgzip"),
+        (b"@r1\nAC\n+r1\nII\n@r2\nAC\n+r9\nII\n", "line 7: .*r9.* does not belong to the read .*r2"),
+        (b">p\nMKVLEEFPQILDERSTWYMKVLE*>q two\nMKV\n", "'>' at position 24 .* put a line end before it.$"),
+        (b">a\nACGTACGTACGTACGTACGT>b\nACGT\n", "'>' at position 20"),
+        (b">p\n#note\nMKVLEEFPQILDERSTWY\n", "'#' at position 0 is not an amino acid"),
+        (b">r\n40 40 38 9 12\n", "digits, which are no sequence"),
+        (b">r\nGGGAAACCC\n(((...)))\n", "may be comments or structures"),
+        (b">P1;CRAB\nALPHA CRYSTALLIN\nMDITIHNPL*\n", "is PIR"),
+        (b">p\nGAGAGSGAGAGSGAGAGSGAGVGY\n", "(?s)may be protein, or DNA.*sequence,protein.*sequence,dna"),
+        (b"\x93NUMPY\x01\0", r"\.npy.*docs/writing\.md"),
+        (b"PK\x03\x04" + bytes(26) + b"x.npy", r"\.npz.*docs/writing\.md"),
+        (b"PAR1\x15\x04", r"Parquet.*docs/writing\.md"),
+        (b"\x8bPOD\r\n\x1a\n", r"POD5.*docs/writing\.md"),
+        (gzip.compress(b"\x89HDF\r\n\x1a\n", mtime=0), "compressed HDF5: unpack it"),
         (b"ACGT\n", "is not HDF5, FASTA or FASTQ"),
         (b"", "is empty"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_file_is_explained(tmp_path, text, message):
     with pytest.raises(DataError, match=message):
-        convert(saved(tmp_path, text))
+        read(saved(tmp_path, text))
 
 
 @pytest.mark.parametrize("qualities", [b"III\n", b"\n", b""])
 def test_a_read_with_too_few_qualities_can_be_skipped_alone(tmp_path, qualities):
     text = b"@a\nACGTACG\n+\n" + qualities + b"@b\nAC\n+\nII\n@c\nG\n+\nI\n"
-    assert column(convert(saved(tmp_path, text), skip_bad_records=True), "name") == [b"b", b"c"]
+    assert column(read(saved(tmp_path, text), skip_bad_records=True), "name") == [b"b", b"c"]
+
+
+def test_masks_dots_and_gaps_are_n_and_are_counted(tmp_path):
+    records = read(saved(tmp_path, b">a\nAC--GTXx.RACGTACGTACGT\n"))
+    assert dna.decode(records[0]["sequence"]) == "ACNNGTNNNNACGTACGTACGT"
+    counts = {what: count for (_, what), count in records.changes.items()}
+    assert counts == {"gaps stored as N": 2, "X and '.' stored as N": 3, "ambiguity codes stored as N": 1}
+
+
+def test_gaps_do_not_make_a_protein_alignment_dna(tmp_path):
+    row = b"-" * 60 + b"VCGNWLRHEYDYRCGMQMRC"
+    assert read(saved(tmp_path, b">a\n" + row))[0]["sequence"] == row
+
+
+def fastq_of(qualities):
+    return b"@r\n%s\n+\n%s\n" % (b"A" * len(qualities), qualities)
+
+
+@pytest.mark.parametrize(
+    ("qualities", "warns"),
+    [
+        (b"cbbhBB", True),
+        (bytes(range(64, 127)), True),
+        (b"IIFF#:", False),
+        (b"~~~~~~oZ", False),
+        (b"KKKAF", False),
+    ],
+)
+def test_qualities_that_look_like_phred64_get_a_warning(tmp_path, cli, qualities, warns):
+    path = saved(tmp_path, fastq_of(qualities))
+    records = read(path)
+    assert (
+        ("--quality-offset 64" in records.said) == ("--quality-offset 64" in cli("inspect", path)[1]) == warns
+    )
+    assert records[0]["quality"].tolist() == [code - 33 for code in qualities]
+
+
+def test_the_quality_offset_is_applied_and_checked(tmp_path):
+    records = read(saved(tmp_path, fastq_of(b"cbb")), quality_offset=64)
+    assert (records[0]["quality"].tolist(), "Warning" in records.said) == ([35, 34, 34], False)
+    with pytest.raises(DataError, match="leave out --quality-offset"):
+        read(saved(tmp_path, fastq_of(b"I#I")), quality_offset=64)
+
+
+def test_a_record_above_the_limit_can_be_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(open_files, "LIMITS", FileLimits(slab_bytes=50, record_bytes=300))
+    path = saved(tmp_path, b">a\nAC\n>long\n" + b"ACGTACGT\n" * 100 + b">c\nGT\n>bad\nAJ\n")
+    records = read(path, skip_bad_records=True)
+    assert column(records, "name") == [b"a", b"c"]
+    assert [(bad.row, bad.line) for bad in records.skipped] == [(1, 3), (3, 106)]
+
+
+def test_a_compressed_file_without_records_is_noted(tmp_path):
+    (tmp_path / "a.fq.gz").write_bytes(gzip.compress(b""))
+    (tmp_path / "b.fq.gz").write_bytes(gzip.compress(FASTQ))
+    records = read(tmp_path / "*.gz")
+    assert (len(records), "a.fq.gz has no records" in records.said) == (3, True)
 
 
 def test_proteins_are_stored_as_text(tmp_path):
-    assert convert(saved(tmp_path, b">p\nMKVHRSWDYA\n"))[0]["sequence"] == b"MKVHRSWDYA"
-    assert list(convert(saved(tmp_path, b">p\nMKV\nLE*\n"), "protein=sequence")) == [{"protein": b"MKVLE*"}]
+    assert read(saved(tmp_path, b">p\nMKVHRSWDYA\n"))[0]["sequence"] == b"MKVHRSWDYA"
+    assert list(read(saved(tmp_path, b">p\nMKV\nLE*\n"), "protein=sequence")) == [{"protein": b"MKVLE*"}]
 
 
 @pytest.mark.parametrize("text", [FASTA, FASTQ, WRAPPED], ids=["fasta", "fastq", "wrapped"])

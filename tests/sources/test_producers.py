@@ -10,25 +10,12 @@ import pytest
 from datapipe import DataError
 from datapipe.sources.autodetect.choice import Ambiguous, choose
 from datapipe.sources.files.open_files import open_files
-from tests.support import assert_rows_equal, column, convert, write_h5
+from tests.sources.direct import read
+from tests.support import assert_rows_equal, column
 
 SQUARE = np.arange(16.0).reshape(4, 4)  # so that counts cannot tell the axes apart
 FOUR = np.arange(4)
 NAMES = [b"a", b"b", b"c", b"d"]
-
-
-@pytest.fixture
-def write(tmp_path):
-    def run(items, name="source.h5"):
-        """Keys with an @ are attributes."""
-        path = write_h5(tmp_path / name, {key: value for key, value in items.items() if "@" not in key})
-        with h5py.File(path, "a") as file:
-            for key in (key for key in items if "@" in key):
-                owner, attribute = key.split("@")
-                file[owner].attrs[attribute] = items[key]
-        return str(path)
-
-    return run
 
 
 def notices(source, *fields):
@@ -124,14 +111,14 @@ def test_only_what_is_per_record_is_chosen(write, layout):
 
 
 def test_a_sparse_matrix_keeps_its_indices_aligned(write):
-    records = convert(write(ANNDATA | sparse("X")))
+    records = read(write(ANNDATA | sparse("X")))
     assert_rows_equal(column(records, "indices"), [[0], [], [1, 2, 3], [0, 1]])
     assert records.schema["indices"].follows == "data"
 
 
 def test_a_matrix_stored_by_column_gives_the_observations(write):
     marks = {"X@encoding-type": "csc_matrix", "X@shape": [4, 4], "X/data": np.arange(6.0)}
-    records = convert(write(ANNDATA | sparse("X") | marks))
+    records = read(write(ANNDATA | sparse("X") | marks))
     assert_rows_equal(column(records, "indices"), [[0, 3], [2, 3], [2], [2]])
     assert_rows_equal(column(records, "data"), [[0, 4], [1, 5], [2], [3]])
 
@@ -139,10 +126,10 @@ def test_a_matrix_stored_by_column_gives_the_observations(write):
 def test_categories_become_an_enum_and_must_agree_between_splits(write, tmp_path):
     train = write(categorical("kind", [b"B", b"T"], [1, 0, -1]), "train.h5")
     write(categorical("kind", [b"T"], [0]), "test.h5")
-    records = convert(train, "y=kind/codes")
+    records = read(train, "y=kind/codes")
     assert (column(records, "y"), records.schema["y"].enum) == ([1, 0, -1], (("B", 0), ("T", 1)))
     with pytest.raises(DataError, match=r"mean different things.*the first has B and the second T"):
-        convert(tmp_path / "{split}.h5", "y=kind/codes", splits=["train", "test"])
+        read(tmp_path / "{split}.h5", "y=kind/codes", splits=["train", "test"])
 
 
 def test_netcdf_variables_are_paired_by_dimension_and_not_by_length(write):
@@ -199,7 +186,7 @@ def test_an_attribute_that_is_sometimes_text_is_left_out(write):
     source = write({"g0/x": FOUR, "g1/x": FOUR, "g0@size": 1, "g1@size": "null"})
     assert chosen(source) == ["x=g*/x"]
     with pytest.raises(DataError, match="Leave the field out"):
-        convert(source, "size=g*@size")
+        read(source, "size=g*@size")
 
 
 def test_a_single_value_is_shared_by_the_groups_of_its_file(write):
@@ -211,7 +198,7 @@ def test_a_single_value_is_shared_by_the_groups_of_its_file(write):
         )
         for count, call in ((1, "A"), (2, "CG"))
     ]
-    records = convert(sources, "offset=@offset", "s=Read_*/Signal", "call=call,dna")
+    records = read(sources, "offset=@offset", "s=Read_*/Signal", "call=call,dna")
     assert column(records, "offset") == [1, 2, 2]
     assert_rows_equal(column(records, "call"), [[1], [2, 3], [2, 3]])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 
 from datapipe.sources.autodetect.contents import Entry, Survey
 from datapipe.sources.hdf5 import access, conventions, peeking, readable, types
-from datapipe.sources.hdf5.object_fields import CellField, pad_of_matches
+from datapipe.sources.hdf5.object_fields import holds_cells, pad_of_matches
 from datapipe.sources.hdf5.row_fields import holds_only_ends
 from datapipe.sources.path_patterns import count_wildcards, split_at, stem
 from datapipe.sources.syntax import FieldSpec, parse_field
@@ -30,6 +31,8 @@ _BOOKKEEPING = [
     "MATLAB_class",
 ]
 _SPARSE_PARTS = ("data", "indices", "values", "ir")
+_OFFSET_NAMES, _LENGTH_NAMES = "ptr|offset|splits|^jc$", "len|size|count|num|^n_"
+_LIST_SHAPES = ((), (1,), (2,), (3,), (4,))  # of a list, or of a table with a list in its first column
 _MOST_LENGTHS = 1 << 24
 
 
@@ -113,53 +116,45 @@ def _columns(dtype: np.dtype, prefix: str = "") -> Iterator[str | None]:
         yield from _columns(dtype[name], f"{prefix}{name}.")
 
 
-def _spec_of(entry: Entry) -> FieldSpec:
-    return replace(parse_field(f"data={entry.pattern}"), as_typed=None)
-
-
 def _cuts(file: h5py.File, path: str, entries: list[Entry], way: Way) -> dict[str, Candidate]:
     """The datasets that a sibling's offsets or lengths cut into runs, by pattern."""
-    cuts = {}
+    cuts: dict[str, Candidate] = {}
     plain = [e for e in entries if e.shape and not (e.members or e.attribute or e.aside or e.problem)]
-    for cutter in (entry for entry in plain if entry.dtype.kind in "iu" and len(entry.shape) == 1):
-        home, _, name = cutter.example.rpartition("/")
+    lists = [e for e in plain if e.dtype.kind in "iu" and e.shape[0] > 1 and e.shape[1:] in _LIST_SHAPES]
+    for cutter in lists if way is not Way.WHOLE else ():
+        home, name = posixpath.split(cutter.example)
         owners = [entry for entry in plain if f"{entry.example}_index" == cutter.example]  # as in NWB
-        are_offsets = owners or re.search("ptr|offset|splits|^jc$", name.lower())
-        are_lengths = re.search("len|size|count|num|^n_", name.lower()) and way is Way.FIRST_AXIS
-        if not (are_offsets or are_lengths) or cutter.shape[0] < 2 or way is Way.WHOLE:
+        if not owners and not re.search(f"{_OFFSET_NAMES}|{_LENGTH_NAMES}", name.lower()):
             continue
         dataset = access.find(file, path, cutter.example)
         readable.check_readable(dataset, path)
-        sizes, axis = conventions.matrix_shape(dataset.parent), 0
-        if are_offsets and (owners or dataset[0] == 0):
+        sizes = conventions.matrix_shape(dataset.parent)
+        if dataset.ndim == 1 and (owners or (re.search(_OFFSET_NAMES, name.lower()) and dataset[0] == 0)):
+            cut = FieldSpec("", "", offsets=cutter.pattern)
             total, count = dataset[-1], len(dataset) - (not holds_only_ends(dataset))
-            if conventions.is_stored_by_column(dataset.parent) and sizes:
-                count, axis = sizes[0], 1
-        elif len(dataset) <= _MOST_LENGTHS:
-            are_offsets, total, count = None, dataset[()].sum(), len(dataset)
+            if conventions.is_stored_by_column(dataset.parent):
+                cut, count = replace(cut, axis=1), sizes[0] if sizes else 0
+        elif way is Way.FIRST_AXIS and len(dataset) <= _MOST_LENGTHS:
+            cut = FieldSpec("", "", lengths=cutter.pattern, lengths_column=0 if dataset.ndim > 1 else None)
+            total, count = dataset[()].reshape(len(dataset), -1)[:, 0].sum(), len(dataset)
         else:
             continue
         for entry in owners or plain:
-            folder, _, leaf = entry.example.rpartition("/")
+            folder, leaf = posixpath.split(entry.example)
+            if folder != home or entry is cutter or entry.shape[0] != total:
+                continue
             # With as many values as records, only its name tells a matrix's part from a value for each record.
-            is_cut = entry.shape[0] == total and (
-                total != count or owners or (are_offsets and leaf in _SPARSE_PARTS)
-            )
-            if (
-                is_cut
-                and folder == home
-                and entry is not cutter
-                and (are_offsets or entry.pattern not in cuts)
-            ):
-                cut_by = {"offsets" if are_offsets else "lengths": cutter.pattern}
-                spec = replace(_spec_of(entry), axis=axis, **cut_by)
+            if total == count and not (owners or (cut.offsets and leaf in _SPARSE_PARTS)):
+                continue
+            if cut.offsets or entry.pattern not in cuts:
+                spec = replace(cut, name="data", path=entry.pattern)
                 cuts[entry.pattern] = Candidate(entry, spec, count, (None, *entry.shape[1:], *sizes, 2))
     return cuts
 
 
 def _placed(file: h5py.File, path: str, entry: Entry, way: Way, block: Entry | None) -> Candidate:
     """Where an entry's records lie. `inner` is a record's shape."""
-    spec, shape = _spec_of(entry), entry.shape
+    spec, shape = replace(parse_field(f"data={entry.pattern}"), as_typed=None), entry.shape
     if block and entry.members and _rows_of(entry) == _rows_of(block) and not entry.attribute:
         axis = _row_axis(entry)
         inner = shape[axis + 1 :]
@@ -194,7 +189,7 @@ def _rows_of(entry: Entry) -> list[int]:
 def _typed(file: h5py.File, path: str, candidate: Candidate) -> Candidate:
     """Checks that it can be a field, and looks at a few values for DNA."""
     entry, spec = candidate.entry, candidate.spec
-    if not entry.members and CellField.is_list_of_references(access.find(file, path, entry.example)):
+    if not entry.members and h5py.check_ref_dtype(entry.dtype) and holds_cells(file, path, spec):
         return replace(candidate, spec=replace(spec, axis=0), count=max(entry.shape), inner=(), variable=True)
     shape = candidate.inner[: len(entry.shape)]
     if None in shape[1:]:

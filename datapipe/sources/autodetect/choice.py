@@ -14,13 +14,14 @@ from datapipe.sources.autodetect.readings import Reading, read_as
 from datapipe.sources.fastx import fastx_reader
 from datapipe.sources.file_formats import format_of
 from datapipe.sources.hdf5.access import open_hdf5
-from datapipe.sources.hdf5.hdf5_reader import try_fields
+from datapipe.sources.hdf5.trial import try_fields
 
 _COMPARED_FILES, _SHOWN_READINGS = 4, 3
 _OTHER_READINGS = {
     Fold.EVIDENT: (Way.UNCUT, Way.BLOCKS, Way.PADDED, Way.WHOLE),
     Fold.NUMBERED: (Way.FIRST_AXIS, Way.BLOCKS, Way.PADDED),
     Fold.ALL: (Way.FIRST_AXIS, Way.BLOCKS, Way.PADDED),
+    Fold.DEEP: (Way.FIRST_AXIS, Way.PADDED),
 }
 
 
@@ -41,7 +42,9 @@ def choose_for_files(files: list[str], splits: list[str], command: list[str]) ->
     readings = ((path, choose(path, splits, command, len(files) > 1)) for path in files)
     first, reading = next(((path, found) for path, found in readings if found.fields), ("", None))
     if reading is None:
-        raise DataError(f"{files[0]} has no records: all its datasets are empty. Check the file.")
+        raise DataError(
+            f"{files[0]} has no records: its datasets are empty, if it has any. Name attributes with -f."
+        )
     others = files[files.index(first) + 1 :]
     for other in others[:: max(len(others) // _COMPARED_FILES, 1)]:
         places = {spec.place for spec in choose(other, splits, command, True).fields}
@@ -56,13 +59,10 @@ def choose(path: str, splits: list[str], command: list[str], several_files: bool
     if format_of(path) == "HDF5":
         with open_hdf5(path) as file:
             return choose_among(file, path, survey(file, path), splits, command, several_files)
-    readings = [
-        Reading(fields, hints=hints, result=what) for what, fields, hints in fastx_reader.usual_fields(path)
-    ]
-    if len(readings) > 1:
-        raise Ambiguous(
-            path, "its letters may be DNA with many ambiguity codes, or protein", readings, command
-        )
+    options, doubt = fastx_reader.usual_fields(path)
+    readings = [Reading(fields, hints=hints, result=what) for what, fields, hints in options]
+    if doubt:
+        raise Ambiguous(path, doubt, readings, command)
     return readings[0] if readings else Reading()
 
 
@@ -70,7 +70,12 @@ def choose_among(
     file: h5py.File, path: str, found: Survey, splits: list[str], command: list[str], several_files: bool
 ) -> Reading:
     usual = [read_as(Way.FIRST_AXIS, file, path, found, splits, several_files)]
-    if not usual[0].fields and any(entry.shape[:1] == (0,) for entry in found.entries):
+    datasets = [entry for entry in found.entries if not entry.attribute]
+    if (
+        not usual[0].fields
+        and not found.remarks
+        and (not datasets or any(e.shape[:1] == (0,) for e in datasets))
+    ):
         return Reading()
     if usual[0].doubts or found.matlab:
         turned = read_as(Way.LAST_AXIS, file, path, found, splits, several_files)
@@ -91,9 +96,9 @@ def choose_among(
 
 
 def _best_that_work(file: h5py.File, path: str, readings: list[Reading]) -> list[Reading]:
-    """Those that take nearly all the data come first, and of them those without a doubt."""
+    """Those that take nearly all the data come first, and of them the likely ones."""
     most = max(reading.size for reading in readings)
-    ranked = sorted(readings, key=lambda reading: (reading.size < 0.9 * most, bool(reading.doubts)))
+    ranked = sorted(readings, key=lambda reading: (reading.size < 0.9 * most, not reading.is_likely))
     working: list[Reading] = []
     for number, reading in enumerate(ranked):
         is_new = all(reading.fields != other.fields for other in ranked[:number])

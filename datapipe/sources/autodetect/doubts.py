@@ -2,8 +2,9 @@
 
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
 
 from datapipe.sources.autodetect.candidates import Candidate
 from datapipe.sources.autodetect.contents import Survey
@@ -11,6 +12,8 @@ from datapipe.sources.autodetect.folding import MANY
 from datapipe.sources.path_patterns import stem
 
 _STRUCTURAL = {"codes", "data", "indices", "values", "mask"}  # every categorical or sparse matrix has these
+_ID = re.compile("[0-9][0-9A-Za-z]")  # unlike a column such as pt1
+_CHANNELS = ((), (1,), (3,), (4,))
 _BLOCK_WORDS = re.compile("(chunk|block|batch|bucket|part|shard)[^a-z]?[*]", re.IGNORECASE)
 
 
@@ -37,7 +40,9 @@ def about_counts(taken: list[Candidate], rivals: list[Candidate]) -> Iterator[st
             and dimension not in entry.dimensions
         ):
             continue
-        if (home, entry.dtype, entry.shape[1:]) in records and len(entry.shape) > 1:
+        if records and count > 1 and sum(other.entry.dtype == entry.dtype for other in rivals) == count:
+            yield f"{entry.pattern} and its like are as many as the records, and would be left out"
+        elif (home, entry.dtype, entry.shape[1:]) in records and len(entry.shape) > 1:
             yield f"{entry.pattern} is like the records {taken[0].entry.pattern}, and would be left out"
         elif rival.count == count:
             yield f"{taken[0].entry.pattern} and {entry.pattern} lie along different dimensions"
@@ -51,65 +56,81 @@ def _kind(candidate: Candidate) -> tuple[object, ...]:
     return posixpath.basename(candidate.entry.pattern), candidate.entry.dtype, candidate.inner
 
 
-def about_fields(taken: list[Candidate]) -> Iterator[str]:
-    """Siblings that would become fields may really be records, and records may be blocks of records."""
-    alike, by_parent, by_type = defaultdict(list), defaultdict(set), defaultdict(set)
+def about_wildcards(taken: list[Candidate]) -> Iterator[str]:
+    """What a wildcard matches may be blocks of records, and two wildcards may match different records."""
+    stems = defaultdict(set)
+    for candidate in taken:
+        entry, spec = candidate.entry, candidate.spec
+        if not entry.members or entry.attribute or not entry.shape or spec.column:
+            continue
+        stems[entry.dtype, entry.shape].add(stem(entry.pattern))
+        holds_sequences = len(entry.shape) == 3 and entry.shape[0] is None and entry.shape[2] == 4
+        is_a_pair = entry.members == 2 and stem(entry.pattern) == entry.pattern and len(entry.shape) > 1
+        may_be_block = holds_sequences or (is_a_pair and entry.shape[0]) or _BLOCK_WORDS.search(entry.pattern)
+        may_be_image = candidate.variable and len(taken) == 1
+        if may_be_image if spec.rows else may_be_block:
+            yield f"each {entry.pattern} may be a record, or a block of records"
+    for alike in stems.values():
+        if len(alike) > 1:
+            yield f"{' and '.join(sorted(alike)[:2])} may be two fields of the same records, or different records"
+
+
+def about_siblings(taken: list[Candidate]) -> Iterator[str]:
+    """Siblings that would become fields may be records. Beside a field unlike them, a few are taken for fields."""
+    by_type, by_name = defaultdict(list), defaultdict(set)
     for candidate in taken:
         entry, spec = candidate.entry, candidate.spec
         parent, leaf = posixpath.split(entry.pattern)
         if spec.lengths and "len" not in spec.lengths.lower():
             yield f"{spec.lengths} adds up to the rows of {entry.pattern}, and may be the records' lengths"
-        if entry.members and not entry.attribute and entry.shape and not spec.column:
-            by_type[entry.dtype, entry.shape].add(stem(entry.pattern))
-            holds_sequences = len(entry.shape) == 3 and entry.shape[0] is None and entry.shape[2] == 4
-            if not spec.rows and (holds_sequences or _BLOCK_WORDS.search(entry.pattern)):
-                yield f"each {entry.pattern} may be a record, or a block of records"
-        elif not (entry.members or spec.column or entry.is_column or spec.whole):
-            alike[parent, entry.dtype, len(entry.shape) if spec.axis else candidate.inner].append(
+        if not (entry.members or spec.column or entry.is_column or spec.whole):
+            by_type[entry.dtype, len(entry.shape), None if spec.axis else candidate.inner].append(
                 entry.pattern
             )
             if parent and leaf not in _STRUCTURAL:
-                by_parent[posixpath.dirname(parent), leaf].add(parent)
-    for patterns in alike.values():
-        # Names with numbers are often ids. Beside a field of another type, such as a label, they are columns.
-        numbered = [pattern for pattern in patterns if re.search("[0-9]", posixpath.basename(pattern))]
-        are_ids = 2 * len(numbered) > len(patterns) > 1 and sum(
-            len(p) for p in alike.values() if len(p) > 1
-        ) == len(taken)
-        if are_ids or len(patterns) > MANY:
+                by_name[posixpath.dirname(parent), leaf].add(parent)
+    for (_, axes, _), patterns in by_type.items():
+        names = [posixpath.basename(pattern) for pattern in patterns]
+        are_ids = all(re.search("[0-9]", name) for name in names) or 2 * len(
+            list(filter(_ID.search, names))
+        ) > len(names)
+        is_suspect = _all_repeat(by_type, taken) and (are_ids or (axes > 1 and len(names) > 2))
+        if is_suspect or max(Counter(map(posixpath.dirname, patterns)).values()) > MANY:
             yield f"{patterns[0]} and {len(patterns) - 1:,} like it may be fields, or records"
-    for (home, leaf), parents in by_parent.items():
-        if len(parents) > 2:
+    for (home, leaf), parents in by_name.items():
+        if len(parents) > 2 or _all_repeat(by_name, taken):
             every = posixpath.join(home, "*", leaf)
             yield f"{', '.join(sorted(parents)[:3])} are alike, and may be records ({every})"
-    for stems in by_type.values():
-        if len(stems) > 1:
-            yield f"{' and '.join(sorted(stems)[:2])} may be two fields of the same records, or different records"
+
+
+def _all_repeat(groups: Mapping[Any, Sized], taken: list[Candidate]) -> bool:
+    return sum(len(group) for group in groups.values() if len(group) > 1) == len(taken)
 
 
 def is_one_image(taken: list[Candidate], several_files: bool) -> bool:
     """Whether the file seems to hold one image, with or without a mask, whose rows are no records."""
     entries = [candidate.entry for candidate in taken]
+    if any(entry.members or entry.is_column or entry.shape[2:] not in _CHANNELS for entry in entries):
+        return False
+    planes = {entry.shape[:2] for entry in entries}
     if (
-        len({entry.shape for entry in entries}) != 1
-        or len(entries[0].shape) != 2
+        len(planes) != 1
+        or len(entries[0].shape) < 2
+        or min(*planes) < 8
         or not (several_files or entries[1:])
     ):
         return False
-    if (
-        any(entry.members or entry.is_column for entry in entries)
-        or min(size or 0 for size in entries[0].shape) < 8
-    ):
-        return False
-    return len(set(entries[0].shape)) == 1 or any(
-        re.search("(image|img)$", e.pattern.lower()) for e in entries
+    return len(set(*planes)) == 1 or any(
+        re.search("(image|img)$", entry.pattern.lower()) for entry in entries
     )
 
 
-def about_losses(found: Survey, taken: set[str], left_out: dict[str, str]) -> Iterator[str]:
-    """What is left out, but for what its producer sets aside, should not outweigh what is taken."""
-    kept = sum(entry.size for entry in found.entries if entry.pattern in taken)
+def about_losses(found: Survey, taken: list[Candidate], left_out: dict[str, str]) -> Iterator[str]:
+    """What is left out should not outweigh what is taken, unless it describes or cuts that."""
+    kept = {candidate.entry.pattern: candidate.entry.size for candidate in taken}
+    explained = {c.spec.cut_by for c in taken} | {(size,) for c in taken for size in c.inner if size}
     lost = [e for e in found.entries if e.pattern in left_out and e.shape and not (e.attribute or e.aside)]
-    if sum(entry.size for entry in lost) > kept:
+    lost = [e for e in lost if e.pattern not in explained and (e.members or e.shape not in explained)]
+    if sum(entry.size for entry in lost) > sum(kept.values()):
         largest = max(lost, key=lambda entry: entry.size).pattern
         yield f"most of the data would be left out, such as {largest}: {left_out[largest]}"

@@ -1,6 +1,7 @@
 """Which siblings are taken for records, so that one wildcard stands for them."""
 
 import enum
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import h5py
 
 from datapipe.sources.autodetect import producers
+from datapipe.sources.hdf5.access import names_in
 from datapipe.sources.path_patterns import ANY_DEPTH, escape, natural_key
 
 MANY = 32
@@ -20,6 +22,7 @@ class Fold(enum.Enum):
     EVIDENT = "numbered groups, many datasets, or numbered datasets of differing lengths"
     NUMBERED = "also any like datasets whose names differ only in their numbers"
     ALL = "any siblings that are alike"
+    DEEP = "all datasets at any depth, if they are alike"
 
 
 def fold(names: list[str], open_child: Callable[[str], Any], mode: Fold) -> dict[str, list[str]]:
@@ -28,18 +31,10 @@ def fold(names: list[str], open_child: Callable[[str], Any], mode: Fold) -> dict
     for name in names:
         families[_NUMBER.sub("\0", name)].append(name)
     any_names = len(families) > MANY or (mode is Fold.ALL and len(families) > 1)
-    if any_names or len(families) == 1:
-        nodes = {
-            name: open_child(name) for name in names[:_MOST_CLASSIFIED] if len(names) > MANY or any_names
-        }
-        groups = [node for node in nodes.values() if isinstance(node, h5py.Group)]
-        datasets = [name for name, node in nodes.items() if isinstance(node, h5py.Dataset)]
-        if 0 < 3 * len(groups) < len(datasets):  # a key with a slash makes a group
-            inner = [
-                node for group in groups[:4] for node in group.values() if not isinstance(node, h5py.Group)
-            ]
-            if _are_records([nodes[datasets[0]], *inner], len(names), any_names, mode):
-                return {ANY_DEPTH: datasets}
+    if mode is Fold.DEEP or any_names or (len(families) == 1 and len(names) > MANY):
+        leaves = _like_leaves(names, open_child, any_names, mode)
+        if leaves:
+            return {ANY_DEPTH: leaves}
     if any_names and _are_records(_sample(names, open_child), len(names), True, mode):
         return {"*": names}
     parts = {}
@@ -54,6 +49,27 @@ def fold(names: list[str], open_child: Callable[[str], Any], mode: Fold) -> dict
         else:
             parts.update({escape(member): [member] for member in sorted(members, key=natural_key)})
     return parts
+
+
+def _like_leaves(
+    names: list[str], open_child: Callable[[str], Any], any_names: bool, mode: Fold
+) -> list[str]:
+    """A key with a slash makes a group. If that seems to have happened here, these are the datasets."""
+    if mode is not Fold.DEEP and all(isinstance(node, h5py.Group) for node in _sample(names, open_child)):
+        return []
+    leaves: list[str] = []
+    inner: list[str] = []
+    queue = names[:_MOST_CLASSIFIED]
+    for name in itertools.islice(queue, 2 * _MOST_CLASSIFIED):
+        node = open_child(name)
+        if isinstance(node, h5py.Group):
+            queue += [f"{name}/{child}" for child in names_in(node)]
+        elif node is not None:
+            (inner if "/" in name else leaves).append(name)
+    if not inner or (mode is not Fold.DEEP and 3 * len(inner) > len(leaves)):
+        return []
+    sample = _sample(leaves, open_child) + _sample(inner, open_child)
+    return leaves + inner if _are_records(sample, len(names), any_names, mode) else []
 
 
 def _sample(names: list[str], open_child: Callable[[str], Any]) -> list[Any]:

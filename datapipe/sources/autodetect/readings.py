@@ -32,6 +32,11 @@ class Reading:
     size: int = 0
     result: str = ""
 
+    @property
+    def is_likely(self) -> bool:
+        """Lengths that add up are seldom chance, even where they are doubted."""
+        return not self.doubts or any(spec.lengths for spec in self.fields)
+
     def flags(self) -> list[str]:
         pairs = [*(("-f", str(spec)) for spec in self.fields), *(("--split", split) for split in self.splits)]
         return list(itertools.chain(*pairs))
@@ -58,14 +63,16 @@ def read_as(
         dimensions = (None, _heaviest(named, lambda candidate: candidate.dimension))
         taken = [c for c in own if c.count == count and c.dimension in dimensions]
         rivals = [c for c in own if c.count != count or c.dimension not in dimensions]
+        reading.left_out |= {rival.entry.pattern: "not one for each record" for rival in rivals}
+        rivals = [rival for rival in rivals if not h5py.check_ref_dtype(rival.entry.dtype)]  # cells of names
         if taken:
-            reading.doubts += [*doubts.about_counts(taken, rivals), *doubts.about_fields(taken)]
+            reading.doubts += [*doubts.about_counts(taken, rivals), *doubts.about_siblings(taken)]
+            reading.doubts += doubts.about_wildcards(taken)
         if doubts.is_one_image(taken, several_files) != (way is Way.WHOLE):
             reading.doubts.append("the file may be one record, or its rows may be")
         if (found.matlab or way is Way.LAST_AXIS) and (rivals or count == 1):
             axis = "last" if way is Way.LAST_AXIS else "first"
             reading.doubts.append(f"its arrays do not agree on a record count along their {axis} axis")
-        reading.left_out |= {rival.entry.pattern: "not one for each record" for rival in rivals}
         of_splits[split] = {_template(candidate.spec, split): candidate for candidate in taken}
     for (split, ours), (other, theirs) in itertools.permutations(of_splits.items(), 2):
         lacking = [theirs[spec].entry.pattern for spec in theirs if spec not in ours]
@@ -73,12 +80,13 @@ def read_as(
         reading.left_out |= dict.fromkeys(lacking, "not in every split")
     first = next(iter(of_splits.values()))
     common = {spec: c for spec, c in first.items() if all(spec in ours for ours in of_splits.values())}
-    entries = {ours[spec].entry.pattern: ours[spec].entry for ours in of_splits.values() for spec in common}
+    kept = [ours[spec] for ours in of_splits.values() for spec in common]
     if not common:
         why = "".join(f"; {pattern}: {reason}" for pattern, reason in list(reading.left_out.items())[:3])
         reading.doubts.append(f"nothing in it has one value for each record{why}")
-    reading.doubts += doubts.about_losses(found, set(entries), reading.left_out)
-    reading.size = sum(entry.size for entry in entries.values())
+    reading.doubts += doubts.about_losses(found, kept, reading.left_out)
+    used = {candidate.entry.pattern for candidate in kept} | {candidate.spec.cut_by for candidate in kept}
+    reading.size = sum(entry.size for entry in found.entries if entry.pattern in used)
     leaders: dict[str, str] = {}
     for (spec, candidate), name in zip(common.items(), _names(common, reading)):
         # What the same offsets cut is aligned, and must stay so when a record is cropped.

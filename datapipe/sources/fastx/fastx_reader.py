@@ -3,6 +3,7 @@
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,27 +32,36 @@ _PHRED64 = (
 )
 
 
-def usual_fields(path: str) -> list[tuple[str, list[FieldSpec], list[str]]]:
-    """Each plausible reading: what it gives, its fields, and hints. A file without records has none."""
+class UsualFields(NamedTuple):
+    gives: str
+    specs: list[FieldSpec]
+    hints: list[str]
+
+
+def usual_fields(path: str) -> tuple[list[UsualFields], str | None]:
+    """Each plausible reading, and why a person must choose, if one must. A file without records has none."""
     first = _start_of(path)
     if first.is_empty:
-        return []
-    rest = [FieldSpec("name", "name")]
+        return [], None
+    sequence, rest = FieldSpec("sequence", "sequence"), [FieldSpec("name", "name")]
     if first.format == "FASTQ":
         rest.append(FieldSpec("quality", "quality", follows="sequence"))
-    text = FieldSpec("sequence", "sequence")
-    as_dna = [replace(text, dna=True), *rest]
-    if first.sequence_kind is SequenceKind.DNA:
-        return [("DNA", as_dna, [])]
-    if first.sequence_kind is SequenceKind.DNA_OR_PROTEIN:
-        return [("protein", [replace(text, protein=True), *rest], []), ("DNA", as_dna, [])]
-    _check_spec(path, first, text)
-    option = "protein" if first.sequence_kind is SequenceKind.PROTEIN else "alphabet=LETTERS"
+    _check_spec(path, first, sequence)
+    dna = UsualFields("DNA", [replace(sequence, dna=True), *rest], [])
+    protein = UsualFields("protein", [replace(sequence, protein=True), *rest], [])
+    text = UsualFields("text", [sequence, *rest], [])
+    kind = first.sequence_kind
+    if kind is SequenceKind.DNA:
+        return [dna], None
+    if kind is SequenceKind.DNA_OR_PROTEIN:
+        return [protein, dna], "its letters may be protein, or DNA with many ambiguity codes"
+    if kind is SequenceKind.OTHER:
+        return [text], "much of its text is neither bases nor amino acids, and may be comments or structures"
     hint = (
-        f"sequence is stored as text. For ids that can be bucketed and packed: -f sequence=sequence,{option} "
-        "-f name=name"
+        "sequence seems to be protein, and is stored as text. For ids that can be bucketed and packed: "
+        "-f sequence=sequence,protein -f name=name"
     )
-    return [("text", [text, *rest], [hint])]
+    return [text._replace(hints=[hint])], None
 
 
 def first_lines(path: str) -> list[str]:
@@ -169,7 +179,9 @@ def _scores(records: TextRecords, offset: int, findings: Findings) -> Ragged:
         )
     scores, highest = text.values - np.uint8(offset), ord("~") - offset
     if scores.max(initial=0) > highest:
-        remedy = "Mend the file" if offset == 33 else "If it is Phred+33, leave out --quality-offset"
+        remedy = (
+            "Mend the file" if offset == 33 else "If it is Phred+33 or Solexa, leave out --quality-offset"
+        )
         for record, position, _ in first_in_each(scores > highest, text.offsets):
             reason = f"the quality at position {position} is not from '{chr(offset)}' to '~'"
             findings.reject(record, reason, remedy, is_rare=offset == 33)

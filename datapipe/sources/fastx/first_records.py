@@ -13,13 +13,14 @@ from datapipe.errors import DataError
 from datapipe.format.schema import MAX_RECORD_BYTES
 from datapipe.sources.fastx.fasta_parser import parse_fasta
 from datapipe.sources.fastx.fastq_parser import parse_fastq
-from datapipe.sources.fastx.text_records import TextRecords, fragment_of
+from datapipe.sources.fastx.text_records import TextRecords, first_word, fragment_of
 from datapipe.sources.text import text_blocks
 
 _BLOCK_BYTES, _MOST_BLOCKS = 30 << 10, 4
 _JUDGED_RECORDS, _JUDGED_LETTERS = 100, 10_000
 _LETTERS = string.ascii_uppercase.encode()
 _SAM = re.compile(rb"@(HD|SQ|RG|PG)\t")
+_PIR = re.compile(rb">(P1|F1|DL|DC|RL|RC|D1|N1|N3|XX);")
 _FIRST_LINE = re.compile(rb"^[ \t]*([^\s;#].*)", re.MULTILINE)
 
 
@@ -44,8 +45,8 @@ class FirstRecords:
         if self.format == "FASTQ":
             return SequenceKind.DNA
         text = b"".join(self.records.sequences[:_JUDGED_RECORDS]).upper()
-        # Gaps and masks say nothing either way.
-        text = text.translate(None, b"-.X")[:_JUDGED_LETTERS]
+        # Gaps, stops and masks say nothing either way.
+        text = text.translate(None, b"-.*X")[:_JUDGED_LETTERS]
         digits = len(text) - len(text.translate(None, string.digits.encode()))
         not_letters, not_bases = len(text.translate(None, _LETTERS)), len(text.translate(None, b"ACGTUN"))
         if 2 * digits > len(text):
@@ -61,11 +62,11 @@ class FirstRecords:
 
     @property
     def looks_like_phred64(self) -> bool:
-        """No quality is below ';', and many are above 'K'. PacBio's Phred+33 goes on to '~', and this does not."""
+        """No quality is below ';', and many are above 'K'. Unlike in PacBio's Phred+33, few are near '~'."""
         codes = np.frombuffer(b"".join(self.records.qualities), np.uint8)
-        if not len(codes) or codes.min() < ord(";") or codes.max() > ord("n"):
+        if not len(codes) or codes.min() < ord(";"):
             return False
-        return bool((codes > ord("K")).mean() > 0.1)
+        return bool((codes > ord("K")).mean() > 0.1 and (codes > ord("n")).mean() < 0.3)
 
 
 def first_records(path: str) -> FirstRecords | None:
@@ -80,6 +81,11 @@ def first_records(path: str) -> FirstRecords | None:
         return None
     if _SAM.match(first[1]):
         raise DataError(f"{path} is SAM. Convert it first: samtools fastq FILE > reads.fq")
+    if _PIR.match(first[1]):
+        raise DataError(
+            f"{path} is PIR, in which a line of description follows each header. Remove those lines first: "
+            "sed '/^>/{n;d}' FILE > sequences.fa"
+        )
     if first[1].startswith(b">"):
         return FirstRecords("FASTA", _joined(list(parse_fasta([text], MAX_RECORD_BYTES))))
     found = []
@@ -106,6 +112,8 @@ def find_mates(paths: Sequence[str]) -> tuple[bytes, bytes] | None:
     for path in paths:
         first = first_records(path)
         for name in first.records.names[:2] if first else ():
+            if first and first.format == "FASTA" and fragment_of(name) == first_word(name):
+                continue  # two genomes may both begin with chr1
             if fragment_of(name) in name_of:
                 return name_of[fragment_of(name)], name
             name_of[fragment_of(name)] = name

@@ -15,7 +15,7 @@ from datapipe.sources.autodetect.readings import Reading
 from datapipe.sources.fastx import fastx_reader
 from datapipe.sources.file_formats import format_of
 from datapipe.sources.hdf5.access import open_hdf5
-from datapipe.sources.hdf5.hdf5_reader import try_fields
+from datapipe.sources.hdf5.trial import try_fields
 from datapipe.sources.hdf5.types import is_opaque
 
 _MOST_NOTES = 20

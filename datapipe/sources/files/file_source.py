@@ -17,7 +17,7 @@ from datapipe.sources.slab import Slab
 from datapipe.sources.source import Source, check_unchanged
 from datapipe.sources.syntax import FieldSpec, parse_field
 
-_FILES_SEARCHED_FOR_MATES = 64
+_FILES_SEARCHED_FOR_MATES = 256
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class FileSource(Source):
         return replace(self, schema=Schema.of([f for f in self.schema if f.name in needed]), specs=specs)
 
     def holdout_warnings(self, group_by: str | None) -> list[str]:
-        reads = [file.path for file in self.inputs if file.format == "FASTQ"]
+        reads = [file.path for file in self.inputs if file.format != "HDF5"]
         grouped = [spec.path for spec in self.specs if spec.name == group_by]
         mates = find_mates(reads[:_FILES_SEARCHED_FOR_MATES])
         if mates is None or grouped == ["fragment"] or (grouped == ["name"] and mates[0] == mates[1]):

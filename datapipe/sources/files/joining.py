@@ -26,6 +26,7 @@ class LegendCheck:
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, str], tuple[str, Legend]] = {}
+        self.warnings: dict[str, str] = {}  # the first of each field
         self._settled: set[tuple[str, str]] = set()
 
     def settle(self) -> None:
@@ -35,7 +36,7 @@ class LegendCheck:
     @property
     def unchecked(self) -> list[str]:
         """The topics on which the new files could not be compared with the dataset."""
-        stated = [key for key, (_, legend) in self._first.items() if legend.entries]
+        stated = [key for key, (_, legend) in self._first.items() if legend.entries and legend.must_agree]
         return sorted({topic for field, topic in stated if (field, topic) not in self._settled})
 
     def add(self, path: str, info: FileInfo) -> None:
@@ -46,11 +47,14 @@ class LegendCheck:
                 continue
             pairs = enumerate(itertools.zip_longest(first.entries, legend.entries, fillvalue="nothing"))
             number, (ours, theirs) = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
-            raise DataError(
+            position = f"At position {number:,}, the" if len(first.entries) > 1 else "The"
+            message = (
                 f"The values of {legend.field} mean different things in {first_place} and {place}: their "
-                f"{legend.topic} differ. At position {number:,}, the first has {ours} and the second {theirs}. "
-                f"{legend.remedy}."
+                f"{legend.topic} differ. {position} first has {ours} and the second {theirs}. {legend.remedy}."
             )
+            if legend.must_agree:
+                raise DataError(message)
+            self.warnings.setdefault(legend.field, f"Warning: {message}")
 
 
 def join_files(
@@ -83,7 +87,7 @@ def join_files(
             say(f"All inputs go into the split {split}. To keep them apart, write {{split}} in their names.")
     fields = [common_field(spec, [(at, field) for field, at in types[spec.name].items()]) for spec in specs]
     schema = _schema(specs, fields, length_field, files[0].path)
-    for notice in itertools.islice(notices, _MOST_NOTICES):
+    for notice in [*legends.warnings.values(), *itertools.islice(notices, _MOST_NOTICES)]:
         say(notice)
     if len(notices) > _MOST_NOTICES:
         say(f"{len(notices) - _MOST_NOTICES:,} more such notices are not shown.")

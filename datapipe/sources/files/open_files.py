@@ -1,6 +1,7 @@
 """From the inputs and fields that a user names to a source."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -49,30 +50,39 @@ def open_files(
         output: the folder to name in suggested commands.
         earlier: when appending, the `made` of the dataset. The new files must mean the same as its first.
     """
-    patterns, texts, splits = as_list(inputs), as_list(fields), as_list(splits)
+    patterns, texts, splits = paths.input_patterns(inputs), as_list(fields), as_list(splits)
     specs = [parse_field(text) for text in texts]
     _check_call(patterns, splits, preset, base_order, quality_offset)
+
+    @functools.cache
+    def expanded(*filled: str) -> list[str]:
+        return paths.expand(filled)
+
+    def files_of(split: str) -> list[str]:
+        return expanded(*(pattern.replace("{split}", split) for pattern in patterns))
+
+    first_split = (splits or ["train"])[0]
     in_names = all("{split}" in pattern for pattern in patterns)
     if preset:
-        chosen, splits = apply_preset(preset, base_order, _files_of(patterns, splits)[0], splits)
+        chosen, splits = apply_preset(preset, base_order, files_of(first_split)[0], splits)
         specs = [*map(parse_field, chosen), *specs]
     elif not specs:
         asked = splits[:1] if in_names else splits
         command = paths.gen_command(patterns, output)
         command += [word for split in splits if in_names for word in ("--split", split)]
-        reading = choose_for_files(_files_of(patterns, splits), asked, command)
+        reading = choose_for_files(files_of(first_split), asked, command)
         specs, splits = reading.fields, splits or reading.splits
         say(f"Taking {shell_command(reading.flags())}")
         for note in reading.notes():
             say(note)
     are_apart = in_names or any(spec.in_split("") != spec for spec in specs)
-    are_marked = bool(splits) and not are_apart and _marks_splits(_files_of(patterns, splits)[0], splits)
+    are_marked = bool(splits) and not are_apart and _marks_splits(files_of(first_split)[0], splits)
     if len(splits) > 1 and not are_apart and not are_marked:
         raise UsageError(
             f"The splits {', '.join(splits)} would hold the same records. Write {{split}} in the fields' paths "
             "or in every input's name, or divide the records with --holdout."
         )
-    named = [(path, split) for split in splits or ["train"] for path in _files_of(patterns, [split])]
+    named = [(path, split) for split in splits or ["train"] for path in files_of(split)]
     options = FileOptions(quality_offset, are_marked, LIMITS)
     legends = _legends_of(earlier, specs, options) if earlier else None
     schema, files = join_files(named, specs, options, say, length_field, legends)
@@ -95,11 +105,6 @@ def _check_call(
         raise UsageError(f"--base-order belongs to --preset. In a field, write dna={base_order}.")
     if quality_offset not in (33, 64):
         raise UsageError(f"--quality-offset is 33 or 64, not {quality_offset!r}.")
-
-
-def _files_of(patterns: list[str], splits: list[str]) -> list[str]:
-    """Of the first split."""
-    return paths.expand([pattern.replace("{split}", (splits or ["train"])[0]) for pattern in patterns])
 
 
 def _marks_splits(path: str, splits: list[str]) -> bool:

@@ -26,6 +26,7 @@ def make_slab(
     """A bad record raises DataError, or with `skip_bad_records` is listed in the slab's notes."""
     if len(records.columns) == len(specs):  # or else its one record was too large to read
         _add_true_shapes(records, specs)
+        _let_lengths_vary(records, schema)
         for field in schema:
             _align(records, field)
         _check_sizes(records, schema)
@@ -33,10 +34,9 @@ def make_slab(
     good = np.ones(records.count, bool)
     good[[entry.row - records.start for entry in skipped]] = False
     rows = np.arange(records.start, records.start + records.count)
-    groups = [records.block[0]] * records.count if records.block else records.groups
     notes = SlabNotes(
         first_row=records.start,
-        groups=dict(enumerate(groups, records.start)),
+        groups=dict(enumerate(records.groups, records.start)),
         skipped=tuple(skipped),
         changes=_changes(records, good),
         linked=frozenset(records.linked),
@@ -64,6 +64,14 @@ def _add_true_shapes(records: RawRecords, specs: Sequence[FieldSpec]) -> None:
             if sizes is None:  # every record is empty or bad
                 sizes = np.zeros((records.count, len(spec.pad)), np.int32)
             records.columns[spec.shape_field] = sizes[: records.count]
+
+
+def _let_lengths_vary(records: RawRecords, schema: Schema) -> None:
+    """The rows of one block or file have one length, and those of the next may have another."""
+    for field in schema.variable_fields:
+        column = records.columns[field.name]
+        if isinstance(column, np.ndarray) and not field.follows:
+            records.columns[field.name] = Ragged.of_matrix(column)
 
 
 def _align(records: RawRecords, field: Field) -> None:

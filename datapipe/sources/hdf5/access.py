@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 
 from datapipe._core.checks import did_you_mean
-from datapipe.errors import DataError, DatapipeError
+from datapipe.errors import DataError
 from datapipe.sources.watched_file import WatchedFile
 from datapipe.storage import is_remote
 
@@ -60,17 +60,17 @@ def _why_closed(path: str, error: OSError) -> Exception:
     """HDF5 tells some causes only in its message."""
     text = str(error)
     if error.errno in _NO_LOCKS:
-        return DatapipeError(
+        return DataError(
             f"{path} lies on a file system that has no locks, which HDF5 asks for. If nothing is writing to the "
             "file, set HDF5_USE_FILE_LOCKING=FALSE."
         )
     if error.errno == errno.EAGAIN or "unable to lock" in text:
-        return DatapipeError(
+        return DataError(
             f"{path} is locked: another program has it open for writing. Close that program; or, if nothing is "
             "writing to the file, set HDF5_USE_FILE_LOCKING=FALSE."
         )
     if "already open for" in text:
-        return DatapipeError(
+        return DataError(
             f"{path} is being written, or its writer crashed. Wait for the writer, or clear the mark: "
             "h5clear -s FILE."
         )

@@ -9,7 +9,6 @@
 | shared by the whole file | a single value, or `image,whole` |
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -33,11 +32,9 @@ from datapipe.sources.hdf5.pairing import pair_with_rows
 from datapipe.sources.hdf5.row_blocks import Blocks, check_counts, open_block
 from datapipe.sources.hdf5.row_fields import RowField, SharedReaders
 from datapipe.sources.hdf5.wildcards import Matches, match
-from datapipe.sources.path_patterns import unescape
+from datapipe.sources.path_patterns import literals, unescape
 from datapipe.sources.source import stamp_of
 from datapipe.sources.syntax import FieldSpec
-
-_TRIED_RECORDS, _MOST_SHOWN_FIELDS = 64, 5
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class _Listing:
 _last_listing: dict[tuple[object, ...], _Listing] = {}
 
 
-class _FileFields:
+class FileFields:
     """The fields of one open file, sorted by the way in which they lie."""
 
     def __init__(self, file: h5py.File, path: str, specs: Sequence[FieldSpec], limits: FileLimits) -> None:
@@ -222,9 +219,26 @@ def _plan_chunks(info: FileInfo, fields: list[RowField]) -> None:
     info.least_rows = max(4 * straddled * (info.count or 0) // max(info.size, 1), 1)
 
 
+def _has_no_rows(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> bool:
+    """Whether all that could hold records is empty. Such datasets often lack the shape and type of full ones."""
+    sizes = []
+    for spec in specs:
+        if spec.wildcards:
+            home = lookup(file, path, literals(spec.path)[0].rpartition("/")[0])
+            sizes.append(len(home) if isinstance(home, h5py.Group) else None)
+        elif spec.attribute is None:
+            shape = getattr(lookup(file, path, unescape(spec.path)), "shape", None)
+            if shape != ():
+                has_rows = not (spec.cut_by or spec.whole)
+                sizes.append(shape[spec.axis % len(shape)] if shape and has_rows else None)
+    return set(sizes) == {0}
+
+
 def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> FileInfo:
     with open_hdf5(path) as file:
-        info = _FileFields(file, path, specs, options.limits).describe()
+        if _has_no_rows(file, path, specs):
+            return FileInfo(count=0)
+        info = FileFields(file, path, specs, options.limits).describe()
     if info.marked_runs:
         info.notices += marked_splits.notices(path, info, options.marked_splits)
     return info
@@ -235,26 +249,6 @@ def read(
 ) -> Iterator[RawRecords]:
     assert runs is not None
     with open_hdf5(path) as file:
-        fields = _FileFields(file, path, specs, options.limits)
+        fields = FileFields(file, path, specs, options.limits)
         for rows in runs:
             yield from fields.read(schema, rows)
-
-
-def try_fields(file: h5py.File, path: str, specs: Sequence[FieldSpec], splits: Sequence[str]) -> str:
-    """Says what these fields give, after reading a few records. Raises if those do not convert."""
-    counts = []
-    for split in splits or ["train"]:
-        fields = _FileFields(file, path, [spec.in_split(split) for spec in specs], FileLimits())
-        info = fields.describe()
-        schema = Schema.of([info.fields[spec.name] for spec in specs])
-        runs = info.marked_runs.get(split, []) if splits and info.marked_runs else [(0, info.count or 0)]
-        count = sum(stop - start for start, stop in runs)
-        counts.append(f"{count:,} {split}" if splits else f"{count:,}")
-        for records in itertools.islice(fields.read(schema, range(min(info.count or 0, _TRIED_RECORDS))), 1):
-            for name, findings in records.findings.items():
-                for row, problem in findings.bad.items():
-                    raise DataError(f"{path}: field {name}, row {row}: {problem.reason}. {problem.remedy}.")
-    types = [f"{field.name} {field.describe()}" for field in schema]
-    if len(types) > _MOST_SHOWN_FIELDS:
-        types[_MOST_SHOWN_FIELDS:] = [f"{len(types) - _MOST_SHOWN_FIELDS:,} more fields"]
-    return f"{' and '.join(counts)} {'record' if counts == ['1'] else 'records'} of {'; '.join(types)}"

@@ -6,11 +6,11 @@ import h5py
 
 from datapipe.errors import DataError
 from datapipe.sources.file_reader import FileInfo, Legend
-from datapipe.sources.hdf5 import conventions
+from datapipe.sources.hdf5 import access, conventions
 from datapipe.sources.hdf5.readable import check_readable, gaps_in, load_filters
 from datapipe.sources.syntax import FieldSpec
 
-_MOST_SHOWN_COLUMNS = 32
+_MOST_SHOWN_COLUMNS, _MOST_NEIGHBOURS = 32, 64
 
 
 def describe_dataset(
@@ -26,7 +26,7 @@ def describe_dataset(
     caveats = conventions.caveats(dataset, spec.physical, bool(spec.bits))
     info.notices += [f"{spec.place} {caveat}." for caveat in caveats]
     info.notices += gaps_in(dataset, spec.place)
-    legends = [_packing(dataset, spec, specs)]
+    legends = [_packing(dataset, spec, specs), _units(dataset, spec)]
     if conventions.name_of(dataset):
         legends += [_columns(dataset, path, spec, info), _categories(dataset, path, spec)]
     info.legends += [(conventions.name_of(dataset), legend) for legend in legends if legend]
@@ -45,8 +45,32 @@ def _packing(dataset: h5py.Dataset, spec: FieldSpec, specs: Sequence[FieldSpec])
     return Legend(spec.name, "packing attributes", tuple(entries), remedy)
 
 
+def _units(dataset: h5py.Dataset, spec: FieldSpec) -> Legend | None:
+    """One unit has many spellings, so a difference is only a warning."""
+    units = conventions.text_of(dataset, "units") or conventions.text_of(dataset, "unit")
+    remedy = "Leave the field out unless they mean the same"
+    return Legend(spec.name, "units", (units,), remedy, must_agree=False) if units else None
+
+
+def _names_beside(dataset: h5py.Dataset, spec: FieldSpec) -> tuple[str, h5py.Dataset] | None:
+    """A list of strings beside a matrix that has one for each of its columns, and not for each of its rows."""
+    if spec.wildcards or spec.whole or dataset.ndim < 2 or len(dataset.parent) > _MOST_NEIGHBOURS:
+        return None
+    columns = dataset.shape[0 if spec.axis else -1]
+    if columns < 2 or columns == dataset.shape[spec.axis]:
+        return None
+    for name in access.names_in(dataset.parent):
+        if not isinstance(dataset.parent.get(access.stored(name), getlink=True), h5py.HardLink):
+            continue
+        node = dataset.parent[access.stored(name)]
+        is_list = isinstance(node, h5py.Dataset) and node.shape == (columns,)
+        if is_list and node.id.get_type().get_class() == h5py.h5t.STRING:
+            return f"column names ({name})", node
+    return None
+
+
 def _columns(dataset: h5py.Dataset, path: str, spec: FieldSpec, info: FileInfo) -> Legend | None:
-    topic, names = conventions.column_names_of(dataset) or ("", None)
+    topic, names = conventions.column_names_of(dataset) or _names_beside(dataset, spec) or ("", None)
     if names is None:
         return None
     if isinstance(names, h5py.Dataset):

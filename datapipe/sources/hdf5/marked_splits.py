@@ -75,7 +75,8 @@ def rows_in_table(file: h5py.File, specs: Sequence[FieldSpec]) -> dict[str, Runs
         else:
             runs = [(int(entry["start"]), int(entry["stop"]))]
         found.setdefault(split, []).append(runs)
-    return {split: each[0] for split, each in found.items() if each[0] and each.count(each[0]) == len(each)}
+    wanted = max(map(len, found.values()), default=0)
+    return {split: each[0] for split, each in found.items() if each[0] and each.count(each[0]) == wanted}
 
 
 def rows_in_lists(file: h5py.File, path: str, groups: Sequence[str], starts: np.ndarray) -> dict[str, Runs]:

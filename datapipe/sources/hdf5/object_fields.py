@@ -270,6 +270,20 @@ class CellField(ObjectField):
         return (data.size,)
 
 
+def holds_cells(file: h5py.File, path: str, spec: FieldSpec) -> bool:
+    """Whether a dataset is a MATLAB cell array with an array or a string in its first and its last cell."""
+    cells = access.find(file, path, unescape(spec.path))
+    if "#refs#" not in file or not CellField.is_list_of_references(cells):
+        return False
+    field = CellField(file, path, replace(spec, axis=0), FileLimits(), cells)
+    try:
+        for number in (0, field.count - 1):
+            types.raw_type(field.open(number).dtype, (), None)
+    except Unsuitable:
+        return False
+    return True
+
+
 def _is_vector(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 and 1 in shape
 

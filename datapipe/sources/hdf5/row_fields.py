@@ -61,6 +61,7 @@ class RowField:
         self.linked: set[str] = set()
         self._notices: list[str] = []
         self._offsets: RowReader | None = None
+        self._unpadded: np.ndarray | None = None  # the length of each row, where rows are padded
         try:
             self._open(readers)
         except Unsuitable as error:
@@ -90,10 +91,13 @@ class RowField:
             if key not in readers:
                 readers[key] = RowReader(self._data, self._path, key[2], self._limits)
             self.reader = readers[key]
-            if spec.cut_by:
-                edges = self._open_offsets() if spec.offsets else self._open_lengths()
-                self._offsets = RowReader(edges, self._path, 0, self._limits)
-        row_shape = (None, *self.reader.row_shape) if spec.cut_by else self.reader.row_shape
+            if spec.offsets:
+                self._offsets = RowReader(self._open_offsets(), self._path, 0, self._limits)
+            elif spec.lengths:
+                self._open_lengths()
+        row_shape: tuple[int | None, ...] = self.reader.row_shape
+        if spec.cut_by:
+            row_shape = (None, *(row_shape if self._offsets else row_shape[1:]))
         self._raw = types.raw_type(self.reader.data.dtype, row_shape, spec.column)
         self.field = field_for(spec, self._raw)
         is_calibrated = spec.physical and not spec.attribute
@@ -145,9 +149,10 @@ class RowField:
         self.reader.hold(max(self._limits.band_bytes // 32, 1))  # sorting a value takes about 32 bytes
         self._offsets = RowReader(values.offsets, self._path, 0, self._limits)
 
-    def _open_lengths(self) -> np.ndarray:
+    def _open_lengths(self) -> None:
+        """They cut values that lie back to back, or else the padding off each row."""
         dataset, column = self._dataset(self._cutter), self.spec.lengths_column
-        is_list = dataset.ndim == 1 or dataset.shape[1:] == (1,)
+        is_list = dataset.ndim == 1 or (dataset.ndim == 2 and 1 in dataset.shape)
         has_column = dataset.ndim == 2 and column is not None and column < dataset.shape[1]
         if dataset.dtype.kind not in "iuf" or not (is_list if column is None else has_column):
             raise Unsuitable(
@@ -161,12 +166,17 @@ class RowField:
                 f"cannot be cut by /{self._cutter}, whose row {wrong[0]} is {stored[wrong[0]]}", "Mend it"
             )
         total = stored.sum(dtype=np.float64)
-        if total != self.reader.count:
+        width = self.reader.row_shape[0] if self.reader.row_shape else -1
+        if total == self.reader.count:
+            self._offsets = RowReader(offsets_of(stored.astype(np.int64)), self._path, 0, self._limits)
+        elif len(stored) == self.reader.count and stored.max() <= width:
+            self._unpadded = stored.astype(np.int64)
+        else:
             raise Unsuitable(
-                f"has {self.reader.count:,} values, but the lengths in /{self._cutter} add up to {total:,.0f}",
-                "Correct lengths. If each row is a record that is padded with zeros, write trim instead",
+                f"has the shape {list(self._data.shape)}, but the {len(stored):,} lengths in /{self._cutter} add "
+                f"up to {total:,.0f}",
+                "Lengths must add up to the number of rows, or else each must fit its row",
             )
-        return offsets_of(stored.astype(np.int64))
 
     def describe(self, info: FileInfo, specs: Sequence[FieldSpec]) -> None:
         info.fields[self.spec.name] = self.field
@@ -240,6 +250,8 @@ class RowField:
             rows = Ragged(self.reader.read(edges[0], edges[-1]), edges - edges[0])
         else:
             rows = self.reader.read(start, stop, limit)
+            if self._unpadded is not None:
+                rows = Ragged.of_matrix(rows).cut(self._unpadded[start:stop])
         return types.to_column(rows, self.spec.column)
 
     def read(self, records: RawRecords, start: int, limit: int) -> None:

@@ -91,6 +91,9 @@ class _Planner:
             rule = self._assign(rule)
         if options.holdout:
             rule = self._hold_out(rule)
+        if "split" in self.source.schema and len(self.source.splits) == 1 and not options.split_by:
+            hint = "The field split is stored like any other. To divide the records by it, pass --split-by split."
+            rule = replace(rule, summary=[*rule.summary, hint])
         return rule
 
     def _scan(self, name: str, rule: SplitRule) -> Iterator[Slab]:

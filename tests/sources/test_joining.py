@@ -1,0 +1,125 @@
+"""Several files as one source: which are named, and whether they mean the same."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+
+import datapipe
+from datapipe import DataError, UsageError
+from datapipe.sources.files import describing
+from datapipe.sources.files.open_files import open_files
+from tests.sources.direct import read
+from tests.support import column
+
+
+def anndata(genes, sparse=False):
+    matrix = (
+        {"X/data": [1.0], "X/indices": [0], "X/indptr": [0, 1, 1]}
+        if sparse
+        else {"X": np.ones((2, len(genes)))}
+    )
+    return matrix | {"obs/_index": ["a", "b"], "var/_index": genes, "var@_index": "_index"}
+
+
+def tenx(genes):
+    matrix = {"m/data": [1.0], "m/indices": [0], "m/indptr": [0, 1, 1]}
+    return matrix | {"m/barcodes": ["a", "b"], "m/features/id": genes, "m/shape": [len(genes), 2]}
+
+
+def loom(genes):
+    return {"matrix": np.ones((len(genes), 2)), "col_attrs/cell": ["a", "b"], "row_attrs/Gene": genes}
+
+
+def plain(genes):
+    return {"counts": np.ones((50, len(genes))), "symbols": genes}
+
+
+@pytest.mark.parametrize("layout", [anndata, lambda genes: anndata(genes, sparse=True), tenx, loom, plain])
+def test_different_gene_lists_stop_the_job_at_the_first_difference(write, layout):
+    first, same = (write(layout(["g1", "g2", "g3"]), name) for name in ("a.h5", "b.h5"))
+    assert len(read([first, same])) == 2 * len(read(first))
+    with pytest.raises(DataError, match=r"a\.h5.*c\.h5.*position 1, the first has g2 and the second g3"):
+        read([first, same, write(layout(["g1", "g3", "g2"]), "c.h5")])
+
+
+def test_different_packing_stops_the_job_and_names_the_remedy(write):
+    sources = [write({"t": [100], "t@scale_factor": scale}, f"{scale}.nc") for scale in (0.5, 0.25)]
+    with pytest.raises(
+        DataError, match=r"scale_factor=0\.5 and the second scale_factor=0\.25.*-f t=t,physical"
+    ):
+        read(sources, "t=t")
+
+
+def test_different_units_get_a_warning(write):
+    sources = [
+        write({"time": [0], "time@units": f"days since {year}"}, f"{year}.nc") for year in (2000, 2001)
+    ]
+    assert "first has days since 2000 and the second days since 2001" in read(sources, "t=time").said
+
+
+def test_an_appended_file_must_mean_the_same_as_the_dataset(write, tmp_path):
+    first, other = write(anndata(["g1", "g2", "g3"]), "a.h5"), write(anndata(["g3", "g2", "g1"]), "b.h5")
+    datapipe.convert(first, tmp_path / "out", quiet=True)
+    with pytest.raises(DataError, match="the first has g1 and the second g3"):
+        datapipe.convert(other, tmp_path / "out", append=True, quiet=True)
+    os.remove(first)
+    said = read(other, "X=X", earlier={"inputs": [[first, "train"]]}).said
+    assert "nothing shows whether the new files have the same genes" in said
+
+
+@pytest.mark.parametrize("empty", [0, 1])
+def test_a_file_without_rows_is_noted_and_has_no_say_in_the_types(write, empty):
+    contents = [{"x": np.ones((3, 4), "f4"), "y": [1, 2, 3]}] * 2
+    contents[empty] = {"x": np.zeros(0), "y": np.zeros(0)}
+    records = read([write(items, f"{n}.h5") for n, items in enumerate(contents)])
+    assert (column(records, "y"), records.schema["x"].describe()) == ([1, 2, 3], "float32 [4]")
+    assert f"{empty}.h5 has no records" in records.said
+
+
+@pytest.mark.parametrize("field", ["x=x,dna=ACGT", "x=x,shape=2x4", "x=x,trim"])
+def test_options_need_not_suit_a_file_without_rows(write, field):
+    sources = [write({"x": np.eye(4)[None, :2]}, "0.h5"), write({"x": np.zeros(0)}, "1.h5")]
+    assert len(read(sources, field)) == 1
+
+
+def test_a_file_without_groups_has_no_records(write):
+    sources = [write({}, "0.h5"), write({"read_1/x": [1], "read_2/x": [2]}, "1.h5")]
+    assert len(read(sources)) == len(read(sources, "x=read_*/x")) == 2
+
+
+def test_a_huge_declared_shape_is_refused_or_planned_without_listing_its_tasks(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("absurd", (4 * 10**9, 10**9), "u1", chunks=(1, 1024))
+        file.create_dataset("huge", (10**9, 10**6), "u1", chunks=(1, 1024))
+    with pytest.raises(DataError, match="above the limit"):
+        open_files(tmp_path / "a.h5", "x=absurd", None, print)
+    assert open_files(tmp_path / "a.h5", "x=huge", None, print).task_count > 7_000_000
+
+
+@pytest.mark.parametrize("records", [np.ones((3, 2)), {"x": [1]}, ({"x": n} for n in range(3)), 7])
+def test_records_given_as_inputs_are_pointed_to_write(tmp_path, records):
+    with pytest.raises(UsageError, match=r"datapipe\.write"):
+        datapipe.convert(records, tmp_path / "out")
+
+
+def test_paths_may_come_from_a_generator(write, tmp_path):
+    write({"x": [1, 2]})
+    assert datapipe.convert(tmp_path.glob("*.h5"), tmp_path / "out", quiet=True)["written"] == 2
+
+
+@pytest.mark.slow
+def test_many_files_are_checked_in_processes_in_order_and_with_progress(write, monkeypatch):
+    monkeypatch.setattr(describing, "_LOCAL_FILES_PER_PROCESS", 10)
+    monkeypatch.setattr(describing, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(describing, "core_count", lambda: 2)
+    sources = [write({"x": [n]}, f"{n}.h5") for n in range(40)]
+    records = read(sources, "x=x")
+    assert (column(records, "x"), records.said.splitlines()[0]) == (
+        list(range(40)),
+        "Checked 16 of 40 files.",
+    )
+    write({"y": [1]}, "33.h5")
+    with pytest.raises(DataError, match=r"33\.h5 has no /x"):
+        read(sources, "x=x")
