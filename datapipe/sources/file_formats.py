@@ -28,6 +28,7 @@ _LOOKALIKES = {
     b"CDF": "It is classic NetCDF: convert it with nccopy -k nc4.",
     b"\x0e\x03\x13\x01": "It is HDF4: convert it with h4toh5.",
     b"BAM\x01": "It is BAM: convert it with samtools fastq.",
+    b"\x26\xfc\x8f\x88": "It is a bigWig: give it to datapipe genome, with --tracks.",
     b"version https://git-lfs": "It is a Git LFS pointer: run git lfs pull.",
     b"PK": "It is a zip archive: unpack it first.",
     b"<": "It looks like a web page: download it again.",

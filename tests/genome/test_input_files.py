@@ -1,6 +1,7 @@
 """Files as people save them give the clean result, and wrong ones are refused before any work."""
 
 import gzip
+import subprocess
 
 import numpy as np
 import pytest
@@ -112,6 +113,21 @@ def test_a_bed_file_that_spells_a_chromosome_differently_is_refused_with_both(
     tracks = [] if flag == "--tracks" else ["--tracks", genome.bigwigs[0]]
     printed = refusal(genome.fasta, "--length", 100, flag, bed, *tracks, "--skip-bad-records")
     assert f"{bed} has a chromosome MT, which {genome.fasta} spells chrM" in printed
+
+
+@pytest.mark.parametrize("in_genome", [("1", "10", "MT"), ("chr1", "chr10", "chrM")])
+@pytest.mark.parametrize("flag", ["--intervals", "--tracks"])
+def test_the_command_for_renaming_chromosomes_works(make, refusal, tmp_path, flag, in_genome):
+    elsewhere = ("chr1", "chr10", "chrM") if in_genome[0] == "1" else ("1", "10", "MT")
+    fasta = write_fasta(tmp_path / "g.fa.gz", dict.fromkeys(in_genome, "ACGT"))
+    if flag == "--tracks":
+        old, other = fasta, write_bigwig(tmp_path / "t.bw", dict.fromkeys(elsewhere, np.ones(4)))
+    else:
+        old = other = write_bed(tmp_path / "w.bed", [["# peaks"], *([name, 0, 4] for name in elsewhere)])
+    command = refusal(fasta, "--length", 4, flag, other).partition("as with: ")[2]
+    subprocess.run(command.replace("OLD", str(old)), shell=True, check=True, cwd=tmp_path)
+    (tmp_path / "NEW").replace(old)
+    assert len(make(fasta, "--length", 4, flag, other).records()) == 3
 
 
 @pytest.mark.parametrize("write", [write_bigwig, write_h5])

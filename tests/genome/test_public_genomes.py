@@ -80,6 +80,16 @@ def test_summit_windows_equal_chrombpnets(make, public):
     np.testing.assert_array_equal(records.column("targets")[..., 0], expected["profile"].astype(np.float16))
 
 
+def test_a_track_with_gaps_and_sums_beyond_float16_equals_baskervilles(make, public, tmp_path):
+    fasta = tmp_path / "chr17.fa"
+    fasta.write_bytes(b">chr17\n" + b"A" * 83_257_441)
+    flags = ["--length", 4096, "--bin", 32, "--intervals", "expected/gaps_sum.bed"]
+    made = make(fasta, *flags, "--tracks", "hg38_chr17.bigWig")
+    fasta.unlink()
+    np.testing.assert_array_equal(made.records().column("targets")[..., 0], np.load("expected/gaps_sum.npy"))
+    assert "44 values saturated" in made.printed
+
+
 def test_borzois_test_fold_has_its_known_leakage(public):
     bed = read_bed("borzoi_sequences_human.bed.gz", with_names=True)
     spans = Spans.of(bed.chromosomes.codes, bed.starts, bed.ends, 163_840)

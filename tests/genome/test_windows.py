@@ -109,7 +109,7 @@ def test_the_fourth_column_names_splits_and_leakage_counts_three_kinds(make, cli
     assert counts["test", "train"] == [1, 3, 5]
     assert counts["test", "valid"] == [0, 0, 0]
     assert counts["train", "all others"] == [2, 2, 2]
-    assert "Warning: the inputs of 8 windows, and the targets of 4," in made.printed
+    assert "inputs of 8 windows overlap those of another split; so do the targets of 4." in made.printed
 
 
 def test_leakage_counts_the_margins_that_jitter_shows(make, cli, genome, tmp_path):

@@ -117,9 +117,10 @@ def warn_of_leaks(plan: WindowPlan, options: GenomeOptions, say: Say) -> None:
         targets += overlaps.overlapping_targets
         inputs += overlaps.overlapping_inputs
     if inputs:
+        of_targets = f"so do the targets of {targets:,}" if targets else "no targets do"
         say(
-            f"Warning: the inputs of {inputs:,} windows, and the targets of {targets:,}, overlap those of another "
-            "split. datapipe verify --leakage counts this for each split, and --assign avoids it."
+            f"Warning: the inputs of {inputs:,} windows overlap those of another split; {of_targets}. datapipe "
+            "verify --leakage counts this for each split, and whole chromosomes (--assign) avoid it."
         )
     elif not options.splits.by_name:
         say("Windows overlap, so they were held out in whole blocks, and nothing leaks between the splits.")

@@ -11,6 +11,7 @@ from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
 
 _LISTED_NAMES = 8
+_MOST_RENAMED = 100
 
 
 def list_names(names: Iterable[str]) -> str:
@@ -54,17 +55,18 @@ class Assembly:
         """This genome's name for a chromosome that is called `name` elsewhere."""
         return self._by_bare_name.get(_bare_name(name))
 
-    def check_names(self, path: str, names: Collection[str]) -> None:
+    def check_names(self, path: str, names: Collection[str], is_bed: bool = False) -> None:
         """Raises if the file `path` spells a chromosome differently, or has none of this genome's."""
-        for name in names:
-            if name in self.numbers:
-                continue
-            spelling = self.spelling_of(name)
-            if spelling is not None and spelling not in names:
-                raise DataError(
-                    f"{path} has a chromosome {name}, which {self.path} spells {spelling}. Rename the "
-                    f"chromosomes in one of the two files{_renaming_example(spelling, name)}."
-                )
+        spellings = {name: self.spelling_of(name) for name in names if name not in self.numbers}
+        ours = {name: spelling for name, spelling in spellings.items() if spelling and spelling not in names}
+        if ours:
+            name, spelling = next(iter(ours.items()))
+            # A bigWig is hard to change, so there it is the genome that gets the other names.
+            if is_bed:
+                remedy = _renaming("the BED file", "", ours)
+            else:
+                remedy = _renaming("the genome", ">", {new: old for old, new in ours.items()})
+            raise DataError(f"{path} has a chromosome {name}, which {self.path} spells {spelling}. {remedy}")
         if names and not any(name in self.numbers for name in names):
             raise DataError(
                 f"{path} shares no chromosome with {self.path}: it has {list_names(names)}, and the genome "
@@ -83,11 +85,17 @@ class Assembly:
                 )
 
 
-def _renaming_example(in_fasta: str, wanted: str) -> str:
-    if wanted == f"chr{in_fasta}":
-        script = "s/^>/>chr/"
-    elif in_fasta == f"chr{wanted}":
-        script = "s/^>chr/>/"
-    else:
-        return ""
-    return f"; for the genome: gzip -dcf OLD | sed '{script}' > NEW.fa"
+def _renaming(file: str, mark: str, new_names: Mapping[str, str]) -> str:
+    """Advice with a command that renames the chromosomes of a file, in which `mark` stands before each name."""
+    advice = f"Rename the chromosomes in {file}"
+    if len(new_names) > _MOST_RENAMED or not all(re.fullmatch(r"[\w.-]+", name) for name in new_names):
+        return f"{advice}."
+    gain_chr = [old for old, new in new_names.items() if new == f"chr{old}"]
+    lose_chr = [new for old, new in new_names.items() if old == f"chr{new}"]
+    rules = [(f"({'|'.join(gain_chr)})", r"chr\1")] if gain_chr else []
+    rules += [(f"chr({'|'.join(lose_chr)})", r"\1")] if lose_chr else []
+    rules += [
+        (f"({old})", new) for old, new in new_names.items() if old not in gain_chr and new not in lose_chr
+    ]
+    script = "; ".join(rf"s/^{mark}{old}([[:space:]]|$)/{mark}{new}\2/" for old, new in rules)
+    return f"{advice}, as with: gzip -dcf OLD | sed -E '{script}' > NEW"

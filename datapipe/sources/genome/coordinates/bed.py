@@ -58,7 +58,7 @@ class Bed:
 
     def chromosome_numbers(self, assembly: Assembly) -> np.ndarray:
         """Each interval's chromosome in the genome, or -1. Raises if the two spell their names differently."""
-        assembly.check_names(self.path, dict.fromkeys(self.chromosomes.words))
+        assembly.check_names(self.path, dict.fromkeys(self.chromosomes.words), is_bed=True)
         numbers = [assembly.numbers.get(name, -1) for name in self.chromosomes.words]
         return np.array(numbers, np.int64)[self.chromosomes.codes]
 
