@@ -11,7 +11,7 @@ from benchmarks.fetching.epochs import RECORD_BYTES, write_dataset
 PARTS = ("cold", "s3", "compressed", "long")
 
 
-def parse_arguments():
+def parse_arguments(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fetching", description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -21,7 +21,7 @@ def parse_arguments():
     add("--basenji", type=Path, metavar="FOLDER", help="compress this folder's records, not synthetic ones")
     add("--quick", action="store_true", help="a few megabytes, once: it shows only that the benchmark runs")
     add("--folder", type=Path, help="keeps the generated datasets for the next run; must be on a disk")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def measure(args, folder):
@@ -39,8 +39,8 @@ def measure(args, folder):
         long_record.measure(folder, bases=1_000_000 if args.quick else 250_000_000)
 
 
-def main():
-    args = parse_arguments()
+def main(arguments=None):
+    args = parse_arguments(arguments)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with tempfile.TemporaryDirectory() as temporary:
         folder = (args.folder or Path(temporary)).resolve()

@@ -75,11 +75,29 @@ def test_every_pass_over_an_epoch_fetches_each_byte_once(bucket, rows, monkeypat
 
 def test_the_next_window_is_fetched_ahead_in_parts_and_no_further(bucket, rows, monkeypatch):
     folder, size = rows
-    monkeypatch.setattr(blocks, "REQUEST_BYTES", size // SHARDS // 3 + 1)
+    monkeypatch.setattr(ranges, "REQUEST_BYTES", size // SHARDS // 3 + 1)
     datapipe.numpy_batches(f"s3://{folder}", batching=1, shuffle_window=2)[0]
     wait_until(lambda: len(bucket.reads) >= 12)
     time.sleep(0.05)
     assert list(Counter(name for name, _, _ in bucket.reads).values()) == [3, 3, 3, 3]
+
+
+def test_hosts_that_share_a_lane_fetch_its_blocks_and_no_others(bucket, rows):
+    """256 hosts on 12 shards have 64 lanes, so each is read by four hosts."""
+    folder, size = rows
+    with pytest.warns(UserWarning, match=r"64 lanes.*--num-shards 256"):
+        list(
+            datapipe.numpy_batches(
+                f"s3://{folder}", batching=256, shuffle_window=2, host_index=5, host_count=256
+            )
+        )
+    assert bucket.bytes_read == pytest.approx(size / 64, rel=0.05)
+
+
+def test_a_large_remote_record_is_fetched_in_parts(bucket, rows, monkeypatch):
+    monkeypatch.setattr(ranges, "REQUEST_BYTES", 64)
+    assert datapipe.open_records(f"s3://{rows[0]}")[9]["x"].tolist() == [9] * 50
+    assert (len(bucket.reads), bucket.bytes_read) == (4, rows[1] // 3000)
 
 
 def test_a_block_whose_request_failed_is_fetched_again(bucket, rows):

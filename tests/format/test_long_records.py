@@ -94,5 +94,6 @@ def test_records_that_were_forgotten_for_want_of_memory_are_read_again(tmp_path,
     monkeypatch.setattr(long_values, "_BUDGET", 1)
     write_part(tmp_path, SCHEMAS["partly"], RECORDS)
     batches = datapipe.numpy_batches(tmp_path, batching=Buckets([4096], [8], too_long="split"))
-    windows = windows_in(batches[step] for step in range(len(batches)))
+    with pytest.warns(UserWarning, match=r"with track inflated.*without --compress"):
+        windows = windows_in(batches[step] for step in range(len(batches)))
     assert sum(length for _, _, length in windows) == sum(len(record["x"]) for record in RECORDS)

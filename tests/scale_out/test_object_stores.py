@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import socket
 import time
@@ -10,6 +11,7 @@ import pytest
 import datapipe
 from datapipe import Buckets, Packing
 from datapipe.storage import remote_file, store_for
+from tests.format.handmade import MIXED, assert_records_equal, compressed, mixed_records, write_part
 from tests.support import assert_batches_equal, contents, convert, real_ids, write_h5
 
 pytestmark = pytest.mark.slow
@@ -19,7 +21,8 @@ pytestmark = pytest.mark.slow
 def source(tmp_path_factory):
     random = np.random.default_rng(0)
     lengths = random.lognormal(np.log(300), 0.8, 20_000).clip(20, 4096).astype(int)
-    reads = [random.choice(np.frombuffer(b"ACGT", "u1"), n).tobytes() for n in lengths]
+    letters = random.choice(np.frombuffer(b"ACGT", "u1"), lengths.sum())
+    reads = [read.tobytes() for read in np.split(letters, np.cumsum(lengths)[:-1])]
     path = write_h5(tmp_path_factory.mktemp("source") / "reads.h5", {"x": reads})
     with h5py.File(path, "a") as file:
         file.create_dataset("y", data=random.random((20_000, 8)), chunks=(500, 8), compression="gzip")
@@ -40,24 +43,20 @@ def records_only(files):
     return {name: data for name, data in files.items() if not name.endswith(".json")}
 
 
-@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize(("cloud", "workers"), [("gs", 2), ("s3", None)], indirect=["cloud"])
 def test_converting_fetches_the_source_about_once_and_gives_the_local_bytes(cloud, source, cli, workers):
     upload(source, f"{cloud.url}/in/reads.h5")
     out = f"{cloud.url}/out"
     datapipe.convert(
         f"{cloud.url}/in/*.h5", out, ["x=x,dna", "y=y"], num_shards=16, workers=workers, quiet=True
     )
-    assert 1 <= sum(cloud.fetched("")) / source.stat().st_size + 0.05 <= 1.5
+    assert 0.95 <= sum(cloud.fetched("")) / source.stat().st_size <= 1.45
     assert records_only(download(out)) == records_only(contents(source.with_name("dataset")))
-    assert (
-        cli("verify", out, "--source")[0]
-        == cli("inspect", out)[0]
-        == cli("inspect", f"{cloud.url}/in/reads.h5")[0]
-        == 0
-    )
+    for command in (("verify", out, "--source"), ("inspect", out), ("inspect", f"{cloud.url}/in/reads.h5")):
+        assert cli(*command)[0] == 0
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("cloud", "packed"), [("gs", False), ("s3", True)], indirect=["cloud"])
 def test_with_a_window_all_hosts_together_fetch_each_byte_once_in_large_reads(tf, cloud, source, packed):
     local, remote = source.with_name("dataset"), f"{cloud.url}/dataset"
     for file in local.iterdir():
@@ -74,6 +73,28 @@ def test_with_a_window_all_hosts_together_fetch_each_byte_once_in_large_reads(tf
     assert_batches_equal(hosts[1], list(datapipe.numpy_batches(local, host_index=1, **options)))
     with pytest.warns(UserWarning, match="shuffle_window"):
         assert len(real_ids([next(datapipe.numpy_batches(remote, batching=2))])) == 2
+
+
+def test_a_compressed_and_appended_dataset_is_read_in_a_forked_child_and_verified(cloud, tmp_path, cli):
+    records, url = mixed_records(30), f"{cloud.url}/dataset"
+    for part in (records[:20], records[20:]):
+        write_part(tmp_path, compressed(MIXED, "x", "image"), part, shards=2)
+    for file in tmp_path.iterdir():
+        upload(file, f"{url}/{file.name}")
+    assert_records_equal(datapipe.open_records(url), records)
+    expected = list(datapipe.numpy_batches(tmp_path, batching=4, shuffle_window=1))
+    batches = datapipe.numpy_batches(url, batching=4, shuffle_window=1)
+    batches[0]  # the parent has connections, and requests under way
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_batches_equal(list(batches), expected), daemon=True
+    )
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0
+    assert cli("verify", url)[0] == cli("export", url, "--to", "tfds")[0] == 0
+    shard = f"{url}/train-00002-of-00002.tfrecord"
+    store_for(url).write(shard, store_for(url).read(shard)[:-1])
+    assert f"{shard} is truncated" in cli("verify", url)[1]
 
 
 def test_every_kind_of_request_is_retried(cloud, no_backoff):

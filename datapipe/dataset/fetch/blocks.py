@@ -8,7 +8,6 @@ import os
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from datapipe._core.ragged import offsets_of
 from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.fetcher import Fetcher
-from datapipe.dataset.fetch.ranges import REQUEST_BYTES, RangeReader, Ranges, RemoteReader
+from datapipe.dataset.fetch.ranges import RangeReader, Ranges, RemoteReader, in_requests
 from datapipe.dataset.fetch.values import Values, Window
 from datapipe.storage.store import CONNECTIONS
 
@@ -171,17 +170,16 @@ class BlockFetcher:
         self._held_bytes -= int(self._sizes[block])
 
     def _request(self, block: int) -> _Block:
-        """A large block is fetched in several requests at once, since one connection is slow."""
         shard, start, size = int(self._shards[block]), int(self._starts[block]), int(self._sizes[block])
-        count = -(-size // REQUEST_BYTES)
-        parts = list(pairwise(size * number // count for number in range(count + 1)))
-        reader, submit = self._fetcher.reader, self._queue.submit
-        if isinstance(reader, RemoteReader):
-            data = np.empty(size, np.uint8)
-            requests = [submit(reader.read_into, shard, start + at, data[at:end]) for at, end in parts]
-        else:
-            data = np.zeros(0, np.uint8)
-            requests = [submit(reader.cache, shard, start + at, end - at) for at, end in parts]
+        reader = self._fetcher.reader
+        data = np.empty(size if isinstance(reader, RemoteReader) else 0, np.uint8)
+        requests = []
+        for part in in_requests(start, size):
+            if isinstance(reader, RemoteReader):
+                target = data[part.start - start : part.stop - start]
+                requests.append(self._queue.submit(reader.read_into, shard, part.start, target))
+            else:
+                requests.append(self._queue.submit(reader.cache, shard, part.start, len(part)))
         return _Block(requests, data)
 
 

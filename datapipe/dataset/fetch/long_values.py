@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datapipe._core.notices import warn
 from datapipe._core.ragged import offsets_of
 from datapipe._core.threads import ForkSafeLock
 from datapipe.dataset.fetch.frames import FrameReader
@@ -74,6 +75,7 @@ class _Cache:
     def __init__(self) -> None:
         self._records: OrderedDict[Hashable, LongRecord] = OrderedDict()
         self._bytes = 0
+        self.has_forgotten = False
 
     def get(self, key: Hashable) -> LongRecord | None:
         if key in self._records:
@@ -85,6 +87,7 @@ class _Cache:
         self._bytes += _size_of(record)
         while self._bytes > _BUDGET and len(self._records) > 1:
             self._bytes -= _size_of(self._records.popitem(last=False)[1])
+            self.has_forgotten = True
 
 
 def _size_of(record: LongRecord) -> int:
@@ -140,12 +143,24 @@ class LongRecordReader:
             records = {record_id: record for record_id, record in cached.items() if record is not None}
             missing = np.array(sorted(cached.keys() - records.keys()), np.int64)
             positions = self._frames.index.positions.take(missing)
+            was_enough = not self._cache.has_forgotten
             for chunk in self._frames.chunks(positions, fields):
                 found = self._read_whole(positions[chunk], fields, limits, reader)
                 for record_id, record in zip(missing[chunk].tolist(), found):
                     self._cache.add((record_id, shape), record)
                     records[record_id] = record
+            if was_enough and self._cache.has_forgotten:
+                self._warn_of_rereading(fields)
         return records
+
+    def _warn_of_rereading(self, fields: Sequence[Field]) -> None:
+        names = [field.name for field in fields if field.compressed]
+        if names:
+            warn(
+                f"The long records of {self._frames.folder} take more than {_BUDGET / 2**30:.1f} GiB with "
+                f"{', '.join(names)} inflated, so a whole record may be read again for each of its windows. "
+                "Convert the dataset without --compress."
+            )
 
     def _read_whole(
         self, positions: np.ndarray, fields: Sequence[Field], limits: Mapping[str, int], reader: RangeReader

@@ -57,6 +57,12 @@ class Ranges(NamedTuple):
         return list(zip(self.shards.tolist(), self.starts.tolist(), parts))
 
 
+def in_requests(start: int, size: int) -> list[range]:
+    """Cuts a large range into equal parts that can be fetched at once, since one connection is slow."""
+    count = max(round(size / REQUEST_BYTES), 1)
+    return [range(start + size * part // count, start + size * (part + 1) // count) for part in range(count)]
+
+
 class RangeReader(Protocol):
     def read(self, ranges: Ranges) -> np.ndarray:
         """The ranges back to back, as uint8. Zeros stand for what lies beyond the end of a shard."""
@@ -70,9 +76,14 @@ class RemoteReader:
         self._split = split
 
     def read(self, ranges: Ranges) -> np.ndarray:
-        requests, places = ranges.merged(_REMOTE_GAP_BYTES)
-        fetched = np.empty(requests.offsets[-1], np.uint8)
-        store_for(self._folder).map(lambda target: self.read_into(*target), requests.targets(fetched))
+        merged, places = ranges.merged(_REMOTE_GAP_BYTES)
+        fetched = np.empty(merged.offsets[-1], np.uint8)
+        requests = [
+            (shard, part.start, target[part.start - start : part.stop - start])
+            for shard, start, target in merged.targets(fetched)
+            for part in in_requests(start, len(target))
+        ]
+        store_for(self._folder).map(lambda request: self.read_into(*request), requests)
         if len(fetched) == ranges.offsets[-1]:
             return fetched
         buffer = np.empty(ranges.offsets[-1], np.uint8)

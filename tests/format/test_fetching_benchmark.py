@@ -1,0 +1,17 @@
+"""That the benchmark runs. Its contestants check that they read everything; no timing is asserted."""
+
+import shutil
+
+import pytest
+
+from benchmarks.fetching.__main__ import main
+
+
+@pytest.mark.slow
+def test_every_part_prints_its_table(tf, tmp_path, capsys):
+    main(["--quick", "--workloads", "reads", "--folder", str(tmp_path)])
+    text = capsys.readouterr().out
+    assert "| reads, cold |" in text or "cold disk is skipped" in text
+    assert ("| reads, S3 |" if shutil.which("minio") else "S3 is skipped") in text
+    assert "| TFRecordDataset of ZLIB shards |" in text
+    assert "| split, an epoch |" in text
