@@ -15,21 +15,21 @@ from datapipe.sources.files.open_files import open_files
 from datapipe.sources.splits.split_options import SplitOptions
 from datapipe.storage.local import LocalStore
 
+IN_PROCESS = RunOptions(workers=1, quiet=True)
+
 
 def run_job(
     inputs,
     output,
     fields=("y=y",),
     *,
+    running=IN_PROCESS,
     stages=STAGES,
     limits=None,
     holdout=None,
-    scratch=None,
-    quiet=True,
     **options,
 ):
-    """Like `datapipe.convert`, in this process."""
-    running = RunOptions(workers=1, scratch=scratch, quiet=quiet)
+    """Like `datapipe.convert`."""
     conversion = Conversion(output, WriteOptions(**options), running, stages=stages, limits=limits)
     return conversion.run(open_files(inputs, fields, None, conversion.say), SplitOptions.parse(holdout))
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from datapipe.beam_jobs.job_options import Limits
+from datapipe.beam_jobs.job_options import Limits, RunOptions
 from datapipe.beam_jobs.stages.commit import commit
 from datapipe.beam_jobs.stages.sequence import STAGES
 from datapipe.sources.source import Source
@@ -108,7 +108,8 @@ def test_a_commit_that_its_twin_overtakes_at_any_point_never_harms_the_dataset(t
 def test_shards_are_committed_side_by_side_and_runs_have_scattered_names(cloud, tmp_path, monkeypatch):
     monkeypatch.setattr(Source, "task_bytes", 30_000)
     source, out = write_h5(tmp_path / "a.h5", {"y": np.arange(1000)}), f"{cloud.url}/out"
-    job = stop_before("Commit", source, out, num_shards=16, scratch=f"{cloud.url}/scratch")
+    running = RunOptions(workers=1, scratch=f"{cloud.url}/scratch", quiet=True)
+    job = stop_before("Commit", source, out, num_shards=16, running=running)
     runs = store_for(out).names(job.spilled("runs"))
     assert len({name[:3] for name in runs}) >= len(runs) - 1 >= 4
     lock, waiting, most_at_once = threading.Lock(), [], {}

@@ -1,117 +1,223 @@
-"""Beam's real DataflowRunner, against the storage emulator and a mock of the service."""
+"""Beam's real DataflowRunner and Google's client, against the storage emulator and a mock of the service."""
 
-import http.server
+import _thread
+import io
 import json
+import os
 import subprocess
+import zipfile
+from importlib import metadata
 
 import h5py
 import numpy as np
 import pytest
 
+from datapipe import DataError, DatapipeError, UsageError
+from datapipe.beam_jobs.job_options import Limits, RunOptions
 from datapipe.storage import store_for
+from tests.converting.jobs import run_job, values_in
 from tests.environments import clean_environment
+from tests.scale_out import dataflow_mock
 from tests.scale_out.test_object_stores import download, records_only, upload
 from tests.support import DATAPIPE, contents, convert, serving, write_h5
 
 pytestmark = pytest.mark.slow
 
-WORKER = """
-import importlib.util, sys
-from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.portability import python_urns
-from apache_beam.portability.api import beam_runner_api_pb2
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
-assert importlib.util.find_spec("tensorflow") is None
-pipeline = beam_runner_api_pb2.Pipeline.FromString(sys.stdin.buffer.read())
-for environment in pipeline.components.environments.values():
-    environment.urn, environment.payload = python_urns.EMBEDDED_PYTHON, b""
-    del environment.dependencies[:]
-FnApiRunner().run_via_runner_api(pipeline, PipelineOptions([]))
-"""
+
+@pytest.fixture
+def service():
+    service = dataflow_mock.Service()
+    with serving(service.handler()) as port:
+        service.flags = [
+            "--project=p",
+            "--region=r",
+            "--no_auth",
+            f"--dataflow_endpoint=http://localhost:{port}",
+        ]
+        yield service
 
 
-def service(execute):
-    """Runs a submitted job with `execute`, which gives the text of its failure, if any."""
-    job = {"id": "job-42", "projectId": "p", "location": "r"}
-    messages = []
+@pytest.fixture
+def submit(gs, service, tmp_path):
+    """Converts the numbers to 100 into `out`, on the mock."""
+    source = upload(write_h5(tmp_path / "a.h5", {"y": np.arange(100)}), f"{gs.url}/a.h5")
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            failure = execute(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.answer(job | {"currentState": "JOB_STATE_RUNNING"})
-            job["currentState"] = "JOB_STATE_FAILED" if failure else "JOB_STATE_DONE"
-            error = {
-                "messageText": failure,
-                "messageImportance": "JOB_MESSAGE_ERROR",
-                "time": "2026-01-01T00:00:00Z",
-            }
-            messages.extend([error] * bool(failure))
+    def submit(*flags, **options):
+        running = RunOptions("dataflow", workers=7, beam_options=[*service.flags, *flags])
+        return run_job(
+            source, f"{gs.url}/out", running=running, limits=Limits(patience_seconds=0.5), **options
+        )
 
-        def do_GET(self):
-            self.answer({"jobMessages": messages} if "/messages" in self.path else job)
-
-        def answer(self, body):
-            self.send_response_only(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    return serving(Handler)
+    return submit
 
 
-def submit(port, *arguments):
-    flags = [
-        "--runner=dataflow",
-        "--project=p",
-        "--region=r",
-        "--no_auth",
-        f"--dataflow_endpoint=http://localhost:{port}",
-    ]
-    return subprocess.run([*DATAPIPE, "gen", *arguments, *flags], capture_output=True, text=True, timeout=240)
-
-
-def staged(request, suffix):
-    folder = request["environment"]["sdkPipelineOptions"]["options"]["staging_location"]
+def staged(job, suffix):
+    folder = job.options["staging_location"]
     (name,) = [name for name in store_for(folder).names(folder) if name.endswith(suffix)]
     return name, store_for(folder).read(f"{folder}/{name}")
 
 
-def test_the_staged_package_runs_the_staged_graph_in_a_clean_environment(gs, tmp_path):
-    source = write_h5(tmp_path / "a.h5", {"y": np.arange(1000), "s": [b"AC"] * 999 + [b"A?"]})
+def finish(job):
+    """Does the job's work, and gives Beam's result."""
+    result = dataflow_mock.run_graph(staged(job, "pipeline.pb")[1])
+    job.state = "DONE"
+    return result
+
+
+def test_the_staged_package_runs_the_staged_graph_in_a_clean_environment(gs, service, tmp_path):
+    source = write_h5(tmp_path / "a.h5", {"y": np.arange(1000)})
     convert(source, "y=y", num_shards=3)
+    needs = []
 
-    def execute(request):
-        if not (tmp_path / "worker").exists():
-            name, wheel = staged(request, ".whl")
-            (tmp_path / name).write_bytes(wheel)
-            clean_environment(tmp_path / "worker", tmp_path / name, also=["google-cloud-storage"])
-        command = [tmp_path / "worker/bin/python", "-c", WORKER]
-        done = subprocess.run(
-            command, input=staged(request, "pipeline.pb")[1], cwd=tmp_path, capture_output=True
+    def work_elsewhere(job):
+        name, wheel = staged(job, ".whl")
+        (tmp_path / name).write_bytes(wheel)
+        with zipfile.ZipFile(io.BytesIO(wheel)) as archive:
+            (path,) = [path for path in archive.namelist() if path.endswith("METADATA")]
+            needs.extend(archive.read(path).decode().splitlines())
+        programs = clean_environment(tmp_path / "worker", tmp_path / name, also=["google-cloud-storage"])
+        command = [programs / "python", "-I", dataflow_mock.__file__]
+        done = subprocess.run(command, input=staged(job, "pipeline.pb")[1], capture_output=True)
+        job.log("ERROR", done.stderr.decode())
+        job.state = "FAILED" if done.returncode else "DONE"
+
+    service.on_poll = lambda job: job.state == "RUNNING" and work_elsewhere(job)
+    arguments = [upload(source, f"{gs.url}/a.h5"), "-o", f"{gs.url}/out", "-f", "y=y", "--num-shards=3"]
+    command = [*DATAPIPE, "gen", *arguments, "--runner=dataflow", *service.flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "job-1 is submitted" in done.stdout) == (0, True), done.stderr
+    assert records_only(download(f"{gs.url}/out")) == records_only(contents(tmp_path / "dataset"))
+    for name in ("h5py", "numpy", "apache-beam"):
+        assert f"Requires-Dist: {name}=={metadata.version(name)}" in needs
+    assert not any("tensorflow" in line for line in needs)
+
+
+def test_a_job_has_counters_billing_settings_and_its_warnings_shown(gs, service, submit, capsys, monkeypatch):
+    monkeypatch.setenv("DATAPIPE_BILLING_PROJECT", "payer")
+    results = []
+
+    def work(job):
+        del os.environ["DATAPIPE_BILLING_PROJECT"]  # a worker has its own environment
+        job.log("WARNING", "The quota of addresses is used up.")
+        results.append(finish(job))
+
+    service.on_poll = work
+    size = submit("--num_workers=3")["splits"]["train"]["bytes"]
+    (job,), (result,) = service.jobs, results
+    assert (job.options["num_workers"], job.options["max_num_workers"]) == (3, 7)
+    counters = {
+        counter.key.metric.name: counter.committed for counter in result.metrics().query()["counters"]
+    }
+    assert counters == {
+        "records_read": 100,
+        "records_written": 100,
+        "bytes_read": size,
+        "bytes_written": size,
+    }
+    assert os.environ["DATAPIPE_BILLING_PROJECT"] == "payer"
+    assert "Dataflow warns: The quota of addresses is used up." in capsys.readouterr().out
+
+
+def test_a_bad_record_on_a_worker_comes_back_as_its_message(gs, service, tmp_path):
+    def fail(job):
+        with pytest.raises(Exception) as caught:
+            finish(job)
+        job.log("ERROR", f"Traceback (most recent call last):\n{caught.value}")
+        job.log("ERROR", "Workflow failed. Causes: a work item has failed 4 times.")
+        job.state = "FAILED"
+
+    service.on_poll = fail
+    source = upload(write_h5(tmp_path / "a.h5", {"y": [b"AC", b"A?"]}), f"{gs.url}/a.h5")
+    with pytest.raises(DataError, match=r"^gs://.*row 1: '\?' at position 1.*--skip-bad-records.$"):
+        run_job(
+            source, f"{gs.url}/out", ["y=y,dna"], running=RunOptions("dataflow", beam_options=service.flags)
         )
-        return done.returncode and done.stderr.decode()
-
-    url = upload(source, f"{gs.url}/a.h5")
-    with service(execute) as port:
-        done = submit(port, url, "-o", f"{gs.url}/out", "-f", "y=y", "--num-shards=3")
-        assert (done.returncode, "job-42" in done.stdout) == (0, True), done.stderr
-        assert records_only(download(f"{gs.url}/out")) == records_only(contents(tmp_path / "dataset"))
-        failed = submit(port, url, "-o", f"{gs.url}/bad", "-f", "s=s,dna")
-    assert (failed.returncode, "/s row 999: '?' at position 1" in failed.stderr) == (1, True), failed.stderr
-    assert "Traceback" not in failed.stderr
 
 
-def test_the_graph_stays_small_for_a_million_slabs(gs, tmp_path):
+def test_a_refused_poll_is_repeated(gs, service, submit):
+    refusals = [429, 401]
+
+    def refuse_then_finish(job):
+        if refusals:
+            return refusals.pop()
+        finish(job)
+
+    service.on_poll = refuse_then_finish
+    assert submit()["written"] == 100
+
+
+def test_a_job_that_is_out_of_sight_is_followed_again_and_never_doubled(gs, service, submit, capsys):
+    service.on_poll = lambda job: 429
+    with pytest.raises(
+        DatapipeError, match=r"Lost sight of Dataflow job job-1.*gcloud dataflow jobs cancel job-1"
+    ):
+        submit()
+    with pytest.raises(DatapipeError, match="does not say whether job job-1 still writes"):
+        submit()
+    service.on_poll = lambda job: None
+    with pytest.raises(DatapipeError, match=r"Another job is writing.*job-1, with other inputs or settings"):
+        submit(seed=1)
+    polls = []
+
+    def finish_soon(job):
+        polls.append(job)
+        if len(polls) == 3:
+            finish(job)
+
+    service.on_poll = finish_soon
+    assert submit()["written"] == 100
+    assert "job-1 is still running" in capsys.readouterr().out
+    assert len(service.jobs) == 1
+    assert values_in(f"{gs.url}/out") == list(range(100))
+
+
+def test_a_job_that_ended_unwatched_is_only_reported(gs, service, submit):
+    service.on_poll = lambda job: 403
+    with pytest.raises(DatapipeError, match="Lost sight"):
+        submit()
+    finish(service.jobs[0])
+    service.on_poll = lambda job: None
+    assert submit()["written"] == 100
+    assert len(service.jobs) == 1
+    assert not [name for name in store_for(gs.url).names(f"{gs.url}/out") if name.startswith(".")]
+
+
+def test_ctrl_c_cancels_the_job_or_says_that_it_could_not(service, submit):
+    def interrupt_once(_job):
+        service.on_poll = lambda job: None
+        _thread.interrupt_main()
+
+    service.on_poll = interrupt_once
+    with pytest.raises(KeyboardInterrupt):
+        submit()
+    assert service.jobs[0].state == "CANCELLED"
+    service.on_poll = lambda job: None if job is service.jobs[0] else interrupt_once(job)
+    service.cancel_status = 403
+    with pytest.raises(DatapipeError, match="job-2 could not be cancelled, and goes on"):
+        submit()
+    assert service.jobs[0].request["name"] == service.jobs[1].request["name"]
+
+
+def test_the_graph_stays_small_for_a_million_slabs(gs, service, tmp_path):
     with h5py.File(tmp_path / "huge.h5", "w") as file:
-        file.create_dataset("x", (10**6, 2**20), "f4", chunks=(1, 2**20))
-    sizes = []
+        file.create_dataset("y", (10**6, 2**20), "f4", chunks=(1, 2**20))[0] = 1
 
-    def measure(request):
-        sizes.append(len(json.dumps(request)) + len(staged(request, "pipeline.pb")[1]))
-        return "out of quota"
+    def refuse(job):
+        job.log("ERROR", "out of quota")
+        job.state = "FAILED"
 
-    with service(measure) as port:
-        done = submit(
-            port, upload(tmp_path / "huge.h5", f"{gs.url}/huge.h5"), "-o", f"{gs.url}/out", "-f", "x=x"
+    service.on_poll = refuse
+    source = upload(tmp_path / "huge.h5", f"{gs.url}/huge.h5")
+    with pytest.raises(DatapipeError, match="out of quota"):
+        run_job(source, f"{gs.url}/out", running=RunOptions("dataflow", beam_options=service.flags))
+    (job,) = service.jobs
+    assert len(json.dumps(job.request)) + len(staged(job, "pipeline.pb")[1]) < 200_000
+
+
+def test_a_dry_run_and_a_local_input_submit_nothing(gs, service, submit, tmp_path):
+    assert submit("--dry_run=True") == {"path": f"{gs.url}/out"}
+    with pytest.raises(UsageError, match="cannot reach"):
+        run_job(
+            tmp_path / "a.h5", f"{gs.url}/out", running=RunOptions("dataflow", beam_options=service.flags)
         )
-    assert (done.returncode, "out of quota" in done.stderr) == (1, True), done.stderr
-    assert sizes[0] < 200_000
+    assert not service.jobs

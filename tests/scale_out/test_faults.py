@@ -17,7 +17,7 @@ import pytest
 import datapipe
 from datapipe import DataError, DatapipeError
 from datapipe.beam_jobs.job.lock import LOCK
-from datapipe.beam_jobs.job_options import Limits
+from datapipe.beam_jobs.job_options import Limits, RunOptions
 from datapipe.sources.source import Source
 from datapipe.storage import store_for
 from tests.converting.jobs import around, disk_that_fails_after, run_job, stop_before, values_in
@@ -197,7 +197,7 @@ def test_changed_inputs_or_settings_are_never_mixed_in(source, tmp_path, capsys,
     options = {"seed": 1} if change == "seed" else {}
     if change == "input":
         write_h5(source, {"y": -np.arange(1000)})
-    run_job(source, tmp_path / "out", quiet=False, **options)
+    run_job(source, tmp_path / "out", running=RunOptions(), **options)
     assert "Discarding" in capsys.readouterr().out
     run_job(source, tmp_path / "fresh", **options)
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
