@@ -248,10 +248,11 @@ class RowField:
         if self._offsets:
             edges = self._edges(start, stop)
             rows = Ragged(self.reader.read(edges[0], edges[-1]), edges - edges[0])
+        elif self._unpadded is not None:
+            rows = Ragged.of_matrix(self.reader.read(start, stop, limit)).cut(self._unpadded[start:stop])
         else:
-            rows = self.reader.read(start, stop, limit)
-            if self._unpadded is not None:
-                rows = Ragged.of_matrix(rows).cut(self._unpadded[start:stop])
+            runs = self.reader.read_runs(start, stop)
+            rows = self.reader.read(start, stop, limit) if runs is None else runs
         return types.to_column(rows, self.spec.column)
 
     def read(self, records: RawRecords, start: int, limit: int) -> None:
