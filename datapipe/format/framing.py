@@ -5,6 +5,7 @@ record id, the values of fixed size and then those whose size varies. Every vari
 is padded to five bytes, which protobuf allows. So where each value lies follows from the lengths alone.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from datapipe.format.schema import Field, Schema
 _HEADER = 12
 _TRAILER = 4
 _WIDE = 5  # the bytes of a padded varint
+_SHORT_BYTES = 4096  # below this, a call from Python for each value costs more than the work on its bytes
 _FIRST_FIELD = b"\x0a"  # the tag of a message's first field, such as a Feature's bytes_list
 _SECOND_FIELD = b"\x12"
 _INT64_LIST = b"\x1a"
@@ -87,7 +89,10 @@ def is_frame_header(head: bytes) -> bool:
 def _scatter(target: np.ndarray, at: np.ndarray, rows: np.ndarray) -> None:
     """Writes row `i` of an array to `target[at[i]:]`."""
     width = rows[:1].nbytes
-    copy_runs(bytes_of(rows), np.arange(len(at)) * width, target, at, np.full(len(at), width))
+    if 0 < width < _SHORT_BYTES:
+        cells(target, width)[at] = bytes_of(rows).view(f"V{width}")
+    else:
+        copy_runs(bytes_of(rows), np.arange(len(at)) * width, target, at, np.full(len(at), width))
 
 
 def _stamp(target: np.ndarray, at: np.ndarray, data: bytes) -> None:
@@ -99,6 +104,34 @@ def checksums_of(buffer: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> n
     """The CRC-32C of each `buffer[start:stop]`."""
     view = buffer.data
     return np.array([crc32c(view[i:j]) for i, j in zip(starts.tolist(), stops.tolist())], np.uint32)
+
+
+@functools.cache
+def _header_effects() -> np.ndarray:
+    """For each short Example's size, what to XOR into its CRC to get that of its frame's header and itself.
+
+    A CRC is linear, so this is the same for all Examples of a size.
+    """
+    sizes = np.arange(_SHORT_BYTES, dtype="<u8").view("V8").tolist()
+    guards = _masked(np.array([crc32c(size) for size in sizes], np.uint32)).view("V4").tolist()
+    headers = [size + guard for size, guard in zip(sizes, guards)]
+    return np.array([crc32c(head + bytes(n)) ^ crc32c(bytes(n)) for n, head in enumerate(headers)], np.uint32)
+
+
+@functools.cache
+def _byte_effects() -> np.ndarray:
+    """`[4, 256]`: what each value of each of four bytes XORs into their CRC."""
+    words = [[(value << 8 * place).to_bytes(4, "little") for value in range(256)] for place in range(4)]
+    return np.array([[crc32c(word) ^ crc32c(bytes(4)) for word in row] for row in words], np.uint32)
+
+
+def _continued(checksums: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """Each CRC, carried on over the four bytes of its word. That is the CRC of the two XORed."""
+    mixed = (checksums ^ words).astype("<u4").view(np.uint8).reshape(-1, 4)
+    result = np.full(len(words), crc32c(bytes(4)), np.uint32)
+    for place, effects in enumerate(_byte_effects()):
+        result ^= effects.take(mixed[:, place])
+    return result
 
 
 def first_mismatch(frames: np.ndarray, offsets: np.ndarray, checksums: np.ndarray) -> int | None:
@@ -259,8 +292,15 @@ class Framing:
         """Completes the frames between `offsets`, and returns the checksum of each whole frame."""
         starts, stops = offsets[:-1], offsets[1:]
         _scatter(frames, starts + self._id_at, _wide_varints(ids))
-        _scatter(frames, stops - _TRAILER, _masked(checksums_of(frames, starts + _HEADER, stops - _TRAILER)))
-        return checksums_of(frames, starts, stops)
+        of_examples = checksums_of(frames, starts + _HEADER, stops - _TRAILER)
+        trailers = _masked(of_examples)
+        _scatter(frames, stops - _TRAILER, trailers)
+        # A short frame's checksum follows from its Example's, which saves a second call for each.
+        sizes = stops - starts - _HEADER - _TRAILER
+        of_frames = _continued(of_examples ^ _header_effects().take(sizes, mode="clip"), trailers)
+        long = sizes >= _SHORT_BYTES
+        of_frames[long] = checksums_of(frames, starts[long], stops[long])
+        return of_frames
 
     def ids(self, frames: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """The record id that each frame holds."""
