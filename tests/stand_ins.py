@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from datapipe.cli.demo import write_synthetic_reads
+from tests.converting.stand_ins import write_stand_ins as write_recipe_stand_ins
 from tests.genome.basenji_files import tfrecord_of
 from tests.genome.stand_ins import write_stand_ins as write_genome_stand_ins
 from tests.support import write_h5
@@ -18,6 +19,7 @@ def write_stand_ins(folder):
     random = np.random.default_rng(0)
     write_synthetic_reads(folder / "reads.h5")
     write_genome_stand_ins(folder)
+    write_recipe_stand_ins(folder)
     write_view_stand_ins(folder)
     for write in (_reads, _one_hots, _signals, _digits, _tables, _baskerville):
         write(folder, random)

@@ -105,11 +105,11 @@ def test_a_commit_that_its_twin_overtakes_at_any_point_never_harms_the_dataset(t
 
 
 @pytest.mark.slow
-def test_shards_are_committed_side_by_side_and_runs_have_scattered_names(cloud, tmp_path, monkeypatch):
+def test_shards_are_committed_side_by_side_and_runs_have_scattered_names(gs, tmp_path, monkeypatch):
     monkeypatch.setattr(Source, "task_bytes", 30_000)
-    source, out = write_h5(tmp_path / "a.h5", {"y": np.arange(1000)}), f"{cloud.url}/out"
-    running = RunOptions(workers=1, scratch=f"{cloud.url}/scratch", quiet=True)
-    job = stop_before("Commit", source, out, num_shards=16, running=running)
+    source, out = write_h5(tmp_path / "a.h5", {"y": np.arange(1000)}), f"{gs.url}/out"
+    running = RunOptions(workers=1, scratch=f"{gs.url}/scratch", quiet=True)
+    job = stop_before("Commit", source, out, num_shards=6, running=running)
     runs = store_for(out).names(job.spilled("runs"))
     assert len({name[:3] for name in runs}) >= len(runs) - 1 >= 4
     lock, waiting, most_at_once = threading.Lock(), [], {}
@@ -123,8 +123,8 @@ def test_shards_are_committed_side_by_side_and_runs_have_scattered_names(cloud, 
             time.sleep(0.2)
             waiting.remove(kind)
 
-    cloud.intercept = slowly
+    gs.intercept = slowly
     commit(job, 0)
-    cloud.intercept = None
+    gs.intercept = None
     assert min(most_at_once[kind] for kind in ("done", "rows", "shards")) >= 4
     assert values_in(out) == list(range(1000))

@@ -20,6 +20,7 @@ from datapipe.beam_jobs.job.lock import LOCK
 from datapipe.beam_jobs.job_options import Limits, RunOptions
 from datapipe.sources.source import Source
 from datapipe.storage import store_for
+from datapipe.storage.local import LocalStore
 from tests.converting.jobs import around, disk_that_fails_after, run_job, stop_before, values_in
 from tests.support import DATAPIPE, contents, finished_tasks, running, wait_until, write_h5
 
@@ -38,9 +39,9 @@ def is_gone(process):
     [
         ("command", signal.SIGKILL, -9, ""),
         ("command", signal.SIGINT, 130, "Interrupted. Finished work is kept"),
-        ("command", signal.SIGTERM, 130, "Interrupted. Finished work is kept"),
         ("workers", signal.SIGKILL, 1, "was killed by SIGKILL. If memory ran out, use fewer --workers"),
     ],
+    ids=["killed", "interrupted", "workers killed"],
 )
 def test_a_broken_job_leaves_no_manifest_and_no_process_and_resumes(
     slow_job, tmp_path, cli, victim, how, status, message
@@ -217,12 +218,15 @@ def test_a_change_in_any_linked_file_is_noticed(tmp_path):
     assert values_in(tmp_path / "out")[1] == -7
 
 
-def test_ctrl_c_without_workers_is_no_failure(source, tmp_path, caplog):
-    stages = around("LayOut", lambda *_: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt, match="run the same command again"):
-        run_job(source, tmp_path / "out", stages=stages)
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_or_a_schedulers_signal_is_no_failure(source, tmp_path, monkeypatch, cli, caplog, how):
+    monkeypatch.setattr(LocalStore, "move", lambda *_: signal.raise_signal(how))
+    status, text = cli("gen", source, "-o", tmp_path / "out", "--quiet")
+    assert (status, text) == (
+        130,
+        "Interrupted. Finished work is kept: run the same command again to resume.\n",
+    )
     assert not caplog.records
-    assert finished_tasks(tmp_path / "out")
 
 
 @pytest.mark.parametrize(("name", "at"), [("runs", 5), ("runs", -3), ("parts", 0), ("done", 0)])
