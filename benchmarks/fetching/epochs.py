@@ -31,8 +31,8 @@ def write_dataset(name, megabytes, folder):
     with h5py.File(source, "w") as file:
         file["y"] = random.integers(0, 2, (count, *workload.target_shape), bool).astype(workload.target_dtype)
         if workload.length:
-            file["x"] = letters.view(f"S{workload.length}")
-            x = "x=x,dna"
+            file["x"] = letters.reshape(count, workload.length)
+            x = "x=x"
         else:
             file["x"], file["offsets"] = letters, np.concatenate([[0], np.cumsum(lengths)])
             x = "x=x,offsets=offsets,dna"

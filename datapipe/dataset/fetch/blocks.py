@@ -58,6 +58,7 @@ class _Block(NamedTuple):
     def wait(self) -> np.ndarray:
         for request in self.requests:
             request.result()
+        self.requests.clear()  # every group of steps waits for hundreds of blocks
         return self.data
 
 

@@ -49,7 +49,7 @@ class Fetcher:
     def path(self, shard: int) -> str:
         return self._frames.path(shard)
 
-    def fetch(self, ids: np.ndarray) -> None:
+    def check(self, ids: np.ndarray) -> None:
         """Raises if one of these records is damaged."""
         self.read(ids, [])
 

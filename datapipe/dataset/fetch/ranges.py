@@ -142,6 +142,7 @@ class LocalReader:
 
         Sending them to the null device copies nothing, and takes a third of the processor time that advice does.
         """
+        self._cold = False  # so the next read needs no advice
         with contextlib.suppress(OSError, DamageError), open(os.devnull, "wb", buffering=0) as nowhere:
             handle = self._handle(shard)
             os.sendfile(nowhere.fileno(), handle.descriptor, start, size)

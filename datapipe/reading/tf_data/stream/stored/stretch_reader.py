@@ -46,7 +46,7 @@ class StretchReader:
         # A fault that is there from the start is better found now than hours into an epoch.
         for shard in sorted({stretch.shard for stretch in stretches}):
             split.files.shards[shard].check_size(split.folder)
-        split.fetcher.fetch(np.array(first_ids, np.int64))
+        split.fetcher.check(np.array(first_ids, np.int64))
 
     def read(self, number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The stretch's serialized Examples, and their ids."""
