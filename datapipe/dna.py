@@ -10,7 +10,6 @@ import numpy as np
 
 from datapipe._core.arrays import Array, backend_of, is_tensor
 from datapipe._core.base_ids import (
-    AMBIGUOUS,
     BASES,
     ID_OF_LETTER,
     INVALID,
@@ -25,7 +24,6 @@ from datapipe.errors import DataError, UsageError
 
 __all__ = ["KmerEncoder", "decode", "encode", "one_hot", "reverse_complement"]
 
-_N, _AMBIGUOUS, _INVALID, _ID_OF_LETTER, _channel_ids = N, AMBIGUOUS, INVALID, ID_OF_LETTER, channel_ids
 _LARGEST_K = 13  # the tokens of a larger one do not fit int32
 
 
