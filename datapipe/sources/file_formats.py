@@ -1,5 +1,6 @@
 """Telling a file's format by its content, and never by its name."""
 
+import io
 import os
 from typing import IO
 
@@ -7,8 +8,8 @@ from datapipe.errors import DataError
 from datapipe.sources.fastx.first_records import first_records
 from datapipe.sources.paths import does_not_exist
 from datapipe.sources.text import open_decompressed
+from datapipe.sources.watched_file import WatchedFile
 from datapipe.storage import is_remote
-from datapipe.storage.remote_file import open_binary
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NEAR_BYTES = 32 << 10  # a store gives these with its first answer
@@ -40,7 +41,7 @@ def format_of(path: str) -> str:
     if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
         raise DataError(f"{path} is not a regular file, and workers open inputs by name. Save it to a file.")
     try:
-        file = open_binary(path)
+        file = io.BufferedReader(WatchedFile(path))
     except FileNotFoundError:
         raise does_not_exist(path) from None
     with file:

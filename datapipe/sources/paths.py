@@ -15,6 +15,7 @@ from datapipe.storage import ObjectStore, is_remote, locate, store_for
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _MOST_SHOWN_INPUTS = 20
+_MOST_CHECKED_URLS = 8
 _GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\[!?\]?[^\]/]*\]|.", re.DOTALL)
 _GLOB_EXPRESSIONS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -46,8 +47,11 @@ def input_patterns(inputs: Inputs) -> list[str]:
 def expand(patterns: Sequence[str]) -> list[str]:
     """Files in the order given, each glob's in natural order. A file's own name wins over a glob."""
     located = [locate(pattern) for pattern in patterns]
-    matches = store_for(located[0]).map(_matches, located) if located else []
-    paths = [path for found in matches for path in found]
+    paths = []
+    for pattern in located:
+        # Whoever opens one of many remote names finds out soon enough if it is missing.
+        is_trusted = len(located) > _MOST_CHECKED_URLS and is_remote(pattern) and not glob.has_magic(pattern)
+        paths += [pattern] if is_trusted else _matches(pattern)
     seen: set[str] = set()
     for path in paths:
         real = path if is_remote(path) else os.path.realpath(path)

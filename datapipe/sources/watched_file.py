@@ -4,11 +4,27 @@ Libraries that read through a file report that failure and a damaged file in the
 pass, and so it must never be blamed on the file.
 """
 
+import contextlib
 import io
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
-from datapipe.storage import is_remote
+from datapipe.storage import Stat, is_remote
 from datapipe.storage.remote_file import BlockFile
+
+_known: ContextVar[Mapping[str, Stat]] = ContextVar("known", default=MappingProxyType({}))
+
+
+@contextlib.contextmanager
+def opening_as(path: str, stat: Stat) -> Iterator[None]:
+    """Within the block, this thread opens a remote file without asking its store for the size again."""
+    token = _known.set({path: stat})
+    try:
+        yield
+    finally:
+        _known.reset(token)
 
 
 class WatchedFile(io.RawIOBase):
@@ -18,7 +34,7 @@ class WatchedFile(io.RawIOBase):
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._file = BlockFile(path) if is_remote(path) else io.FileIO(path)
+        self._file = BlockFile(path, _known.get().get(path)) if is_remote(path) else io.FileIO(path)
         self._failure: OSError | None = None
 
     def raise_failure(self) -> None:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 from datapipe._core.threads import ForkSafeLock
-from datapipe.storage import is_remote, store_for
+from datapipe.storage import Stat, is_remote, store_for
 
 _BLOCK = 64 << 10
 _MOST_AHEAD = 64
@@ -21,9 +21,9 @@ def open_binary(path: str) -> io.BufferedReader:
 
 
 class BlockFile(io.RawIOBase):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, stat: Stat | None = None) -> None:
         self._store = store_for(path)
-        stat = self._store.stat(path)
+        stat = stat or self._store.stat(path)
         if stat is None:
             raise FileNotFoundError(f"{path} does not exist.")
         self._path, self._size, self._version, self._at = path, stat.size, stat.version, 0

@@ -10,8 +10,10 @@ from datapipe.errors import DataError
 from datapipe.sources.file_formats import format_of
 from datapipe.sources.file_reader import FileInfo, FileOptions
 from datapipe.sources.files.source_file import READERS, SourceFile
-from datapipe.sources.source import stamp_of
+from datapipe.sources.paths import does_not_exist
+from datapipe.sources.source import Stamp, stamp_of
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.watched_file import opening_as
 from datapipe.storage import is_remote, store_for
 
 _BATCH_FILES = 16
@@ -73,9 +75,13 @@ def _describe_batch(
 
 
 def describe_file(path: str, split: str, specs: Sequence[FieldSpec], options: FileOptions) -> DescribedFile:
-    stamps = {path: stamp_of(path)}
-    file_format = format_of(path)
-    info = READERS[file_format].describe(path, [spec.in_split(split) for spec in specs], options)
+    stat = store_for(path).stat(path)
+    if stat is None:
+        raise does_not_exist(path)
+    with opening_as(path, stat):
+        file_format = format_of(path)
+        info = READERS[file_format].describe(path, [spec.in_split(split) for spec in specs], options)
+    stamps: dict[str, Stamp] = {path: [stat.size, stat.version]}
     stamps |= {other: stamp_of(other) for other in sorted(info.linked)}
     count, size, runs = info.count, info.size, None
     if count is not None:
