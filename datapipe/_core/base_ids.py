@@ -74,7 +74,7 @@ def one_hot_rows(ids: Array, order: str, dtype: Any, n_value: float) -> Array:
     targets = result[:even].reshape(-1).view(table.dtype)
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
         part = slice(start, start + _PAIRS_AT_ONCE)
-        table.take(pairs[part], out=targets[part], mode="clip")  # in any other mode, `out` is buffered
+        table.take(pairs[part], out=targets[part], mode="wrap")  # in the default mode, `out` is buffered
     if even < len(flat):
         result[-1] = _one_hot_table(order, n_value)[flat[-1]]
     return result.reshape(*ids.shape, len(order))

@@ -4,7 +4,7 @@ from typing import Any
 
 from datapipe._core.arrays import Array, backend_of, spread
 from datapipe.errors import UsageError
-from datapipe.format.schema import Field, Schema
+from datapipe.format.schema import BATCH_KEYS, Field, Schema
 from datapipe.reading.options import ReadOptions
 from datapipe.transforms.batch_fields import Batch, BatchFields, entry
 from datapipe.transforms.chain import calls_user_code, keys_added_by
@@ -20,7 +20,7 @@ def fields_to_read(schema: Schema, options: ReadOptions) -> list[Field]:
         may_be_made = name not in schema and calls_user_code(options.transforms)
         if name not in added and not may_be_made:
             names.append(name)
-    return [schema[name] for name in dict.fromkeys(names) if name not in ("record_id", "row_mask")]
+    return [schema[name] for name in dict.fromkeys(names) if name in schema or name not in BATCH_KEYS]
 
 
 def fields_without_text(schema: Schema) -> list[str]:

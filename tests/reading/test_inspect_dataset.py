@@ -52,8 +52,14 @@ def odd(tmp_path):
 def test_ranges_leave_out_and_count_what_is_not_finite(values, odd):
     found = values(odd)
     assert found["x"] == {
-        "count": 8, "min": 0, "max": 5, "mean": 2, "std": pytest.approx(np.std([1, 0, 5])),
-        "zeros": 1, "nan": 3, "infinite": 2,
+        "count": 8,
+        "min": 0,
+        "max": 5,
+        "mean": 2,
+        "std": pytest.approx(np.std([1, 0, 5])),
+        "zeros": 1,
+        "nan": 3,
+        "infinite": 2,
     }
     assert (found["lost"]["min"], found["lost"]["nan"], found["wave"]["max"]) == (None, 8, 5)
 

@@ -108,3 +108,11 @@ def test_the_weight_of_token_labels_is_their_mask(transforming_reader, reads, tr
 def test_a_label_or_weight_that_cannot_work_is_refused(jets, options, message):
     with pytest.raises(UsageError, match=message):
         next(datapipe.numpy_batches(jets[0], batching=8, **options))
+
+
+def test_the_part_of_a_mixture_can_be_the_label(jets):
+    both = datapipe.open_records(jets[0], ["train", "test"])
+    ((_, label, weight),) = datapipe.numpy_batches(
+        both, batching=120, fields=["w", "dataset_id"], label="dataset_id"
+    )
+    assert np.bincount(label[weight > 0]).tolist() == [90, 25]

@@ -1,5 +1,6 @@
 """`numpy_batches` by step and by epoch, and in other processes and threads."""
 
+import itertools
 import multiprocessing
 import pickle
 import subprocess
@@ -13,8 +14,9 @@ import pytest
 
 import datapipe
 from datapipe import Buckets
+from datapipe.reading.adapters import read_ahead
 from datapipe.transforms import OneHot, Shift
-from tests.support import assert_batches_equal, real_ids
+from tests.support import assert_batches_equal, real_ids, wait_until
 
 OPTIONS = {"batching": Buckets([24, 64, 200], [24, 12, 7]), "transforms": [Shift(2)], "seed": 4}
 
@@ -152,3 +154,23 @@ def test_a_batch_that_is_kept_is_never_overwritten_by_later_ones(reads):
     table = np.eye(6, 4, -1)
     for found, plain in zip(kept, datapipe.numpy_batches(reads[0], **options), strict=True):
         np.testing.assert_array_equal(found, table[plain["x"][1:, ::2]])
+
+
+def test_a_loop_that_is_quick_at_first_gets_the_same_batches_and_is_read_ahead_for_once_it_slows(
+    reads, monkeypatch
+):
+    monkeypatch.setattr(read_ahead, "_HAND_OVER_SECONDS", 0.05)
+    made_by = []
+
+    def note(batch):
+        made_by.append(threading.current_thread())
+        return batch
+
+    batches = datapipe.numpy_batches(reads[0], batching=4, transforms=[note], epochs=4, shuffle=False)
+    taken = list(itertools.islice(iter(lambda: next(batches), None), 500))
+    assert threading.current_thread() in made_by
+    time.sleep(0.06)
+    taken.append(next(batches))
+    wait_until(lambda: len(made_by) > 510)
+    taken += [next(batches) for _ in range(99)]
+    assert real_ids(taken) == 4 * list(range(600))
