@@ -80,8 +80,9 @@ def convert(
 
     Returns:
         `path`; `splits`, with the `records`, `shards` and `bytes` of each; this call's counts `read`, `written`
-        and `skipped`; `changes`, which counts by field the values that were changed on purpose; and `notes`, the
-        summary's further sentences. After a Dataflow dry run, only `path`.
+        and `skipped`; `changes`, which counts by field the values that were changed on purpose; `notices`, what
+        was said of the inputs; and `notes`, the summary's further sentences.
+        After a Dataflow dry run, only `path`.
 
     Raises:
         UsageError: for a wrong call.
@@ -105,6 +106,12 @@ def convert(
     running = RunOptions(runner, workers, as_list(beam_options), scratch=scratch, quiet=quiet)
     conversion = Conversion(output, options, running)
     named_splits = as_list(splits) + as_list(split)
+    notices: list[str] = []
+
+    def notice(line: str) -> None:
+        notices.append(line)
+        conversion.say(line)
+
     inputs = input_patterns(inputs)
     if folder := basenji_folder_among(inputs, has_fields=bool(fields or preset)):
         return conversion.run(BasenjiSource.open(folder, named_splits, conversion.say), split_options)
@@ -118,12 +125,14 @@ def convert(
             inputs,
             fields,
             named_splits,
-            conversion.say,
+            notice,
             length_field=length_field,
             preset=preset,
             base_order=base_order,
             quality_offset=quality_offset,
             output=os.fspath(output),
             earlier=base.made if base else None,
+            progress=conversion.say,
         )
-    return conversion.run(source, split_options)
+    summary = conversion.run(source, split_options)
+    return summary | {"notices": notices} if "splits" in summary else summary

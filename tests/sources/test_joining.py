@@ -52,6 +52,18 @@ def test_different_packing_stops_the_job_and_names_the_remedy(write):
         read(sources, "t=t")
 
 
+def test_a_matrix_by_row_is_not_joined_with_one_by_column(write):
+    matrix = {"X/data": [1.0], "X/indices": [1], "X/indptr": [0, 1, 1], "X@shape": [2, 2]}
+    sources = [write(matrix | {"X@encoding-type": f"{kind}_matrix"}, f"{kind}.h5") for kind in ("csr", "csc")]
+    with pytest.raises(DataError, match="first has CSR and the second CSC"):
+        read(sources)
+
+
+def test_a_quiet_conversion_returns_the_notices(write, tmp_path):
+    summary = datapipe.convert(write({"t": [1], "t@scale_factor": 2}), tmp_path / "out", "t=t", quiet=True)
+    assert "scale_factor" in summary["notices"][0]
+
+
 def test_different_units_get_a_warning(write):
     sources = [
         write({"time": [0], "time@units": f"days since {year}"}, f"{year}.nc") for year in (2000, 2001)
@@ -115,8 +127,9 @@ def test_many_files_are_checked_in_processes_in_order_and_with_progress(write, m
     monkeypatch.setattr(describing, "_PROGRESS_SECONDS", 0)
     monkeypatch.setattr(describing, "core_count", lambda: 2)
     sources = [write({"x": [n]}, f"{n}.h5") for n in range(40)]
-    records = read(sources, "x=x")
-    assert (column(records, "x"), records.said.splitlines()[0]) == (
+    progress = []
+    records = read(sources, "x=x", progress=progress.append)
+    assert (column(records, "x"), progress[0]) == (
         list(range(40)),
         "Checked 16 of 40 files.",
     )

@@ -70,12 +70,9 @@ def choose_among(
     file: h5py.File, path: str, found: Survey, splits: list[str], command: list[str], several_files: bool
 ) -> Reading:
     usual = [read_as(Way.FIRST_AXIS, file, path, found, splits, several_files)]
-    datasets = [entry for entry in found.entries if not entry.attribute]
-    if (
-        not usual[0].fields
-        and not found.remarks
-        and (not datasets or any(e.shape[:1] == (0,) for e in datasets))
-    ):
+    shapes = [entry.shape for entry in found.entries if not entry.attribute]
+    seems_empty = not shapes or any(shape[:1] == (0,) for shape in shapes)
+    if seems_empty and not usual[0].fields and not found.remarks:
         return Reading()
     if usual[0].doubts or found.matlab:
         turned = read_as(Way.LAST_AXIS, file, path, found, splits, several_files)
@@ -92,19 +89,20 @@ def choose_among(
                 reading = read_as(way, file, path, refolded, splits, several_files)
                 if way is not Way.WHOLE or several_files or not reading.doubts:
                     readings.append(reading)
+    total = sum(entry.size for entry in found.entries if not (entry.attribute or entry.aside))
+    readings = [reading for reading in readings if reading.fields and (splits or 10 * reading.size >= total)]
     raise Ambiguous(path, reason, _best_that_work(file, path, readings), command)
 
 
 def _best_that_work(file: h5py.File, path: str, readings: list[Reading]) -> list[Reading]:
     """Those that take nearly all the data come first, and of them the likely ones."""
-    most = max(reading.size for reading in readings)
+    most = max((reading.size for reading in readings), default=0)
     ranked = sorted(readings, key=lambda reading: (reading.size < 0.9 * most, not reading.is_likely))
     working: list[Reading] = []
     for number, reading in enumerate(ranked):
         is_new = all(reading.fields != other.fields for other in ranked[:number])
-        if is_new and 2 * reading.size >= most and reading.fields and len(working) < _SHOWN_READINGS:
+        if is_new and 2 * reading.size >= most and len(working) < _SHOWN_READINGS:
             with contextlib.suppress(DataError, UsageError):
-                working.append(
-                    replace(reading, result=try_fields(file, path, reading.fields, reading.splits))
-                )
+                result = try_fields(file, path, reading.fields, reading.splits)
+                working.append(replace(reading, result=result))
     return working

@@ -34,11 +34,8 @@ def about_counts(taken: list[Candidate], rivals: list[Candidate]) -> Iterator[st
         entry, home = rival.entry, posixpath.dirname(rival.entry.pattern)
         is_light = 10 * sum(other.entry.size for other in rivals if other.count == rival.count) < weight
         is_apart = (rival.count * 10 <= count or home not in homes) and _kind(rival) not in kinds
-        if (
-            rival.count in inner_sizes
-            and rival.dimension in inner_dimensions
-            and dimension not in entry.dimensions
-        ):
+        is_inner_axis = rival.count in inner_sizes and rival.dimension in inner_dimensions
+        if is_inner_axis and dimension not in entry.dimensions:
             continue
         if records and count > 1 and sum(other.entry.dtype == entry.dtype for other in rivals) == count:
             yield f"{entry.pattern} and its like are as many as the records, and would be left out"
@@ -68,7 +65,7 @@ def about_wildcards(taken: list[Candidate]) -> Iterator[str]:
         is_a_pair = entry.members == 2 and stem(entry.pattern) == entry.pattern and len(entry.shape) > 1
         may_be_block = holds_sequences or (is_a_pair and entry.shape[0]) or _BLOCK_WORDS.search(entry.pattern)
         may_be_image = candidate.variable and len(taken) == 1
-        if may_be_image if spec.rows else may_be_block:
+        if (spec.rows and may_be_image) or (not spec.rows and may_be_block):
             yield f"each {entry.pattern} may be a record, or a block of records"
     for alike in stems.values():
         if len(alike) > 1:
@@ -84,16 +81,14 @@ def about_siblings(taken: list[Candidate]) -> Iterator[str]:
         if spec.lengths and "len" not in spec.lengths.lower():
             yield f"{spec.lengths} adds up to the rows of {entry.pattern}, and may be the records' lengths"
         if not (entry.members or spec.column or entry.is_column or spec.whole):
-            by_type[entry.dtype, len(entry.shape), None if spec.axis else candidate.inner].append(
-                entry.pattern
-            )
+            inner = None if spec.axis else candidate.inner
+            by_type[entry.dtype, len(entry.shape), inner].append(entry.pattern)
             if parent and leaf not in _STRUCTURAL:
                 by_name[posixpath.dirname(parent), leaf].add(parent)
     for (_, axes, _), patterns in by_type.items():
         names = [posixpath.basename(pattern) for pattern in patterns]
-        are_ids = all(re.search("[0-9]", name) for name in names) or 2 * len(
-            list(filter(_ID.search, names))
-        ) > len(names)
+        ids = [name for name in names if _ID.search(name)]
+        are_ids = 2 * len(ids) > len(names) or all(re.search("[0-9]", name) for name in names)
         is_suspect = _all_repeat(by_type, taken) and (are_ids or (axes > 1 and len(names) > 2))
         if is_suspect or max(Counter(map(posixpath.dirname, patterns)).values()) > MANY:
             yield f"{patterns[0]} and {len(patterns) - 1:,} like it may be fields, or records"
@@ -113,16 +108,11 @@ def is_one_image(taken: list[Candidate], several_files: bool) -> bool:
     if any(entry.members or entry.is_column or entry.shape[2:] not in _CHANNELS for entry in entries):
         return False
     planes = {entry.shape[:2] for entry in entries}
-    if (
-        len(planes) != 1
-        or len(entries[0].shape) < 2
-        or min(*planes) < 8
-        or not (several_files or entries[1:])
-    ):
+    if len(planes) != 1 or not (several_files or len(entries) > 1):
         return False
-    return len(set(*planes)) == 1 or any(
-        re.search("(image|img)$", entry.pattern.lower()) for entry in entries
-    )
+    (plane,) = planes
+    is_named = any(re.search("(image|img)$", entry.pattern.lower()) for entry in entries)
+    return len(plane) == 2 and min(plane) >= 8 and (plane[0] == plane[1] or is_named)
 
 
 def about_losses(found: Survey, taken: list[Candidate], left_out: dict[str, str]) -> Iterator[str]:

@@ -57,22 +57,7 @@ def read_as(
     pool = candidates(file, path, found, way, reading.left_out)
     of_splits: dict[str | None, dict[FieldSpec, Candidate]] = {}
     for split, own in _by_split(file, path, pool, asked, reading).items():
-        count = _heaviest(own, lambda candidate: candidate.count)
-        # Where axes have names, equal lengths alone do not make them the same.
-        named = [candidate for candidate in own if candidate.count == count and candidate.dimension]
-        dimensions = (None, _heaviest(named, lambda candidate: candidate.dimension))
-        taken = [c for c in own if c.count == count and c.dimension in dimensions]
-        rivals = [c for c in own if c.count != count or c.dimension not in dimensions]
-        reading.left_out |= {rival.entry.pattern: "not one for each record" for rival in rivals}
-        rivals = [rival for rival in rivals if not h5py.check_ref_dtype(rival.entry.dtype)]  # cells of names
-        if taken:
-            reading.doubts += [*doubts.about_counts(taken, rivals), *doubts.about_siblings(taken)]
-            reading.doubts += doubts.about_wildcards(taken)
-        if doubts.is_one_image(taken, several_files) != (way is Way.WHOLE):
-            reading.doubts.append("the file may be one record, or its rows may be")
-        if (found.matlab or way is Way.LAST_AXIS) and (rivals or count == 1):
-            axis = "last" if way is Way.LAST_AXIS else "first"
-            reading.doubts.append(f"its arrays do not agree on a record count along their {axis} axis")
+        taken = _agreeing(own, way, found, several_files, reading)
         of_splits[split] = {_template(candidate.spec, split): candidate for candidate in taken}
     for (split, ours), (other, theirs) in itertools.permutations(of_splits.items(), 2):
         lacking = [theirs[spec].entry.pattern for spec in theirs if spec not in ours]
@@ -98,6 +83,29 @@ def read_as(
             )
             reading.hints.append(f"{name} {hint}")
     return reading
+
+
+def _agreeing(
+    own: list[Candidate], way: Way, found: Survey, several_files: bool, reading: Reading
+) -> list[Candidate]:
+    """Those of one split that have the record count of most data. The doubts about them go into `reading`."""
+    count = _heaviest(own, lambda candidate: candidate.count)
+    # Where axes have names, equal lengths alone do not make them the same.
+    named = [candidate for candidate in own if candidate.count == count and candidate.dimension]
+    dimensions = (None, _heaviest(named, lambda candidate: candidate.dimension))
+    taken = [c for c in own if c.count == count and c.dimension in dimensions]
+    rivals = [c for c in own if c.count != count or c.dimension not in dimensions]
+    reading.left_out |= {rival.entry.pattern: "not one for each record" for rival in rivals}
+    rivals = [rival for rival in rivals if not h5py.check_ref_dtype(rival.entry.dtype)]  # cells of names
+    if taken:
+        reading.doubts += [*doubts.about_counts(taken, rivals), *doubts.about_siblings(taken)]
+        reading.doubts += doubts.about_wildcards(taken)
+    if doubts.is_one_image(taken, several_files) != (way is Way.WHOLE):
+        reading.doubts.append("the file may be one record, or its rows may be")
+    if (found.matlab or way is Way.LAST_AXIS) and (rivals or count == 1):
+        axis = "last" if way is Way.LAST_AXIS else "first"
+        reading.doubts.append(f"its arrays do not agree on a record count along their {axis} axis")
+    return taken
 
 
 def _heaviest(pool: list[Candidate], key: Callable[[Candidate], object]) -> object:

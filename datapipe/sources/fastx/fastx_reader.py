@@ -25,7 +25,7 @@ from datapipe.storage import store_for
 
 _PHRED = RawType(np.dtype(np.uint8), (None,))
 _PARTS = {"FASTA": ("sequence", "name", "fragment"), "FASTQ": ("sequence", "name", "fragment", "quality")}
-_NOT_RESIDUE = ~np.isin(np.arange(256), list(f"{string.ascii_letters}*-.".encode()))
+_RESIDUES = f"{string.ascii_letters}*-.".encode()
 _PHRED64 = (
     "its qualities look like Phred+64, as Illumina wrote them before 2011, and would be stored 31 too high. If "
     "they are, pass --quality-offset 64"
@@ -165,9 +165,12 @@ def _check_sequences(spec: FieldSpec, sequences: Ragged, kind: SequenceKind, fin
     for record, position, _ in first_in_each(sequences.values == ord(">"), sequences.offsets):
         reason = f"'>' at position {position} is not part of a sequence"
         findings.reject(record, reason, "If a header begins there, put a line end before it", is_rare=False)
-    if kind is not SequenceKind.DNA and not spec.has_letters:
+    is_protein_text = kind is not SequenceKind.DNA and not spec.has_letters
+    if is_protein_text and sequences.values.tobytes().translate(None, _RESIDUES):
         remedy = "Mend the file (a comment line begins with ';'), or name all letters with alphabet="
-        reject_letters(sequences, _NOT_RESIDUE[sequences.values], "an amino acid", findings, remedy)
+        reject_letters(
+            sequences, ~np.isin(sequences.values, list(_RESIDUES)), "an amino acid", findings, remedy
+        )
 
 
 def _scores(records: TextRecords, offset: int, findings: Findings) -> Ragged:

@@ -34,15 +34,15 @@ def describe_files(
     inputs: Sequence[tuple[str, str]],
     specs: Sequence[FieldSpec],
     options: FileOptions,
-    say: Callable[[str], None],
+    progress: Callable[[str], None] | None,
 ) -> Iterator[DescribedFile]:
-    """Each `(path, split)`, in order. If it takes long, `say` gets lines of progress."""
+    """Each `(path, split)`, in order. If it takes long, `progress` gets a line now and then."""
     done, last_said = 0, time.monotonic()
     for batch in _batches(inputs, specs, options):
         yield from batch
         done += len(batch)
-        if done < len(inputs) and time.monotonic() - last_said > _PROGRESS_SECONDS:
-            say(f"Checked {done:,} of {len(inputs):,} files.")
+        if progress and done < len(inputs) and time.monotonic() - last_said > _PROGRESS_SECONDS:
+            progress(f"Checked {done:,} of {len(inputs):,} files.")
             last_said = time.monotonic()
 
 

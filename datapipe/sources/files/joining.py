@@ -64,13 +64,14 @@ def join_files(
     say: Callable[[str], None],
     length_field: str | None = None,
     legends: LegendCheck | None = None,
+    progress: Callable[[str], None] | None = None,
 ) -> tuple[Schema, list[SourceFile]]:
     """Opens each `(path, split)`, and raises for whatever can be known to be wrong. Notices go to `say`."""
     files: list[SourceFile] = []
     legends = legends or LegendCheck()
     types: dict[str, dict[Field, str]] = {spec.name: {} for spec in specs}
     notices: dict[str, None] = {}
-    for described in describe_files(inputs, specs, options, say):
+    for described in describe_files(inputs, specs, options, progress):
         file, info = described.file, described.info
         files.append(file)
         if file.runs == []:

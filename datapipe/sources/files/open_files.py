@@ -35,6 +35,7 @@ def open_files(
     quality_offset: int = 33,
     output: str = "dataset",
     earlier: Mapping[str, Any] | None = None,
+    progress: Callable[[str], None] | None = None,
 ) -> FileSource:
     """Opens every input, and raises for whatever can be known to be wrong.
 
@@ -42,13 +43,14 @@ def open_files(
         inputs: paths, URLs or globs, which may hold `{split}`.
         fields: in the field syntax. Without any they are chosen, if the choice is beyond doubt.
         splits: those to read. The default is what the choice finds, or else `train`.
-        say: takes each notice and line of progress.
+        say: takes each notice.
         length_field: the field that batches are planned by.
         preset: a known layout, whose fields come before `fields`.
         base_order: the channel order of the preset's one-hot DNA.
         quality_offset: the ASCII code of a FASTQ quality of 0.
         output: the folder to name in suggested commands.
         earlier: when appending, the `made` of the dataset. The new files must mean the same as its first.
+        progress: takes a line every few seconds while many files are checked.
     """
     patterns, texts, splits = paths.input_patterns(inputs), as_list(fields), as_list(splits)
     specs = [parse_field(text) for text in texts]
@@ -85,7 +87,7 @@ def open_files(
     named = [(path, split) for split in splits or ["train"] for path in files_of(split)]
     options = FileOptions(quality_offset, are_marked, LIMITS)
     legends = _legends_of(earlier, specs, options) if earlier else None
-    schema, files = join_files(named, specs, options, say, length_field, legends)
+    schema, files = join_files(named, specs, options, say, length_field, legends, progress)
     if earlier and legends and legends.unchecked:
         say(
             f"Warning: the dataset's first input cannot be opened, so nothing shows whether the new files have "

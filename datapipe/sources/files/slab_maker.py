@@ -1,5 +1,6 @@
 """From the records that a reader gives to a slab: aligned, within the size limit, and without the bad ones."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, first_axis, ro
 from datapipe.sources.source import Input
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.findings import count_in_each
+
+_framing_of = functools.lru_cache(maxsize=8)(Framing)  # making one costs as much as reading a small block
 
 
 def make_slab(
@@ -107,7 +110,7 @@ def _align(records: RawRecords, field: Field) -> None:
 
 
 def _check_sizes(records: RawRecords, schema: Schema) -> None:
-    framing = Framing(schema)
+    framing = _framing_of(schema)
     sizes = framing.sizes(framing.lengths(records.columns))
     for record in np.flatnonzero(sizes > MAX_RECORD_BYTES).tolist():
         records.findings[schema.names[0]].reject(record, *FileLimits().oversize(int(sizes[record])))

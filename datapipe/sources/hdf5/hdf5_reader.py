@@ -166,6 +166,8 @@ class FileFields:
         first = int(blocks.starts.searchsorted(rows.start, side="right")) - 1
         for number in range(first, int(blocks.starts.searchsorted(rows.stop))):
             begin, end = blocks.starts[number : number + 2].tolist()
+            if begin == end:
+                continue
             opened = open_block(
                 self._file, self._path, self._block_specs, blocks.matches, number, self._limits
             )

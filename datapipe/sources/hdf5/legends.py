@@ -28,7 +28,11 @@ def describe_dataset(
     info.notices += gaps_in(dataset, spec.place)
     legends = [_packing(dataset, spec, specs), _units(dataset, spec)]
     if conventions.name_of(dataset):
-        legends += [_columns(dataset, path, spec, info), _categories(dataset, path, spec)]
+        legends += [
+            _columns(dataset, path, spec, info),
+            _categories(dataset, path, spec),
+            _sparse(dataset, spec),
+        ]
     info.legends += [(conventions.name_of(dataset), legend) for legend in legends if legend]
 
 
@@ -50,6 +54,13 @@ def _units(dataset: h5py.Dataset, spec: FieldSpec) -> Legend | None:
     units = conventions.text_of(dataset, "units") or conventions.text_of(dataset, "unit")
     remedy = "Leave the field out unless they mean the same"
     return Legend(spec.name, "units", (units,), remedy, must_agree=False) if units else None
+
+
+def _sparse(dataset: h5py.Dataset, spec: FieldSpec) -> Legend | None:
+    if not spec.offsets or not conventions.matrix_shape(dataset.parent):
+        return None
+    layout = "CSC" if conventions.is_stored_by_column(dataset.parent) else "CSR"
+    return Legend(spec.name, "sparse layouts", (layout,), "Save both as CSR, or convert them apart")
 
 
 def _names_beside(dataset: h5py.Dataset, spec: FieldSpec) -> tuple[str, h5py.Dataset] | None:
