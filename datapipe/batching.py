@@ -1,6 +1,6 @@
 """How records of different lengths share static shapes: in buckets, or packed into rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 
@@ -68,6 +68,10 @@ class Buckets:
     _asked_max_length = None  # no field: it only lets a warning say why records are cut below it
 
     def __post_init__(self) -> None:
+        if not isinstance(self.lengths, Iterable) or not isinstance(self.batch_sizes, Iterable):
+            raise UsageError(
+                "Buckets takes a list of lengths and a list of batch sizes, as in Buckets([512], [8])."
+            )
         lengths = [check_int("Each bucket length", length) for length in self.lengths]
         sizes = [check_int("Each batch size", size) for size in self.batch_sizes]
         if not lengths or len(lengths) != len(sizes):

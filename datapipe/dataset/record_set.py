@@ -139,6 +139,9 @@ class RecordSet:
     ) -> Iterator[tuple[StoredSplit, np.ndarray, np.ndarray]]:
         """For each part that has some of these records: the part, their places among them, and their ids."""
         parts, ids = self.locate(indices)
+        if len(self.parts) == 1:
+            yield self.parts[0], np.arange(len(ids)), ids
+            return
         for part, places in zip(self.parts, group_by(parts, len(self.parts))):
             if len(places):
                 yield part, places, ids[places]

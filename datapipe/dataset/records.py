@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from datapipe._core.ragged import Ragged
 from datapipe.dataset import views
+from datapipe.dataset.fetch.values import Values
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.statistics import Statistics, statistics_of
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
-from datapipe.format.schema import Schema
+from datapipe.format.schema import Field, Schema
 from datapipe.storage import locate
 
 # Iterating fetches about this much at a time.
@@ -36,9 +37,13 @@ def open_records(path: str | os.PathLike[str], split: str | Sequence[str] = "tra
         print(len(records), records.lengths.max(), records[0]["sequence"])
     """
     if not isinstance(path, str | os.PathLike):
+        remedy = "To read several datasets together, pass datapipe.mix([first, second])."
+        if not isinstance(path, list | tuple):
+            remedy = "To make a dataset of values in memory, use datapipe.write."
+        if isinstance(path, Records):
+            remedy = "These records are open already: use them as they are."
         raise UsageError(
-            f"A dataset is named by the path of one folder, not by a {type(path).__name__}. To read several "
-            "datasets together, pass datapipe.mix([first, second])."
+            f"A dataset is named by the path of one folder, and this is of type {type(path).__name__}. {remedy}"
         )
     folder = locate(path)
     manifest = read_manifest(folder)
@@ -224,13 +229,17 @@ class Records:
         records: list[dict[str, Any]] = [{} for _ in indices]
         for part, places, ids in self._set.by_part(indices):
             for name, values in part.fetcher.read(ids, part.schema.names).items():
-                field = part.schema[name]
-                column = values.to_column(field)
-                rows = column.rows() if isinstance(column, Ragged) else column
-                for place, row in zip(places.tolist(), rows):
-                    # A copy, so that a record that is kept does not hold on to its neighbours.
-                    records[place][name] = row.tobytes() if field.kind == "text" else row.copy()
+                for place, value in zip(places.tolist(), _each_value(part.schema[name], values)):
+                    records[place][name] = value
         return records
+
+
+def _each_value(field: Field, values: Values) -> Iterator[Any]:
+    """Copies, so that a record that is kept does not hold on to its neighbours."""
+    shape = (-1, *field.unit_shape) if field.variable else field.unit_shape
+    for start, rows in zip(values.starts.tolist(), values.lengths.tolist()):
+        raw = values.buffer[start : start + rows * field.unit_bytes]
+        yield raw.tobytes() if field.kind == "text" else raw.copy().view(field.dtype).reshape(shape)[()]
 
 
 PathOrRecords = str | os.PathLike[str] | Records

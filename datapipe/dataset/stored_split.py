@@ -49,7 +49,8 @@ class StoredSplit:
     @property
     def record_bytes(self) -> int:
         """The mean size of a record, without compression."""
-        return self.index.plain_bytes // len(self)
+        size = self.index.plain_bytes if self.framing.compressed_fields else self.files.size
+        return size // len(self)
 
     @property
     def fingerprint(self) -> str:

@@ -1,11 +1,13 @@
 """Views: subsets, weights and mixtures, each as a function from record sets to a record set."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from datapipe._core.notices import warn
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.mixed_fields import common_schema
 from datapipe.dataset.record_set import RecordSet
@@ -13,14 +15,21 @@ from datapipe.errors import UsageError
 from datapipe.planning.sampler import Weights
 
 _MOST_EPOCH_RECORDS = 2**31 - 1
+_FEW_RECORDS = 100  # for which an epoch of one record may be meant
+_NO_PROBABILITY = (
+    "A weight is how many times a record comes in an epoch, and not a probability: multiply the weights by the "
+    "size that an epoch should have."
+)
 
 
 def selected(records: RecordSet, ids_or_mask: ArrayLike) -> RecordSet:
     """The records at some indices, in that order, or where a mask is true."""
     chosen = _as_array("select", ids_or_mask)
+    if isinstance(ids_or_mask, tuple) and chosen.ndim == 2 and len(chosen) == 1:  # as np.where gives them
+        chosen = chosen[0]
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
         raise UsageError(
-            f"select takes a list of whole numbers or a mask of bools, not {chosen.dtype} {list(chosen.shape)}. "
+            f"select takes a flat list of whole numbers or a mask of bools, not {chosen.dtype} {list(chosen.shape)}. "
             'To keep the records that meet a condition, pass it as in select(records.column("pt") > 20).'
         )
     if chosen.dtype == bool:
@@ -49,11 +58,16 @@ def selected(records: RecordSet, ids_or_mask: ArrayLike) -> RecordSet:
 
 def weighted(records: RecordSet, times: ArrayLike) -> RecordSet:
     """Each record's weight is multiplied by its `times`, or all by one number."""
-    factors = _as_amounts("weight", times)
+    factors = _as_amounts("weighted", "weight", times)
     if factors.ndim:
         _check_size("The list of weights", factors, len(records))
     weights = _weights_of(records)
-    return _checked(replace(records, weights=Weights(weights.times * factors, weights.groups)))
+    view = _checked(replace(records, weights=Weights(weights.times * factors, weights.groups)))
+    if len(view) > _FEW_RECORDS and math.isclose(view.epoch_size, 1, rel_tol=1e-4):
+        warn(
+            f"The weights add up to 1, so an epoch has one of these {len(view):,} records. {_NO_PROBABILITY}"
+        )
+    return view
 
 
 def balanced(records: RecordSet, name: str, labels: np.ndarray) -> RecordSet:
@@ -114,7 +128,7 @@ def mixed(members: Sequence[RecordSet], shares: ArrayLike | None = None) -> Reco
 
 
 def _factors_for(members: Sequence[RecordSet], shares: ArrayLike) -> np.ndarray:
-    amounts = _as_amounts("share", shares)
+    amounts = _as_amounts("shares=", "share", shares)
     if amounts.shape != (len(members),):
         raise UsageError(f"Give one share for each of the {len(members)} parts, not {amounts.tolist()}.")
     if not amounts.any():
@@ -133,14 +147,17 @@ def _weights_of(records: RecordSet) -> Weights:
 
 def _as_array(what: str, values: ArrayLike) -> np.ndarray:
     try:
-        return np.asarray(values)
+        array = np.asarray(values)
     except ValueError as error:
         raise UsageError(f"{what} needs a flat list or array, and these values do not make one.") from error
+    if array.dtype == object and not array.ndim:
+        raise UsageError(f"{what} needs a flat list or array, and takes no {type(values).__name__}.")
+    return array
 
 
-def _as_amounts(noun: str, values: ArrayLike) -> np.ndarray:
+def _as_amounts(argument: str, noun: str, values: ArrayLike) -> np.ndarray:
     """Finite float64 of at least 0."""
-    given = _as_array(f"A list of {noun}s", values)
+    given = _as_array(argument, values)
     if given.dtype.kind not in "biuf":
         raise UsageError(f"Each {noun} must be a number, in a list or an array, not {given.dtype}.")
     amounts = given.astype(np.float64)
@@ -175,8 +192,7 @@ def _checked(records: RecordSet) -> RecordSet:
         raise UsageError("All weights are 0, so nothing is left to read. Give some record a weight above 0.")
     if size < 1 - 1e-9:
         raise UsageError(
-            f"The weights add up to {size:.3g}, so some epochs would be empty. A weight is how many times a "
-            "record comes in an epoch, and not a probability: multiply them by the size that an epoch should have."
+            f"The weights add up to {size:.3g}, so some epochs would be empty. {_NO_PROBABILITY}"
         )
     if size > _MOST_EPOCH_RECORDS:
         raise UsageError(

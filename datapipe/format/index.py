@@ -111,7 +111,8 @@ class Index:
         if not field.variable:
             return np.full(len(self.rows), field.shape[0] if field.shape else 1, np.int32)
         column = self.rows["lengths"][:, self._schema.variable_fields.index(field)]
-        return column[self.positions].view(np.int32)
+        # A compact copy first, since gathering across whole rows misses the processor's cache far more often.
+        return np.ascontiguousarray(column).take(self.positions).view(np.int32)
 
     @cached_property
     def lengths(self) -> np.ndarray:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.hashing import derive, draw
-from datapipe._core.ragged import ranks_in_runs
-from datapipe._core.ragged import round_up as round_up
+from datapipe._core.ragged import ranks_in_runs, round_up
 from datapipe.errors import UsageError
 
 MODES = ("error", "drop", "truncate", "crop", "split")

@@ -55,7 +55,7 @@ class Packer:
         if key is not None and allowed_rows:
             patterns = self._variant(key, allowed_rows)
         small = np.min_scalar_type(self._capacity)
-        order = np.arange(len(sizes)) if key is None else permutation(len(sizes), key)
+        order: np.ndarray = np.arange(len(sizes)) if key is None else permutation(len(sizes), key)
         order = order.astype(np.int32 if len(sizes) < 2**31 else np.int64)
         by_size = order[stable_order(sizes.astype(small, copy=False)[order])]
         del order

@@ -27,7 +27,8 @@ class Visits:
         self._sampler = sampler
         most_repeats = 1 if sampler is None else int(sampler.most.max()) + 1
         self._repeat_bits = (most_repeats - 1).bit_length()
-        self._dtype = np.int32 if len(pieces) << self._repeat_bits < 2**31 else np.int64
+        is_small = len(pieces) << self._repeat_bits < 2**31
+        self._dtype: type[np.signedinteger] = np.int32 if is_small else np.int64
 
     def of_epoch(self, epoch: int) -> np.ndarray:
         """Rising."""

@@ -64,7 +64,7 @@ class Sampler:
         self._seed = seed
         self._whole, self._widths = _whole_and_fraction(weights.times)
         stratum_sizes = np.bincount(strata)
-        lines, ratios = _assign_lines(weights, self._widths, np.count_nonzero(stratum_sizes))
+        lines, ratios = _assign_lines(weights, self._widths, int(np.count_nonzero(stratum_sizes)))
         # On a line of its own, a weight of 1 / 10 is 1 wide, and the marks are 10 apart and move by 1.
         self._spacings = [*(ratio.denominator for ratio in ratios), _UNIT]
         self._strides = [*(ratio.numerator for ratio in ratios), _GOLDEN_STRIDE]

@@ -1,6 +1,5 @@
 """`Batches[step]`: the batch of any step, read by the index. Each framework's reader is an adapter of it."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -117,7 +116,7 @@ class Batches:
         within = np.arange(steps.start, steps.stop, steps.step) - epoch * self.steps_per_epoch
         readers = self._reader_of_step[within]
         buckets = np.zeros(len(within), np.int64)
-        stacks = {}
+        stacks: dict[int, dict[str, np.ndarray]] = {}
         for number in sorted(set(readers.tolist())):
             chosen = readers == number
             first_bucket = number * len(self.spec.rows)
@@ -140,20 +139,6 @@ class Batches:
         indices = self._readers[number].indices(epoch, self._step_in_reader[within])
         members = self._members[number]
         return indices if members is None else np.where(indices >= 0, members[indices], -1)
-
-    def group_of(self, step: int) -> int:
-        """The number of the group that holds a step. Groups have `group_steps` steps, and end with their epoch."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        return epoch * self._groups_per_epoch + within // self.group_steps
-
-    def steps_of(self, group: int) -> range:
-        epoch, within = divmod(group, self._groups_per_epoch)
-        first = epoch * self.steps_per_epoch + within * self.group_steps
-        return range(first, min(first + self.group_steps, (epoch + 1) * self.steps_per_epoch))
-
-    @property
-    def _groups_per_epoch(self) -> int:
-        return math.ceil(self.steps_per_epoch / self.group_steps)
 
 
 def _sharing_batches(records: RecordSet, options: ReadOptions) -> list[np.ndarray | None]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -168,10 +168,6 @@ class BatchSpec(BatchRules):
             has_repeats=records.has_repeats,
         )
 
-    def for_all_hosts(self) -> "BatchSpec":
-        """The spec of the global batch."""
-        return replace(self, options=replace(self.options, host_index=0, host_count=1))
-
     @cached_property
     def widths(self) -> dict[str, list[int]]:
         """Each variable-length field's padded length, for each bucket."""
@@ -233,10 +229,10 @@ def _bins_beside(follower: Field, lengths: np.ndarray) -> list[int]:
     return list(np.maximum(bins, 1).tolist())
 
 
-def warn_of_losses(pieces: Pieces, quotas: Quotas, shapes: Shapes | None = None) -> None:
+def warn_of_losses(pieces: Pieces, quotas: Quotas, shapes: Shapes) -> None:
     """Says what epochs leave out, beyond a remainder that is other records in each."""
     loss = pieces.describe_loss()
-    if loss and shapes and shapes.asked_limit:
+    if loss and shapes.asked_limit:
         loss += (
             f" Buckets.fit was given max_length={shapes.asked_limit}, but it adds no bucket beyond the lengths "
             "that it sees. Fit on the lengths of these records too."

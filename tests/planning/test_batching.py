@@ -62,6 +62,7 @@ def test_boundaries_are_those_of_tensor2tensor():
         (lambda: Buckets.fit([]), "non-empty"),
         (lambda: Buckets.fit([1.5]), "whole numbers"),
         (lambda: Buckets.fit([5], max_shapes=0), "max_shapes"),
+        (lambda: Buckets(16, 8), "a list of lengths"),
         (lambda: Buckets([16, 8], [1, 1]), "must rise"),
         (lambda: Buckets([8, 16], [1]), "one batch size for each"),
         (lambda: Packing(8, 1, too_long="wrap"), "truncate"),

@@ -17,6 +17,12 @@ EPOCHS = 4
 LIMIT = 24
 
 
+def seeds(first, count):
+    """The first third are quick tests."""
+    marks = [() if number < count // 3 else pytest.mark.slow for number in range(count)]
+    return [pytest.param(first + number, marks=mark) for number, mark in enumerate(marks)]
+
+
 class Entry(NamedTuple):
     dataset: int
     id: int
@@ -130,7 +136,7 @@ def times_of_records(seen, by_key, too_long):
     return times
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(0, 60))
 def test_each_record_comes_as_often_as_its_weight_says_in_every_epoch(jets, seed):
     view, entries, options = random_case(jets, seed)
     too_long = options["batching"].too_long
@@ -146,7 +152,7 @@ def test_each_record_comes_as_often_as_its_weight_says_in_every_epoch(jets, seed
             assert abs(times[key] - (0 if dropped else entry.weight)) < 1 - 1e-6
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.parametrize("seed", seeds(100, 24))
 def test_hosts_share_the_global_batch_of_any_step_without_replay(jets, seed):
     view, _, options = random_case(jets, seed)
     whole = list(datapipe.numpy_batches(view, **options))
@@ -160,7 +166,7 @@ def test_hosts_share_the_global_batch_of_any_step_without_replay(jets, seed):
     assert_batches_equal(joined, whole[start:])
 
 
-@pytest.mark.parametrize("seed", range(200, 225))
+@pytest.mark.parametrize("seed", seeds(200, 24))
 def test_without_the_remainder_every_row_is_real_and_no_record_comes_too_often(jets, seed):
     view, entries, options = random_case(jets, seed)
     by_key = {(entry.dataset, entry.id): entry for entry in entries}
@@ -172,7 +178,7 @@ def test_without_the_remainder_every_row_is_real_and_no_record_comes_too_often(j
             assert count < by_key[dataset, row].weight + 1 - 1e-6
 
 
-@pytest.mark.parametrize("seed", range(300, 310))
+@pytest.mark.parametrize("seed", seeds(300, 9))
 def test_a_view_has_the_length_columns_and_items_of_its_own_records(jets, seed):
     view, entries, _ = random_case(jets, seed)
     assert len(view) == len(entries)

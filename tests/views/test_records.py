@@ -75,6 +75,10 @@ def test_a_pickled_view_outlives_an_append_and_refuses_a_rewritten_dataset(store
         (lambda r: r.select([70]), "no record 70"),
         (lambda r: r.select([-1]), "no record -1"),
         (lambda r: r.select([0, 1, 1, 0, 1]), "weighted.*mask"),
+        (lambda r: r.select({1, 2}), "takes no set"),
+        (lambda r: r.weighted({0: 2}), "takes no dict"),
+        (lambda r: datapipe.open_records(r), "open already"),
+        (lambda r: datapipe.numpy_batches(np.ones(3), batching=4), "datapipe.write"),
         (lambda r: r.select([0.5]), "whole numbers or a mask"),
         (lambda r: r.select([[0], [1, 2]]), "flat list"),
         (lambda r: r.balanced("pt"), "np.digitize"),
@@ -124,3 +128,22 @@ def test_a_column_is_read_without_inflating_the_large_field(tmp_path):
 def test_the_benchmark_of_views_runs(capsys):
     benchmarks.views.main(["--quick"])
     assert capsys.readouterr().out.count(" GB |") == 24
+
+
+def test_select_takes_what_numpy_gives(jets):
+    records = datapipe.open_records(jets[0][1])
+    mask = np.arange(70) % 30 == 1
+    for chosen in (
+        mask,
+        mask.tolist(),
+        np.where(mask),
+        np.uint64([1, 31, 61]),
+        range(1, 70, 30),
+        (1, 31, 61),
+    ):
+        assert records.select(chosen).column("record_id").tolist() == [1, 31, 61]
+
+
+def test_probabilities_given_as_weights_are_warned_of(jets):
+    with pytest.warns(UserWarning, match="one of these 240 records.*not a probability"):
+        datapipe.open_records(jets[0][0]).weighted(np.full(240, 1 / 240))
