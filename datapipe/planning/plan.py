@@ -3,6 +3,7 @@
 The order that this module gives is part of the interface, since checkpoints resume on it.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class PlannedSteps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Epoch:
+class _EpochLayout:
     tables: list[np.ndarray]  # for each bucket, the rows of its batches: [batches, rows], -1 for filler
     buckets: np.ndarray  # for each step, its bucket
     batches: np.ndarray  # and its place in that bucket's table
@@ -85,7 +86,7 @@ class Plan:
         self.rows = self._source.counts.most.sum(axis=0)
         self.quotas = quotas_for(self._source.counts, shapes, drop_remainder)
         self.steps_per_epoch = int(self.quotas.batches.sum())
-        self._epochs: dict[int, _Epoch] = {}
+        self._epochs: dict[int, _EpochLayout] = {}
         self._lock = ForkSafeLock()
 
     def steps(self, epoch: int, steps: np.ndarray, host_index: int = 0, host_count: int = 1) -> PlannedSteps:
@@ -128,7 +129,7 @@ class Plan:
         table[used] = packed.values[(starts[..., None] + slots)[used]]
         return table
 
-    def _epoch(self, number: int) -> _Epoch:
+    def _epoch(self, number: int) -> _EpochLayout:
         with self._lock:
             if number not in self._epochs:
                 # Readers that run ahead straddle two epochs at most.
@@ -136,7 +137,7 @@ class Plan:
                 self._epochs[number] = self._lay_out(number)
             return self._epochs[number]
 
-    def _lay_out(self, number: int) -> _Epoch:
+    def _lay_out(self, number: int) -> _EpochLayout:
         key = self._key(number)
         by_bucket, packed = self._source.of_epoch(number, key, self._allowed_rows())
         if key is not None:
@@ -145,26 +146,39 @@ class Plan:
         if self.shapes.top_up:
             by_bucket = _top_up(by_bucket, self.quotas.batches * self.shapes.batch_sizes)
         batches = _batches_of_epoch(self.quotas.batches, np.array([len(rows) for rows in by_bucket]))
-        turns = None if self._lanes is None else self._lanes.turns(key)
-        tables = []
-        for bucket, rows in enumerate(by_bucket):
-            by_lane = [rows]
-            if self._lanes is not None and turns is not None:
-                first_visits = rows if packed is None else packed.values[packed.offsets[rows]]
-                by_lane = self._lanes.arrange(rows, self._blocks_of(first_visits), turns)
-            tables.append(_deal(by_lane, int(batches[bucket]), self.shapes.batch_sizes[bucket]))
-        bucket_of_step = np.repeat(np.arange(len(tables)), batches)
-        batch_of_step = ranks_in_runs(batches)
+        tables = [
+            _deal(by_lane, count, size)
+            for by_lane, count, size in zip(
+                self._by_lane(by_bucket, packed, key), batches.tolist(), self.shapes.batch_sizes
+            )
+        ]
+        order = self._order_of_steps(tables, batches, key)
+        bucket_of_step = np.repeat(np.arange(len(tables)), batches)[order]
+        return _EpochLayout(tables, bucket_of_step, ranks_in_runs(batches)[order], packed)
+
+    def _by_lane(
+        self, by_bucket: list[np.ndarray], packed: Ragged | None, key: int | None
+    ) -> Iterator[list[np.ndarray]]:
+        """For each bucket, the rows of each lane. Without lanes, all are in one."""
+        if self._lanes is None:
+            yield from ([rows] for rows in by_bucket)
+            return
+        turns = self._lanes.turns(key)
+        for rows in by_bucket:
+            first_visits = rows if packed is None else packed.values[packed.offsets[rows]]
+            yield self._lanes.arrange(rows, self._blocks_of(first_visits), turns)
+
+    def _order_of_steps(self, tables: list[np.ndarray], batches: np.ndarray, key: int | None) -> np.ndarray:
+        """The order in which the batches come, counted through the tables of all buckets."""
         if self._lanes is not None:
             # All buckets move through the lanes at the same pace, so that they need the same blocks.
             jitter = scramble(np.arange(self.steps_per_epoch), key or 0) >> np.uint64(64 - _JITTER_BITS)
-            progress = ((batch_of_step << _JITTER_BITS) + jitter.astype(np.int64)) // batches[bucket_of_step]
-            order = np.argsort(progress, kind="stable")
-        elif key is None:
-            order = np.argsort(np.concatenate([table[:, 0] for table in tables]), kind="stable")
-        else:
-            order = permutation(self.steps_per_epoch, derive(key, "steps"))
-        return _Epoch(tables, bucket_of_step[order], batch_of_step[order], packed)
+            in_bucket = (ranks_in_runs(batches) << _JITTER_BITS) + jitter.astype(np.int64)
+            return np.argsort(in_bucket // np.repeat(batches, batches), kind="stable")
+        if key is None:
+            first_rows = np.concatenate([table[:, 0] for table in tables])
+            return np.argsort(first_rows, kind="stable")
+        return permutation(self.steps_per_epoch, derive(key, "steps"))
 
     def _allowed_rows(self) -> range | None:
         """The numbers of packed rows that give an epoch its steps. With lanes the patterns stay as they are."""
