@@ -1,5 +1,7 @@
 """Importing a Basenji or Baskerville folder."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,15 @@ def test_records_keep_their_values_coordinates_and_track_names(cli, tmp_path, on
     field = records.schema["targets"]
     assert (field.tracks, field.strand_pairs, field.crop, field.bin) == (("a+", "a-", "b"), (1, 0, 2), 16, 8)
     assert cli("verify", tmp_path / "out", "--source")[0] == 0
+
+
+def test_one_split_can_be_imported_but_not_other_fields(cli, tmp_path):
+    write_basenji_folder(tmp_path / "in")
+    arguments = ["gen", tmp_path / "in", "-o", tmp_path / "out"]
+    assert "Choose among test, train" in cli(*arguments, "--split", "valid")[1]
+    assert "whose fields are fixed" in cli(*arguments, "-f", "x=sequence")[1]
+    status, printed = cli(*arguments, "--split", "test", "--json")
+    assert (status, list(json.loads(printed)["splits"])) == (0, ["test"])
 
 
 def test_a_random_holdout_of_its_overlapping_windows_gets_a_warning(cli, tmp_path):

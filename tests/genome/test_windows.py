@@ -56,11 +56,8 @@ def test_splits_share_no_target_base_and_lose_none(seed):
     )
 
     def bases(windows, reach):
-        return {
-            (w["chromosome"], p)
-            for w in windows
-            for p in range(w["start"] - reach, w["start"] + span + reach)
-        }
+        starts = 10_000 * windows["chromosome"] + windows["start"]
+        return set(np.unique(starts[:, None] + np.arange(-reach, span + reach)).tolist())
 
     whole = tile(contigs, shape, stride, SplitScheme(), np.zeros(5, int))
     windows = tile(contigs, shape, stride, scheme, np.full(5, UNDECIDED))

@@ -78,6 +78,5 @@ class GenomeOptions:
     def from_json(cls, data: Mapping[str, Any]) -> "GenomeOptions":
         """Keys that are no options are passed over."""
         values = {option.name: data[option.name] for option in fields(cls)}
-        return cls(
-            **values | {"shape": WindowShape(**data["shape"]), "splits": SplitScheme(**data["splits"])}
-        )
+        values["shape"], values["splits"] = WindowShape(**data["shape"]), SplitScheme(**data["splits"])
+        return cls(**values)

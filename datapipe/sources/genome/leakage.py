@@ -1,6 +1,6 @@
 """Bases that windows of different splits share, in any dataset with the fields `chrom`, `start` and `end`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,7 +82,7 @@ def overlap_warnings(source: Source, split: str, group_by: str | None) -> list[s
 def _spans_of(
     schema: Schema,
     numbers: dict[object, int],
-    chromosomes: Sequence[object],
+    chromosomes: Iterable[object],
     starts: np.ndarray,
     ends: np.ndarray,
 ) -> Spans:

@@ -22,8 +22,6 @@ from datapipe.sources.genome.windows.overlaps import Spans, count_overlaps, coun
 from datapipe.sources.genome.windows.split_scheme import TRAIN
 from datapipe.sources.genome.windows.tiling import least_gap, tile
 
-Say = Callable[[str], None]
-
 
 @dataclass(frozen=True)
 class WindowPlan:
@@ -34,7 +32,9 @@ class WindowPlan:
     bad_intervals: Sequence[BadInterval] = ()
 
 
-def plan_centred(path: str, options: GenomeOptions, assembly: Assembly, say: Say) -> WindowPlan:
+def plan_centred(
+    path: str, options: GenomeOptions, assembly: Assembly, say: Callable[[str], None]
+) -> WindowPlan:
     """A window for each interval of the file `path`."""
     scheme = options.splits
     bed = read_bed(path, with_names=scheme.by_name, with_summits=True)
@@ -55,7 +55,11 @@ def plan_centred(path: str, options: GenomeOptions, assembly: Assembly, say: Say
 
 
 def plan_tiled(
-    contigs: Sequence[Locus], has_tracks: np.ndarray, options: GenomeOptions, assembly: Assembly, say: Say
+    contigs: Sequence[Locus],
+    has_tracks: np.ndarray,
+    options: GenomeOptions,
+    assembly: Assembly,
+    say: Callable[[str], None],
 ) -> WindowPlan:
     """Windows along the contigs. `has_tracks` tells for each chromosome whether any track has it."""
     scheme, shape = options.splits, options.shape
@@ -90,7 +94,9 @@ def _covered_bases(windows: np.ndarray, span: int, assembly: Assembly) -> int:
     return span + int(np.minimum(np.diff(positions), span).sum())
 
 
-def without_unmappable(plan: WindowPlan, regions: Intervals, options: GenomeOptions, say: Say) -> WindowPlan:
+def without_unmappable(
+    plan: WindowPlan, regions: Intervals, options: GenomeOptions, say: Callable[[str], None]
+) -> WindowPlan:
     """Leaves out the windows that have too many unmappable bins."""
     shape, windows = options.shape, plan.windows
     keep = np.empty(len(windows), bool)
@@ -104,7 +110,7 @@ def without_unmappable(plan: WindowPlan, regions: Intervals, options: GenomeOpti
     return replace(plan, windows=windows[keep])
 
 
-def warn_of_leaks(plan: WindowPlan, options: GenomeOptions, say: Say) -> None:
+def warn_of_leaks(plan: WindowPlan, options: GenomeOptions, say: Callable[[str], None]) -> None:
     """Says whether windows that overlap have landed in different splits."""
     shape, windows = options.shape, plan.windows
     starts = windows["start"] - shape.margin

@@ -92,8 +92,8 @@ def open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
             if not isinstance(error, pybigtools.BBIReadError) and type(error).__name__ != "PanicException":
                 raise
             raise DataError(
-                f"{path} is cut short, damaged or not a bigWig ({error}). Copy or download it again; if it is "
-                "gzipped, unpack it."
+                f"{path} is cut short, damaged or not a bigWig, or has no values at all ({error}). Copy or "
+                "download it again; if it is gzipped, unpack it."
             ) from None
 
 
