@@ -22,8 +22,8 @@ def reader(request):
 
 
 @pytest.fixture(params=["numpy_batches", _slow("stream")])
-def transforming_reader(request):
-    """One reader that transforms batches in NumPy, and one that does so in TensorFlow."""
+def either_reader(request):
+    """One that plans and transforms in NumPy, as `load` does too, and one that does both in TensorFlow."""
     return _reader(request)
 
 

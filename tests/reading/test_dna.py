@@ -48,6 +48,7 @@ def test_reverse_complement_keeps_padding_on_the_right():
     assert dna.decode(dna.reverse_complement(dna.encode("AAC"))) == "GTT"
 
 
+@pytest.mark.slow
 def test_all_of_it_works_inside_tf_data(tf):
     def step(text):
         ids = dna.encode(text)

@@ -49,19 +49,19 @@ def test_a_weight_can_be_by_position(jets, batching):
     ("shape", "weight_shape"), [((), (4,)), ((5,), (4,)), ((4, 2), (4, 4)), ((3, 5, 2), (4, 3, 5))]
 )
 def test_the_weight_of_a_fixed_size_label_has_all_its_axes_but_the_last(
-    transforming_reader, tmp_path, shape, weight_shape
+    either_reader, tmp_path, shape, weight_shape
 ):
     stored_arrays(tmp_path, x=np.zeros(3), y=np.ones((3, *shape), np.float32))
-    ((_, _, weight),) = transforming_reader(tmp_path, batching=4, label="y")
+    ((_, _, weight),) = either_reader(tmp_path, batching=4, label="y")
     assert weight.shape == weight_shape
     assert np.all(weight[:3]) and not np.any(weight[3])
 
 
-def test_a_row_that_a_transform_masks_has_no_weight(transforming_reader, jets):
+def test_a_row_that_a_transform_masks_has_no_weight(either_reader, jets):
     def only_even(batch):
         return batch | {"row_mask": batch["row_mask"] & (batch["record_id"] % 2 == 0)}
 
-    batches = transforming_reader(jets[0], batching=100, label=["label", "charge"], transforms=[only_even])
+    batches = either_reader(jets[0], batching=100, label=["label", "charge"], transforms=[only_even])
     ((features, _, weights),) = triples(batches)
     is_even = features["record_id"] % 2 == 0
     assert weights["label"].tolist() == is_even.tolist()
@@ -85,11 +85,9 @@ def test_labels_and_weights_can_be_made_by_a_transform(reader, jets):
 
 
 @pytest.mark.parametrize("transform", [NextToken(), MaskTokens()])
-def test_the_weight_of_token_labels_is_their_mask(transforming_reader, reads, transform):
+def test_the_weight_of_token_labels_is_their_mask(either_reader, reads, transform):
     options = {"batching": Packing(256, 128), "fields": ["x"], "label": "labels"}
-    for features, labels, weight in transforming_reader(
-        reads[0], transforms=[transform, OneHot()], **options
-    ):
+    for features, labels, weight in either_reader(reads[0], transforms=[transform, OneHot()], **options):
         assert labels.shape == (128, 256)
         np.testing.assert_array_equal(weight, np.asarray(features["label_mask"], np.float32), strict=True)
 

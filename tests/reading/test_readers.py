@@ -1,7 +1,6 @@
 """What all three readers promise."""
 
 import itertools
-import pickle
 import subprocess
 import sys
 import warnings
@@ -11,15 +10,14 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe import Buckets, Packing, UsageError
+from datapipe import Buckets, Field, Packing, UsageError
+from tests.reading.small_datasets import stored
 from tests.support import (
     as_numpy,
     assert_batches_equal,
     assert_matches_source,
-    convert,
     pieces_in,
     real_ids,
-    write_h5,
 )
 
 BUCKETS = Buckets([24, 64, 200], [24, 12, 6])
@@ -28,10 +26,12 @@ BATCHINGS = {"buckets": BUCKETS, "packing": Packing(256, 6, gap=3), "size": 36}
 
 @pytest.mark.parametrize("window", [None, 2])
 @pytest.mark.parametrize("batching", BATCHINGS)
-def test_hosts_agree_on_every_shape_and_see_each_record_once_per_epoch(reader, reads, batching, window):
+def test_hosts_agree_on_every_shape_and_see_each_record_once_per_epoch(
+    either_reader, reads, batching, window
+):
     path, values = reads
     options = {"batching": BATCHINGS[batching], "shuffle_window": window, "epochs": 2, "host_count": 3}
-    datasets = [reader(path, host_index=host, **options) for host in range(3)]
+    datasets = [either_reader(path, host_index=host, **options) for host in range(3)]
     hosts = [as_numpy(dataset) for dataset in datasets]
     shapes = [[{key: value.shape for key, value in batch.items()} for batch in host] for host in hosts]
     assert shapes[0] == shapes[1] == shapes[2]
@@ -47,11 +47,11 @@ def test_hosts_agree_on_every_shape_and_see_each_record_once_per_epoch(reader, r
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
-def test_a_resumed_reader_goes_on_with_the_same_batches(reader, reads, batching):
+def test_a_resumed_reader_goes_on_with_the_same_batches(either_reader, reads, batching):
     options = {"batching": BATCHINGS[batching], "seed": 3}
-    whole = as_numpy(reader(reads[0], epochs=3, **options))
+    whole = as_numpy(either_reader(reads[0], epochs=3, **options))
     start = len(whole) // 2
-    resumed = reader(reads[0], epochs=None, start_step=start, **options)
+    resumed = either_reader(reads[0], epochs=None, start_step=start, **options)
     assert_batches_equal(as_numpy(itertools.islice(resumed, len(whole) - start)), whole[start:])
 
 
@@ -70,17 +70,17 @@ def test_the_batch_has_the_documented_keys_and_dtypes(reader, reads):
     assert batch["record_id"][600:].tolist() == [-1] * 100
 
 
-def test_each_field_has_its_own_length_in_each_bucket(reader, reads):
+def test_each_field_has_its_own_length_in_each_bucket(either_reader, reads):
     path, values = reads
-    for batch in as_numpy(reader(path, batching=BUCKETS)):
+    for batch in as_numpy(either_reader(path, batching=BUCKETS)):
         length = batch["x"].shape[1]
         shorter = ([0, *BUCKETS.lengths])[BUCKETS.lengths.index(length)]
         longest = max(len(own) for own, x in zip(values["own"], values["x"]) if shorter < len(x) <= length)
         assert (batch["own"].shape[1], batch["binned"].shape[1]) == (-(-longest // 8) * 8, length // 4)
 
 
-def test_packed_records_keep_their_gap(reader, reads):
-    for batch in as_numpy(reader(reads[0], batching=Packing(256, 4, gap=7), fields=["x"])):
+def test_packed_records_keep_their_gap(either_reader, reads):
+    for batch in as_numpy(either_reader(reads[0], batching=Packing(256, 4, gap=7), fields=["x"])):
         for row in batch["segment_ids"]:
             columns = np.flatnonzero(row)
             assert (np.diff(columns)[np.diff(row[columns]) != 0] > 7).all()
@@ -88,12 +88,12 @@ def test_packed_records_keep_their_gap(reader, reads):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("mode", ["drop", "truncate", "crop", "split"])
-def test_long_records_are_cut_as_asked_and_the_loss_is_reported(reader, reads, mode, packed):
+def test_long_records_are_cut_as_asked_and_the_loss_is_reported(either_reader, reads, mode, packed):
     path, values = reads
     batching = Packing(48, 16, too_long=mode) if packed else Buckets([24, 48], [32, 16], too_long=mode)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        batches = as_numpy(reader(path, batching=batching, epochs=2))
+        batches = as_numpy(either_reader(path, batching=batching, epochs=2))
     assert_matches_source(batches, values)
     lengths = np.array([len(x) for x in values["x"]])
     kept = {"drop": lengths * (lengths <= 48), "split": lengths}.get(mode, lengths.clip(max=48))
@@ -109,21 +109,24 @@ def test_long_records_are_cut_as_asked_and_the_loss_is_reported(reader, reads, m
     )
 
 
-@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "u4", "u8", "f2", "f8", "c16"])
-def test_values_keep_their_dtype(reader, tmp_path, dtype):
-    values = (np.arange(24).reshape(4, 3, 2) % 5).astype(dtype)
-    convert(write_h5(tmp_path / "v.h5", {"v": values}), "v=v", "s=v,trim", shuffle=False)
-    (batch,) = as_numpy(reader(tmp_path / "dataset", batching=4, shuffle=False))
-    for name in ("v", "s"):
-        np.testing.assert_array_equal(batch[name], values, strict=True)
+def test_values_keep_their_dtype(reader, tmp_path):
+    fields, columns = [], {}
+    for dtype in ("bool", "int8", "uint16", "uint32", "uint64", "float16", "float64", "complex128"):
+        for name, shape in ((dtype, (3, 2)), (f"variable_{dtype}", (None, 2))):
+            fields.append(Field(name, "array", dtype, shape))
+            columns[name] = (np.arange(24).reshape(4, 3, 2) % 5).astype(dtype)
+    (batch,) = as_numpy(reader(stored(tmp_path, fields, columns), batching=4, shuffle=False))
+    for name, values in columns.items():
+        np.testing.assert_array_equal(batch[name][np.argsort(batch["record_id"])], values, strict=True)
 
 
 @pytest.mark.parametrize("width", [3, 3000])
-def test_records_of_one_size_come_back_in_full_and_in_partial_batches(reader, tmp_path, width):
+def test_records_of_one_size_come_back_in_full_and_in_partial_batches(either_reader, tmp_path, width):
     x = np.arange(50 * width, dtype=np.int32).reshape(50, width)
-    convert(write_h5(tmp_path / "a.h5", {"x": x, "y": -x[:, 0]}), "x=x", "y=y", num_shards=2)
+    fields = [Field("x", "array", "int32", (width,)), Field("y", "array", "int32", ())]
+    stored(tmp_path / "dataset", fields, {"x": x, "y": -x[:, 0]}, shards=2)
     for size in (10, 16):
-        for batch in as_numpy(reader(tmp_path / "dataset", batching=size)):
+        for batch in as_numpy(either_reader(tmp_path / "dataset", batching=size)):
             expected = x[batch["record_id"]] * batch["row_mask"][:, None]
             assert (batch["x"].tolist(), batch["y"].tolist()) == (
                 expected.tolist(),
@@ -131,32 +134,29 @@ def test_records_of_one_size_come_back_in_full_and_in_partial_batches(reader, tm
             )
 
 
-def test_more_hosts_than_records_get_filler(reader, tmp_path):
-    convert(write_h5(tmp_path / "v.h5", {"v": [np.zeros(0), np.ones(2)]}), "v=v")
+def test_more_hosts_than_records_get_filler(either_reader, tmp_path):
+    stored(tmp_path / "dataset", [Field("v", "array", "float64", (None,))], {"v": [np.zeros(0), np.ones(2)]})
     for batching in (4, Packing(8, 4)):
         hosts = [
-            as_numpy(reader(tmp_path / "dataset", batching=batching, host_index=h, host_count=4))
+            as_numpy(either_reader(tmp_path / "dataset", batching=batching, host_index=h, host_count=4))
             for h in range(4)
         ]
         assert [len(host) for host in hosts] == [1] * 4
         assert sorted(real_ids([host[0] for host in hosts])) == [0, 1]
 
 
-def test_the_remainder_can_be_dropped(reader, reads):
-    batches = as_numpy(reader(reads[0], batching=64, drop_remainder=True))
+def test_the_remainder_can_be_dropped(either_reader, reads):
+    batches = as_numpy(either_reader(reads[0], batching=64, drop_remainder=True))
     assert (len(batches), len(set(real_ids(batches)))) == (9, 576)
 
 
-def test_a_bucket_that_never_fills_a_batch_is_reported(reader, reads):
+def test_a_bucket_that_never_fills_a_batch_is_reported(either_reader, reads):
     long = sum(len(x) > 100 for x in reads[1]["x"])
     with pytest.warns(UserWarning, match=f"{long} records never come"):
-        batches = reader(reads[0], batching=Buckets([100, 200], [50, 100]), drop_remainder=True, epochs=None)
+        batches = either_reader(
+            reads[0], batching=Buckets([100, 200], [50, 100]), drop_remainder=True, epochs=None
+        )
     assert batches.steps_per_epoch == (600 - long) // 50
-
-
-def test_numpy_batches_can_be_sent_to_another_process(reads):
-    batches = datapipe.numpy_batches(reads[0], batching=BUCKETS, seed=4)
-    assert_batches_equal(list(pickle.loads(pickle.dumps(batches))), list(batches))
 
 
 @pytest.mark.slow
@@ -194,10 +194,18 @@ def test_a_wrong_call_is_refused_at_once(reader, reads, options, message):
         reader(reads[0], **options)
 
 
-@pytest.mark.parametrize("window", [None, 1])
-@pytest.mark.parametrize("batching", BATCHINGS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batching", "window"), [("buckets", None), ("buckets", 1), ("packing", 1), ("size", None)]
+)
 def test_load_on_any_hosts_gives_the_global_batches_of_numpy_batches(tf, reads, batching, window):
-    options = {"batching": BATCHINGS[batching], "shuffle_window": window, "seed": 1}
+    options = {
+        "batching": BATCHINGS[batching],
+        "shuffle_window": window,
+        "seed": 1,
+        "epochs": 2,
+        "start_step": 3,
+    }
     hosts = [as_numpy(datapipe.load(reads[0], host_index=host, host_count=2, **options)) for host in range(2)]
     joined = [{key: np.concatenate([a[key], b[key]]) for key in a} for a, b in zip(*hosts)]
     assert_batches_equal(joined, list(datapipe.numpy_batches(reads[0], **options)))

@@ -23,10 +23,10 @@ def by_record(batches):
 
 
 @pytest.mark.parametrize("batching", [BUCKETS, Packing(256, 8, gap=1)])
-def test_the_other_strand_reverses_aligned_fields_and_nothing_else(transforming_reader, reads, batching):
+def test_the_other_strand_reverses_aligned_fields_and_nothing_else(either_reader, reads, batching):
     path, values = reads
     turned = 0
-    for row, piece in by_record(transforming_reader(path, batching=batching, transforms=[FLIP])).items():
+    for row, piece in by_record(either_reader(path, batching=batching, transforms=[FLIP])).items():
         text, step = values["x"][row], 1 if (piece["per_base"] == values["per_base"][row]).all() else -1
         turned += step < 0
         assert piece["x"].tolist() == ids_of(text if step > 0 else text[::-1].translate(COMPLEMENT)).tolist()
@@ -36,14 +36,14 @@ def test_the_other_strand_reverses_aligned_fields_and_nothing_else(transforming_
 
 
 @pytest.mark.parametrize("batching", [BUCKETS, Packing(256, 8)])
-def test_a_shift_moves_bases_within_the_record_and_leaves_bins(transforming_reader, reads, batching):
+def test_a_shift_moves_bases_within_the_record_and_leaves_bins(either_reader, reads, batching):
     path, values = reads
 
     def moved(array, shift, filler):
         return np.pad(array, 2, constant_values=filler)[2 - shift :][: len(array)].tolist()
 
     shifts = set()
-    for row, piece in by_record(transforming_reader(path, batching=batching, transforms=[Shift(2)])).items():
+    for row, piece in by_record(either_reader(path, batching=batching, transforms=[Shift(2)])).items():
         (shift,) = [
             s for s in range(-2, 3) if moved(values["per_base"][row], s, 0) == piece["per_base"].tolist()
         ]
@@ -53,7 +53,7 @@ def test_a_shift_moves_bases_within_the_record_and_leaves_bins(transforming_read
     assert shifts == {-2, -1, 0, 1, 2}
 
 
-def test_draws_depend_on_seed_epoch_and_record_alone(transforming_reader, reads):
+def test_draws_depend_on_seed_epoch_and_record_alone(either_reader, reads):
     def drawn(read, batching, epoch, seed=0):
         steps = len(read(reads[0], batching=batching))
         options = {"epochs": epoch + 1, "start_step": epoch * steps, "seed": seed}
@@ -61,11 +61,11 @@ def test_draws_depend_on_seed_epoch_and_record_alone(transforming_reader, reads)
         return [pieces[row]["x"].tolist() for row in range(600)]
 
     expected = drawn(datapipe.numpy_batches, 50, 1)
-    assert drawn(transforming_reader, Packing(256, 8), 1) == expected
+    assert drawn(either_reader, Packing(256, 8), 1) == expected
     assert drawn(datapipe.numpy_batches, 50, 0) != expected != drawn(datapipe.numpy_batches, 50, 1, seed=1)
 
 
-def test_stranded_tracks_are_swapped(transforming_reader, tmp_path):
+def test_stranded_tracks_are_swapped(either_reader, tmp_path):
     targets = np.arange(6.0).reshape(1, 2, 3)
     fields = [
         Field("x", "dna", "uint8", (4,)),
@@ -74,7 +74,7 @@ def test_stranded_tracks_are_swapped(transforming_reader, tmp_path):
     ]
     stored(tmp_path / "dataset", fields, {"x": dna.encode(["AACG"]), "y": targets, "z": [[1, 2]]})
     turn = ReverseComplement(probability=1, strand_pairs={"y": [1, 0, 2], "z": [1, 0]})
-    (batch,) = as_numpy(transforming_reader(tmp_path / "dataset", batching=2, transforms=[turn]))
+    (batch,) = as_numpy(either_reader(tmp_path / "dataset", batching=2, transforms=[turn]))
     assert dna.decode(batch["x"]) == ["CGTT", ""]
     assert (batch["y"][0].tolist(), batch["z"][0].tolist()) == ([[4, 3, 5], [1, 0, 2]], [2, 1])
 
@@ -89,7 +89,7 @@ def test_partial_bins_are_never_reversed_out_of_line(tmp_path):
         list(datapipe.numpy_batches(tmp_path / "dataset", batching=1, transforms=[ReverseComplement()]))
 
 
-def test_kmers_one_hots_pad_values_and_own_functions(transforming_reader, reads):
+def test_kmers_one_hots_pad_values_and_own_functions(either_reader, reads):
     path, values = reads
     encoder = dna.KmerEncoder(3)
     steps = [
@@ -98,10 +98,8 @@ def test_kmers_one_hots_pad_values_and_own_functions(transforming_reader, reads)
         PadValues({"own": -1, "y": -7}),
         lambda batch: {**batch, "twice": batch["y"] * 2},
     ]
-    (batch,) = as_numpy(transforming_reader(path, batching=601, transforms=steps))
-    (hot,) = as_numpy(
-        transforming_reader(path, batching=601, transforms=[OneHot(order="TGCA", dtype="float16")])
-    )
+    (batch,) = as_numpy(either_reader(path, batching=601, transforms=steps))
+    (hot,) = as_numpy(either_reader(path, batching=601, transforms=[OneHot(order="TGCA", dtype="float16")]))
     assert (batch["x"].shape, batch["y"][-1], batch["twice"][-1]) == ((601, 67), -7, -14)
     for at, row in enumerate(batch["record_id"][:600]):
         assert batch["x"][at, : batch["x_length"][at]].tolist() == encoder.encode(values["x"][row]).tolist()
@@ -141,12 +139,12 @@ def rows_of(batches, *keys):
         yield from zip(*(batch[key][batch["row_mask"]] for key in ("record_id", *keys)))
 
 
-def test_the_plain_call_reverses_cropped_targets_and_swaps_the_stored_pairs(transforming_reader, windows):
+def test_the_plain_call_reverses_cropped_targets_and_swaps_the_stored_pairs(either_reader, windows):
     path, columns = windows
     turned = 0
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "ReverseComplement")
-        batches = transforming_reader(path, batching=16, transforms=[ReverseComplement()])
+        batches = either_reader(path, batching=16, transforms=[ReverseComplement()])
     for row, x, targets in rows_of(batches, "x", "targets"):
         wanted_x, wanted_targets = columns["x"][row, 8:40], columns["targets"][row, 2:6]
         if (x != wanted_x).any():
@@ -156,10 +154,10 @@ def test_the_plain_call_reverses_cropped_targets_and_swaps_the_stored_pairs(tran
     assert 15 < turned < 45
 
 
-def test_jitter_moves_sequence_and_targets_together_by_whole_bins(transforming_reader, windows):
+def test_jitter_moves_sequence_and_targets_together_by_whole_bins(either_reader, windows):
     path, columns = windows
     steps = [Jitter(), ReverseComplement(probability=1)]
-    batches = transforming_reader(path, batching=16, transforms=steps, epochs=5)
+    batches = either_reader(path, batching=16, transforms=steps, epochs=5)
     offsets = Counter()
     for row, x, targets, offset in rows_of(batches, "x", "targets", "record_offset"):
         assert x.tolist() == PARTNER[columns["x"][row, offset : offset + 32][::-1]].tolist()

@@ -19,14 +19,12 @@ def normalized(records, transform, split="train", **options):
 
 
 @pytest.mark.parametrize("batching", [Buckets([10, 30], [8, 4]), Packing(64, 4, gap=1)])
-def test_any_split_gets_the_training_splits_statistics_and_padding_stays_zero(
-    transforming_reader, jets, batching
-):
+def test_any_split_gets_the_training_splits_statistics_and_padding_stays_zero(either_reader, jets, batching):
     path, columns = jets
     training = np.concatenate(columns["train"]["particles"])
     values = 0
     for batch in as_numpy(
-        transforming_reader(path, "test", batching=batching, transforms=[Normalize("particles")])
+        either_reader(path, "test", batching=batching, transforms=[Normalize("particles")])
     ):
         assert batch["particles"].dtype == np.float32
         values += np.count_nonzero(batch["particles"])

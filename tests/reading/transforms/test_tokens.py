@@ -13,12 +13,10 @@ BATCHINGS = [Buckets([64, 200], [64, 32]), Packing(256, 16)]
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
-def test_the_next_token_is_never_of_another_record(transforming_reader, reads, batching):
+def test_the_next_token_is_never_of_another_record(either_reader, reads, batching):
     path, values = reads
     labelled = 0
-    for batch in as_numpy(
-        transforming_reader(path, batching=batching, fields=["x"], transforms=[NextToken()])
-    ):
+    for batch in as_numpy(either_reader(path, batching=batching, fields=["x"], transforms=[NextToken()])):
         assert (batch["labels"].dtype, batch["label_mask"].dtype) == (np.int32, bool)
         assert not batch["labels"][~batch["label_mask"]].any()
         labelled += batch["label_mask"].sum()
@@ -30,13 +28,13 @@ def test_the_next_token_is_never_of_another_record(transforming_reader, reads, b
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
-def test_a_share_of_the_tokens_is_hidden_alike_in_any_batch(transforming_reader, reads, batching):
+def test_a_share_of_the_tokens_is_hidden_alike_in_any_batch(either_reader, reads, batching):
     path, values = reads
     options = {"fields": ["x"], "transforms": [MaskTokens(0.15)]}
     (whole,) = datapipe.numpy_batches(path, batching=600, **options)
     expected = dict(along_records(whole, "x", "label_mask"))
     hidden = 0
-    for batch in as_numpy(transforming_reader(path, batching=batching, **options)):
+    for batch in as_numpy(either_reader(path, batching=batching, **options)):
         hidden += batch["label_mask"].sum()
         for row, x, labels, mask in along_records(batch, "x", "x", "labels", "label_mask"):
             ids = ids_of(values["x"][row])
