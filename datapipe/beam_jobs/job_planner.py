@@ -2,28 +2,20 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from datapipe._core.ragged import Column, Ragged
 from datapipe._version import VERSION
 from datapipe.beam_jobs import appending
 from datapipe.beam_jobs.job.job_plan import DividedSource, JobPlan
 from datapipe.beam_jobs.job.staging import Say
 from datapipe.beam_jobs.job_options import WriteOptions
-from datapipe.format.compression import choose_compressed
+from datapipe.beam_jobs.stages.compression_trial import compressed_where_it_gains
 from datapipe.format.framing import crc32c
 from datapipe.format.manifest import Manifest
 from datapipe.format.parts import NextPart
-from datapipe.format.schema import Schema
 from datapipe.sources.registry import made_by
-from datapipe.sources.slab import Slab
 from datapipe.sources.source import Source
 from datapipe.sources.splits.planner import plan_splits
 from datapipe.sources.splits.rule import SplitRule
 from datapipe.sources.splits.split_options import SplitOptions
-
-_SAMPLED_TASKS = 8
-_SAMPLE_BYTES, _SAMPLE_RECORDS = 512 << 10, 120  # from each
 
 
 def plan_for_slabs(options: WriteOptions) -> JobPlan:
@@ -40,7 +32,7 @@ def plan_for_slabs(options: WriteOptions) -> JobPlan:
 def plan_job(source: Source, options: WriteOptions, split_options: SplitOptions, say: Say) -> JobPlan:
     """For a new dataset, from a prepared source."""
     is_undecided = options.compress and not any(field.compressed for field in source.schema)
-    schema = _compressed_where_it_gains(source) if is_undecided else source.schema
+    schema = compressed_where_it_gains(source) if is_undecided else source.schema
     rule = plan_splits(source, split_options, options.seed, say)
     return replace(_plan_for_source(source, options, split_options, rule), schema=schema)
 
@@ -66,33 +58,3 @@ def _plan_for_source(
     plan = plan_for_slabs(options)
     made = plan.made | made_by(source) | split_options.made()
     return replace(plan, made=made, divided=DividedSource(source, rule))
-
-
-def _compressed_where_it_gains(source: Source) -> Schema:
-    """Decides from a few records of each of several tasks, which are the same on every runner."""
-    count = min(source.task_count, _SAMPLED_TASKS)
-    samples = []
-    for number in range(count):
-        slabs = source.read(source.task_count * number // count, skip_bad_records=True)
-        slab = next(filter(len, slabs), None)
-        if slab is not None:
-            samples.append(_sample_of(slab))
-    if not samples:
-        return source.schema
-    columns = {name: _joined([slab.columns[name] for slab in samples]) for name in source.schema.names}
-    return choose_compressed(source.schema, columns)
-
-
-def _sample_of(slab: Slab) -> Slab:
-    """The records at evenly spaced bytes, since long records decide a dataset's size."""
-    ends = np.cumsum(slab.record_sizes())
-    count = int(np.clip(_SAMPLE_BYTES * len(slab) // ends[-1], 1, _SAMPLE_RECORDS))
-    places = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)
-    return slab.select(np.unique(ends.searchsorted(places, side="right")))
-
-
-def _joined(columns: list[Column]) -> Column:
-    ragged = [column for column in columns if isinstance(column, Ragged)]
-    if ragged:
-        return Ragged.of_arrays([row for column in ragged for row in column.rows()])
-    return np.concatenate([column for column in columns if isinstance(column, np.ndarray)])

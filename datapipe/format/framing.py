@@ -76,6 +76,12 @@ def _wide_entries(name: str, sizes: np.ndarray) -> np.ndarray:
     return heads
 
 
+@functools.lru_cache(maxsize=64)
+def _short_entries(name: str) -> np.ndarray:
+    """`_wide_entries` for every short size, to look up."""
+    return _wide_entries(name, np.arange(_SHORT_BYTES))
+
+
 def _masked(checksums: np.ndarray) -> np.ndarray:
     """TFRecord's disguise of a CRC-32C."""
     return (((checksums >> 15) | (checksums << 17)) + np.uint32(0xA282EAD8)).astype("<u4")
@@ -315,6 +321,8 @@ def _write_fixed(head: bytes, values: np.ndarray, target: np.ndarray, at: np.nda
 
 def _write_varying(name: str, values: Ragged, unit_bytes: int, target: np.ndarray, at: np.ndarray) -> None:
     sizes = values.lengths * unit_bytes
-    heads = _wide_entries(name, sizes)
+    heads = _short_entries(name).take(sizes, axis=0, mode="clip")
+    long = sizes >= _SHORT_BYTES
+    heads[long] = _wide_entries(name, sizes[long])
     _scatter(target, at - heads.shape[1], heads)
     copy_runs(bytes_of(values.values), values.offsets[:-1] * unit_bytes, target, at, sizes)

@@ -12,9 +12,10 @@ from datapipe._core.ragged import Column, Ragged, offsets_of
 from datapipe.beam_jobs.job.job_plan import JobPlan
 from datapipe.beam_jobs.job.state import Job, StepCounts, exists, save
 from datapipe.beam_jobs.job_options import WriteOptions
+from datapipe.beam_jobs.stages.compression_trial import share_if_compressed
 from datapipe.beam_jobs.stages.parts import PartNote, RunSize, TaskDone, note_path, run_name, task_marker
 from datapipe.beam_jobs.stages.run_files import SortedRecords, run_path, sort_keys, table_dtype, write_run
-from datapipe.format.compression import compress_columns, compressed_share
+from datapipe.format.compression import compress_columns
 from datapipe.format.framing import Framing, StoredColumn, crc32c
 from datapipe.format.schema import Schema, check_name
 from datapipe.sources.slab import Slab, SlabNotes
@@ -67,7 +68,7 @@ def _read_task(job: Job, task: int) -> tuple[TaskDone, StepCounts]:
         records += len(slab)
         linked.update({path: list(stamp_of(path)) for path in slab.notes.linked - linked.keys()})
         if tries_compression and share is None and len(slab):
-            share = compressed_share(slab.schema, slab.columns)
+            share = share_if_compressed(slab)
     if part.size:
         names.append(part.write(job))
     return TaskDone(names, linked, share), StepCounts(records, size)
