@@ -44,7 +44,8 @@ def _one_turn(workload, records, folder, peers, other_checkout):
 def measure(workloads, folder, share, turns, peers, other_checkout):
     if set(peers) - {"floor"}:
         run("-c", "import tensorflow, tensorflow_datasets.public_api")  # compiles them
-    print("| workload | datapipe-gen, records/s | peer | records/s | ratio |\n|---|--:|---|--:|---|")
+    print("| workload | datapipe-gen, records/s | peer | records/s | times its speed | times its time |")
+    print("|---|--:|---|--:|---|---|")
     for workload in workloads:
         rates = defaultdict(list)
         for _ in range(turns):
@@ -59,5 +60,6 @@ def measure(workloads, folder, share, turns, peers, other_checkout):
                 name,
                 f"{median(theirs):,.0f}",
                 ratio(ours, theirs),
+                ratio(theirs, ours),
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
