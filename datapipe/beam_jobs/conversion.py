@@ -17,9 +17,9 @@ from datapipe._version import VERSION
 from datapipe.beam_jobs import appending
 from datapipe.beam_jobs.job import staging
 from datapipe.beam_jobs.job.failures import RESUME, PassingFailure, explained
+from datapipe.beam_jobs.job.job_progress import showing_progress
 from datapipe.beam_jobs.job.lock import FolderLock, lock_folder
-from datapipe.beam_jobs.job.progress_bar import showing_progress
-from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, SOURCE_FOLDER, Job, Placement, Seal, save
+from datapipe.beam_jobs.job.state import RUN_CHOICES, SEAL, SOURCE_FOLDER, Job, RunChoices, Seal, save
 from datapipe.beam_jobs.job.swap import files_to_replace
 from datapipe.beam_jobs.job_options import Limits, RunOptions, WriteOptions
 from datapipe.beam_jobs.job_planner import plan_addition, plan_job
@@ -180,7 +180,7 @@ class Conversion:
         try:
             with explained():
                 self._check_output()
-                save(job.staged(PLACEMENT), Placement(self._scratch, self._options.overwrite))
+                save(job.staged(RUN_CHOICES), RunChoices(self._scratch, self._options.overwrite))
             source = make_source(job.spilled(SOURCE_FOLDER))
             with explained():
                 self._plan(job, source, split_options)

@@ -54,14 +54,14 @@ class Limits:
     """The sizes and times that a job works with. None of them changes the dataset.
 
     Attributes:
-        part_bytes: a task spills what it holds above this. None is a little more than the source's task size.
+        spill_bytes: a task spills what it holds above this. None is a little more than the source's task size.
         most_runs: the runs that one shard is merged from. A split with more is regrouped first.
         read_bytes: the size that one read from a run should have.
         most_block_bytes: of the records that are merged at once.
         patience_seconds: how long a Dataflow job may be out of sight before the command stops waiting.
     """
 
-    part_bytes: int | None = None
+    spill_bytes: int | None = None
     most_runs: int = 1024
     read_bytes: int = 128 << 10
     most_block_bytes: int = 32 << 20

@@ -13,14 +13,14 @@ from datapipe._core.notices import warn
 from datapipe.beam_jobs.appending import dataset_in
 from datapipe.beam_jobs.graph import OnBeamWorker, billing_settings, cut_range, run_after
 from datapipe.beam_jobs.job import pipeline_lock, staging
-from datapipe.beam_jobs.job.state import PLACEMENT, PLAN, SOURCE_FOLDER, Job, Placement, exists, save
+from datapipe.beam_jobs.job.state import PLAN, RUN_CHOICES, SOURCE_FOLDER, Job, RunChoices, exists, save
 from datapipe.beam_jobs.job.swap import files_to_replace
 from datapipe.beam_jobs.job_options import WriteOptions
 from datapipe.beam_jobs.job_planner import plan_addition, plan_for_slabs, plan_job
 from datapipe.beam_jobs.runners.dataflow_watch import find_live_job
-from datapipe.beam_jobs.stages.parts import TaskDone, task_marker
 from datapipe.beam_jobs.stages.sequence import STAGES
 from datapipe.beam_jobs.stages.spill import spill_slab
+from datapipe.beam_jobs.stages.spill_notes import TaskDone, task_marker
 from datapipe.errors import DataError, UsageError
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import check_name
@@ -36,7 +36,7 @@ from datapipe.storage import locate
 __all__ = ["ReadHDF5", "Slab", "WriteDataset"]
 
 Received = str | Spool | None
-"""The name of a part that a slab was spilled to, a spool of dicts, or nothing."""
+"""The name of a slab's spill, a spool of dicts, or nothing."""
 
 
 class ReadHDF5(beam.PTransform):
@@ -176,7 +176,7 @@ class WriteDataset(beam.PTransform):
             if _base(job, self._options) is None:
                 files_to_replace(job.output, self._options.overwrite)
             staging.discard_other_jobs(job, warn)
-            save(job.staged(PLACEMENT), Placement(None, self._options.overwrite))
+            save(job.staged(RUN_CHOICES), RunChoices(None, self._options.overwrite))
         return job
 
 
@@ -244,13 +244,13 @@ def _plan(
 
 def _save_plan(job: Job, options: WriteOptions, split: str, items: list[Received]) -> None:
     """Writes the plan for the stages, now that it is known what has arrived."""
-    job.load(Placement, job.staged(PLACEMENT))  # raises if another job has taken the folder over
-    parts = [item for item in items if isinstance(item, str)]
+    job.load(RunChoices, job.staged(RUN_CHOICES))  # raises if another job has taken the folder over
+    spills = [item for item in items if isinstance(item, str)]
     spools = sorted((item for item in items if isinstance(item, Spool)), key=lambda spool: spool.name)
-    if parts and spools:
+    if spills and spools:
         raise DataError("WriteDataset was given both slabs and dicts. Give it only one of the two.")
     if not spools:
-        save(task_marker(job, 0), TaskDone(sorted(parts), linked={}))
+        save(task_marker(job, 0), TaskDone(sorted(spills), linked={}))
         save(job.staged(PLAN), plan_for_slabs(options))
         return
     source = SpooledSource.of(job.spilled(SOURCE_FOLDER), spools, split, schema_of_spools(spools))
@@ -262,7 +262,7 @@ def _save_plan(job: Job, options: WriteOptions, split: str, items: list[Received
 
 
 def _clear(_committed: object, job: Job) -> str:
-    still_ours = exists(job.staged(PLACEMENT))  # or else this step has run before
+    still_ours = exists(job.staged(RUN_CHOICES))  # or else this step has run before
     staging.clear(job)
     if not pipeline_lock.release_if_held_here(job) and still_ours:
         pipeline_lock.remove_lock_file(job)

@@ -1,7 +1,7 @@
 """`datapipe.write`: from Python values to a dataset."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from datapipe.beam_jobs.conversion import Conversion
@@ -126,13 +126,12 @@ def _declared_fields(
     records: PythonRecords, fields: Sequence[Field], conversion: Conversion
 ) -> Schema | list[Field]:
     """The user's own, or else the schema of the records themselves or of the dataset that they join."""
-    own = [fields] if isinstance(fields, Field | str) else list(fields)
-    if not all(isinstance(field, Field) for field in own):
+    if not isinstance(fields, Iterable) or not all(isinstance(field, Field) for field in fields):
         raise UsageError(
-            f'fields takes Field objects, such as datapipe.Field("x", "array", "float32", (None,)), not {fields!r}.'
+            f'fields is a list of Field objects, as in [Field("x", "array", "float32", (None,))], not {fields!r}.'
         )
-    if own:
-        return own
+    if fields:
+        return list(fields)
     if isinstance(records, Records):
         return schema_of_view(records, conversion.say)
     base = conversion.base()

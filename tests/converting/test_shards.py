@@ -57,7 +57,7 @@ def test_no_shard_is_empty(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
-def test_the_bytes_depend_on_neither_tasks_nor_parts_nor_blocks_nor_regrouping(
+def test_the_bytes_depend_on_neither_tasks_nor_spills_nor_blocks_nor_regrouping(
     tmp_path, monkeypatch, shuffle
 ):
     files = [write_h5(tmp_path / f"{seed}.h5", random_reads(100, seed)) for seed in range(5)]
@@ -71,7 +71,7 @@ def test_the_bytes_depend_on_neither_tasks_nor_parts_nor_blocks_nor_regrouping(
 
     expected = run(Limits())
     assert shuffle != (stored_ids(tmp_path / "out").tolist() == list(range(450)))
-    assert run(Limits(part_bytes=1, most_block_bytes=3000)) == expected
+    assert run(Limits(spill_bytes=1, most_block_bytes=3000)) == expected
     assert not regrouped
     monkeypatch.setattr(Source, "task_bytes", 8000)
     assert run(Limits(most_runs=4)) == expected

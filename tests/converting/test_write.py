@@ -163,7 +163,7 @@ def test_bad_records_can_be_skipped_and_are_listed(tmp_path):
         ([{"record_id": 1}], {}, "Give the field another name"),
         ([{"a b": 1}], {}, "cannot name a field"),
         ([{"x": None}], {"skip_bad_records": True}, "Every record was skipped"),
-        ([{"x": 1}], {"fields": ["x=x"]}, "takes Field objects"),
+        ([{"x": 1}], {"fields": ["x=x"]}, "a list of Field objects"),
         ({"s": np.array([[1, 2], [0, 1]], np.uint8)}, {"dna": ["s"]}, "Record 1, field s"),
     ],
 )

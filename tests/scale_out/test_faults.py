@@ -229,7 +229,7 @@ def test_ctrl_c_or_a_schedulers_signal_is_no_failure(source, tmp_path, monkeypat
     assert not caplog.records
 
 
-@pytest.mark.parametrize(("name", "at"), [("runs", 5), ("runs", -3), ("parts", 0), ("done", 0)])
+@pytest.mark.parametrize(("name", "at"), [("runs", 5), ("runs", -3), ("notes", 0), ("done", 0)])
 def test_a_damaged_working_file_is_never_blessed_with_new_checksums(source, tmp_path, name, at):
     stop_before("WriteShards", source, tmp_path / "out")
     path = min(tmp_path.glob(f"out/.datapipe-staging/*/scratch/{name}/*"))

@@ -13,12 +13,12 @@ from datapipe._core.hashing import derive
 from datapipe.beam_jobs.job import typed_json
 from datapipe.beam_jobs.job.job_plan import JobPlan
 from datapipe.beam_jobs.job.state import (
-    PLACEMENT,
     PLAN,
+    RUN_CHOICES,
     SEAL,
     SOURCE_FOLDER,
     Job,
-    Placement,
+    RunChoices,
     Seal,
     exists,
     save,
@@ -58,7 +58,7 @@ def earlier_jobs(output: str) -> list[Job]:
     for key in store_for(output).names(join(output, STAGING)):
         job = new_job(output, key, None)
         with contextlib.suppress(DatapipeError):
-            job = new_job(output, key, job.load(Placement, job.staged(PLACEMENT)).scratch)
+            job = new_job(output, key, job.load(RunChoices, job.staged(RUN_CHOICES)).scratch)
         jobs.append(job)
     return jobs
 

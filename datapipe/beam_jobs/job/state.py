@@ -5,8 +5,9 @@ a rerun keeps what is there.
 """
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from datapipe.beam_jobs.job import typed_json
 from datapipe.beam_jobs.job.job_plan import JobPlan
@@ -18,13 +19,13 @@ from datapipe.storage import join, store_for
 Value = TypeVar("Value")
 
 PLAN = "plan.json"
-PLACEMENT = "placement.json"
+RUN_CHOICES = "choices.json"
 SEAL = "seal.json"
 SOURCE_FOLDER = "source"  # in the scratch folder, for whatever the source wants to keep there
 
 
 @dataclass(frozen=True)
-class Placement:
+class RunChoices:
     """The choices of a job's latest run that do not affect the result."""
 
     scratch: str | None
@@ -102,7 +103,7 @@ class Job:
 
     def load_once(self, kind: type[Value], path: str) -> Value:
         """Like `load`, for a file that many steps need and that does not change during an attempt."""
-        return _load_once(self, kind, path)
+        return _load_once(self, cast(Hashable, kind), path)
 
     def load(self, kind: type[Value], path: str) -> Value:
         try:

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from datapipe.beam_jobs.job.state import PLACEMENT, SEAL, Job, Placement, RecordCounts, Seal, save
+from datapipe.beam_jobs.job.state import RUN_CHOICES, SEAL, Job, RecordCounts, RunChoices, Seal, save
 from datapipe.beam_jobs.job.swap import files_to_replace, refuse_foreign_files, swap
 from datapipe.beam_jobs.stages.layout import JobLayout, SplitLayout, load_layout
-from datapipe.beam_jobs.stages.parts import PartNote, load_notes
 from datapipe.beam_jobs.stages.shards import ShardDone, rows_path, shard_marker
+from datapipe.beam_jobs.stages.spill_notes import SpillNote, load_notes
 from datapipe.errors import DatapipeError
 from datapipe.format import index
 from datapipe.format.framing import crc32c
@@ -40,7 +40,7 @@ def _stage_the_rest(job: Job) -> Seal:
     plan, layout = job.plan, load_layout(job)
     splits = {split.name: _stage_index(job, layout.schema, split) for split in layout.splits}
     totals = _Totals()
-    listed = _stage(job, plan.next_part.skipped_name, map(totals.add, load_notes(job, layout.parts)), 0)
+    listed = _stage(job, plan.next_part.skipped_name, map(totals.add, load_notes(job, layout.spills)), 0)
     skipped = StoredFile(listed.name, listed.size, listed.crc32c, totals.skipped) if totals.skipped else None
     files = totals.source_files(plan.next_part.first_file)
     sources = _stage(job, plan.next_part.sources_name, [json.dumps(files).encode() + b"\n"], len(files))
@@ -48,7 +48,7 @@ def _stage_the_rest(job: Job) -> Seal:
     base = _dataset_to_add_to(job)
     manifest = append_part(base, layout.schema, splits, sources, skipped, asdict(counts), plan.made)
     if base is None:
-        old, kept = files_to_replace(job.output, job.load(Placement, job.staged(PLACEMENT)).overwrite), []
+        old, kept = files_to_replace(job.output, job.load(RunChoices, job.staged(RUN_CHOICES)).overwrite), []
     else:
         old, kept = [], [file.name for file in base.files()]
         new = {file.name for file in manifest.files()}.difference(kept)
@@ -110,7 +110,7 @@ def _stage_index(job: Job, schema: Schema, split: SplitLayout) -> Split:
 
 
 class _Totals:
-    """Adds up the notes of all parts, which come in source order."""
+    """Adds up the notes of all spills, which come in source order."""
 
     def __init__(self) -> None:
         self.skipped = 0
@@ -120,7 +120,7 @@ class _Totals:
         self._changes: dict[str, Counter[str]] = defaultdict(Counter)
         self._last_origin: tuple[int, int] | None = None
 
-    def add(self, note: PartNote) -> bytes:
+    def add(self, note: SpillNote) -> bytes:
         """Returns the note's lines of `skipped.jsonl`, which are too many to keep."""
         self.tally += note.tally
         if note.origin == self._last_origin:

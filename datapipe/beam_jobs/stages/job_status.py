@@ -1,6 +1,6 @@
 """How far a job has come, read off its working files, since runners report nothing that is common to all."""
 
-from datapipe.beam_jobs.job.progress_bar import JobStatus
+from datapipe.beam_jobs.job.job_progress import JobStatus
 from datapipe.beam_jobs.job.state import Job, exists
 from datapipe.beam_jobs.stages.layout import LAYOUT, count_shards
 from datapipe.beam_jobs.stages.spill import count_tasks

@@ -14,9 +14,9 @@ import numpy as np
 
 from datapipe._core.ragged import offsets_of
 from datapipe.beam_jobs.job.state import Job, save
-from datapipe.beam_jobs.stages.parts import RunSize, TaskDone, load_notes, run_name, task_marker
 from datapipe.beam_jobs.stages.run_files import BIN_BITS, BINS, RunEntry, open_runs
 from datapipe.beam_jobs.stages.spill import count_tasks
+from datapipe.beam_jobs.stages.spill_notes import RunSize, TaskDone, load_notes, run_name, task_marker
 from datapipe.errors import DataError
 from datapipe.format.manifest import MAX_SHARDS
 from datapipe.format.schema import Schema
@@ -89,7 +89,7 @@ class JobLayout:
     """The splits that get records. `compressed_share` is about what `--compress` would leave of their size."""
 
     schema: Schema
-    parts: list[str]
+    spills: list[str]
     splits: list[SplitLayout]
     compressed_share: float | None
 
@@ -127,17 +127,17 @@ def shard_count(records: int, size: int, asked: int | None) -> int:
 
 
 def lay_out(job: Job, _step: int) -> None:
-    """Writes the layout, from the notes of all parts."""
+    """Writes the layout, from the notes of all spills."""
     if job.sealed:
         return
     markers = [task_marker(job, task) for task in range(count_tasks(job))]
     tasks = store_for(job.scratch).map(lambda path: job.load(TaskDone, path), markers)
-    parts = sorted({part for task in tasks for part in task.parts})
+    spills = sorted({spill for task in tasks for spill in task.spills})
     schema: Schema | None = None
     first_skipped: list[SkippedRecord] = []
     paths: dict[int, str] = {}
     runs: dict[str, dict[str, RunSize]] = defaultdict(dict)
-    for part, note in zip(parts, load_notes(job, parts)):
+    for spill, note in zip(spills, load_notes(job, spills)):
         schema = schema or note.schema
         first_skipped = first_skipped or note.skipped[:1]
         if note.schema not in (None, schema):
@@ -150,12 +150,12 @@ def lay_out(job: Job, _step: int) -> None:
                     "These slabs come from several ReadHDF5 steps. Give all inputs to one of them."
                 )
         for split, size in note.runs.items():
-            runs[split][run_name(part, split)] = size
+            runs[split][run_name(spill, split)] = size
     names = _split_names(job, list(runs), first_skipped)
     assert schema is not None
     splits = [_lay_out_split(job, name, runs[name]) for name in names]
     shares = [task.compressed_share for task in tasks if task.compressed_share is not None]
-    save(job.spilled(LAYOUT), JobLayout(schema, parts, splits, statistics.mean(shares) if shares else None))
+    save(job.spilled(LAYOUT), JobLayout(schema, spills, splits, statistics.mean(shares) if shares else None))
 
 
 def _split_names(job: Job, filled: list[str], first_skipped: list[SkippedRecord]) -> list[str]:

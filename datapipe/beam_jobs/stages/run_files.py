@@ -106,7 +106,7 @@ def open_runs(job: Job, entries: Sequence[RunEntry]) -> list[RunFile]:
 
 def bin_places(runs: Sequence[RunFile], first_place: int) -> np.ndarray:
     """The place in the final order at which each bin of these runs begins, and at which the last one ends."""
-    return first_place + np.sum([run.directory["records"] for run in runs], axis=0, dtype=np.int64)
+    return np.array([run.directory["records"] for run in runs], np.int64).sum(axis=0) + first_place
 
 
 def _read(job: Job, path: str, start: int, target: np.ndarray) -> None:

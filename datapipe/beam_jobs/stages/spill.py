@@ -13,8 +13,15 @@ from datapipe.beam_jobs.job.job_plan import JobPlan
 from datapipe.beam_jobs.job.state import Job, StepCounts, exists, save
 from datapipe.beam_jobs.job_options import WriteOptions
 from datapipe.beam_jobs.stages.compression_trial import share_if_compressed
-from datapipe.beam_jobs.stages.parts import PartNote, RunSize, TaskDone, note_path, run_name, task_marker
 from datapipe.beam_jobs.stages.run_files import SortedRecords, run_path, sort_keys, table_dtype, write_run
+from datapipe.beam_jobs.stages.spill_notes import (
+    RunSize,
+    SpillNote,
+    TaskDone,
+    note_path,
+    run_name,
+    task_marker,
+)
 from datapipe.format.compression import compress_columns
 from datapipe.format.framing import Framing, StoredColumn, crc32c
 from datapipe.format.schema import Schema, check_name
@@ -52,25 +59,25 @@ def _read_task(job: Job, task: int) -> tuple[TaskDone, StepCounts]:
     plan = job.plan
     assert plan.divided and plan.schema
     source, rule = plan.divided.source, plan.divided.split_rule
-    most_bytes = job.limits.part_bytes or source.task_bytes * 5 // 4 + (8 << 20)
+    most_bytes = job.limits.spill_bytes or source.task_bytes * 5 // 4 + (8 << 20)
     tries_compression = _tries_compression(plan, task, source.task_count)
     share = None
     names: list[str] = []
     linked: dict[str, list[object]] = {}
     records = size = 0
-    part = _PartWriter(plan.schema, plan.options)
+    spill = _SpillWriter(plan.schema, plan.options)
     for slab in source.read(task, plan.options.skip_bad_records):
-        if part.size > most_bytes:
-            names.append(part.write(job))
-            part = _PartWriter(plan.schema, plan.options)
+        if spill.size > most_bytes:
+            names.append(spill.write(job))
+            spill = _SpillWriter(plan.schema, plan.options)
         slab = replace(slab, file_number=slab.file_number + plan.next_part.first_file)
-        size += part.add(slab, rule.divide(slab))
+        size += spill.add(slab, rule.divide(slab))
         records += len(slab)
         linked.update({path: list(stamp_of(path)) for path in slab.notes.linked - linked.keys()})
         if tries_compression and share is None and len(slab):
             share = share_if_compressed(slab)
-    if part.size:
-        names.append(part.write(job))
+    if spill.size:
+        names.append(spill.write(job))
     return TaskDone(names, linked, share), StepCounts(records, size)
 
 
@@ -86,9 +93,9 @@ def spill_slab(job: Job, options: WriteOptions, slab: Slab) -> str:
     """Spills a slab that has been through a user's steps, which may have altered or repeated it."""
     check_name("split", slab.split)
     slab.check()
-    part = _PartWriter(slab.schema, options)
-    part.add(slab, [slab])
-    return part.write(job, unique_name=True)
+    spill = _SpillWriter(slab.schema, options)
+    spill.add(slab, [slab])
+    return spill.write(job, unique_name=True)
 
 
 @dataclass(frozen=True)
@@ -102,8 +109,8 @@ class _StoredSlab:
     columns: dict[str, StoredColumn]
 
 
-class _PartWriter:
-    """Collects slabs, and writes them as one part.
+class _SpillWriter:
+    """Collects slabs, and writes them as one spill.
 
     Attributes:
         size: about the bytes that it holds. It is above 0 once it has a slab.
@@ -146,7 +153,7 @@ class _PartWriter:
         return columns
 
     def write(self, job: Job, unique_name: bool = False) -> str:
-        """Writes the runs and then the note, and returns the part's name."""
+        """Writes the runs and then the note, and returns the spill's name."""
         first_file, first_notes = self._notes[0]
         name = f"{first_file:08x}{first_notes.first_row:08x}"
         runs = {split: self._encode(slabs) for split, slabs in self._by_split.items()}
@@ -160,7 +167,7 @@ class _PartWriter:
         changes: Counter[tuple[str, str]] = Counter()
         for _, notes in self._notes:
             changes.update(notes.changes)
-        note = PartNote(
+        note = SpillNote(
             origin=(first_file, first_notes.first_row),
             schema=self._schema if runs else None,
             runs={split: RunSize(len(records.table), len(records.frames)) for split, records in runs.items()},

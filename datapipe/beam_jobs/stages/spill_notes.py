@@ -1,6 +1,6 @@
-"""Parts: what one worker spills at once. A part is a run for each split, and a note of what went into them.
+"""A spill is what one worker writes at once: a run for each split, and a note of what went into them.
 
-Parts are named so that they sort in source order.
+Spills are named so that they sort in source order.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,11 +22,11 @@ class RunSize:
 
 
 @dataclass(frozen=True)
-class PartNote:
-    """What went into a part.
+class SpillNote:
+    """What went into a spill.
 
     Attributes:
-        origin: the file number and the row at which it begins. Parts share one only if a user's step made
+        origin: the file number and the row at which it begins. Spills share one only if a user's step made
             several slabs of one, and then they all carry the same groups, skipped records and changes.
         schema: as stored. None if it has no records.
         runs: by split.
@@ -54,7 +54,7 @@ class TaskDone:
         compressed_share: what `--compress` would leave of its first slab. Only a few tasks find out.
     """
 
-    parts: list[str]
+    spills: list[str]
     linked: dict[str, list[object]]
     compressed_share: float | None = None
 
@@ -63,16 +63,16 @@ def task_marker(job: Job, task: int) -> str:
     return job.spilled("done", f"task-{task}")
 
 
-def note_path(job: Job, part: str) -> str:
-    return job.spilled("parts", part)
+def note_path(job: Job, spill: str) -> str:
+    return job.spilled("notes", spill)
 
 
-def run_name(part: str, split: str) -> str:
-    return f"{part}.{split}"
+def run_name(spill: str, split: str) -> str:
+    return f"{spill}.{split}"
 
 
-def load_notes(job: Job, parts: Sequence[str]) -> Iterator[PartNote]:
+def load_notes(job: Job, spills: Sequence[str]) -> Iterator[SpillNote]:
     store = store_for(job.scratch)
-    for start in range(0, len(parts), _NOTES_AT_ONCE):
-        paths = [note_path(job, part) for part in parts[start : start + _NOTES_AT_ONCE]]
-        yield from store.map(lambda path: job.load(PartNote, path), paths)
+    for start in range(0, len(spills), _NOTES_AT_ONCE):
+        paths = [note_path(job, spill) for spill in spills[start : start + _NOTES_AT_ONCE]]
+        yield from store.map(lambda path: job.load(SpillNote, path), paths)
