@@ -65,14 +65,16 @@ def _first_difference(folder: str, stored: Field, new: Field) -> str:
     return f"The {key} of {stored.name}: {folder} has {old_value} where the new records have {new_value}"
 
 
-def keep_division(manifest: Manifest, asked: SplitOptions, say: Callable[[str], None]) -> SplitOptions:
+def keep_division(
+    manifest: Manifest, source: Source, asked: SplitOptions, say: Callable[[str], None]
+) -> SplitOptions:
     """Takes over the field by which the dataset was divided, so that no group leaks into another split."""
     for part in reversed(manifest.parts):
         group_by, split_by = part.made.get("group_by"), part.made.get("split_by")
         if group_by and not asked.group_by:
             say(f"As in the dataset, records with equal values of {group_by} stay in one split.")
             asked = replace(asked, group_by=group_by)
-        if split_by and not asked.split_by:
+        if split_by and not asked.split_by and source.splits == ["train"]:  # or else the user named a split
             say(f"As in the dataset, the value of {split_by} names each record's split.")
             asked = replace(asked, split_by=split_by)
     shares = manifest.made.get("holdout")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from datapipe._core.terminal import shell_command
 from datapipe.beam_jobs.appending import splits_to_repeat
 from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job.failures import explained
@@ -118,6 +119,9 @@ def convert(
     base = conversion.base()
     if base and not fields and not preset:
         fields = base.made.get("fields")
+        if fields:
+            flags = shell_command(word for field in fields for word in ("-f", field))
+            conversion.say(f"Taking the dataset's fields: {flags}")
     if base and not named_splits:
         named_splits = splits_to_repeat(base, as_list(inputs) + as_list(fields))
     with explained():

@@ -42,7 +42,7 @@ def plan_addition(
 ) -> JobPlan:
     """For adding a prepared source to the dataset in `folder`."""
     appending.check_addition(folder, base, source, options.compress)
-    split_options = appending.keep_division(base, split_options, say)
+    split_options = appending.keep_division(base, source, split_options, say)
     known_groups = None
     if split_options.group_by:
         known_groups = appending.split_of_groups(folder, base, split_options.group_by)

@@ -38,7 +38,9 @@ def _describe(split: Split, kept: set[str], asked_shards: int | None) -> str:
     shards = "1 shard" if len(split.shards) == 1 else f"{len(split.shards):,} shards"
     text = f"{split.records:,} records, {split.size / 1e6:,.1f} MB in {shards}"
     new_shards = [shard for shard in split.shards if shard.name not in kept]
-    if kept:
+    if kept and not new_shards:
+        text += "; unchanged"
+    elif kept:
         text += f"; {sum(shard.records for shard in new_shards):,} of the records are new"
     if asked_shards and 0 < len(new_shards) < asked_shards:
         text += " (fewer shards than asked for, so that none is empty)"

@@ -125,14 +125,17 @@ def write(
 def _declared_fields(
     records: PythonRecords, fields: Sequence[Field], conversion: Conversion
 ) -> Schema | list[Field]:
-    """The user's own, or else the schema of the records themselves or of the dataset that they join."""
+    """The user's own, within the schema of the records themselves or of the dataset that they join."""
     if not isinstance(fields, Iterable) or not all(isinstance(field, Field) for field in fields):
         raise UsageError(
             f'fields is a list of Field objects, as in [Field("x", "array", "float32", (None,))], not {fields!r}.'
         )
-    if fields:
-        return list(fields)
     if isinstance(records, Records):
-        return schema_of_view(records, conversion.say)
-    base = conversion.base()
-    return base.schema if base else []
+        schema = schema_of_view(records, conversion.say)
+    else:
+        base = conversion.base()
+        if base is None:
+            return list(fields)
+        schema = base.schema
+    changed = {schema[field.name].name: field for field in fields}
+    return Schema(tuple(changed.get(field.name, field) for field in schema), schema.length_field)

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -100,12 +101,12 @@ def test_memory_does_not_grow_with_the_records(tmp_path):
     write([{"x": 1}], tmp_path / "imports")
     tracemalloc.start()
     try:
-        records = write(({"x": np.full(1 << 17, n)} for n in range(200)), tmp_path / "out", workers=1)
+        records = write(({"x": np.full(1 << 17, n)} for n in range(100)), tmp_path / "out", workers=1)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert records[199]["x"].nbytes * len(records) == 200 << 20
-    assert peak < 50 << 20
+    assert records[99]["x"].nbytes * len(records) == 100 << 20
+    assert peak < 40 << 20
 
 
 GOOD = {"s": "ACGT", "x": np.ones((2, 3), np.float32), "y": 1}
@@ -222,6 +223,21 @@ def test_splits_appending_and_compression_work_as_in_convert(tmp_path):
 def test_a_view_is_written_in_its_order_even_over_its_own_dataset(tmp_path):
     records = write({"y": np.arange(10)}, tmp_path)
     assert column(write(records.select([7, 2, 5]), tmp_path, overwrite=True), "y") == [7, 2, 5]
+
+
+def test_a_field_of_stored_records_can_be_declared_anew_and_the_others_stay(tmp_path):
+    follower = Field("q", "array", "int64", (None,), follows="s")
+    records = write([{"s": [1, 2], "q": [7, 8]}], tmp_path / "wide", dna=["s"], fields=[follower])
+    narrow = write(records, tmp_path / "narrow", fields=[replace(follower, dtype="int8")])
+    assert [field.describe() for field in narrow.schema] == ["DNA [*]", "int8 [*], follows s"]
+    assert narrow[0]["q"].tolist() == [7, 8]
+
+
+def test_appended_records_are_split_by_the_same_field_unless_a_split_is_named(tmp_path):
+    datapipe.write({"y": [0, 1], "k": ["train", "test"]}, tmp_path, split_by="k", quiet=True)
+    write({"y": [2], "k": ["test"]}, tmp_path, append=True)
+    write({"y": [3], "k": ["test"]}, tmp_path, append=True, split="extra")
+    assert [values_in(tmp_path, split) for split in ("train", "test", "extra")] == [[0], [1, 2], [3]]
 
 
 def test_weights_become_one_epoch(tmp_path):

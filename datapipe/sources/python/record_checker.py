@@ -137,7 +137,8 @@ class RecordChecker:
             raise BadValue(
                 name, "it is a number, and an empty list in earlier records", "Give lists throughout"
             )
-        if name in self._had_empty_list or shape[:1] == (0,):
+        leads_variable = any(field.follows == name and field.variable for field in self._followers)
+        if name in self._had_empty_list or shape[:1] == (0,) or (shape and leads_variable):
             shape = (None, *shape[1:])
         return Field(name, "dna" if is_dna else "array", array.dtype.name, shape)
 
