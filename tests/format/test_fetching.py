@@ -94,6 +94,27 @@ def test_hosts_that_share_a_lane_fetch_its_blocks_and_no_others(bucket, rows):
     assert bucket.bytes_read == pytest.approx(size / 64, rel=0.05)
 
 
+def test_buckets_of_unequal_frequency_fetch_little_twice(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "_LEAST_HELD_BYTES", 0)
+    lengths = np.random.default_rng(0).lognormal(3, 0.8, 6000).clip(1, 400).astype(int)
+    schema = Schema.of([Field("x", "array", "uint8", (None,))])
+    write_part(tmp_path, schema, [{"x": np.ones(length, np.uint8)} for length in lengths], shards=20)
+    buckets = datapipe.Buckets([16, 32, 64, 400], [7, 5, 3, 2])
+    list(datapipe.numpy_batches(f"s3://{tmp_path}", batching=buckets, shuffle_window=2))
+    size = sum(shard.stat().st_size for shard in tmp_path.glob("*.tfrecord"))
+    assert size <= bucket.bytes_read <= 1.1 * size
+
+
+@pytest.mark.filterwarnings("ignore:.*are cropped")
+def test_cropping_a_huge_remote_record_fetches_it_once_even_with_a_window(bucket, tmp_path):
+    sequence = np.random.default_rng(0).integers(1, 5, 5 << 20, np.uint8)
+    write_part(tmp_path, Schema.of([Field("x", "dna", "uint8", (None,))]), [{"x": sequence}])
+    buckets = datapipe.Buckets([4096], [1], too_long="crop")
+    for batch in datapipe.numpy_batches(f"s3://{tmp_path}", batching=buckets, shuffle_window=4, epochs=5):
+        assert batch["x"][0].tobytes() == sequence[batch["record_offset"][0] :][:4096].tobytes()
+    assert len(sequence) < bucket.bytes_read < 1.01 * len(sequence)
+
+
 def test_a_large_remote_record_is_fetched_in_parts(bucket, rows, monkeypatch):
     monkeypatch.setattr(ranges, "REQUEST_BYTES", 64)
     assert datapipe.open_records(f"s3://{rows[0]}")[9]["x"].tolist() == [9] * 50

@@ -24,6 +24,7 @@ from datapipe.storage.store import CONNECTIONS
 _HELD_WINDOWS = 4
 _LEAST_HELD_BYTES = 256 << 20
 _DISK_THREADS = 4
+_SPARSE_BYTES = 4 << 20  # stored for each window that an epoch takes
 
 
 class BlockOrder(NamedTuple):
@@ -82,9 +83,8 @@ class BlockFetcher:
         self._shards = index.shard_of(edges[:-1])
         self._starts = index.rows["offset"][edges[:-1]].astype(np.int64)
         lasts = index.rows[edges[1:] - 1]
-        self._sizes = (
-            lasts["offset"].astype(np.int64) + fetcher.framing.sizes(lasts["lengths"]) - self._starts
-        )
+        stops = lasts["offset"].astype(np.int64) + fetcher.framing.sizes(lasts["lengths"])
+        self._sizes = stops - self._starts
         self._shard_starts = offsets_of(np.array([shard.size for shard in fetcher.split.shards]))
         self._budget = max(_HELD_WINDOWS * blocks_in_use * int(self._sizes.max()), _LEAST_HELD_BYTES)
         self._lock = ForkSafeLock()
@@ -92,9 +92,8 @@ class BlockFetcher:
 
     def _reset(self) -> None:
         self._process = os.getpid()
-        self._queue = TaskQueue(
-            CONNECTIONS if isinstance(self._fetcher.reader, RemoteReader) else _DISK_THREADS
-        )
+        is_remote = isinstance(self._fetcher.reader, RemoteReader)
+        self._queue = TaskQueue(CONNECTIONS if is_remote else _DISK_THREADS)
         self._held: OrderedDict[int, _Block] = OrderedDict()
         self._held_bytes = 0
         self._epochs: dict[int, _Progress] = {}
@@ -103,6 +102,9 @@ class BlockFetcher:
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
     ) -> dict[str, Values]:
         """As `Fetcher.read`. Safe in several threads, and after a fork."""
+        if windows and self._sizes[order.reads > 0].sum() > _SPARSE_BYTES * order.reads.sum():
+            # As when chromosomes are cropped: a request for each window is far cheaper than their blocks.
+            return self._fetcher.read(ids, names, windows)
         return self._fetcher.read(ids, names, windows, self._reader_for(ids, order))
 
     def _reader_for(self, ids: np.ndarray, order: BlockOrder) -> RangeReader:
