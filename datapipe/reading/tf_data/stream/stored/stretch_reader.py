@@ -87,7 +87,9 @@ class StretchReader:
             byte_offsets=tf.gather(self._offsets, number),
         )
         shard = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
-        examples = _first(shard.take(count).batch(tf.maximum(count, 1)), tf.zeros([0], tf.string))
+        # One batch, and no `take` before it: every dataset that single records pass through costs time.
+        batches = shard.batch(tf.maximum(count, 1)).take(tf.minimum(count, 1))
+        examples = _first(batches, tf.zeros([0], tf.string))
         return examples, self._layout.ids(examples)
 
 
