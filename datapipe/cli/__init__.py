@@ -23,11 +23,12 @@ COMMANDS = {
     "inspect": "show what a source file or a dataset holds",
     "plan": "show shapes, batch sizes, steps and padding before training",
     "verify": "check a dataset's files, and optionally its records against their source",
-    "export": "add the metadata with which TFDS reads a dataset in place",
+    "export": "let TFDS read a dataset in place, or write a trained model as a SavedModel",
     "demo": "convert and read a small synthetic file",
     "train": "train a GAN or a flow on a dataset",
     "sample": "draw samples from a trained model",
-    "evaluate": "score a trained model on a split",
+    "evaluate": "measure a trained model on a split, and plot its samples against the real records",
+    "score": "say how typical each record of a split is to a trained model",
 }
 
 

@@ -1,24 +1,30 @@
-"""Scores a training run on every record of a split. A flow reports bits per dimension, or per base."""
+"""Measures a training run on a split.
+
+classifier_auc is 0.5 if an independent classifier cannot tell samples from real records, and 1 if it always can.
+A flow also reports bits per dimension, or per base.
+"""
 
 import argparse
 import json
 
+from datapipe.cli.run_arguments import add_run_arguments, open_run
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", help="the folder that datapipe train wrote")
-    add("--split", metavar="NAME", default="test", help="the split to score (default: test)")
-    add("--dataset", metavar="DIR", help="where the split is (default: the dataset that was trained on)")
-    add("--no-average", action="store_true", help="use the last step's weights, not their average")
+    add("--split", metavar="NAME", default="test", help="the split to measure on (default: test)")
+    add("--plot", metavar="FILE", help="draw real against generated records in this .png, .svg or .pdf")
     add("--json", action="store_true", help="print one JSON object")
+    add_run_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe import training
-
-    report = training.load_run(args.run, averaged=not args.no_average).evaluate(args.split, path=args.dataset)
+    report = open_run(args.run, args).evaluate(args.split, path=args.dataset, plot=args.plot)
     if args.json:
         print(json.dumps(report))
         return
     for name, value in report.items():
-        print(f"{name:21}{value:.4f}" if isinstance(value, float) else f"{name:21}{value}")
+        if isinstance(value, float):
+            print(f"{name:21}{value:.4f}")
+        else:
+            print(f"{name:21}{'too few records' if value is None else value}")

@@ -12,6 +12,7 @@ from datapipe.errors import UsageError
 
 if TYPE_CHECKING:
     from datapipe.training import layers
+    from datapipe.training.builtin.model_dry_run import dry_run
     from datapipe.training.builtin.runs.trained_run import Run, load_run
     from datapipe.training.builtin.train_model import train
     from datapipe.training.devices import make_strategy
@@ -29,6 +30,7 @@ __all__ = [
     "Schedule",
     "Trainer",
     "Update",
+    "dry_run",
     "fit",
     "layers",
     "load_run",
@@ -44,6 +46,7 @@ _HOMES = {
     "Schedule": "schedule",
     "Trainer": "trainer",
     "Update": "objective",
+    "dry_run": "builtin.model_dry_run",
     "fit": "loop",
     "layers": "layers",
     "load_run": "builtin.runs.trained_run",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from datapipe._core.checks import check_int
 from datapipe.dataset.records import PathOrRecords
@@ -117,7 +118,7 @@ class TrainingLoop:
         if start >= options.steps or self._out_of_patience(start):
             return {}
         load_options = {"seed": trainer.seed, **load_options, "epochs": None, "start_step": start}
-        batches = iter(distribute(trainer.strategy, path, **load_options))
+        batches = iter(_without_autotuning(distribute(trainer.strategy, path, **load_options)))
 
         with (
             Summaries(self._run, trainer, enabled=self._chief) as summaries,
@@ -202,6 +203,15 @@ class TrainingLoop:
             f"Stopped at step {self._trainer.steps_done:,}: {cause}. {kept} Look for NaNs in the data, lower "
             "the learning rate, or train in float32."
         )
+
+
+def _without_autotuning(dataset: Any) -> Any:
+    """The reader sets its own parallelism. On a busy machine, closing an iterator can wait a minute for the tuner."""
+    if not isinstance(dataset, tf.data.Dataset):
+        return dataset
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 @contextlib.contextmanager

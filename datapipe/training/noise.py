@@ -63,6 +63,11 @@ class Noise:
         return tf.math.ndtri(self.uniform(shape))
 
 
+def normal_log_density(z: tf.Tensor) -> tf.Tensor:
+    """Of each value under a standard normal, in nats."""
+    return -0.5 * (tf.square(z) + math.log(2 * math.pi))
+
+
 def active_noise(rows: int | None) -> Noise | None:
     """The noise of the substep being traced, if there is one and it has this many rows."""
     noise = _active.get()

@@ -51,7 +51,7 @@ def weight_normed(layer, x, stride=1):
     return convolve(x, normed_kernel(layer), stride) if layer.direction.ndim > 2 else x @ normed_kernel(layer)
 
 
-def randomize(layer):
+def randomize(layer, size=0.5):
     """Gives every trainable weight a value that a wrong formula cannot ignore."""
     for seed, weight in enumerate(layer.trainable_weights):
-        weight.assign(0.5 * normal(*weight.shape, seed=100 + seed))
+        weight.assign(size * normal(*weight.shape, seed=100 + seed))

@@ -1,7 +1,8 @@
-"""`datapipe train`, `sample` and `evaluate`."""
+"""`datapipe train`, and wrong calls of it and of the commands that use a run."""
 
 import json
 import shutil
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -9,15 +10,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import datapipe
-from benchmarks.quality_data import dataset_of, planted_motif
+from benchmarks.quality_data import planted_motif
 from datapipe.cli import main
+from datapipe.storage import store_for
 from datapipe.training import load_run
 from datapipe.training.builtin import model_options
-from datapipe.training.builtin.data.batch_sizes import reading_batches, training_batches
+from datapipe.training.builtin.data.batch_sizes import check_max_length, reading_batches, training_batches
 from datapipe.training.builtin.data.data_survey import survey
+from datapipe.training.builtin.run_setup import RunRequest, new_config
 from datapipe.training.builtin.runs.run_config import RunConfig
+from tests.scale_out.conftest import gcs_server, gs  # noqa: F401
 from tests.support import write_h5
+from tests.training.datasets import stored_splits
 from tests.training.formulas import normal
+from tests.training.test_preprocessing import autoregressive
 from tests.training.test_stored_runs import STORED
 
 TINY = "--width 2 --no-xla --quiet"
@@ -36,11 +42,12 @@ def data(tmp_path_factory):
             "kind": np.resize([9, -2, 4], count),
             "hot": np.eye(5, dtype=np.uint8)[np.resize([0, 1, 3], count)],
             "ratio": normal(count),
+            "name": [b"record"] * count,
             "times": 10**12 + np.arange(count),
             "holes": np.where(np.arange(count)[:, None] == 5, np.nan, normal(count, 2)),
         }
 
-    return dataset_of(
+    return stored_splits(
         tmp_path_factory.mktemp("data"), {"train": split(40, 0), "test": split(9, 1), "few": split(3, 2)}
     )
 
@@ -93,7 +100,7 @@ def test_run_resumes_with_its_stored_options_and_refuses_others(data, tmp_path, 
     assert "trained with --width 1, not with --width 3" in capsys.readouterr().err
     command(f"{start} --label y", 2)
     assert "trained without --label, not with --label y" in capsys.readouterr().err
-    other = dataset_of(tmp_path, {"train": {"pixels": normal(4, 2, 2)}})
+    other = stored_splits(tmp_path, {"train": {"pixels": normal(4, 2, 2)}})
     command(start.replace(f"{STORED}/dataset", str(other)), 1)
     assert "is not the data" in capsys.readouterr().err
 
@@ -105,7 +112,9 @@ def test_run_resumes_with_its_stored_options_and_refuses_others(data, tmp_path, 
         assert_allclose(after[name], before[name], atol=1e-9)
 
     (run / "run.json").write_text("{")
-    command(f"train flow {data} -o {run} --field ratio --steps 1 --depth 1 --overwrite {TINY}")
+    command(
+        f"train flow {data} -o {run} --field ratio --steps 1 --depth 1 --coupling affine --overwrite {TINY}"
+    )
     assert load_run(run).step == 1
 
 
@@ -145,23 +154,89 @@ def test_evaluation_counts_every_base_once_however_records_are_cut(data, tmp_pat
         "split": "test",
         "records": 9,
         "bits_per_dim": pytest.approx(expected, abs=1e-4),
+        "classifier_auc": ANY,
     }
+
+
+@pytest.mark.slow
+def test_validation_draws_a_curve_stops_early_and_names_the_best_step(tf, tmp_path, capsys):
+    # The held-out values lie between the two modes that are learnt, so each step makes them less likely.
+    splits = {"train": {"x": np.resize([-3, 3], 64) + 0.1 * normal(64)}, "valid": {"x": 0.5 * normal(30)}}
+    data, run = stored_splits(tmp_path, splits), tmp_path / "run"
+    words = f"train flow {data} -o {run} --field x --preprocess none --depth 1 --width 2 --no-xla --steps 500"
+    command(f"{words} --learning-rate 0.02 --checkpoint-every 5 --validate valid --patience 2")
+    printed = capsys.readouterr()
+    assert "Training flow on the CPU." in printed.err
+    assert "Preprocessing: 1 plain." in printed.err
+    (events,) = (run / "tensorboard").iterdir()
+    curve = {
+        event.step: float(tf.make_ndarray(value.tensor))
+        for event in tf.compat.v1.train.summary_iterator(str(events))
+        for value in event.summary.value
+        if value.tag == "validation/bits_per_dim"
+    }
+    best = min(curve, key=curve.get)
+    assert list(curve) == list(range(5, best + 11, 5))
+    assert f"Step {best} validated best" in printed.out
+    report = load_run(run).evaluate("valid")
+    assert (report["step"], report["bits_per_dim"]) == (best, pytest.approx(curve[best], rel=1e-5))
+
+
+@pytest.mark.slow
+def test_a_remote_dataset_is_read_in_blocks_and_its_run_resumes_on_the_same_batches(gs, tmp_path):  # noqa: F811
+    data = stored_splits(tmp_path, {"train": {"x": normal(3000, 2), "y": np.arange(3000) % 2}}, shards=8)
+    for file in data.iterdir():
+        store_for(gs.url).write(f"{gs.url}/data/{file.name}", file.read_bytes())
+    words = (
+        f"--field x --label y --coupling affine --dropout 0 --depth 1 --steps 4 --checkpoint-every 2 {TINY}"
+    )
+    command(f"train flow {gs.url}/data -o {tmp_path}/run {words}")
+    command(f"score {tmp_path}/run --split train -o {tmp_path}/scores.npz")
+    assert len(gs.fetched(".tfrecord")) < 400
+
+    last = tmp_path / "run/checkpoints/step-00000004.npz"
+    unbroken = dict(np.load(last))
+    last.unlink()
+    command(f"train flow {data} -o {tmp_path}/run {words}")
+    np.testing.assert_equal(dict(np.load(last)), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "expected"),
+    [
+        ("flow", normal(40, 3), {"layout": "vector", "coupling": "spline"}),
+        ("flow", normal(40, 6, 5), {"layout": "vector", "coupling": "spline"}),
+        ("flow", (normal(40, 6, 5) > 0).astype(np.uint8), {"layout": "image", "coupling": "affine"}),
+        ("flow", autoregressive(40, 64), {"layout": "sequence", "coupling": "spline"}),
+        ("flow", list(autoregressive(8, 5000).astype(np.int16)), {"max_length": 1024, "coupling": "spline"}),
+        ("wgan", normal(40, 6, 5), {"layout": "image", "noise_size": 32}),
+        ("wgan", list(normal(40, 6, 5)), {"layout": "sequence", "max_length": None, "noise_size": 8}),
+    ],
+)
+def test_defaults_suit_the_data_and_are_stored_whole(tmp_path, name, values, expected):
+    data = str(stored_splits(tmp_path, {"train": {"x": values}}))
+    config, _ = new_config(
+        RunRequest(name, data, "train", "x", None, None, {}), datapipe.open_records(data), 1
+    )
+    assert {option: config.options[option] for option in expected} == expected
+    config.write(str(tmp_path / "run"))
+    assert RunConfig.read(str(tmp_path / "run")) == config
 
 
 @pytest.mark.parametrize(("replicas", "substeps"), [(1, 1), (2, 4), (3, 2), (8, 6)])
 def test_batches_are_multiples_of_replicas_times_substeps(data, replicas, substeps):
     records, options = datapipe.open_records(data), model_options.with_defaults("flow", {})
-    sizes = [training_batches(records, "image", options, replicas, substeps)]
-    sizes += training_batches(records, "bases", options, replicas, substeps).batch_sizes
+    sizes = [training_batches(records, "image", options, replicas, substeps, 64)]
+    sizes += training_batches(records, "bases", options, replicas, substeps, 64).batch_sizes
     assert len(sizes) > 3
     assert not np.any(np.array(sizes) % (replicas * substeps))
 
 
 @pytest.mark.parametrize("count", [4, 9, 20, 40])
 def test_few_records_still_reach_the_generators_substep(tmp_path, count):
-    data = dataset_of(tmp_path, {"train": {"x": ["ACGT" * 2 * (number + 1) for number in range(count)]}})
+    data = stored_splits(tmp_path, {"train": {"x": ["ACGT" * 2 * (number + 1) for number in range(count)]}})
     batching = training_batches(
-        datapipe.open_records(data), "x", model_options.with_defaults("wgan", {}), 1, 4
+        datapipe.open_records(data), "x", model_options.with_defaults("wgan", {}), 1, 4, 64
     )
     masks = [batch["row_mask"] for batch in datapipe.numpy_batches(data, batching=batching)]
     assert sum(mask[3::4].any() for mask in masks) > len(masks) / 2
@@ -172,7 +247,7 @@ def test_buckets_of_real_reads_have_under_a_quarter_of_the_positions_of_one_shap
 
     def positions(**options):
         options = model_options.with_defaults("wgan", options)
-        batching = training_batches(datapipe.open_records(tmp_path / "reads"), "x", options, 1, 4)
+        batching = training_batches(datapipe.open_records(tmp_path / "reads"), "x", options, 1, 4, 64)
         return sum(batch["x"].size for batch in datapipe.numpy_batches(tmp_path / "reads", batching=batching))
 
     assert 4 * positions() < positions(max_shapes=1)
@@ -181,19 +256,21 @@ def test_buckets_of_real_reads_have_under_a_quarter_of_the_positions_of_one_shap
 def test_fixed_length_dna_has_one_shape_and_is_never_cut(tmp_path):
     source = write_h5(tmp_path / "windows.h5", {"x": np.eye(4, dtype=np.uint8)[np.zeros((9, 50), int)]})
     datapipe.convert(source, tmp_path / "windows", ["x=x,dna=ACGT"], quiet=True)
-    records, cutting = datapipe.open_records(tmp_path / "windows"), {"max_length": 20}
-    assert training_batches(records, "x", model_options.with_defaults("flow", {}), 1, 1).lengths == [50]
-    with pytest.raises(datapipe.UsageError, match="cuts variable-length DNA"):
-        training_batches(records, "x", model_options.with_defaults("flow", cutting), 1, 1)
+    records = datapipe.open_records(tmp_path / "windows")
+    assert training_batches(records, "x", model_options.with_defaults("flow", {}), 1, 1, 64).lengths == [50]
+    with pytest.raises(datapipe.UsageError, match="cuts variable-length records"):
+        check_max_length(records, "x", 20)
     # A run that was trained on windows can still score such records.
-    assert reading_batches(records, "x", cutting).lengths == [50]
+    assert reading_batches(records, "x", 20).lengths == [50]
 
 
-def test_survey_finds_the_range_and_the_classes(data):
-    subject, examples = survey(str(data), "train", "image", "kind", model_options.with_defaults("acgan", {}))
+def test_survey_finds_the_range_the_classes_and_their_conditions(data):
+    spec, examples = survey(datapipe.open_records(data), "image", "kind", "ratio", None)
     images = 100 + 10 * normal(40, 6, 5)
-    assert (subject.low, subject.high, subject.classes) == (images.min(), images.max(), [-2, 4, 9])
-    assert_array_equal(np.sort(examples, None), np.sort(images, None))
+    assert (spec.low, spec.high, spec.classes) == (images.min(), images.max(), [-2, 4, 9])
+    assert_array_equal(np.sort(examples.values, None), np.sort(images, None))
+    assert spec.condition.example_counts == [13, 13, 14]
+    assert sorted(spec.condition.examples[:13]) == np.sort(normal(40)[1::3])[:, None].tolist()
 
 
 @pytest.mark.parametrize(
@@ -201,16 +278,34 @@ def test_survey_finds_the_range_and_the_classes(data):
     [
         ("train acgan DATA -o NEW --field imag --label kind", 2, "Did you mean image?"),
         ("train acgan DATA -o NEW --field image", 2, "such as hot or kind or times."),
-        ("train acgan DATA -o NEW --field bases --label kind", 2, "acgan learns images"),
+        ("train acgan DATA -o NEW --field bases --label kind", 2, "Train wgan or flow"),
+        ("train acgan DATA -o NEW --field ratio --label kind", 2, "Train wgan or flow"),
+        ("train acgan DATA -o NEW --field image", 2, "For images alone, train wgan or flow"),
         ("train acgan DATA -o NEW --field image --label bases", 2, "cannot label image"),
-        ("train acgan DATA -o NEW --field image --label ratio", 1, "ratio is not a whole number"),
+        (
+            "train acgan DATA -o NEW --field image --label ratio",
+            1,
+            "pass --condition ratio in place of --label",
+        ),
         ("train acgan DATA -o NEW --field image --label holes", 1, "holes is not a one-hot vector"),
         ("train acgan DATA -o NEW --field image --label kind --pixel-range 3 1", 2, "the lower first"),
         ("train acgan DATA -o NEW --field image --label kind --batch-size 1", 2, "Raise --batch-size"),
         ("train acgan DATA -o NEW --field image --label kind --split few", 1, "too few records, 3"),
         ("train wgan DATA -o NEW --field bases --split few", 1, "too few records, 3"),
         ("train flow DATA -o NEW --field image --max-length 8", 2, "--max-length is for DNA"),
-        ("train wgan DATA -o NEW --field image", 2, "wgan learns DNA"),
+        ("train wgan DATA -o NEW --field name", 2, "learn DNA or real numbers, and name is text"),
+        ("train wgan DATA -o NEW --field image --landmarks 2", 2, "image is seen as an image"),
+        ("train wgan DATA -o NEW --field bases --preprocess sparse", 2, "is for numbers"),
+        ("train flow DATA -o NEW --field ratio --layout image", 2, "so it is no image"),
+        ("train flow DATA -o NEW --field ratio --preprocess positive", 2, "which is not positive"),
+        ("train flow DATA -o NEW --field ratio --condition bases", 2, "cannot be the condition"),
+        ("train flow DATA -o NEW --field ratio --condition ratio", 2, "cannot be the condition"),
+        ("train flow DATA -o NEW --field ratio --condition holes", 1, "record 5: holes holds a non-finite"),
+        ("train flow DATA -o NEW --field ratio --patience 3", 2, "Pass --validate"),
+        ("train flow DATA -o NEW --field ratio --validate train", 2, "cannot show overfitting"),
+        ("train flow DATA -o NEW --field ratio --validate tset", 2, "Did you mean test?"),
+        ("train flow DATA --field ratio", 2, "with -o"),
+        ("train flow DATA --field ratio --dry-run v9", 2, "There is no TPU 'v9'"),
         ("train wgan DATA -o NEW --field bases --dropout 0.1", 2, "is for flow, not wgan"),
         ("train flow DATA -o NEW --field holes", 1, "record 5: holes holds a non-finite value"),
         ("train flow DATA -o NEW --field times", 1, "float32 can hardly tell apart"),
@@ -223,6 +318,13 @@ def test_survey_finds_the_range_and_the_classes(data):
         ("sample FLOW -o NEW.fa", 2, "FASTA holds DNA"),
         ("sample FLOW -o NEW.npz -n 0", 2, "at least 1"),
         ("sample FLOW -o NEW.npz --label 77", 2, "no class 77"),
+        ("sample FLOW -o NEW.npz --condition 3", 2, "without a condition"),
+        ("sample FLOW -o NEW.npz --length 3", 2, "take no length"),
+        ("sample FLOW -o NEW.npz --like test -n 3", 2, "Leave those out"),
+        ("score FLOW -o NEW.png", 2, "End the name with .npz, .h5"),
+        ("evaluate FLOW --plot NEW.txt", 2, "End the name with .png"),
+        ("export FLOW --to savedmodel", 2, "with -o"),
+        ("export FLOW --to savedmodel -o DATA", 2, "is no SavedModel"),
         ("evaluate FLOW --dataset DATA", 2, "There is no field"),
         ("evaluate FLOW", 1, "Pass --dataset"),
     ],

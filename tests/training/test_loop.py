@@ -6,23 +6,27 @@ import re
 import signal
 import time
 
+import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import datapipe
-from benchmarks.quality_data import dataset_of
 from datapipe import DataError
 from datapipe.training import DivergedError, Trainer, fit
 from datapipe.training.checkpoints import Checkpoints
+from datapipe.training.loop import LoopOptions, TrainingLoop
 from datapipe.training.progress_bar import ProgressBar
+from datapipe.training.validation import Validation
+from datapipe.training.variable_paths import weight_paths, weights_by_name
+from tests.training.datasets import stored_splits
 from tests.training.formulas import normal
 from tests.training.toys import Duel, Line, Normed, sgd, snapshot, trainer_on
 
 
 @pytest.fixture(scope="module")
 def points(tmp_path_factory):
-    return dataset_of(tmp_path_factory.mktemp("points"), {"train": {"x": normal(22, 2)}})
+    return stored_splits(tmp_path_factory.mktemp("points"), {"train": {"x": normal(22, 2)}})
 
 
 def line():
@@ -46,9 +50,47 @@ def test_loop_trains_on_the_planned_batches_on_two_replicas(points, tmp_path, tw
     assert_allclose(trainer.objective.kernel, -sum(b["x"][b["row_mask"]].mean(0) for b in batches), atol=1e-5)
 
 
+def test_fit_takes_a_view(points, tmp_path):
+    view = datapipe.open_records(points).select([3, 8])
+    trainer = run_to(1, Trainer(Line(), xla=False), view, tmp_path, batching=2)
+    assert_allclose(trainer.objective.kernel, -normal(22, 2)[[3, 8]].mean(0), rtol=1e-6)
+
+
+def test_validation_keeps_the_best_checkpoint_and_patience_outlasts_a_restart(points, tmp_path):
+    losses = {2: 5.0, 4: 3.0, 6: 4.0, 8: np.nan, 10: 3.0, 12: 1.0}
+
+    def steps_done(steps):
+        trainer = line()
+        validation = Validation(str(tmp_path), "loss", lambda: losses[trainer.steps_done], patience_steps=6)
+        TrainingLoop(trainer, str(tmp_path), LoopOptions(steps, 2, 100, False), validation).run(
+            points, {"batching": 4}
+        )
+        return trainer.steps_done
+
+    assert [steps_done(6), steps_done(100), steps_done(100)] == [6, 10, 10]
+    best = Checkpoints.best(str(tmp_path))
+    assert (best.steps(), best.read().validation_loss) == ([4], 3.0)
+
+
+def test_weights_of_one_shape_find_their_places_when_keras_lists_them_in_another_order(tmp_path):
+    def network(*names):
+        model = keras.Sequential([keras.Input([2]), *(keras.layers.Dense(2, name=name) for name in names)])
+        return {"generator": model}
+
+    saved, reordered = network("inner", "outer"), network("outer", "inner")
+    Checkpoints(str(tmp_path)).write(
+        {"step": keras.Variable(1), **weights_by_name(saved)}, weight_paths(saved)
+    )
+    Checkpoints(str(tmp_path)).read().weights_only(False).restore(
+        weights_by_name(reordered), weight_paths(reordered)
+    )
+    for name in ("inner", "outer"):
+        assert_array_equal(*(each["generator"].get_layer(name).kernel.numpy() for each in (saved, reordered)))
+
+
 @pytest.mark.slow
 def test_resumed_run_has_the_state_of_an_unbroken_one(tmp_path):
-    points = dataset_of(tmp_path, {"train": {"x": normal(22, 3)}})
+    points = stored_splits(tmp_path, {"train": {"x": normal(22, 3)}})
     unbroken = run_to(9, Trainer(Normed(), xla=False), points, tmp_path, batching=8, checkpoint_every=5)
     (tmp_path / "checkpoints" / "step-00000009.npz").unlink()
     assert_same_state(run_to(9, Trainer(Normed(), xla=False), points, tmp_path, batching=8), unbroken)
@@ -135,7 +177,7 @@ def test_ruined_weights_are_never_saved(points, tmp_path):
     assert not Checkpoints(str(tmp_path)).steps()
 
 
-def test_progress_shows_the_share_of_time_spent_waiting(monkeypatch, capsys):
+def test_progress_shows_the_share_of_time_spent_waiting_and_the_time_left(monkeypatch, capsys):
     clock = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
 
@@ -144,10 +186,12 @@ def test_progress_shows_the_share_of_time_spent_waiting(monkeypatch, capsys):
             clock[0] += 1
             yield None
 
-    with ProgressBar(0, 5, visible=True) as bar:
+    with ProgressBar(0, 50, visible=True) as bar:
         for compute in (100, 3, 3, 3, 3):
             bar.next_batch(batches())
             clock[0] += compute
             bar.advance()
-        bar.show({"loss": 0.5}, final=True)
-    assert re.fullmatch(r"step 5/5  0:00:00 left  0.2/s  input wait 25%  loss 0.5\n", capsys.readouterr().err)
+        bar.show({"loss": 0.5})
+    assert re.fullmatch(
+        r"step 5/50  0:03:00 left  0.2/s  input wait 25%  loss 0.5\n", capsys.readouterr().err
+    )

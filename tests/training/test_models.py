@@ -1,5 +1,6 @@
 """The built-in models on batches in memory."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -7,28 +8,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datapipe.training import Noise, Schedule, Trainer
-from datapipe.training.builtin import model_options
-from datapipe.training.builtin.data.data_spec import DataSpec
-from datapipe.training.builtin.models import build_model, dequantize
-from datapipe.training.builtin.models.couplings import CouplingStack
-from datapipe.training.builtin.models.strided import Doubling, Halving
+from datapipe.training.builtin.models.acgan.strided import Doubling, Halving, as_on_accelerator
+from datapipe.training.builtin.models.flow import dequantize, splines
+from datapipe.training.builtin.models.flow.couplings import CouplingStack
 from datapipe.training.noise import activate
+from tests.training.datasets import model_of, spec_of
 from tests.training.formulas import convolve, convolve_transposed, normal, randomize
 
 RNG = np.random.default_rng
-
-
-def subject_of(shape, dtype="uint8", low=0, high=16, classes=(), counts=()):
-    label = "y" if classes else None
-    return DataSpec("x", bool(counts), dtype, shape, low, high, list(counts), [8], label, list(classes))
-
-
-DNA = subject_of([None], high=5, counts=[30, 20, 20, 29, 1])
-
-
-def model_of(name, subject, **options):
-    small = {"width": 4} | ({} if name == "acgan" else {"depth": 2})
-    return build_model(name, subject, model_options.with_defaults(name, small | options))
+DNA = spec_of([None], high=5, counts=[30, 20, 20, 29, 1])
+SIGNAL = spec_of([None, 2], "float32")
+WALK = normal(500, 2).cumsum(0)
 
 
 def noise(rows):
@@ -40,6 +30,15 @@ def reads(tf, lengths, padded):
     return {"x": tf.constant(ids, tf.uint8), "row_mask": tf.constant(np.array(lengths) > 0)}
 
 
+def signals(tf, lengths, padded):
+    values = (
+        WALK[: 64 * len(lengths)].reshape(-1, 64, 2)[:, :padded]
+        * (np.arange(padded) < np.c_[lengths])[..., None]
+    )
+    batch = {"x": values, "x_length": np.int32(lengths), "row_mask": np.array(lengths) > 0}
+    return {key: tf.constant(value) for key, value in batch.items()}
+
+
 def images(tf, count=6, shape=(8, 8, 1)):
     values = {"x": RNG(0).integers(0, 17, (count, *shape), np.uint8), "y": np.resize([3, 7], count)}
     return {key: tf.constant(value) for key, value in (values | {"row_mask": np.ones(count, bool)}).items()}
@@ -48,16 +47,17 @@ def images(tf, count=6, shape=(8, 8, 1)):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "length"),
-    [([1], 0), ([5], 0), ([3, 2, 2], 0), ([9, 11, 3], 0), ([None, 2], 5)],
-    ids=["scalar", "vector", "small image", "large odd image", "masked sequence"],
+    [([1], 0), ([5], 0), ([11], 0), ([3, 2, 2], 0), ([9, 11, 3], 0), ([None, 2], 5)],
+    ids=["scalar", "vector", "longer vector", "small image", "large odd image", "masked sequence"],
 )
-def test_flow_inverts_and_its_log_determinant_is_the_jacobians(tf, shape, length):
+@pytest.mark.parametrize("kind", ["affine", "spline"])
+def test_flow_inverts_and_its_log_determinant_is_the_jacobians(tf, kind, shape, length):
     x, classes = normal(1, *[size or 8 for size in shape]), tf.constant([[0.0, 1.0]])
     real = tf.sequence_mask([length], 8) if length else None
     x[:, length or 99 :] = 0
-    stack = CouplingStack(shape, depth=4, width=2, dropout=0.5)
+    stack = CouplingStack(shape, kind, depth=4, width=2, dropout=0.5, scale_by_context=kind == "spline")
     stack(tf.constant(x), classes, real=real)
-    randomize(stack)
+    randomize(stack, 0.5 if kind == "affine" else 0.2)
     stack.deviation.assign(np.exp(0.3 * normal(*stack.deviation.shape)))
     stack.mean.assign(normal(*stack.mean.shape))
 
@@ -75,27 +75,42 @@ def test_flow_inverts_and_its_log_determinant_is_the_jacobians(tf, shape, length
     assert_allclose(log_determinant[0], np.linalg.slogdet(jacobian)[1], atol=2e-3)
 
 
-def test_flows_density_integrates_to_one_in_the_datas_own_units(tf):
-    flow = model_of("flow", subject_of([2], "float32"))
-    randomize(flow.generator)
-    flow.prepare(normal(500, 2) * [30, 0.1] + [1000, 0])
-    first, second = np.linspace(400, 1600, 500), np.linspace(-2, 2, 500)
+def test_a_spline_rises_everywhere_and_inverts_even_at_its_steepest(tf):
+    x = tf.constant(np.linspace(-6, 6, 1201, dtype=np.float32)[:, None].repeat(8, 1))
+    parameters = np.tile(3 * normal(splines.PARAMETER_COUNTS["spline"], 1, 8), [1, len(x), 1])
+    parameters[:2] = 0
+    y, log_slopes = splines.map_forward(x, tf.constant(parameters))
+    assert (np.diff(y, axis=0) > -1e-6).all()
+    assert_array_equal(y[np.abs(x) >= 4], x[np.abs(x) >= 4])
+    # Where the spline is flat, float32 cannot hold what `x` was.
+    assert (
+        np.abs(splines.map_inverse(y, tf.constant(parameters)) - x) < 1e-4 + 4e-6 * np.exp(-log_slopes)
+    ).all()
+
+
+@pytest.mark.parametrize("coupling", ["affine", "spline"])
+def test_flows_density_integrates_to_one_in_the_datas_own_units(tf, coupling):
+    examples = normal(500, 2) * [30, 0.1] + [1000, 0]
+    flow = model_of("flow", spec_of([2], "float32"), examples, coupling=coupling)
+    randomize(flow.generator, 0.2)
+    flow.prepare(examples)
+    first, second = np.linspace(400, 1600, 200), np.linspace(-2, 2, 200)
     grid = np.stack(np.meshgrid(first, second), -1).reshape(-1, 2)
     batch = {"x": tf.constant(grid), "row_mask": tf.ones(len(grid), tf.bool)}
-    density = 2.0 ** (-2 * flow.scores(batch, noise(len(grid)))["bits_per_dim"].numpy())
+    density = 2.0 ** (-2 * flow.metrics(batch, noise(len(grid)))["bits_per_dim"].numpy())
     assert_allclose(density.sum() * np.diff(first)[0] * np.diff(second)[0], 1, atol=0.01)
 
 
 @pytest.mark.parametrize(
-    ("subject", "values"),
-    [(subject_of([1], low=3, high=6), range(-20, 30)), (DNA, range(1, 6))],
+    ("spec", "values"),
+    [(spec_of([1], low=3, high=6), range(-20, 30)), (DNA, range(1, 6))],
     ids=["levels, in and out of range", "bases"],
 )
-def test_flows_probabilities_of_whole_values_sum_to_one(tf, subject, values):
-    flow = model_of("flow", subject, depth=1)
+def test_flows_probabilities_of_whole_values_sum_to_one(tf, spec, values):
+    flow = model_of("flow", spec, depth=1)
     randomize(flow.generator)
     x = np.repeat(values, 4000)[:, None]
-    bits = flow.scores({"x": tf.constant(x), "row_mask": tf.ones(len(x), tf.bool)}, noise(len(x)))
+    bits = flow.metrics({"x": tf.constant(x), "row_mask": tf.ones(len(x), tf.bool)}, noise(len(x)))
     # The mean over the dequantising noise of a value's density is its probability.
     assert_allclose(np.sum(2.0 ** -bits["bits_per_dim"].numpy()) / 4000, 1, atol=0.04)
 
@@ -110,18 +125,20 @@ def test_flow_that_does_nothing_scores_the_base_composition(tf):
     batch = reads(tf, [12, 7], 16)
     shares = np.array([1, *DNA.base_counts]) / 100
     expected = [-np.log2(shares[row[row > 0]]).mean() for row in batch["x"].numpy()]
-    assert_allclose(model_of("flow", DNA).scores(batch, noise(2))["bits_per_dim"], expected, rtol=1e-5)
+    assert_allclose(model_of("flow", DNA).metrics(batch, noise(2))["bits_per_dim"], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["wgan", "flow"])
-def test_a_records_losses_do_not_depend_on_its_bucket(tf, name):
-    model = model_of(name, DNA)
+@pytest.mark.parametrize("batch_of", [reads, signals])
+def test_a_records_losses_and_score_do_not_depend_on_its_bucket(tf, name, batch_of):
+    model = model_of(name, DNA) if batch_of is reads else model_of(name, SIGNAL, WALK)
     for network in filter(None, (model.generator, model.discriminator)):
         randomize(network)
 
     def losses(lengths, padded):
         with activate(source := noise(len(lengths))):
-            return model.losses(reads(tf, lengths, padded), source, "joint")
+            batch = batch_of(tf, lengths, padded)
+            return {**model.losses(batch, source, "joint"), "score": model.typicality(batch, source)}
 
     short, long = losses([16, 3], 16), losses([16, 3, 0, 40], 40)
     for loss, values in short.items():
@@ -150,19 +167,19 @@ def test_wgans_penalty_is_that_of_the_critics_slope_at_any_length(tf):
 
 @pytest.mark.parametrize("size", [(1, 1), (4, 6), (5, 7)])
 @pytest.mark.parametrize("accelerator", [False, True])
-def test_acgans_convolutions_follow_their_formulas(size, accelerator, monkeypatch):
-    monkeypatch.setattr("datapipe.training.builtin.models.strided._has_accelerator", lambda: accelerator)
+def test_acgans_convolutions_follow_their_formulas(size, accelerator):
     x = normal(2, *size, 3)
     for layer, formula in ((Halving(2), convolve), (Doubling(2), convolve_transposed)):
         layer.build(x.shape)
         randomize(layer)
-        assert_allclose(layer(x), formula(x, layer.kernel.numpy(), 2) + layer.bias.numpy(), atol=1e-5)
+        with as_on_accelerator() if accelerator else contextlib.nullcontext():
+            assert_allclose(layer(x), formula(x, layer.kernel.numpy(), 2) + layer.bias.numpy(), atol=1e-5)
 
 
 def test_acgans_losses_come_from_logits_with_smoothing(tf):
-    model = model_of("acgan", subject_of([8, 8, 1], classes=[3, 7]), label_smoothing=0.2)
+    model = model_of("acgan", spec_of([8, 8, 1], classes=[3, 7]), label_smoothing=0.2)
     # Far beyond where a probability would round to 0 or 1.
-    model.discriminator = lambda x, **_: (tf.fill([12], -200.0), tf.tile([[300.0, 0.0]], [12, 1]))
+    model.discriminator = lambda x, condition, **_: (tf.fill([12], -200.0), tf.tile([[300.0, 0.0]], [12, 1]))
     losses = model.losses(images(tf), noise(6), "joint")
     assert_allclose(losses["discriminator"], 0.8 * 200)
     assert_allclose(losses["generator"], 200)
@@ -170,9 +187,9 @@ def test_acgans_losses_come_from_logits_with_smoothing(tf):
 
 
 def shown_to_discriminator(tf, **options):
-    model, shown = model_of("acgan", subject_of([8, 8, 1], classes=[3, 7]), **options), []
+    model, shown = model_of("acgan", spec_of([8, 8, 1], classes=[3, 7]), **options), []
     network = model.discriminator
-    model.discriminator = lambda x, **rest: shown.append(x.numpy()) or network(x, **rest)
+    model.discriminator = lambda x, *others, **rest: shown.append(x.numpy()) or network(x, *others, **rest)
     model.losses(images(tf, 200), noise(200), "discriminator")
     return shown[0][:200].reshape(200, -1)
 
@@ -198,8 +215,9 @@ def test_noise_is_normal_or_uniform(kind, deviation):
 
 
 @pytest.mark.parametrize("shape", [[5, 9], [28, 28, 3], [3, 6, 10]])
-def test_acgan_is_sized_from_the_schema_and_its_grid_keeps_its_noise(tf, shape):
-    model = model_of("acgan", subject_of(shape, "float32", -3, 5, classes=[3, 7]))
+@pytest.mark.parametrize("name", ["acgan", "wgan"])
+def test_a_gan_is_sized_from_the_schema_and_its_grid_keeps_its_noise(tf, name, shape):
+    model = model_of(name, spec_of(shape, "float32", -3, 5, classes=[3, 7]))
     samples = model.sample(noise(2), tf.eye(2), None).numpy()
     assert samples.shape == (2, *shape)
     assert -3 <= samples.min() < samples.max() <= 5
@@ -210,12 +228,43 @@ def test_acgan_is_sized_from_the_schema_and_its_grid_keeps_its_noise(tf, shape):
     "labels", [[7, 3], [[7.0], [3.0]], np.eye(8, dtype=bool)[[7, 3]]], ids=["numbers", "a column", "one-hot"]
 )
 def test_every_form_of_label_names_the_same_classes(tf, labels):
-    model = model_of("flow", subject_of([2], classes=[3, 7]), depth=1)
-    assert_array_equal(model.classes({"y": tf.constant(labels)}), [[0, 1], [1, 0]])
+    model = model_of("flow", spec_of([2], classes=[3, 7]), depth=1)
+    assert_array_equal(
+        model.context_of({"y": tf.constant(labels), "row_mask": tf.ones(2, tf.bool)}), [[0, 1], [1, 0]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("acgan", [4, 4]), ("wgan", [4, 4]), ("wgan", [3]), ("wgan", [None]), ("flow", [3]), ("flow", [None])],
+)
+def test_a_condition_reaches_the_samples_and_the_scores(tf, name, shape):
+    x = normal(6, *[size or 8 for size in shape])
+    spec = spec_of(shape, "float32", -3, 3, classes=[3, 7], conditions=normal(10, 2))
+    model = model_of(
+        name, spec, x.ravel() if shape == [None] else x, **({"depth": 1} if name != "acgan" else {})
+    )
+    for network in filter(None, (model.generator, model.discriminator)):
+        randomize(network, 0.2)
+    results = []
+    for conditions in (normal(6, 2), normal(6, 2, seed=1)):
+        batch = {
+            "x": x,
+            "x_length": np.full(6, 8),
+            "y": np.full(6, 3),
+            "c": conditions,
+            "row_mask": np.ones(6, bool),
+        }
+        batch = {key: tf.constant(value) for key, value in batch.items()}
+        samples = model.sample(noise(6), model.context_of(batch), model.real_of(batch))
+        assert samples.shape == x.shape
+        results.append((samples.numpy().reshape(6, -1), model.typicality(batch, noise(6)).numpy()))
+    assert (results[0][0] != results[1][0]).any(1).all()
+    assert (results[0][1] != results[1][1]).all()
 
 
 def test_channels_first_images_are_turned_for_the_networks_and_back():
-    flow, records = model_of("flow", subject_of([3, 5, 6], "float32")), normal(2, 3, 5, 6)
+    flow, records = model_of("flow", spec_of([3, 5, 6], "float32")), normal(2, 3, 5, 6)
     assert_array_equal(flow.from_records(records), np.moveaxis(records, 1, -1))
     assert_array_equal(flow.to_records(flow.from_records(records)), records)
 
@@ -223,7 +272,7 @@ def test_channels_first_images_are_turned_for_the_networks_and_back():
 @pytest.mark.slow
 def test_classes_are_learnt_by_both_networks_in_the_generators_substep_only(tf):
     def changed(schedule):
-        trainer = Trainer(model_of("acgan", subject_of([8, 8, 1], classes=[3, 7])), schedule, xla=False)
+        trainer = Trainer(model_of("acgan", spec_of([8, 8, 1], classes=[3, 7])), schedule, xla=False)
         networks = trainer.objective.generator, trainer.objective.discriminator
         before = [network.get_weights() for network in networks]
         trainer.step(images(tf))
@@ -236,11 +285,29 @@ def test_classes_are_learnt_by_both_networks_in_the_generators_substep_only(tf):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
-@pytest.mark.parametrize("name", model_options.MODELS)
-def test_mixed_precision_keeps_weights_and_losses_in_float32_and_stays_close(tf, name, precision):
-    subject = subject_of([8, 8, 1], classes=[3, 7]) if name == "acgan" else DNA
-    batch = images(tf, 16) if name == "acgan" else reads(tf, [16, 9, 0, 12], 16)
-    mixed, plain = model_of(name, subject, precision=precision), model_of(name, subject)
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("acgan", "images"),
+        ("wgan", "images"),
+        ("wgan", "dna"),
+        ("flow", "dna"),
+        ("flow", "signals"),
+        ("flow", "vectors"),
+    ],
+)
+def test_mixed_precision_keeps_weights_and_losses_in_float32_and_stays_close(tf, name, data, precision):
+    spec, examples, batch = {
+        "images": (spec_of([8, 8, 1], classes=[3, 7]), None, images(tf, 16)),
+        "dna": (DNA, None, reads(tf, [16, 9, 0, 12], 16)),
+        "signals": (SIGNAL, WALK, signals(tf, [16, 9, 0, 12], 16)),
+        "vectors": (
+            spec_of([2], "float32"),
+            WALK,
+            {"x": tf.constant(WALK), "row_mask": tf.ones(500, tf.bool)},
+        ),
+    }[data]
+    mixed, plain = model_of(name, spec, examples, precision=precision), model_of(name, spec, examples)
     assert mixed.generator.compute_dtype == precision.removeprefix("mixed_")
     assert {weight.dtype for weight in mixed.generator.weights} == {"float32"}
     expected = plain.losses(batch, noise(len(batch["x"])), "joint")

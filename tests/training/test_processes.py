@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from benchmarks.quality_data import dataset_of, planted_motif
+from benchmarks.quality_data import planted_motif
 from datapipe.cli import main
 from datapipe.training import train
 from datapipe.training.checkpoints import Checkpoints
+from tests.training.datasets import stored_splits
 from tests.training.formulas import normal
 
 pytestmark = pytest.mark.slow
@@ -65,7 +66,7 @@ def on_two_workers(words):
 
 
 def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
-    data = dataset_of(tmp_path, {"train": {"x": normal(50, 4)}})
+    data = stored_splits(tmp_path, {"train": {"x": normal(50, 4)}})
     words = (
         f"train flow {data} -o {tmp_path}/run --field x --width 2 --depth 1 --batch-size 8 --quiet".split()
     )
@@ -87,7 +88,7 @@ def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
 def workers(tmp_path_factory):
     """The dataset, the run and what each worker printed."""
     folder = tmp_path_factory.mktemp("workers")
-    data = dataset_of(folder, {"train": {"x": planted_motif(40, seed=0)}})
+    data = stored_splits(folder, {"train": {"x": planted_motif(40, seed=0)}})
     return data, folder / "run", on_two_workers(["-c", WORKER, data, folder / "run"])
 
 

@@ -8,15 +8,14 @@ from typing import Any
 
 from datapipe._core.checks import check_int, did_you_mean
 from datapipe.errors import UsageError
+from datapipe.training.builtin.data import columns
 from datapipe.training.schedule import Schedule
 
 MODELS = ("acgan", "wgan", "flow")
 DEFAULT_STEPS = {"acgan": 2000, "wgan": 2000, "flow": 1000}
 
 # The options that a resumed run may change.
-ADJUSTABLE = ("learning_rate", "discriminator_learning_rate", "clip_norm")
-# The options that mean nothing for other fields.
-FOR_DNA = ("tokens_per_batch", "max_shapes", "max_length")
+ADJUSTABLE = ("learning_rate", "discriminator_learning_rate", "clip_norm", "shuffle_window")
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,9 @@ class Option:
     Attributes:
         help: What it means.
         kind: `int`, `float`, `bool`, `tuple` for a pair of numbers, or the choices of a string.
-        defaults: By model. A model that is missing here does not take the option.
-        zero: Whether a number may be 0. None may be negative.
+        defaults: By model. A model that is missing here does not take the option. `model_defaults` changes
+            some of them to suit the data.
+        zero: Whether a number may be 0. No number may be negative.
         below: What a number must stay below.
     """
 
@@ -46,24 +46,46 @@ def _gans(default: Any) -> dict[str, Any]:
     return {"acgan": default, "wgan": default}
 
 
-def _dna(default: Any) -> dict[str, Any]:
+def _wgan_and_flow(default: Any) -> dict[str, Any]:
     return {"wgan": default, "flow": default}
 
 
 OPTIONS = {
-    "seed": Option("of the initial weights, the order of records and all noise", int, _all(0), True, 2**63),
+    "seed": Option(
+        "of the initial weights, the order of records and all noise", int, _all(0), zero=True, below=2**63
+    ),
     "precision": Option(
         "of the networks' arithmetic", ("float32", "mixed_bfloat16", "mixed_float16"), _all("float32")
     ),
-    "batch_size": Option(
-        "rows of each substep, over all replicas (default: 64; for DNA, by its length)", int, _all(None)
+    "batch_size": Option("rows of each substep, over all replicas (default: from the data)", int, _all(None)),
+    "shuffle_window": Option(
+        "mix this many shards at a time and read large blocks; 0 mixes all (default: 4 if remote, or else 0)",
+        int,
+        _all(None),
+        zero=True,
     ),
-    "tokens_per_batch": Option("padded DNA positions of each substep, over all replicas", int, _dna(2048)),
-    "max_shapes": Option("the most buckets for variable-length DNA; 1 pads all to one shape", int, _dna(8)),
+    "tokens_per_batch": Option(
+        "padded positions of each substep, over all replicas, for DNA or variable lengths",
+        int,
+        _wgan_and_flow(2048),
+    ),
+    "max_shapes": Option(
+        "the most buckets for variable lengths; 1 pads all to one shape", int, _wgan_and_flow(8)
+    ),
     "max_length": Option(
-        "cut variable-length DNA to a random window of this length (default: whole records)", int, _dna(None)
+        "train on a random window of this length of longer records (default: whole records, but 1,024 for "
+        "signals that reach beyond 4,096)",
+        int,
+        _wgan_and_flow(None),
     ),
-    "width": Option("channels of the narrowest hidden layer", int, {"acgan": 32, "wgan": 32, "flow": 32}),
+    "layout": Option(
+        "how the networks see numbers of a fixed shape (default: from the data)",
+        ("vector", "sequence", "image"),
+        _wgan_and_flow(None),
+    ),
+    "preprocess": Option("the invertible map of each value", columns.CHOICES, _wgan_and_flow("auto")),
+    "bounds": Option("limits that all values keep, and so all samples", tuple, _wgan_and_flow(None)),
+    "width": Option("channels of the narrowest hidden layer", int, _all(32)),
     "depth": Option("residual blocks of each network, or couplings of the flow", int, {"wgan": 2, "flow": 6}),
     "learning_rate": Option(
         "Adam's, for the generator or the flow", float, {"acgan": 1e-3, "wgan": 4e-4, "flow": 2e-3}
@@ -75,25 +97,46 @@ OPTIONS = {
         "the largest norm of the whole batch's gradient; 0 for no limit",
         float,
         _gans(0.0) | {"flow": 1.0},
-        True,
+        zero=True,
     ),
-    "average_decay": Option("how much of the averaged weights each step keeps", float, _all(0.99), True, 1),
+    "average_decay": Option(
+        "how much of the averaged weights each step keeps", float, _all(0.99), zero=True, below=1
+    ),
     "discriminator_steps": Option("the discriminator's substeps in a step", int, {"acgan": 1, "wgan": 3}),
     "generator_steps": Option("the generator's substeps in a step", int, _gans(1)),
     "joint": Option("pair substeps, taking both gradients from one forward pass", bool, _gans(False)),
     "noise": Option("the distribution of the generator's noise", ("normal", "uniform"), _gans("normal")),
-    "noise_size": Option("noise values for each image, or for each base", int, {"acgan": 32, "wgan": 8}),
-    "landmarks": Option("random positions marked for the generator in each record", int, {"wgan": 1}, True),
+    "noise_size": Option(
+        "noise values for each record (default: 32), or each position (8)", int, _gans(None)
+    ),
+    "landmarks": Option(
+        "random positions marked for the generator in each sequence", int, {"wgan": 1}, zero=True
+    ),
     "label_smoothing": Option(
-        "taken from the targets of real images and of classes", float, {"acgan": 0.0}, True, 1
+        "taken from the targets of real images and of classes", float, {"acgan": 0.0}, zero=True, below=1
     ),
-    "pixel_range": Option("the darkest and brightest value (default: the data's)", tuple, {"acgan": None}),
+    "pixel_range": Option(
+        "the darkest and brightest value of images (default: the data's)", tuple, _gans(None)
+    ),
     "brightness": Option(
-        "the largest random shift, as a share of the pixel range", float, {"acgan": 0.0}, True, 1
+        "the largest random shift, as a share of the pixel range", float, {"acgan": 0.0}, zero=True, below=1
     ),
-    "contrast": Option("the largest random change of contrast, as a share", float, {"acgan": 0.0}, True, 1),
-    "penalty_weight": Option("of the gradient penalty", float, {"wgan": 10.0}, True),
-    "dropout": Option("the rate within the couplings' networks", float, {"flow": 0.5}, True, 1),
+    "contrast": Option(
+        "the largest random change of contrast, as a share", float, {"acgan": 0.0}, zero=True, below=1
+    ),
+    "penalty_weight": Option("of the gradient penalty", float, {"wgan": 10.0}, zero=True),
+    "coupling": Option(
+        "the map of a coupling (default: affine for DNA and pixels, or else spline)",
+        ("spline", "affine"),
+        {"flow": None},
+    ),
+    "dropout": Option(
+        "the rate within the couplings' networks (default: from the data)",
+        float,
+        {"flow": None},
+        zero=True,
+        below=1,
+    ),
 }
 
 
@@ -127,7 +170,8 @@ def check_options(model: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_defaults(model: str, checked: Mapping[str, Any]) -> dict[str, Any]:
     """Every option of the model."""
-    return {name: o.defaults[model] for name, o in OPTIONS.items() if model in o.defaults} | dict(checked)
+    defaults = {name: option.defaults[model] for name, option in OPTIONS.items() if model in option.defaults}
+    return defaults | dict(checked)
 
 
 def schedule_of(options: Mapping[str, Any]) -> Schedule:

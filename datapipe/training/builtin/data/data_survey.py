@@ -1,166 +1,183 @@
-"""Looks at a dataset before training: whether a model can learn a field, and its range and classes."""
+"""Looks at a split before training: the range, classes, condition and layout of its field."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-import datapipe
+from datapipe.dataset.records import Records
 from datapipe.errors import DataError, UsageError
-from datapipe.format.schema import Field, Schema
-from datapipe.training.builtin.data.batch_sizes import reading_batches
-from datapipe.training.builtin.data.data_spec import DataSpec
-from datapipe.training.builtin.model_options import schedule_of
+from datapipe.training.builtin.data.conditions import ConditionSpec
+from datapipe.training.builtin.data.data_spec import SEQUENCE, DataSpec, layout_by_shape
+from datapipe.training.builtin.data.split_reader import (
+    Rows,
+    check_finite,
+    class_values,
+    lengths_in,
+    place_of,
+    read_rows,
+)
 
-# Ranges and base frequencies come from a random part of a large split. Labels are always read in full.
+# Ranges and base frequencies come from a random part of a large split. Labels and conditions are read in full.
 _SURVEYED_VALUES = 1 << 27
 _EXAMPLE_VALUES = 1 << 23
 _LENGTH_QUANTILES = 256
 _MAX_CLASSES = 1000
+_SHORTEST_SIGNAL = 32
 
 
-def check_fields(model: str, schema: Schema, field: str, label: str | None) -> None:
-    """Raises unless `model` can learn `field`, given `label`."""
-    found = schema[field]
-    numbers = found.kind == "array" and not found.variable and "complex" not in found.dtype
-    fits, wanted = {
-        "acgan": (
-            numbers and len(found.shape) in (2, 3),
-            "images, [height, width] or [height, width, channels]",
-        ),
-        "wgan": (found.kind == "dna", "DNA"),
-        "flow": (numbers or found.kind == "dna", "DNA or real numbers of a fixed shape"),
-    }[model]
-    if not fits:
-        remedy = '",dna"' if model == "wgan" or found.kind == "text" else '",shape=..."'
-        raise UsageError(
-            f"{model} learns {wanted}, and {field} is {found.describe()}. Choose another field or model, or "
-            f"convert it with {remedy}."
-        )
-    if label is None:
-        if model == "acgan":
-            candidates = [other.name for other in schema if _may_label(other) and "float" not in other.dtype]
-            hint = f", such as {' or '.join(candidates)}" if candidates else ""
-            raise UsageError(f"acgan learns images by class. Pass --label with a field of classes{hint}.")
-    elif label == field or not _may_label(schema[label]):
-        raise UsageError(
-            f"{label} ({schema[label].describe()}) cannot label {field}. A label is another field that holds "
-            "one whole number or one one-hot vector for each record."
-        )
+@dataclass(frozen=True)
+class Examples:
+    """Some of the records of a field of numbers, chosen at random.
 
+    Attributes:
+        values: `[records, *shape]`; or, if the length varies, the records end to end along the first axis.
+        lengths: Of each record's first axis, if that varies.
+    """
 
-def check_enough(model: str, records: int, options: Mapping[str, Any], place: str) -> None:
-    """Raises if some substep would never get the rows that it needs to learn."""
-    substeps = len(schedule_of(options).substeps)
-    # Batch norm turns a single row into a constant.
-    rows = 2 if model == "acgan" else 1
-    if (options["batch_size"] or rows) < rows:
-        raise UsageError(f"The batch norm of {model} needs {rows} rows. Raise --batch-size.")
-    if records < rows * substeps:
-        raise DataError(
-            f"{place} has too few records, {records}: a step of {model} needs {rows * substeps}, as each "
-            "substep takes its own. Train on a larger split."
-        )
+    values: np.ndarray
+    lengths: np.ndarray | None = None
 
 
 def survey(
-    path: str, split: str, field: str, label: str | None, options: Mapping[str, Any]
-) -> tuple[DataSpec, np.ndarray]:
-    """Returns the subject and, unless it is DNA, some of its records."""
-    records = datapipe.open_records(path, split)
-    found = records.schema[field]
-    dna = found.kind == "dna"
-    low, high, seen = np.inf, -np.inf, 0
-    counts = np.zeros(6, np.int64)
-    examples, classes = [], set()
-    for batch in _real_rows(path, split, field, label, options):
-        if label is not None:
-            classes |= set(class_values(batch, label, f"{path}: {split}").tolist())
-            if len(classes) > _MAX_CLASSES:
-                raise UsageError(
-                    f"{label} has over {_MAX_CLASSES:,} different values. Name a field of classes."
-                )
-        if seen > _SURVEYED_VALUES:
-            if label is None:
-                break
-            continue
-        values = batch[field]
-        if dna:
-            counts += np.bincount(values.ravel(), minlength=6)
-        else:
-            # What float32 cannot hold would be infinite in the model.
-            finite = (np.abs(values.astype(np.float64)) <= np.finfo(np.float32).max).reshape(len(values), -1)
-            _refuse(
-                batch,
-                ~finite.all(1),
-                f"{path}: {split}",
-                f"{field} holds a non-finite value (NaN or infinite)",
-            )
-            if seen < _EXAMPLE_VALUES:
-                examples.append(values)
-        low, high, seen = min(low, float(values.min())), max(high, float(values.max())), seen + values.size
+    records: Records, field: str, label: str | None, condition: str | None, max_length: int | None
+) -> tuple[DataSpec, Examples | None]:
+    """Returns the field's spec, still without preprocessing, and examples unless it is DNA."""
+    place, found = place_of(records), records.schema[field]
+    values = _ValueSurvey(field, found.kind == "dna", found.variable, place)
+    contexts = _ContextSurvey(label, condition, place)
+    names = [name for name in (field, label, condition) if name is not None]
+    for rows in read_rows(records, names, max_length):
+        contexts.add(rows)
+        if values.seen <= _SURVEYED_VALUES:
+            values.add(rows)
+        elif names == [field]:
+            break
+    values.check()
 
-    if 0 < high - low < 16 * np.spacing(np.float32(max(abs(low), abs(high)))):
-        raise DataError(
-            f"{path}: {field} runs from {low!r} to {high!r}, which float32 can hardly tell apart. Subtract "
-            "the offset in the source, and convert it again."
-        )
-    lengths = []
-    if dna:
-        if not counts[1:].any():
-            raise DataError(f"{path}: {field} is empty in every record of {split}. Choose another field.")
-        known = records.lengths_of(field)
-        known = np.minimum(known[known > 0], options["max_length"] or known.max())
-        places = (np.arange(_LENGTH_QUANTILES) + 0.5) / _LENGTH_QUANTILES
-        lengths = np.quantile(known, places, method="inverted_cdf").astype(int).tolist()
-    subject = DataSpec(
+    spec = DataSpec(
         field=field,
-        dna=dna,
+        dna=found.kind == "dna",
         dtype=found.dtype,
         shape=list(found.shape),
-        low=low,
-        high=high,
-        base_counts=counts[1:].tolist() if dna else [],
-        lengths=lengths,
+        layout=SEQUENCE if found.kind == "dna" or found.variable else layout_by_shape(list(found.shape)),
+        low=values.low,
+        high=values.high,
+        base_counts=values.id_counts[1:].tolist() if found.kind == "dna" else [],
+        lengths=[],
         label=label,
-        classes=sorted(classes),
+        classes=sorted(contexts.classes),
+        condition=contexts.condition_spec(),
     )
-    return subject, np.concatenate(examples) if examples else np.zeros(0)
+    if spec.has_lengths:
+        spec = replace(spec, lengths=_length_quantiles(records.lengths_of(field), max_length))
+    return spec, None if spec.dna else values.examples()
 
 
-def class_values(batch: Mapping[str, np.ndarray], label: str, place: str) -> np.ndarray:
-    """`int64 [rows]`: each label as a number, or as the place of the 1 in a one-hot vector."""
-    values = batch[label].reshape(len(batch[label]), -1)
-    if values.shape[1] > 1:
-        one_hot = ((values == 0) | (values == 1)).all(1) & ((values == 1).sum(1) == 1)
-        _refuse(batch, ~one_hot, place, f"{label} is not a one-hot vector, so it names no class")
-        return values.argmax(1)
-    whole = np.isfinite(values[:, 0]) & (values[:, 0] == np.round(values[:, 0].astype(np.float64)))
-    _refuse(batch, ~whole, place, f"{label} is not a whole number, so it names no class")
-    return values[:, 0].astype(np.int64)
+def looks_like_signal(records: np.ndarray) -> bool:
+    """Whether `[records, length]` or `[records, length, channels]` are windows cut from a longer signal.
+
+    Neighbours are then alike, and no position differs from the others in its mean or its spread.
+    """
+    if records.ndim not in (2, 3) or len(records) < 2:
+        return False
+    x = records.reshape(*records.shape[:2], -1).astype(np.float64)
+    if x.shape[1] < max(_SHORTEST_SIGNAL, 8 * x.shape[2]) or not x.std((0, 1)).all():
+        return False
+    x = (x - x.mean((0, 1))) / x.std((0, 1))
+    allowed = 0.25 + 1 / np.sqrt(len(x))
+    alike = np.mean(x[:, 1:] * x[:, :-1]) > 0.3
+    return bool(alike and x.mean(0).std() < allowed and x.std(0).std() < allowed)
 
 
-def _may_label(field: Field) -> bool:
-    return (
-        field.kind == "array"
-        and not field.variable
-        and len(field.shape) <= 1
-        and "complex" not in field.dtype
-    )
+class _ValueSurvey:
+    """Gathers what is needed of the field that is learnt."""
 
+    def __init__(self, field: str, dna: bool, variable: bool, place: str) -> None:
+        self._field, self._dna, self._variable, self._place = field, dna, variable, place
+        self.low, self.high, self.seen = np.inf, -np.inf, 0
+        self.id_counts = np.zeros(6, np.int64)
+        self._examples: list[np.ndarray] = []
+        self._lengths: list[np.ndarray] = []
 
-def _refuse(batch: Mapping[str, np.ndarray], bad: Any, place: str, cause: str) -> None:
-    if bad.any():
-        raise DataError(
-            f"{place} record {batch['record_id'][bad].min()}: {cause}. Choose another field, or correct the "
-            "source and convert it again."
+    def add(self, rows: Rows) -> None:
+        values = rows[self._field]
+        if self._variable:
+            lengths = lengths_in(rows, self._field)
+            values = values[np.arange(values.shape[1]) < lengths[:, None]]
+        if not values.size:
+            return
+        if self._dna:
+            self.id_counts += np.bincount(values.ravel(), minlength=6)
+        else:
+            check_finite(rows, self._field, self._place)
+            if self.seen < _EXAMPLE_VALUES:
+                self._examples.append(values)
+                if self._variable:
+                    self._lengths.append(lengths)
+        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+        self.seen += values.size
+
+    def check(self) -> None:
+        if not self.seen or (self._dna and not self.id_counts[1:].any()):
+            raise DataError(f"{self._place}: {self._field} is empty in every record. Choose another field.")
+        _check_resolution(self.low, self.high, self._field, self._place)
+
+    def examples(self) -> Examples:
+        return Examples(
+            np.concatenate(self._examples), np.concatenate(self._lengths) if self._variable else None
         )
 
 
-def _real_rows(
-    path: str, split: str, field: str, label: str | None, options: Mapping[str, Any]
-) -> Iterator[dict[str, np.ndarray]]:
-    batching = reading_batches(datapipe.open_records(path, split), field, options)
-    fields = [field] if label is None else [field, label]
-    for batch in datapipe.numpy_batches(path, split, batching=batching, fields=fields):
-        yield {key: value[batch["row_mask"]] for key, value in batch.items()}
+class _ContextSurvey:
+    """Gathers the classes, and some conditions of each class."""
+
+    def __init__(self, label: str | None, condition: str | None, place: str) -> None:
+        self._label, self._condition, self._place = label, condition, place
+        self.classes: set[int] = set()
+        self._conditions: list[np.ndarray] = []
+        self._labels: list[np.ndarray] = []
+        self._kept_values = 0
+
+    def add(self, rows: Rows) -> None:
+        labels = np.zeros(len(rows["record_id"]), np.int64)
+        new = np.zeros(len(labels), bool)
+        if self._label is not None:
+            labels = class_values(rows, self._label, self._place)
+            new = ~np.isin(labels, list(self.classes))
+            self.classes.update(labels[new].tolist())
+            if len(self.classes) > _MAX_CLASSES:
+                raise UsageError(
+                    f"{self._label} has over {_MAX_CLASSES:,} different values, too many for classes. If it is a "
+                    f"quantity, pass --condition {self._label} in place of --label."
+                )
+        if self._condition is not None:
+            check_finite(rows, self._condition, self._place)
+            kept = new | (self._kept_values < _EXAMPLE_VALUES)
+            self._conditions.append(rows[self._condition][kept])
+            self._labels.append(labels[kept])
+            self._kept_values += self._conditions[-1].size
+
+    def condition_spec(self) -> ConditionSpec | None:
+        if self._condition is None:
+            return None
+        values = np.concatenate(self._conditions)
+        for column in values.reshape(len(values), -1).T:
+            _check_resolution(float(column.min()), float(column.max()), self._condition, self._place)
+        places = np.unique(np.concatenate(self._labels), return_inverse=True)[1]
+        # Rows come bucket by bucket, and a condition may depend on the length.
+        order = np.random.default_rng(0).permutation(len(values))
+        return ConditionSpec.fit(self._condition, values[order], places[order])
+
+
+def _check_resolution(low: float, high: float, field: str, place: str) -> None:
+    if 0 < high - low < 16 * np.spacing(np.float32(max(abs(low), abs(high)))):
+        raise DataError(
+            f"{place}: {field} runs from {low!r} to {high!r}, which float32 can hardly tell apart. Subtract the "
+            "offset in the source, and convert it again."
+        )
+
+
+def _length_quantiles(lengths: np.ndarray, max_length: int | None) -> list[int]:
+    lengths = np.minimum(lengths[lengths > 0], max_length or lengths.max())
+    places = (np.arange(_LENGTH_QUANTILES) + 0.5) / _LENGTH_QUANTILES
+    return np.quantile(lengths, places, method="inverted_cdf").astype(int).tolist()

@@ -1,30 +1,35 @@
 """The models behind `datapipe train`."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 
-from datapipe.training.builtin.data.data_spec import DataSpec
-from datapipe.training.builtin.models.acgan import ACGAN
-from datapipe.training.builtin.models.flow import Flow
+from datapipe.training.builtin.data.data_spec import IMAGE, SEQUENCE, VECTOR, DataSpec
+from datapipe.training.builtin.models.acgan.class_gan import ACGAN
+from datapipe.training.builtin.models.flow.flow_model import Flow
 from datapipe.training.builtin.models.model import Model
-from datapipe.training.builtin.models.wgan import WGAN
+from datapipe.training.builtin.models.wgan.image_wgan import ImageWGAN
+from datapipe.training.builtin.models.wgan.sequence_wgan import DnaWGAN, SignalWGAN
+from datapipe.training.builtin.models.wgan.vector_wgan import VectorWGAN
 
 __all__: list[str] = []
 
-_CLASSES: dict[str, Any] = {"acgan": ACGAN, "wgan": WGAN, "flow": Flow}
+_Constructor = Callable[[DataSpec, Mapping[str, Any]], Model]
+_WGANS: dict[str, _Constructor] = {VECTOR: VectorWGAN, SEQUENCE: SignalWGAN, IMAGE: ImageWGAN}
 
 
-def build_model(name: str, subject: DataSpec, options: Mapping[str, Any]) -> Model:
+def build_model(name: str, spec: DataSpec, options: Mapping[str, Any]) -> Model:
     """A model with the initial weights of its seed. Call it under the strategy's scope."""
+    wgan = DnaWGAN if spec.dna else _WGANS[spec.layout]
+    constructors: dict[str, _Constructor] = {"acgan": ACGAN, "wgan": wgan, "flow": Flow}
     # Keras takes a layer's precision from a global policy, and its initialiser's seed from `random`.
     policy, state = keras.config.dtype_policy(), random.getstate()
     keras.config.set_dtype_policy(options["precision"])
     random.seed(options["seed"])
     try:
-        return _CLASSES[name](subject, options)
+        return constructors[name](spec, options)
     finally:
         keras.config.set_dtype_policy(policy)
         random.setstate(state)

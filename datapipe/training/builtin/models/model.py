@@ -1,4 +1,4 @@
-"""What the built-in models share: labels, masks, noise, optimizers and pictures."""
+"""What the built-in models share: labels, conditions, masks, noise, optimizers and pictures."""
 
 import abc
 import math
@@ -9,80 +9,139 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.data.data_spec import IMAGE, SEQUENCE, DataSpec
 from datapipe.training.builtin.data.pictures import picture
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Objective
 
+_PREVIEW_ROWS = 8
+_PREVIEW_LENGTH = 256
+_PREVIEW_NOISE = -2
+
 
 class Model(Objective):
-    """An objective that can also be sampled from and scored."""
+    """An objective that can also be sampled from and scored.
 
-    subject: DataSpec
+    Its methods share two arguments. `context`, `float32 [rows, spec.context_size]`, is each row's one-hot class
+    followed by its scaled condition. `real` is false on filler and padding: `[rows]`, or `[rows, length]` for
+    sequences.
+
+    Attributes:
+        noisy_typicality: Whether `typicality` depends on its noise.
+    """
+
+    spec: DataSpec
     options: Mapping[str, Any]
+    noisy_typicality = False
 
     @abc.abstractmethod
-    def sample(self, noise: Noise, classes: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
-        """`float32` records in the data's own units, or base ids where `real`, `[rows, length]`, is true.
-
-        `classes` is one-hot, `[rows, classes]`; without a label it has no columns.
-        """
+    def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+        """Records of the field's own shape: base ids, or `float32` in the data's own units. Padding is 0."""
 
     @abc.abstractmethod
-    def scores(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
+    def metrics(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
         """What `evaluate` reports: by name, `[rows]` means over each row's positions."""
+
+    @abc.abstractmethod
+    def typicality(self, batch: Batch, noise: Noise) -> tf.Tensor:
+        """What `score` reports: `[rows]` means over each row's positions, higher for more typical records."""
 
     def prepare(self, examples: np.ndarray) -> None:
         """Sets the weights that are measured on some of the training records, not learnt."""
 
     def positions(self, batch: Batch) -> tf.Tensor:
-        if self.subject.dna:
-            return tf.reduce_sum(tf.cast(self.real_bases(batch), tf.float32), 1)
+        if self.spec.layout == SEQUENCE:
+            return tf.reduce_sum(tf.cast(self.real_of(batch), tf.float32), 1)
         return super().positions(batch)
 
-    def real_bases(self, batch: Batch) -> tf.Tensor:
-        """`bool [rows, length]`: false on padding, whose id is 0, and on filler rows."""
-        return (tf.cast(batch[self.subject.field], tf.int32) > 0) & batch["row_mask"][:, None]
+    def real_of(self, batch: Batch) -> tf.Tensor:
+        spec, real_rows = self.spec, batch["row_mask"]
+        if spec.layout != SEQUENCE:
+            return real_rows
+        values = batch[spec.field]
+        if spec.dna:
+            return (tf.cast(values, tf.int32) > 0) & real_rows[:, None]
+        lengths = batch[f"{spec.field}_length"] if spec.variable else values.shape[1]
+        return tf.sequence_mask(tf.where(real_rows, lengths, 0), values.shape[1])
 
-    def classes(self, batch: Batch) -> tf.Tensor:
-        """`float32 [rows, classes]`, one-hot."""
-        subject = self.subject
-        if subject.label is None:
-            return tf.zeros([tf.shape(batch["row_mask"])[0], 0])
-        labels = tf.cast(batch[subject.label], tf.int64)
-        if math.prod(labels.shape[1:]) > 1:
-            labels = tf.argmax(labels, 1)
-        return tf.cast(tf.reshape(labels, [-1, 1]) == tf.constant(subject.classes, tf.int64), tf.float32)
+    def context_of(self, batch: Batch) -> tf.Tensor:
+        spec = self.spec
+        labels = conditions = None
+        if spec.label is not None:
+            labels = tf.cast(batch[spec.label], tf.int64)
+            if math.prod(labels.shape[1:]) > 1:
+                labels = tf.argmax(labels, 1)
+        if spec.condition is not None:
+            conditions = batch[spec.condition.field]
+        context = self.context(batch["row_mask"].shape[0], labels, conditions)
+        # The condition of a filler row is 0, which may be far outside the range of the real ones.
+        return tf.where(batch["row_mask"][:, None], context, 0.0)
+
+    def context(self, rows: Any, labels: tf.Tensor | None, conditions: tf.Tensor | None) -> tf.Tensor:
+        """From `int64` labels, and conditions in their own units. Each is None if the model has none."""
+        parts = [tf.zeros([rows, 0])]
+        if labels is not None:
+            matches = tf.reshape(labels, [-1, 1]) == tf.constant(self.spec.classes, tf.int64)
+            parts.append(tf.cast(matches, tf.float32))
+        if self.spec.condition is not None:
+            parts.append(self.spec.condition.scaled(conditions))
+        return tf.concat(parts, 1)
 
     def from_records(self, records: Any) -> tf.Tensor:
-        """Records that are not DNA, as `[rows, height, width, channels]` or else as `[rows, values]`."""
-        if self.subject.channels_first:
+        """Records of numbers in `spec.network_shape`."""
+        spec = self.spec
+        if spec.layout == SEQUENCE:
+            return tf.reshape(records, [-1, records.shape[1], spec.network_shape[1]])
+        if spec.layout == IMAGE and spec.channels_first:
             return tf.transpose(records, [0, 2, 3, 1])
-        return tf.reshape(records, [-1, *(self.subject.image_shape or [math.prod(self.subject.sizes)])])
+        return tf.reshape(records, [-1, *spec.network_shape])
 
     def to_records(self, values: tf.Tensor) -> tf.Tensor:
         """The inverse of `from_records`."""
-        if self.subject.channels_first:
+        spec = self.spec
+        if spec.variable:
+            return tf.reshape(values, [*keras.ops.shape(values)[:2], *spec.sizes])
+        if spec.layout == IMAGE and spec.channels_first:
             return tf.transpose(values, [0, 3, 1, 2])
-        return tf.reshape(values, [-1, *self.subject.sizes])
+        return tf.reshape(values, [-1, *spec.sizes])
 
-    def latent(self, noise: Noise, shape: Sequence[int]) -> tf.Tensor:
+    def latent(self, noise: Noise, shape: Sequence[Any]) -> tf.Tensor:
         """A GAN's input noise: standard normal, or uniform from -1 to 1."""
         return noise.normal(shape) if self.options["noise"] == "normal" else noise.uniform(shape, -1.0, 1.0)
 
-    def adam(self, learning_rate: float, beta_1: float, beta_2: float = 0.999) -> keras.optimizers.Optimizer:
+    def adam(self, learning_rate: Any, beta_1: float, beta_2: float = 0.999) -> keras.optimizers.Optimizer:
         clip = self.options["clip_norm"] or None
         return keras.optimizers.Adam(learning_rate, beta_1, beta_2, global_clipnorm=clip)
 
     def preview(self) -> tf.Tensor | None:
-        subject = self.subject
-        columns = min(len(subject.classes), 16) or 8
-        rows = tf.range(8 * columns)
-        classes = tf.one_hot(rows % columns, len(subject.classes))
-        real = (
-            tf.ones([8 * columns, min(int(np.median(subject.lengths)), 256)], tf.bool)
-            if subject.dna
-            else None
-        )
-        samples = self.sample(Noise([self.options["seed"], -2], rows), classes, real)
-        return tf.constant(picture(samples.numpy(), subject, columns))
+        spec = self.spec
+        columns = min(len(spec.classes), 16) or 8
+        numbers = np.arange(_PREVIEW_ROWS * columns)
+        labels = conditions = None
+        if spec.label is not None:
+            labels = tf.constant(np.array(spec.classes, np.int64)[numbers % columns])
+        if spec.condition is not None:
+            conditions = np.resize(spec.condition.examples, (len(numbers), spec.condition.size))
+        real = tf.ones(len(numbers), tf.bool)
+        if spec.layout == SEQUENCE:
+            length = min(int(np.median(spec.lengths)), _PREVIEW_LENGTH) if spec.has_lengths else spec.sizes[0]
+            real = tf.ones([len(numbers), length], tf.bool)
+        noise = Noise([self.options["seed"], _PREVIEW_NOISE], numbers)
+        samples = self.sample(noise, self.context(len(numbers), labels, conditions), real)
+        return tf.constant(picture(samples.numpy(), spec, columns))
+
+
+class PixelScale:
+    """Maps a range of pixel values to the -1 to 1 of a generator's tanh, and back."""
+
+    def __init__(self, spec: DataSpec, pixel_range: Sequence[float] | None) -> None:
+        low, high = pixel_range or (spec.low, spec.high)
+        self._middle, self._radius = (high + low) / 2, (high - low) / 2 or 1.0
+        self._whole_numbers = spec.whole_numbers
+
+    def to_unit(self, pixels: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value((tf.cast(pixels, tf.float32) - self._middle) / self._radius, -1, 1)
+
+    def from_unit(self, unit: tf.Tensor) -> tf.Tensor:
+        pixels = self._middle + self._radius * unit
+        return tf.round(pixels) if self._whole_numbers else pixels

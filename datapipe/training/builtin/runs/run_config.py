@@ -9,8 +9,8 @@ from datapipe._version import VERSION
 from datapipe.batching import Buckets
 from datapipe.errors import DataError
 from datapipe.storage import join, store_for
-from datapipe.training.builtin.data.data_spec import DataSpec
-from datapipe.training.builtin.model_options import check_options, with_defaults
+from datapipe.training.builtin.data.data_spec import SEQUENCE, DataSpec, layout_by_shape
+from datapipe.training.builtin.model_options import DEFAULT_STEPS, check_options, with_defaults
 from datapipe.training.checkpoints import RUN_FORMAT, check_format
 
 FILE = "run.json"
@@ -38,15 +38,21 @@ class RunConfig:
         options: Every option of the model, defaults included, so that new defaults change no old run.
         fingerprint: Of the split's records.
         batching: The buckets, or the rows of a global batch.
+        default_steps: The step to stop at when none is named.
+        validation_split: The split that chooses the best checkpoint, if any.
+        validation_fingerprint: Of its records.
     """
 
     model: str
     options: dict[str, Any]
-    subject: DataSpec
+    spec: DataSpec
     dataset: str
     split: str
     fingerprint: str
     batching: Buckets | int
+    default_steps: int
+    validation_split: str | None = None
+    validation_fingerprint: str | None = None
 
     def write(self, run: str) -> None:
         content = {"format": RUN_FORMAT, "written_by": VERSION, **asdict(self)}
@@ -60,15 +66,30 @@ class RunConfig:
             return None
         try:
             content = json.loads(store.read(path))
-            check_format(path, content.pop("format"))
+            version = content.pop("format")
+            check_format(path, version)
+            if version == 1:
+                _upgrade_format_1(content)
             del content["written_by"]
             model, batching = content["model"], content["batching"]
             check_options(model, content["options"])
             content["options"] = with_defaults(model, content["options"])
-            content["subject"] = DataSpec(**content["subject"])
+            content["spec"] = DataSpec.from_json(content["spec"])
             content["batching"] = batching if isinstance(batching, int) else Buckets(**batching)
             return cls(**content)
         except DataError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(f"{path} is damaged ({error!r}). Restore a copy, or train afresh.") from error
+
+
+def _upgrade_format_1(content: dict[str, Any]) -> None:
+    """Spells out what format 1 had no choice of."""
+    spec = content["spec"] = content.pop("subject")
+    spec["layout"] = SEQUENCE if spec["dna"] else layout_by_shape(spec["shape"])
+    content["default_steps"] = DEFAULT_STEPS[content["model"]]
+    content["options"]["shuffle_window"] = 0
+    if content["model"] == "flow":
+        content["options"]["coupling"] = "affine"
+    if content["model"] == "flow" and not spec["dna"]:
+        content["options"]["preprocess"] = "none"

@@ -1,37 +1,50 @@
-"""A trained built-in model: what `datapipe sample` and `datapipe evaluate` use."""
+"""A trained built-in model: what `datapipe sample`, `evaluate`, `score` and `export` use."""
 
-import collections
+import math
 import os
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-import datapipe
 from datapipe._core.checks import check_int
+from datapipe.dataset.records import Records, open_records
 from datapipe.errors import DataError, UsageError
 from datapipe.storage import locate, store_for
-from datapipe.training.builtin.data.batch_sizes import reading_batches
-from datapipe.training.builtin.data.data_survey import check_fields, class_values
+from datapipe.training.builtin.data.data_spec import DataSpec
+from datapipe.training.builtin.data.split_reader import place_of, refuse
+from datapipe.training.builtin.evaluation import scoring
+from datapipe.training.builtin.evaluation.comparison_plot import plot_format, write_comparison
+from datapipe.training.builtin.evaluation.pairs import Pairs
+from datapipe.training.builtin.evaluation.record_features import pair_features
+from datapipe.training.builtin.evaluation.two_sample import classifier_auc
 from datapipe.training.builtin.models import build_model
+from datapipe.training.builtin.models.sample_drawer import SampleDrawer
 from datapipe.training.builtin.runs.run_config import FILE, RunConfig
+from datapipe.training.builtin.runs.sample_inputs import given_inputs, inputs_like
+from datapipe.training.builtin.runs.saved_model import write_saved_model
 from datapipe.training.checkpoints import Checkpoints
-from datapipe.training.noise import Noise
-from datapipe.training.objective import networks_of, row_weights, weighted_sum
+from datapipe.training.objective import networks_of
 from datapipe.training.variable_paths import weight_paths, weights_by_name
 
 _VALUES_PER_CALL = 1 << 16
-# Keeps these streams of noise apart from each other and from the training steps', which count from 0.
-_SAMPLES, _LENGTHS, _SCORES = -4, -5, -6
+_JUDGED_PAIRS = 10_000
 
 
-def load_run(run: str | os.PathLike[str], *, averaged: bool = True) -> "Run":
-    """Loads the newest checkpoint of a folder that `train` wrote. It computes in float32 on one device.
+def load_run(run: str | os.PathLike[str], *, averaged: bool = True, best: bool = True) -> "Run":
+    """Loads a trained model. It computes in float32 on one device.
 
     Args:
-        averaged: Use the generator's Polyak average, not the weights of the last step.
+        run: The folder that `train` wrote.
+        averaged: Use the generator's Polyak average, not its weights after the checkpoint's last step.
+        best: If the run was validated, use the checkpoint with the lowest validation loss, not the newest.
+
+    Example:
+        run = load_run("runs/flow")
+        print(run.evaluate("test")["classifier_auc"], run.sample(4)["samples"].shape)
     """
-    return Run(locate(run), averaged)
+    return Run(locate(run), averaged, best)
 
 
 class Run:
@@ -42,139 +55,171 @@ class Run:
         step: The step of the checkpoint.
     """
 
-    def __init__(self, folder: str, averaged: bool) -> None:
-        description = RunConfig.read(folder)
-        if description is None:
+    def __init__(self, folder: str, averaged: bool, best: bool) -> None:
+        config = RunConfig.read(folder)
+        if config is None:
             raise DataError(
                 f"{folder} is no training run: it has no {FILE} of ours. Name the -o folder of datapipe train."
             )
-        checkpoint = Checkpoints(folder).read()
+        checkpoint = (Checkpoints.best(folder).read() if best else None) or Checkpoints(folder).read()
         if checkpoint is None:
             raise DataError(f"{folder} has no checkpoint yet. Let datapipe train run for longer.")
-        self.model, self.step = description.model, checkpoint.step
-        self._description, self._subject = description, description.subject
-        self._model = build_model(self.model, self._subject, description.options | {"precision": "float32"})
+        self.model, self.step = config.model, checkpoint.step
+        self._folder, self._config, self._spec = folder, config, config.spec
+        self._model = build_model(self.model, self._spec, config.options | {"precision": "float32"})
         networks = networks_of(self._model)
         checkpoint.weights_only(averaged).restore(weights_by_name(networks), weight_paths(networks))
 
+    def __repr__(self) -> str:
+        return f"<the {self.model} of {self._spec.field} at step {self.step:,} in {self._folder}>"
+
     def sample(
-        self, count: int, *, seed: int = 0, label: int | None = None, length: int | None = None
+        self,
+        count: int | None = None,
+        *,
+        seed: int = 0,
+        label: int | None = None,
+        length: int | None = None,
+        condition: ArrayLike | None = None,
+        like: str | None = None,
+        path: str | os.PathLike[str] | None = None,
     ) -> dict[str, np.ndarray]:
-        """Draws `count` records. The first ones are the same whatever the count.
+        """Draws records. The first ones are the same whatever the count.
 
         Args:
+            count: How many. Leave it out with `like`.
+            seed: Of the noise.
             label: The class of all samples. By default they take the classes in turn.
-            length: Of all DNA samples. By default lengths are drawn like those of the training records.
+            length: Of all samples of DNA or of variable length. By default lengths are like the training records'.
+            condition: In its own units: one for all samples, or one for each. By default they are those of
+                training records.
+            like: A split. One sample is drawn for each of its records, in order, with that record's label,
+                condition and length.
+            path: The dataset of that split; by default the one that the model was trained on.
 
         Returns:
-            `samples`, `[count, ...]` in the field's own units and dtype; for DNA, base ids padded with 0,
-            and `lengths`; for a model with a label, `labels`.
+            `samples`, `[count, ...]` in the field's own units and dtype, with DNA as base ids. Where the model has
+            them, also `labels`, `conditions`, and `lengths`, beyond which samples are padded with 0.
         """
-        subject, numbers = self._subject, np.arange(check_int("The number of samples", count))
         check_int("seed", seed, minimum=0)
-        result, classes = {}, np.zeros((count, 0), np.float32)
-        if label is not None and label not in subject.classes:
-            known = (
-                f"The classes are {subject.classes}." if subject.label else "It was trained without a label."
-            )
-            raise UsageError(f"The model has no class {label!r}. {known}")
-        if subject.label is not None:
-            result["labels"] = np.resize(subject.classes if label is None else label, count).astype(np.int64)
-            classes = (result["labels"][:, None] == subject.classes).astype(np.float32)
-        if subject.dna:
-            lengths = result["lengths"] = self._lengths(numbers, seed, length)
-            return {"samples": self._sample_dna(classes, lengths, seed), **result}
-        if length is not None:
-            raise UsageError(f"Only DNA has a length, and {subject.field} has a fixed shape. Leave it out.")
-        rows = max(_VALUES_PER_CALL // int(np.prod(subject.sizes)), 1)
-        parts = [
-            self._model.sample(Noise([seed, _SAMPLES], part), tf.constant(classes[part]), None).numpy()
-            for part in np.split(numbers, range(rows, count, rows))
-        ]
-        return {"samples": _stored(np.concatenate(parts), np.dtype(subject.dtype)), **result}
+        if like is None:
+            if path is not None:
+                raise UsageError(
+                    "--dataset says where the split of --like is. Pass that too, or leave it out."
+                )
+            count = check_int("The number of samples", count)
+            given = given_inputs(self._spec, count, label, length, condition)
+        else:
+            if any(value is not None for value in (count, label, length, condition)):
+                raise UsageError("--like sets the count, labels, conditions and lengths. Leave those out.")
+            records = self._open(like, path)
+            count, given = len(records), inputs_like(self._spec, records)
+        drawer = SampleDrawer(self._model)
+        completed = drawer.complete(tf.range(count), seed, given)
+        inputs = {name: np.asarray(values) for name, values in completed.items()}
+        return {"samples": _draw_in_parts(drawer, self._spec, count, seed, inputs), **inputs}
 
-    def evaluate(self, split: str = "test", *, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """Scores every record of a split once. The result does not depend on how records are batched.
+    def evaluate(
+        self,
+        split: str = "test",
+        *,
+        path: str | os.PathLike[str] | None = None,
+        plot: str | os.PathLike[str] | None = None,
+    ) -> dict[str, Any]:
+        """Measures the model on every record of a split, and compares samples with up to 10,000 of them.
 
         Args:
+            split: Best one that the model has not learnt from.
             path: The dataset; by default the one that the model was trained on.
+            plot: A .png, .svg or .pdf file, in which to draw real against generated records.
 
         Returns:
-            `model`, `step`, `split`, `records`, and the means of the model's scores: `bits_per_dim` for a
-            flow (per base for DNA), `class_accuracy_real` and `class_accuracy_fake` for an acgan, and
-            `critic_distance` for a wgan.
+            `model`, `step`, `split` and `records`. Then `bits_per_dim` for a flow (per base for DNA),
+            `critic_distance` for a wgan, or `class_accuracy_real` and `class_accuracy_fake` for an acgan with a
+            label. Last, `classifier_auc`: 0.5 if an independent classifier cannot tell samples from real records,
+            1 if it always can, and None for a split of fewer than 20 records.
         """
-        subject, folder = self._subject, self._description.dataset if path is None else locate(path)
+        if plot is not None:
+            plot_format(plot)
+        records = self._open(split, path)
+        metrics, pairs = scoring.MetricMeans(self._model), Pairs(self._spec, _JUDGED_PAIRS)
+        for rows in scoring.checked_rows(records, self._spec, self._config.options):
+            for name, values in metrics.add(rows).items():
+                if not np.isfinite(values).all():
+                    message = f"its {name} is not finite. Look for values far outside those of the training records."
+                    refuse(rows, ~np.isfinite(values), place_of(records), message)
+            pairs.add(self._model, rows)
+        if not metrics.positions:
+            raise DataError(
+                f"{place_of(records)}: {self._spec.field} is empty in every record. Evaluate another."
+            )
+        auc = classifier_auc(*pair_features(pairs))
+        if plot is not None:
+            title = f"The {self.model} at step {self.step:,} against {len(pairs):,} records of {split}"
+            write_comparison(plot, pairs, title if auc is None else f"{title}: classifier AUC {auc:.3f}")
+        report = {"model": self.model, "step": self.step, "split": split, "records": len(records)}
+        return {**report, **metrics.means(), "classifier_auc": auc}
+
+    def score(
+        self, split: str = "test", *, path: str | os.PathLike[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Says how typical each record of a split is, given its label and condition. Higher is more typical.
+
+        A flow's score is its log density in bits for each value, so records of different lengths compare. A GAN's
+        is its discriminator's output, which is a far weaker guide.
+
+        Args:
+            split: The records to score.
+            path: Their dataset; by default the one that the model was trained on.
+
+        Returns:
+            `score`, float32, and `record_id`, in the order of the source. An empty record scores NaN.
+        """
+        records = self._open(split, path)
+        all_rows = scoring.checked_rows(records, self._spec, self._config.options)
+        scores = scoring.record_scores(self._model, all_rows, len(records))
+        return {"score": scores, "record_id": records.column("record_id")}
+
+    def export(self, folder: str | os.PathLike[str]) -> list[str]:
+        """Writes a SavedModel, which needs only TensorFlow. Returns its files.
+
+        Its `sample(count, seed)`, which is also its default signature, gives what `sample` gives here.
+        `sample_given(numbers, seed, inputs)` draws the samples with these numbers, counted from 0, for a dict with
+        those of `labels`, `conditions` and `lengths` that the model has.
+
+        Args:
+            folder: A new or empty folder, or an earlier SavedModel, which is replaced.
+        """
+        return write_saved_model(self._model, locate(folder))
+
+    def _open(self, split: str, path: str | os.PathLike[str] | None) -> Records:
+        if not isinstance(split, str):
+            raise UsageError(f"A split is one name, such as 'test', not {split!r}.")
+        folder = self._config.dataset if path is None else locate(path)
         if path is None and not store_for(folder).names(folder):
             raise DataError(f"The run was trained on {folder}, which is gone. Pass --dataset with its place.")
-        records = datapipe.open_records(folder, split)
-        found = records.schema[subject.field]
-        same_shape = found.kind == "array" and list(found.shape) == subject.shape
-        same_sort = ("float" not in found.dtype) == subject.whole_numbers
-        if not (found.kind == "dna" if subject.dna else same_shape and same_sort):
-            learnt = "DNA" if subject.dna else f"{subject.dtype} {subject.shape}"
-            raise DataError(
-                f"{folder}: {found.name} is {found.describe()}, and the model learnt {learnt}. Convert it like "
-                "the training data."
-            )
-        check_fields(self.model, records.schema, subject.field, subject.label)
-        batching = reading_batches(records, subject.field, self._description.options)
-        totals: dict[str, float] = collections.defaultdict(float)
-        positions = 0.0
-        for arrays in datapipe.numpy_batches(
-            folder, split, batching=batching, fields=subject.fields, shuffle=False
-        ):
-            arrays = {key: value[arrays["row_mask"]] for key, value in arrays.items()}
-            self._check_classes(arrays, f"{folder}: {split}")
-            batch = {key: tf.constant(value) for key, value in arrays.items()}
-            weights = row_weights(self._model, batch)
-            for name, values in self._model.scores(batch, Noise([0, _SCORES], batch["record_id"])).items():
-                if (bad := ~np.isfinite(values) & (weights.numpy() > 0)).any():
-                    raise DataError(
-                        f"{folder}: {split} record {arrays['record_id'][bad][0]} has a non-finite {name}. "
-                        "Look for NaNs in it, or for values far outside those of the training records."
-                    )
-                totals[name] += float(weighted_sum(values, weights))
-            positions += float(tf.reduce_sum(weights))
-        if not positions:
-            raise DataError(
-                f"{folder}: {subject.field} is empty in every record of {split}. Evaluate another."
-            )
-        means = {name: total / positions for name, total in totals.items()}
-        return {"model": self.model, "step": self.step, "split": split, "records": len(records), **means}
-
-    def _check_classes(self, batch: dict[str, np.ndarray], place: str) -> None:
-        if (label := self._subject.label) is not None:
-            values = class_values(batch, label, place)
-            if (new := ~np.isin(values, self._subject.classes)).any():
-                raise DataError(
-                    f"{place} record {batch['record_id'][new][0]}: {label} is {values[new][0]}, a class that "
-                    "training never saw. Train on a split that has every class."
-                )
-
-    def _lengths(self, numbers: np.ndarray, seed: int, length: int | None) -> np.ndarray:
-        if length is not None:
-            return np.full(len(numbers), check_int("length", length), np.int32)
-        known = np.array(self._subject.lengths, np.int32)
-        return known[(Noise([seed, _LENGTHS], numbers).uniform().numpy() * len(known)).astype(int)]
-
-    def _sample_dna(self, classes: np.ndarray, lengths: np.ndarray, seed: int) -> np.ndarray:
-        samples = np.zeros((len(lengths), lengths.max()), np.uint8)
-        left = np.argsort(-lengths, kind="stable")
-        while len(left):
-            longest = lengths[left[0]]
-            part, left = np.split(left, [max(_VALUES_PER_CALL // longest, 1)])
-            real = tf.sequence_mask(lengths[part], longest)
-            noise = Noise([seed, _SAMPLES], part)
-            samples[part, :longest] = self._model.sample(noise, tf.constant(classes[part]), real).numpy()
-        return samples
+        records = open_records(folder, split)
+        scoring.check_like_training(self.model, self._spec, records)
+        return records
 
 
-def _stored(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`values` in `dtype`, clipped to what that can hold."""
-    if dtype.kind == "b":
-        return values > 0.5
-    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    # The largest 64-bit integers round up as floats, past the limit.
-    top = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else float(limits.max)
-    return np.clip(values.astype(np.float64), float(limits.min), top).astype(dtype)
+def spec_of(run: Run) -> DataSpec:
+    """What the commands need of a run, and users do not."""
+    return run._spec
+
+
+def _draw_in_parts(
+    drawer: SampleDrawer, spec: DataSpec, count: int, seed: int, inputs: dict[str, np.ndarray]
+) -> np.ndarray:
+    """Takes samples of about one length together, and few enough for their hidden layers to fit in memory."""
+    lengths = inputs.get("lengths", np.ones(count, np.int32))
+    unit_shape = [] if spec.dna else spec.sizes
+    samples = np.zeros([count, *([lengths.max()] if spec.has_lengths else []), *unit_shape], spec.dtype)
+    waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    while len(waiting):
+        longest = int(lengths[waiting[0]])
+        part, waiting = np.split(waiting, [max(_VALUES_PER_CALL // (longest * math.prod(unit_shape)), 1)])
+        own_inputs = {name: tf.constant(values[part]) for name, values in inputs.items()}
+        place = (part, slice(longest)) if spec.has_lengths else part
+        samples[place] = drawer.draw(tf.constant(part), seed, own_inputs).numpy()
+    return samples

@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 
 from datapipe.training.builtin.data.data_spec import DataSpec
-from datapipe.training.builtin.models.model import Model
-from datapipe.training.builtin.models.strided import Doubling, Halving
-from datapipe.training.layers import MaskedBatchNorm
+from datapipe.training.builtin.models.acgan.strided import Doubling, Halving
+from datapipe.training.builtin.models.model import Model, PixelScale
+from datapipe.training.layers import JoinCondition, MaskedBatchNorm
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import DISCRIMINATOR, GENERATOR, roles
@@ -43,7 +43,7 @@ class Normed(keras.layers.Layer):
 
 
 class Generator(keras.Model):
-    """Noise and class to an image from -1 to 1."""
+    """Noise and context to an image from -1 to 1."""
 
     def __init__(self, shape: list[int], width: int) -> None:
         super().__init__()
@@ -71,10 +71,11 @@ class Generator(keras.Model):
 
 
 class Discriminator(keras.Model):
-    """An image to float32 logits: `[rows]` that it is real, and `[rows, classes]`."""
+    """An image and its scaled condition to float32 logits: `[rows]` that it is real, and `[rows, classes]`."""
 
     def __init__(self, shape: list[int], width: int, classes: int) -> None:
         super().__init__()
+        self.join = JoinCondition()
         self.first = Halving(width, kernel_initializer=_small_normal())
         self.downs = [
             Normed(
@@ -87,11 +88,13 @@ class Discriminator(keras.Model):
         )
         self.heads = keras.layers.Dense(1 + classes, kernel_initializer=_small_normal(), dtype="float32")
 
-    def call(self, x: tf.Tensor, real: tf.Tensor | None = None, training: bool = False) -> Any:
-        x = tf.nn.leaky_relu(self.first(x), 0.2)
+    def call(
+        self, x: tf.Tensor, condition: tf.Tensor, real: tf.Tensor | None = None, training: bool = False
+    ) -> Any:
+        x = tf.nn.leaky_relu(self.first(self.join(x, condition)), 0.2)
         for layer in self.downs:
             x = layer(x, real=real, training=training)
-        x = tf.reshape(x, [-1, math.prod(x.shape[1:])])
+        x = tf.concat([tf.reshape(x, [-1, math.prod(x.shape[1:])]), condition], 1)
         logits = self.heads(self.dense(x, real=real, training=training))
         return logits[:, 0], logits[:, 1:]
 
@@ -100,68 +103,83 @@ class ACGAN(Model):
     """Three updates: the discriminator's, the generator's and, in the generator's substep, the classes'.
 
     In the last, the discriminator learns classes from real images only and the generator from its own. If
-    the discriminator learnt from fakes too, the two could agree on marks that are no part of the data.
+    the discriminator learnt from fakes too, the two could agree on marks that are no part of the data. Without a
+    label that update is left out.
+
+    A condition is not guessed as a class is. The discriminator is shown it, and judges whether the image fits it.
     """
 
-    def __init__(self, subject: DataSpec, options: Mapping[str, Any]) -> None:
-        self.subject, self.options = subject, options
-        assert subject.image_shape is not None
-        low, high = options["pixel_range"] or (subject.low, subject.high)
-        self._middle, self._radius = (high + low) / 2, (high - low) / 2 or 1.0
-        generator = Generator(subject.image_shape, options["width"])
-        discriminator = Discriminator(subject.image_shape, options["width"], len(subject.classes))
-        discriminator(generator(tf.zeros([1, options["noise_size"] + len(subject.classes)])))
+    def __init__(self, spec: DataSpec, options: Mapping[str, Any]) -> None:
+        self.spec, self.options = spec, options
+        self._pixels = PixelScale(spec, options["pixel_range"])
+        generator = Generator(spec.network_shape, options["width"])
+        discriminator = Discriminator(spec.network_shape, options["width"], len(spec.classes))
+        fakes = generator(tf.zeros([1, options["noise_size"] + spec.context_size]))
+        discriminator(fakes, tf.zeros([1, spec.context_size - len(spec.classes)]))
         slow, fast = options["discriminator_learning_rate"], options["learning_rate"]
         updates = {
             "discriminator": Update(DISCRIMINATOR, self.adam(slow, 0.5), {DISCRIMINATOR: "discriminator"}),
             "generator": Update(GENERATOR, self.adam(fast, 0.5), {GENERATOR: "generator"}),
-            "classification": Update(
-                GENERATOR, self.adam(slow, 0.5), {DISCRIMINATOR: "class_of_real", GENERATOR: "class_of_fake"}
-            ),
         }
+        if spec.label is not None:
+            losses = {DISCRIMINATOR: "class_of_real", GENERATOR: "class_of_fake"}
+            updates["classification"] = Update(GENERATOR, self.adam(slow, 0.5), losses)
         super().__init__(generator, discriminator, updates)
 
     def losses(self, batch: Batch, noise: Noise, substep: str) -> Mapping[str, tf.Tensor]:
-        real, classes, smoothing = batch["row_mask"], self.classes(batch), self.options["label_smoothing"]
-        both = (self._images(batch), self._generate(noise, classes, real, training=True))
+        real, context, smoothing = batch["row_mask"], self.context_of(batch), self.options["label_smoothing"]
+        classes, condition = self._parts_of(context)
+        both = (self._images(batch), self._generate(noise, context, real, training=True))
         # One pass for both. Normalised apart, fakes could be brighter or noisier without the discriminator
         # seeing it.
         images = tf.concat([self._jitter(half, noise) for half in both], 0)
-        outputs = self.discriminator(images, real=tf.concat([real, real], 0), training=True)
-        (real_logit, fake_logit), (real_classes, fake_classes) = (tf.split(output, 2) for output in outputs)
+        logits, class_logits = self.discriminator(
+            images, tf.concat([condition, condition], 0), real=tf.concat([real, real], 0), training=True
+        )
+        real_logit, fake_logit = tf.split(logits, 2)
         losses = {}
         if DISCRIMINATOR in roles(substep):
             # Only real targets are smoothed: one above 0 would reward fakes where there is no data.
             losses["discriminator"] = _logistic(real_logit, 1 - smoothing) + _logistic(fake_logit, 0)
         if GENERATOR in roles(substep):
             losses["generator"] = _logistic(fake_logit, 1)
+        if GENERATOR in roles(substep) and self.spec.label is not None:
             targets = classes * (1 - smoothing) + smoothing / classes.shape[1]
-            losses["class_of_real"] = tf.nn.softmax_cross_entropy_with_logits(targets, real_classes)
-            losses["class_of_fake"] = tf.nn.softmax_cross_entropy_with_logits(targets, fake_classes)
+            for name, half in zip(("class_of_real", "class_of_fake"), tf.split(class_logits, 2)):
+                losses[name] = tf.nn.softmax_cross_entropy_with_logits(targets, half)
         return losses
 
-    def sample(self, noise: Noise, classes: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
-        images = self._middle + self._radius * self._generate(noise, classes, None, training=False)
-        images = self.to_records(images)
-        return tf.round(images) if self.subject.whole_numbers else images
+    def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+        return self.to_records(self._pixels.from_unit(self._generate(noise, context, None, training=False)))
 
-    def scores(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
-        classes = self.classes(batch)
-        fakes = self._generate(noise, classes, None, training=False)
-        scores = {}
+    def metrics(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
+        if self.spec.label is None:
+            return {}
+        context = self.context_of(batch)
+        classes, condition = self._parts_of(context)
+        fakes = self._generate(noise, context, None, training=False)
+        metrics = {}
         for name, images in (("real", self._images(batch)), ("fake", fakes)):
-            guesses = tf.one_hot(tf.argmax(self.discriminator(images)[1], 1), classes.shape[1])
-            scores[f"class_accuracy_{name}"] = tf.reduce_sum(guesses * classes, 1)
-        return scores
+            _, class_logits = self.discriminator(images, condition)
+            guesses = tf.one_hot(tf.argmax(class_logits, 1), classes.shape[1])
+            metrics[f"class_accuracy_{name}"] = tf.reduce_sum(guesses * classes, 1)
+        return metrics
+
+    def typicality(self, batch: Batch, noise: Noise) -> tf.Tensor:
+        _, condition = self._parts_of(self.context_of(batch))
+        return self.discriminator(self._images(batch), condition)[0]
+
+    def _parts_of(self, context: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The one-hot classes and the scaled condition. Either may have no columns."""
+        return context[:, : len(self.spec.classes)], context[:, len(self.spec.classes) :]
 
     def _images(self, batch: Batch) -> tf.Tensor:
-        images = self.from_records(tf.cast(batch[self.subject.field], tf.float32))
-        return tf.clip_by_value((images - self._middle) / self._radius, -1, 1)
+        return self._pixels.to_unit(self.from_records(batch[self.spec.field]))
 
     def _generate(
-        self, noise: Noise, classes: tf.Tensor, real: tf.Tensor | None, training: bool
+        self, noise: Noise, context: tf.Tensor, real: tf.Tensor | None, training: bool
     ) -> tf.Tensor:
-        inputs = tf.concat([self.latent(noise, [self.options["noise_size"]]), classes], 1)
+        inputs = tf.concat([self.latent(noise, [self.options["noise_size"]]), context], 1)
         return self.generator(inputs, real=real, training=training)
 
     def _jitter(self, images: tf.Tensor, noise: Noise) -> tf.Tensor:

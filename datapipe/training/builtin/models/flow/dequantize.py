@@ -11,19 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from datapipe.training.noise import Noise
-
-
-def normal_log_density(z: tf.Tensor) -> tf.Tensor:
-    """Of each value under a standard normal, in nats."""
-    return -0.5 * (tf.square(z) + math.log(2 * math.pi))
+from datapipe.training.noise import Noise, normal_log_density
 
 
 class Numbers:
     """Floats as they are, or whole numbers with uniform noise from 0 to 1 added."""
 
     def __init__(self, whole_numbers: bool) -> None:
-        self._whole_numbers = whole_numbers
+        self._whole_numbers = self.uses_noise = whole_numbers
 
     def encode(self, values: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, tf.Tensor]:
         values = tf.cast(values, tf.float32)
@@ -69,6 +64,7 @@ class Bases:
     composition, which is at most 2 bits without Ns, and whatever it learns is a gain on that.
     """
 
+    uses_noise = True
     _RAREST = 1e-5
 
     def __init__(self, counts: Sequence[int]) -> None:

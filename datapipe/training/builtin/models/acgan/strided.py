@@ -5,6 +5,9 @@ gradient of a strided one; with Keras's own arithmetic, those take most of an ac
 TPUs have such kernels, and use them.
 """
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -14,9 +17,21 @@ _WINDOW = {"kernel_size": 4, "strides": 2, "padding": "same", "data_format": "ch
 # A window is four blocks of 2 x 2 pixels, and neighbouring windows are one block apart.
 _BLOCKS = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
+_assumed = contextvars.ContextVar("assumed_accelerator", default=False)
+
+
+@contextlib.contextmanager
+def as_on_accelerator() -> Iterator[None]:
+    """Within this block the layers compute as they do on a GPU or TPU, whether or not there is one."""
+    token = _assumed.set(True)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
 
 def _has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+    return _assumed.get() or any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
 class Halving(keras.layers.Conv2D):

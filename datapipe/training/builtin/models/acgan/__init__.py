@@ -1,0 +1,1 @@
+"""The auxiliary-classifier GAN, for images with a class or a condition."""

@@ -1,0 +1,1 @@
+"""The Wasserstein GAN, with networks for each layout of data."""
