@@ -191,7 +191,7 @@ class KmerEncoder:
             text = text.decode("latin-1")
         numbers = self._numbers
         parts = [text] if self.delimiter is None else text.split(self.delimiter)
-        pieces = []
+        pieces: list[np.ndarray] = []
         for part in parts:
             if pieces:
                 pieces.append(np.array([numbers.delimiter_id], np.int32))

@@ -204,9 +204,8 @@ def _draw_image(axes: Axes, image: np.ndarray, **options: Any) -> None:
 
 def _draw_letters(axes: Axes, field: Field, ids: np.ndarray) -> None:
     """The first lines of a sequence. Bases lie on their usual colours."""
-    grid = np.zeros(_LETTER_LINES * _LETTERS_IN_LINE, np.uint8)
-    grid[: len(ids)] = ids[: len(grid)]
-    grid = grid.reshape(_LETTER_LINES, _LETTERS_IN_LINE)
+    grid = np.zeros((_LETTER_LINES, _LETTERS_IN_LINE), np.uint8)
+    grid.flat[: len(ids)] = ids[: grid.size]
     axes.imshow(grid * (field.kind == "dna"), _BASE_COLORS, vmin=0, vmax=5, aspect="auto")
     letters = field.alphabet or BASES
     for line, column in np.argwhere(grid):

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
             print_json({"ok": False, "problems": [{"file": MANIFEST, "problem": str(error)}]})
         raise
 
-    problems = list(find_damage(folder, manifest))
+    problems: list[tuple[str, str]] = list(find_damage(folder, manifest))
     remedy = "Copy these files again, or convert the dataset anew."
     if args.source and not problems:
         from datapipe.sources.verify_source import find_differences

@@ -87,7 +87,7 @@ class FieldSummary:
         if self._has_range:
             self._moments.add(values, None)
             self._nan += int(np.isnan(values).sum())
-            self._zeros += values.size - np.count_nonzero(values)
+            self._zeros += values.size - int(np.count_nonzero(values))
             wanted = math.ceil(_SAMPLED_VALUES * records / self._records / self.channels)
             self._samples.append(
                 rows if len(rows) <= wanted else rows[self._random.integers(0, len(rows), wanted)]

@@ -30,6 +30,7 @@ def values_and_mask(
     sizes_by_record = np.asarray(fetched[true_sizes.name].to_column(true_sizes))
     sizes = np.repeat(sizes_by_record, fetched[field.name].lengths, axis=0)
     real = np.ones(values.shape, bool)
-    for axis, places in enumerate(np.indices(values.shape[-sizes.shape[1] :], sparse=True)):
+    grids: tuple[np.ndarray, ...] = np.indices(values.shape[-sizes.shape[1] :], sparse=True)
+    for axis, places in enumerate(grids):
         real &= places < sizes[:, axis].reshape(-1, *[1] * (values.ndim - 1))
     return values, real

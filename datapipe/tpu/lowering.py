@@ -52,7 +52,8 @@ def lower_jax(function: Callable[..., Any], batch: Nest, replicas: int = 1) -> P
     bound: tuple[Any, ...] = ()
     keywords: dict[str, Any] = {}
     if isinstance(function, functools.partial):
-        function, bound, keywords = function.func, function.args, function.keywords
+        bound, keywords = function.args, function.keywords
+        function = function.func
     if isinstance(function, jax.stages.Wrapped):
         traced = function.trace(*bound, specs, **keywords)
     else:

@@ -39,7 +39,7 @@ def compute_gradients(
     """Runs the objective on given values of its weights, and changes no variable."""
     networks = networks_of(objective)
     updates = {name: update for name, update in objective.updates.items() if update.substep in roles(substep)}
-    given = []
+    given: list[tf.Tensor] = []
     for role, network in networks.items():
         given += zip(network.weights, inputs.weights[role])
     values = {id(weight): value for weight, value in given}
@@ -65,7 +65,7 @@ def compute_gradients(
 
     gradients, faults = {}, {}
     for name, update in updates.items():
-        pieces = []
+        pieces: list[tf.Tensor] = []
         for role, loss in update.losses.items():
             sources = [values[id(weight)] for weight in networks[role].trainable_weights]
             found = tape.gradient(targets[name, role], sources)

@@ -94,11 +94,10 @@ def calls_user_code(transforms: Sequence[Transform]) -> bool:
     return not all(isinstance(transform, BuiltIn) and transform._rowwise for transform in transforms)
 
 
-def _prepared(transform: Transform, setting: Setting) -> Transform:
+def _prepared(transform: object, setting: Setting) -> Transform:
     if isinstance(transform, type) and issubclass(transform, BuiltIn):
-        raise UsageError(
-            f"{transform.__name__} is a class, and so no transform. Write {transform.__name__}()."
-        )
+        name = transform.__name__
+        raise UsageError(f"{name} is a class, and so no transform. Write {name}().")
     if not callable(transform):
         raise _no_transform(transform)
     if not isinstance(transform, BuiltIn):

@@ -107,7 +107,7 @@ class Fetcher:
         fields = [self.framing.schema[name] for name in names]
         if ids is None:
             places = self.index.rows["id"]
-            positions = np.arange(len(places))
+            positions: np.ndarray = np.arange(len(places))
         else:
             positions = self.index.positions.take(ids)
             places = stable_order(positions)

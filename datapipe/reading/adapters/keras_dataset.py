@@ -63,7 +63,7 @@ class KerasBatches(keras.utils.PyDataset):
             self._note_order(number)
         if self._drops_filler:
             indices = self._batches.indices(step)
-            is_real = (indices >= 0).reshape(len(indices), -1).any(axis=1)
+            is_real = indices.reshape(len(indices), -1).max(axis=1) >= 0
             if is_real.any() and not is_real.all():
                 batch = keras.tree.map_structure(lambda values: _rows_of(values, is_real), batch)
         return batch

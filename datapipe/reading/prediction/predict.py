@@ -116,7 +116,7 @@ def _fill(
 
 def _results(function: Callable[[Batch], Any], batches: Batches) -> Iterator[StepResults]:
     """Of every step. The shortest and the longest bucket come first: they show which results follow the length."""
-    step_of_length = {}
+    step_of_length: dict[int, int] = {}
     for step in range(batches.steps_per_epoch):
         spec, bucket = batches.buckets[batches.bucket_of(step)]
         step_of_length.setdefault(spec.lengths[bucket], step)

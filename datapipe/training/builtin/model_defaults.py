@@ -103,10 +103,11 @@ def _spline_defaults(spec: DataSpec, record_count: int, rows: int, steps: int) -
     rows = 256 if size <= 64 else 128 if size <= 128 else _ROWS
     if record_count < 10 * rows:
         rows = _ROWS
-    steps = min(max(round(40 * record_count / rows, -2), 300), 4000)
+    forty_epochs = int(round(40 * record_count / rows, -2))
+    steps = min(max(forty_epochs, 300), 4000)
     records_per_value = record_count / size
     dropout = 0.0 if records_per_value >= 200 else 0.1 if records_per_value >= 50 else 0.3
-    return dropout, rows, int(steps)
+    return dropout, rows, steps
 
 
 def _coupling(spec: DataSpec, given: Mapping[str, Any]) -> str:

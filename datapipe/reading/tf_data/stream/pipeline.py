@@ -22,7 +22,7 @@ from datapipe.reading.tf_data.tensors import Nest, counter, no_autograph, tf, wi
 
 def stream(
     path: PathOrRecords,
-    split: str = "train",
+    split: str | Sequence[str] = "train",
     *,
     batching: Batching,
     fields: Sequence[str] | None = None,

@@ -65,7 +65,7 @@ def class_values(rows: Rows, label: str, place: str) -> np.ndarray:
 def check_finite(rows: Rows, field: str, place: str) -> None:
     """What float32 cannot hold would be infinite in the model, so it is refused too."""
     values = rows[field].reshape(len(rows[field]), -1)
-    finite = (np.abs(values.astype(np.float64)) <= np.finfo(np.float32).max).all(1)
+    finite = np.abs(values.astype(np.float64)).max(1, initial=0) <= np.finfo(np.float32).max
     if not finite.all():
         refuse(
             rows,

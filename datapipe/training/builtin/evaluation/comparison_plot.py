@@ -75,12 +75,14 @@ def _spans_decades(values: np.ndarray) -> bool:
 def _draw_histograms(axes: Axes, by_side: dict[str, np.ndarray]) -> None:
     both = np.concatenate(list(by_side.values())).astype(np.float64)
     if _spans_decades(by_side["real"]) and both.min() >= 0:
-        edges = np.geomspace(*np.quantile(both[both > 0], [0.0002, 1]), _BINS + 1)
+        low, high = np.quantile(both[both > 0], [0.0002, 1])
+        edges = np.geomspace(low, high, _BINS + 1)
         axes.set_xscale("log")
     elif np.ptp(both) < 2 * _BINS and (both == both.round()).all():
         edges = np.arange(both.min() - 0.5, both.max() + 1)
     else:
-        edges = np.histogram_bin_edges(both, _BINS, np.quantile(both, [0.0002, 0.9998]))
+        low, high = np.quantile(both, [0.0002, 0.9998])
+        edges = np.histogram_bin_edges(both, _BINS, (low, high))
     for side, values in by_side.items():
         axes.stairs(np.histogram(values, edges)[0] / len(values), edges, linewidth=1.5, **_STYLES[side])
     axes.set_ylabel("share")
@@ -165,7 +167,7 @@ def _draw_profile(axes: Axes, sides: Sides, spec: DataSpec) -> None:
         elif spec.layout == SEQUENCE:
             lags = 2 ** np.arange(8)
             lags = lags[lags < max(map(len, records))]
-            axes.plot(lags, [_mean_change(records, lag) for lag in lags], marker="o", **_STYLES[side])
+            axes.plot(lags, [_mean_change(records, lag) for lag in lags.tolist()], marker="o", **_STYLES[side])
             axes.set(title="The mean change over a distance", xlabel="positions", xscale="log")
         else:
             axes.plot(np.mean(records, 0, np.float64).ravel(), marker=".", markersize=3, **_STYLES[side])
@@ -208,7 +210,7 @@ def _first_channel(record: np.ndarray) -> np.ndarray:
 def _draw_vectors(axes: Axes, records: Sequence[np.ndarray], real: np.ndarray, colour: str) -> None:
     vectors = np.array(records, np.float64).reshape(len(records), -1)
     if vectors.shape[1] in (2, 3):
-        axes.scatter(*vectors[:2000, :2].T, s=2, color=colour)
+        axes.scatter(vectors[:2000, 0], vectors[:2000, 1], s=2, color=colour)
         # Unseen, these give both sides the same limits.
         axes.scatter(*real[:2000, :2].T, alpha=0)
         axes.set(xlabel="first value", ylabel="second value")

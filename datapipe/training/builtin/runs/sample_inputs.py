@@ -51,7 +51,7 @@ def _conditions(spec: ConditionSpec, count: int, condition: ArrayLike) -> np.nda
     try:
         values = np.asarray(condition, np.float32)
     except (TypeError, ValueError):
-        values = np.float32([np.nan])
+        values = np.array([np.nan], np.float32)
     if not np.isfinite(values).all():
         raise UsageError(f"The condition must be finite numbers, not {condition!r}.")
     if values.size == spec.size:

@@ -16,9 +16,8 @@ from datapipe.reading.tf_data.stream.stored.stream_plan import StreamPlan
 from datapipe.reading.tf_data.stream.stored.stretch_reader import StretchReader
 from datapipe.reading.tf_data.tensors import Nest, no_autograph, tf
 
-_HUGE_RECORD_POSITIONS = (
-    1 << 24
-)  # a chromosome, say. No second round is read beside one that holds such a record
+# A chromosome, say. No second round is read beside one that holds such a record.
+_HUGE_RECORD_POSITIONS = 1 << 24
 
 
 class StoredRounds:
@@ -72,9 +71,8 @@ class StoredRounds:
 
     def _read(self, number: tf.Tensor, due: tf.Tensor, epoch: tf.Tensor) -> Round:
         examples, ids = self._reader.read(number)
-        values, records = {EXAMPLE: examples}, ()
-        if self._windows:
-            values, records = self._windows.pending_values(examples), self._windows.sources(examples)
+        values = self._windows.pending_values(examples) if self._windows else {EXAMPLE: examples}
+        records = self._windows.sources(examples) if self._windows else ()
         items = Items.whole(values, ids, self._layout.lengths(examples))
         if self._plan.has_long_records:
             items = cut_items(items, self.spec, epoch)
