@@ -5,6 +5,7 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
+from scipy import sparse
 
 import datapipe
 from datapipe import DataError, Field, UsageError
@@ -159,6 +160,7 @@ def test_bad_records_can_be_skipped_and_are_listed(tmp_path):
         ([], {}, "no records to write"),
         ({"x": []}, {}, "no records to write"),
         ({"x": 1}, {}, "put its dict in a list"),
+        ({"x": sparse.eye(3).tocsr()}, {}, "sparse matrix"),
         ({"x": [1], "y": [1, 2]}, {}, "x has 1, y has 2"),
         ([{"seq": "A"}], {"dna": ["sqe"]}, "Did you mean seq"),
         ([{"record_id": 1}], {}, "Give the field another name"),

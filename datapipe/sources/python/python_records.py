@@ -100,6 +100,10 @@ def _count_rows(columns: Mapping[str, Any]) -> int:
                 f"{name} is a single {type(values).__name__}, and not an array or a list with a value for each "
                 "record. To write one record, put its dict in a list."
             )
+        if hasattr(values, "toarray"):
+            raise UsageError(
+                f"{name} is a sparse matrix. Give {name}.toarray(), or a dict for each row with its data and indices."
+            )
         counts[name] = len(values)
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
