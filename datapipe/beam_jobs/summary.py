@@ -6,6 +6,7 @@ from typing import Any
 
 from datapipe.beam_jobs.job.state import RecordCounts, Seal
 from datapipe.format.manifest import MANIFEST, Manifest, Split
+from datapipe.sources.wording import counted
 from datapipe.storage import join
 
 
@@ -16,7 +17,8 @@ def summarize(
     manifest = Manifest.decode(seal.manifest.encode(), join(output, MANIFEST))
     counts = seal.counts or RecordCounts(**manifest.counts)
     verb = "added" if seal.kept else "written"
-    say(f"Read {counts.read:,} records: {counts.written:,} {verb} to {output}, {counts.skipped:,} skipped.")
+    read = counted(counts.read, "record")
+    say(f"Read {read}: {counts.written:,} {verb} to {output}, {counts.skipped:,} skipped.")
     for name, split in manifest.splits.items():
         say(f"  {name}: {_describe(split, set(seal.kept), asked_shards)}")
     for field in manifest.schema:
@@ -35,13 +37,13 @@ def summarize(
 
 
 def _describe(split: Split, kept: set[str], asked_shards: int | None) -> str:
-    shards = "1 shard" if len(split.shards) == 1 else f"{len(split.shards):,} shards"
-    text = f"{split.records:,} records, {split.size / 1e6:,.1f} MB in {shards}"
+    shards = counted(len(split.shards), "shard")
+    text = f"{counted(split.records, 'record')}, {split.size / 1e6:,.1f} MB in {shards}"
     new_shards = [shard for shard in split.shards if shard.name not in kept]
     if kept and not new_shards:
         text += "; unchanged"
     elif kept:
-        text += f"; {sum(shard.records for shard in new_shards):,} of the records are new"
+        text += f"; {counted(sum(shard.records for shard in new_shards), 'new record')}"
     if asked_shards and 0 < len(new_shards) < asked_shards:
         text += " (fewer shards than asked for, so that none is empty)"
     return text

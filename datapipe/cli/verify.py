@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from datapipe.format.manifest import MANIFEST, read_manifest
     from datapipe.format.verify import find_damage
+    from datapipe.sources.wording import counted
     from datapipe.storage import locate
 
     folder = locate(args.dataset)
@@ -50,6 +51,6 @@ def run(args: argparse.Namespace) -> None:
             print(printable(f"{problem}."))
     else:
         compared = ", equal to their source" if args.source else ""
-        print(printable(f"{folder} is sound: {records:,} records in {files:,} files{compared}."))
+        print(printable(f"{folder} is sound: {counted(records, 'record')} in {files:,} files{compared}."))
     if problems:
         raise DataError(f"{folder} fails verification. {remedy}")

@@ -8,6 +8,7 @@ import numpy as np
 
 from datapipe._core.ragged import Ragged
 from datapipe.sources.slab import Slab, values_of
+from datapipe.sources.wording import counted
 
 _FLOAT16_EXPONENT = np.uint16(0x7C00)
 
@@ -48,8 +49,8 @@ class Tally:
     def lines(self) -> list[str]:
         """A sentence for each field that has something to report."""
         return [
-            f"{name} has {found.nan:,} NaN and {found.infinite:,} infinite values, which are stored as they "
-            f"are. The first is in {found.file} row {found.row}."
+            f"{name} has {found.nan:,} NaN and {counted(found.infinite, 'infinite value')}, stored "
+            f"unchanged. The first is in {found.file} row {found.row}."
             for name, found in sorted(self.non_finite.items())
         ]
 

@@ -110,7 +110,7 @@ def test_a_group_stays_in_its_split_though_the_flags_are_not_repeated(tmp_path, 
     assert "already" in cli("gen", second, "-o", out, "--append", "--group-by", "c", "--assign", "test=a")[1]
     text = cli("gen", second, "-o", out, "--append")[1]
     assert "3 added" in text
-    assert "1 of the records are new" in text
+    assert "; 1 new record\n" in text
     assert (values_in(out), values_in(out, "test")) == ([0, 2, 3, 5, 6, 8], [1, 4, 7])
 
 

@@ -166,4 +166,4 @@ def test_windows_on_a_chromosome_that_a_track_lacks_get_zeros_and_a_warning(make
     assert {record["chrom"] for record in made.records()} == {b"chr2"}
     assert not made.records("test")[0]["targets"].any()
     assert "No track has chr1" in made.printed
-    assert "1 windows lie on chromosomes that a track lacks" in made.printed
+    assert "a track lacks the chromosome of 1 window," in made.printed

@@ -10,6 +10,7 @@ from datapipe.sources.autodetect.candidates import Candidate
 from datapipe.sources.autodetect.contents import Survey
 from datapipe.sources.autodetect.folding import MANY
 from datapipe.sources.path_patterns import stem
+from datapipe.sources.wording import counted
 
 _STRUCTURAL = {"codes", "data", "indices", "values", "mask"}  # every categorical or sparse matrix has these
 _ID = re.compile("[0-9][0-9A-Za-z]")  # unlike a column such as pt1
@@ -46,7 +47,7 @@ def about_counts(taken: list[Candidate], rivals: list[Candidate]) -> Iterator[st
         elif count > 1 and not entry.members and rival.inner[-1:] == (count,):
             yield f"{entry.pattern} has {count:,} values along another axis than the records'; see axis"
         elif entry.members or not (rival.count in inner_sizes or (is_light and is_apart)):
-            yield f"{taken[0].entry.pattern} has {count:,} records, but {entry.pattern} has {rival.count:,}"
+            yield f"{taken[0].entry.pattern} has {counted(count, 'record')}, but {entry.pattern} has {rival.count:,}"
 
 
 def _kind(candidate: Candidate) -> tuple[object, ...]:

@@ -16,6 +16,7 @@ from datapipe.sources.files.tasks import FileTasks
 from datapipe.sources.slab import Slab
 from datapipe.sources.source import Source, check_unchanged
 from datapipe.sources.syntax import FieldSpec, parse_field
+from datapipe.sources.wording import field_flags
 
 _FILES_SEARCHED_FOR_MATES = 256
 
@@ -114,7 +115,7 @@ class FileSource(Source):
         if mates is None or grouped == ["fragment"] or (grouped == ["name"] and mates[0] == mates[1]):
             return []
         first, second = (name.decode(errors="replace") for name in mates)
-        fields = " ".join(f"-f {spec}" for spec in self.specs if spec.path != "fragment")
+        fields = field_flags(*(str(spec) for spec in self.specs if spec.path != "fragment"))
         return [
             f"Warning: {first} and {second} are mates of one fragment, and the holdout puts many such pairs "
             f"into different splits. To keep them together: {fields} -f fragment=fragment --group-by fragment"

@@ -21,6 +21,7 @@ from datapipe.sources.genome.windows.centred import (
 from datapipe.sources.genome.windows.overlaps import Spans, count_overlaps, count_self_overlaps
 from datapipe.sources.genome.windows.split_scheme import TRAIN
 from datapipe.sources.genome.windows.tiling import least_gap, tile
+from datapipe.sources.wording import counted
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ def plan_centred(
     windows = np.delete(centre_windows(bed, assembly, options.shape), [interval.row for interval in bad])
     on_summits = np.count_nonzero(bed.summits[windows["row"]] >= 0)
     if on_summits:
-        say(f"{on_summits:,} of the {len(windows):,} windows are centred on a summit, from the tenth column.")
+        say(
+            f"Centred {on_summits:,} of {counted(len(windows), 'window')} on a summit, from the tenth column."
+        )
     if scheme.by_name:
         windows["split"] = bed.names.codes[windows["row"]]
         return WindowPlan(windows, split_names_of(bed), bad)
@@ -83,7 +86,7 @@ def plan_tiled(
     total = sum(length for number, length in enumerate(assembly.lengths) if number not in unwanted)
     in_gaps = total - sum(contig.end - contig.start for contig in contigs)
     say(
-        f"Tiled {len(windows):,} windows at a stride of {stride:,}. Their targets cover "
+        f"Tiled {counted(len(windows), 'window')} at a stride of {stride:,}. Their targets cover "
         f"{_covered_bases(windows, shape.span, assembly):,} of {total:,} bases; {in_gaps:,} are in runs of N."
     )
     return WindowPlan(windows, scheme.names)
@@ -104,7 +107,7 @@ def without_unmappable(
         marked = regions.bins(chromosome, start, start + shape.span, shape.bin)
         keep[window] = np.count_nonzero(marked) / len(marked) < options.unmappable_share
     say(
-        f"Left out {np.count_nonzero(~keep):,} of {len(windows):,} windows, in which at least "
+        f"Left out {np.count_nonzero(~keep):,} of {counted(len(windows), 'window')}, in which at least "
         f"{100 * options.unmappable_share:g}% of the bins are unmappable."
     )
     return replace(plan, windows=windows[keep])
@@ -125,8 +128,9 @@ def warn_of_leaks(plan: WindowPlan, options: GenomeOptions, say: Callable[[str],
     if inputs:
         of_targets = f"so do the targets of {targets:,}" if targets else "no targets do"
         say(
-            f"Warning: the inputs of {inputs:,} windows overlap those of another split; {of_targets}. datapipe "
-            "verify --leakage counts this for each split, and whole chromosomes (--assign) avoid it."
+            f"Warning: the inputs of {counted(inputs, 'window')} overlap those of another split; "
+            f"{of_targets}. datapipe verify --leakage counts this for each split, and whole chromosomes "
+            "(--assign) avoid it."
         )
     elif not options.splits.by_name:
         say("Windows overlap, so they were held out in whole blocks, and nothing leaks between the splits.")

@@ -9,6 +9,7 @@ from datapipe.sources.file_reader import FileInfo, Legend
 from datapipe.sources.hdf5 import access, conventions
 from datapipe.sources.hdf5.readable import check_readable, gaps_in, load_filters
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.wording import field_flags
 
 _MOST_SHOWN_COLUMNS, _MOST_NEIGHBOURS = 32, 64
 
@@ -21,7 +22,8 @@ def describe_dataset(
     bits = conventions.packed_bits(dataset) if spec.order and not spec.bits else 0
     if bits:
         raise DataError(
-            f"{path}: {spec.place} holds {bits:,} positions as packed bits. Write -f {spec},bits={bits}"
+            f"{path}: {spec.place} holds {bits:,} positions as packed bits. "
+            f"Write {field_flags(f'{spec},bits={bits}')}"
         )
     caveats = conventions.caveats(dataset, spec.physical, bool(spec.bits))
     info.notices += [f"{spec.place} {caveat}." for caveat in caveats]
@@ -45,7 +47,7 @@ def _packing(dataset: h5py.Dataset, spec: FieldSpec, specs: Sequence[FieldSpec])
         for name, values in conventions.packing_of(dataset).items()
         if name not in carried
     ]
-    remedy = f"Apply each one's own with -f {spec},physical"
+    remedy = f"Apply each one's own with {field_flags(f'{spec},physical')}"
     return Legend(spec.name, "packing attributes", tuple(entries), remedy)
 
 

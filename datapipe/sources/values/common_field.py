@@ -7,6 +7,7 @@ from datapipe.errors import DataError
 from datapipe.format.schema import Field
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.reshaping import pad_for
+from datapipe.sources.wording import field_flags
 
 
 def common_field(spec: FieldSpec, found: Sequence[tuple[str, Field]]) -> Field:
@@ -46,8 +47,8 @@ def _remedy(spec: FieldSpec, fields: list[Field]) -> str:
     if sizes is None:
         return "Make them agree with shape"
     if spec.has_letters:
-        return f"Let the length vary, with -f {replace(spec, rows=True).render()}"
-    remedy = f"Pad them to one size, with -f {replace(spec, pad=sizes).render()}"
+        return f"Let the length vary, with {field_flags(replace(spec, rows=True).render())}"
+    remedy = f"Pad them to one size, with {field_flags(replace(spec, pad=sizes).render())}"
     if not (spec.wildcards or spec.rows or spec.whole):
         remedy += " (if each file is one record, add whole to every field instead)"
     return remedy

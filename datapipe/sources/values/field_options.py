@@ -16,6 +16,7 @@ from datapipe.sources.values import letters, one_hot, reshaping
 from datapipe.sources.values.findings import Findings, Unsuitable
 from datapipe.sources.values.numbers import Calibration, cast, physical_dtype
 from datapipe.sources.values.reshaping import Shape
+from datapipe.sources.wording import field_flags
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,5 @@ def _encode(spec: FieldSpec, text: Ragged, findings: Findings, otherwise: str) -
         return letters.encode_letters(text, spec.alphabet, findings, "Add it to the alphabet")
     if spec.protein:
         return letters.encode_protein(text, findings, "Mend the file, or name all letters with alphabet=")
-    return letters.encode_dna(
-        text, findings, f'Leave out ",dna" to store {otherwise} (-f {spec.name}={spec.path})'
-    )
+    plain = field_flags(f"{spec.name}={spec.path}")
+    return letters.encode_dna(text, findings, f'Leave out ",dna" to store {otherwise} ({plain})')

@@ -10,6 +10,7 @@ from datapipe.sources.genome.coordinates.bed import read_bed
 from datapipe.sources.genome.coordinates.fasta import Locus
 from datapipe.sources.genome.tracks.coverage import open_bigwig, open_hdf5_track
 from datapipe.sources.genome.tracks.track_list import Track
+from datapipe.sources.wording import counted
 from datapipe.storage import store_for
 
 _STRAND_ENDINGS = (("+", "-"), ("fwd", "rev"), ("forward", "reverse"), ("plus", "minus"), ("pos", "neg"))
@@ -66,8 +67,8 @@ class TrackChromosomes:
         if files:
             names = list_names(self._assembly.names[number] for number in np.flatnonzero(lacked))
             say(
-                f"Warning: {windows[lacked].sum():,} windows lie on chromosomes that a track lacks, and get zeros "
-                f"there. The chromosomes: {names}. The tracks: {list_names(files)}."
+                f"Warning: a track lacks the chromosome of {counted(windows[lacked].sum(), 'window')}, and gives "
+                f"zeros there. The chromosomes: {names}. The tracks: {list_names(files)}."
             )
 
 
