@@ -36,9 +36,8 @@ def run(args: argparse.Namespace) -> None:
         )
     else:
         from datapipe.sources.files.file_report import inspect_source
-        from datapipe.sources.paths import expand
 
-        report = inspect_source(expand([path])[0], args.path)
+        report = inspect_source(args.path)
         (print_json if args.json else _show_source)(report)
 
 

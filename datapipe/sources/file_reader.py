@@ -62,6 +62,7 @@ class Legend:
         entries: in order.
         remedy: what to do if they differ, as a sentence without its full stop.
         must_agree: whether a difference stops the job, or gives a warning.
+        is_packing: whether the option `physical` does away with a difference.
     """
 
     field: str
@@ -69,6 +70,7 @@ class Legend:
     entries: tuple[str, ...]
     remedy: str
     must_agree: bool = True
+    is_packing: bool = False
 
 
 @dataclass

@@ -197,6 +197,45 @@ def test_a_doubtful_file_stops_and_shows_commands_that_work_with_the_likeliest_f
     assert shown.splitlines()[-1] == commands[0]
 
 
+def offered(inputs, **options):
+    """What each reading claims, by its fields, and the records that those fields give."""
+    with pytest.raises(DataError) as error:
+        read(inputs, **options)
+    for claim, line in itertools.pairwise(str(error.value).splitlines()):
+        if "datapipe-gen" in line:
+            pairs = list(itertools.pairwise(shlex.split(line)))
+            fields, splits = ([value for word, value in pairs if word == flag] for flag in ("-f", "--split"))
+            yield claim, read(inputs, *fields, splits=splits, split=(splits or ["train"])[0])
+
+
+def test_readings_count_all_files_and_keep_the_split(write, tmp_path):
+    for n in range(3):
+        write({"image": np.ones((24, 24 + n)), "mask": np.ones((24, 24 + n), "u1")}, f"slice_{n}.h5")
+    readings = list(offered(tmp_path / "slice_*.h5", splits=["test"]))
+    assert [len(records) for _, records in readings] == [3, 72, 75]
+    assert all(f" {len(records)} test records of" in claim for claim, records in readings)
+    assert [shape.tolist() for shape in column(readings[0][1], "mask_shape")] == [[24], [25], [26]]
+
+
+def test_files_that_differ_get_one_command_that_mends_every_field(write, tmp_path):
+    for n in range(2):
+        marks = {"t@scale_factor": 0.5, "t@add_offset": 10.0 * n}
+        write({"k": np.ones((2, 4 + n, 9)), "rss": np.ones((2, 7 - n)), "t": [2, 4]} | marks, f"{n}.h5")
+    ((_, records),) = offered(tmp_path / "?.h5")
+    assert records.fields == ["k=k,pad=5x9", "rss=rss,pad=7", "t=t,physical"]
+    assert column(records, "t") == [1, 2, 11, 12]
+
+
+def test_no_reading_is_offered_twice(write):
+    claims = [claim for claim, _ in offered(write(DOUBTFUL["two stations"][0]))]
+    assert len(set(claims)) == len(claims)
+
+
+def test_a_reading_says_what_it_leaves_out(write):
+    claim, _ = next(offered(write({"x": np.zeros((100, 50)), "y": np.zeros(99)})))
+    assert claim == "To read it as 100 records of x float64 [50] (without y):"
+
+
 def test_inspect_says_when_its_command_would_fail(write, cli):
     source = write({f"g{n}/x": [1] for n in range(4)} | {f"g{n}/y": [1] for n in range(3)})
     assert "Check the command below: field y, row 3: it is missing" in cli("inspect", source)[1]

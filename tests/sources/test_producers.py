@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from datapipe import DataError
-from datapipe.sources.autodetect.choice import Ambiguous, choose
+from datapipe.sources.autodetect.choice import choose
 from datapipe.sources.files.open_files import open_files
 from tests.sources.direct import read
 from tests.support import assert_rows_equal, column
@@ -25,7 +25,9 @@ def notices(source, *fields):
 
 
 def chosen(path):
-    return [str(spec) for spec in choose(path, [], []).fields]
+    choice = choose(path, [])
+    assert choice.doubt is None
+    return [str(spec) for spec in choice.readings[0].fields]
 
 
 def sparse(home):
@@ -142,9 +144,9 @@ def test_netcdf_variables_are_paired_by_dimension_and_not_by_length(write):
             for axis, scale in enumerate(own):
                 file[scale].make_scale(scale)
                 file[name].dims[axis].attach_scale(file[scale])
-    with pytest.raises(Ambiguous, match="y_bounds lie along different dimensions") as doubt:
-        chosen(source)
-    assert list(map(str, doubt.value.readings[0].fields)) == [*(f"band{n}=band{n}" for n in range(9)), "t=t"]
+    choice = choose(source, [])
+    assert "y_bounds lie along different dimensions" in choice.doubt
+    assert list(map(str, choice.readings[0].fields)) == [*(f"band{n}=band{n}" for n in range(9)), "t=t"]
 
 
 def test_matlab_cells_are_chosen_beside_their_labels(write):

@@ -33,9 +33,9 @@ class Reading:
     result: str = ""
 
     @property
-    def is_likely(self) -> bool:
+    def doubt_count(self) -> int:
         """Lengths that add up are seldom chance, even where they are doubted."""
-        return not self.doubts or any(spec.lengths for spec in self.fields)
+        return 0 if any(spec.lengths for spec in self.fields) else len(self.doubts)
 
     def flags(self) -> list[str]:
         pairs = [*(("-f", str(spec)) for spec in self.fields), *(("--split", split) for split in self.splits)]

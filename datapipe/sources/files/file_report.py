@@ -1,6 +1,5 @@
 """What `datapipe inspect` reports of a source file: what it holds, and the command that converts it."""
 
-from dataclasses import replace
 from typing import Any
 
 import h5py
@@ -9,40 +8,39 @@ import numpy as np
 from datapipe._core.terminal import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.sources import paths
-from datapipe.sources.autodetect.choice import Ambiguous, choose, choose_among
+from datapipe.sources.autodetect.choice import Choice, choose, choose_among
 from datapipe.sources.autodetect.contents import Entry, survey
 from datapipe.sources.autodetect.readings import Reading
 from datapipe.sources.fastx import fastx_reader
 from datapipe.sources.file_formats import format_of
+from datapipe.sources.files.named_inputs import NamedInputs
+from datapipe.sources.files.suggestions import that_work, tried
 from datapipe.sources.hdf5.access import open_hdf5
-from datapipe.sources.hdf5.trial import try_fields
 from datapipe.sources.hdf5.types import is_opaque
 
 _MOST_NOTES = 20
 
 
-def inspect_source(path: str, shown_path: str) -> dict[str, Any]:
-    """`ambiguous` says why `command` is doubtful, if it is. `readings` has it and the other plausible ones."""
+def inspect_source(pattern: str) -> dict[str, Any]:
+    """Of a file, or the first that a glob matches.
+
+    `ambiguous` says why `command` is doubtful, if it is. `readings` has it and the other plausible ones.
+    """
+    given, command = NamedInputs([pattern], []), paths.gen_command([pattern], "dataset")
+    path, several_files = given.first_files[0], len(given.first_files) > 1
     file_format = format_of(path)
-    command = paths.gen_command([shown_path], "dataset")
     entries: list[Entry] = []
-    notes: list[str] = []
-    doubt = None
-    try:
-        if file_format == "HDF5":
-            with open_hdf5(path) as file:
-                found = survey(file, path)
-                entries, notes = found.entries, found.remarks
-                readings = [choose_among(file, path, found, [], command, several_files=False)]
-                readings, doubt = _tried(file, path, readings[0])
-        else:
-            notes = fastx_reader.first_lines(path)
-            readings = [choose(path, [], command)]
-            doubt = fastx_reader.doubt_about(path)
-    except Ambiguous as error:
-        readings, doubt = error.readings, error.reason
-    if not readings or not readings[0].fields:
-        readings, doubt = [], doubt or "it has no records"
+    if file_format == "HDF5":
+        with open_hdf5(path) as file:
+            found = survey(file, path)
+            entries, notes = found.entries, found.remarks
+            choice = choose_among(file, path, found, [], several_files)
+        readings, doubt = _tried(choice, given)
+    else:
+        notes, choice = fastx_reader.first_lines(path), choose(path, [])
+        readings, doubt = choice.readings, choice.doubt or fastx_reader.doubt_about(path)
+    if not readings:
+        doubt = doubt or "it has no records"
     commands = [shell_command([*command, *reading.flags()]) for reading in readings]
     return {
         "path": path,
@@ -55,14 +53,14 @@ def inspect_source(path: str, shown_path: str) -> dict[str, Any]:
     }
 
 
-def _tried(file: h5py.File, path: str, reading: Reading) -> tuple[list[Reading], str | None]:
-    """The reading with what it gives, and why it fails if it does."""
-    if not reading.fields:
-        return [], None
+def _tried(choice: Choice, given: NamedInputs) -> tuple[list[Reading], str | None]:
+    """The readings with what they give, and the doubt. An evident reading that fails is kept, with the cause."""
+    if choice.doubt:
+        return that_work(choice.readings, given), choice.doubt
     try:
-        return [replace(reading, result=try_fields(file, path, reading.fields, reading.splits))], None
+        return [tried(reading, given) for reading in choice.readings], None
     except (DataError, UsageError) as error:
-        return [reading], str(error).removeprefix(f"{path}: ").rstrip(".")
+        return choice.readings, str(error).removeprefix(f"{choice.path}: ").rstrip(".")
 
 
 def _entry(entry: Entry) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from datapipe.sources.files.describing import describe_files
 from datapipe.sources.files.source_file import SourceFile
 from datapipe.sources.slab import too_large
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values.common_field import common_field
+from datapipe.sources.values.common_field import Mismatch, common_field
 
 _MOST_BYTES = 1 << 50
 _MOST_NOTICES = 30
@@ -52,6 +52,8 @@ class LegendCheck:
                 f"The values of {legend.field} mean different things in {first_place} and {place}: their "
                 f"{legend.topic} differ. {position} first has {ours} and the second {theirs}. {legend.remedy}."
             )
+            if legend.is_packing:
+                raise Mismatch(message, legend.field, physical=True)
             if legend.must_agree:
                 raise DataError(message)
             self.warnings.setdefault(legend.field, f"Warning: {message}")

@@ -1,7 +1,6 @@
 """From the inputs and fields that a user names to a source."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,15 +9,17 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
 from datapipe.sources import paths
 from datapipe.sources.autodetect.choice import choose_for_files
-from datapipe.sources.file_formats import format_of
+from datapipe.sources.autodetect.readings import Reading
 from datapipe.sources.file_reader import FileLimits, FileOptions
 from datapipe.sources.files.describing import describe_file
 from datapipe.sources.files.file_source import FileSource
 from datapipe.sources.files.joining import LegendCheck, join_files
 from datapipe.sources.files.known_layouts import apply_preset
-from datapipe.sources.hdf5.marked_splits import split_names_of
+from datapipe.sources.files.named_inputs import NamedInputs
+from datapipe.sources.files.suggestions import offers, that_work
 from datapipe.sources.paths import Inputs, as_list
 from datapipe.sources.syntax import FieldSpec, parse_field
+from datapipe.sources.values.common_field import Mismatch
 
 LIMITS = FileLimits()
 
@@ -56,38 +57,25 @@ def open_files(
     specs = [parse_field(text) for text in texts]
     _check_call(patterns, splits, preset, base_order, quality_offset)
 
-    @functools.cache
-    def expanded(*filled: str) -> list[str]:
-        return paths.expand(filled)
-
-    def files_of(split: str) -> list[str]:
-        return expanded(*(pattern.replace("{split}", split) for pattern in patterns))
-
-    first_split = (splits or ["train"])[0]
-    in_names = all("{split}" in pattern for pattern in patterns)
+    given, command = NamedInputs(patterns, splits), paths.gen_command(patterns, output)
+    reading = None
     if preset:
-        chosen, splits = apply_preset(preset, base_order, files_of(first_split)[0], splits)
+        chosen, splits = apply_preset(preset, base_order, given.first_files[0], splits)
         specs = [*map(parse_field, chosen), *specs]
     elif not specs:
-        asked = splits[:1] if in_names else splits
-        command = paths.gen_command(patterns, output)
-        command += [word for split in splits if in_names for word in ("--split", split)]
-        reading = choose_for_files(files_of(first_split), asked, command)
+        reading = _evident_reading(given, command)
         specs, splits = reading.fields, splits or reading.splits
         say(f"Taking {shell_command(reading.flags())}")
         for note in reading.notes():
             say(note)
-    are_apart = in_names or any(spec.in_split("") != spec for spec in specs)
-    are_marked = bool(splits) and not are_apart and _marks_splits(files_of(first_split)[0], splits)
-    if len(splits) > 1 and not are_apart and not are_marked:
-        raise UsageError(
-            f"The splits {', '.join(splits)} would hold the same records. Write {{split}} in the fields' paths "
-            "or in every input's name, or divide the records with --holdout."
-        )
-    named = [(path, split) for split in splits or ["train"] for path in files_of(split)]
-    options = FileOptions(quality_offset, are_marked, LIMITS)
+    options = FileOptions(quality_offset, given.are_marked(specs, splits), LIMITS)
+    named = [(path, split) for split in splits or ["train"] for path in given.files_of(split)]
     legends = _legends_of(earlier, specs, options) if earlier else None
-    schema, files = join_files(named, specs, options, say, length_field, legends, progress)
+    try:
+        schema, files = join_files(named, specs, options, say, length_field, legends, progress)
+    except Mismatch as error:
+        mended = that_work([reading], given) if reading else []
+        raise DataError("\n".join([str(error), *offers(mended, command)])) from None
     if earlier and legends and legends.unchecked:
         say(
             f"Warning: the dataset's first input cannot be opened, so nothing shows whether the new files have "
@@ -109,9 +97,14 @@ def _check_call(
         raise UsageError(f"--quality-offset is 33 or 64, not {quality_offset!r}.")
 
 
-def _marks_splits(path: str, splits: list[str]) -> bool:
-    """Whether a file lists the records of one of these splits."""
-    return format_of(path) == "HDF5" and not set(split_names_of(path)).isdisjoint(splits)
+def _evident_reading(given: NamedInputs, command: list[str]) -> Reading:
+    choice = choose_for_files(given.first_files, given.splits[: 1 if given.has_splits_in_names else None])
+    if choice.doubt is None:
+        return choice.readings[0]
+    lines = offers(that_work(choice.readings, given), command)
+    lead = "Run one with your other options, or name" if lines else "Name"
+    lines.append(f"{lead} the fields with -f; `datapipe inspect` shows what there is.")
+    raise DataError("\n".join([f"{choice.path}: the choice of fields is ambiguous: {choice.doubt}.", *lines]))
 
 
 def _legends_of(made: Mapping[str, Any], specs: Sequence[FieldSpec], options: FileOptions) -> LegendCheck:

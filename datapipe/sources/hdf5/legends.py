@@ -48,7 +48,7 @@ def _packing(dataset: h5py.Dataset, spec: FieldSpec, specs: Sequence[FieldSpec])
         if name not in carried
     ]
     remedy = f"Apply each one's own with {field_flags(f'{spec},physical')}"
-    return Legend(spec.name, "packing attributes", tuple(entries), remedy)
+    return Legend(spec.name, "packing attributes", tuple(entries), remedy, is_packing=True)
 
 
 def _units(dataset: h5py.Dataset, spec: FieldSpec) -> Legend | None:

@@ -10,6 +10,21 @@ from datapipe.sources.values.reshaping import pad_for
 from datapipe.sources.wording import field_flags
 
 
+class Mismatch(DataError):
+    """Files or blocks differ in `field`. They agree if it gets this `pad`, or `physical`, where one is given."""
+
+    def __init__(
+        self, message: str, field: str = "", pad: tuple[int, ...] | None = None, physical: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.field, self.pad, self.physical = field, pad, physical
+
+    def mend(self, spec: FieldSpec) -> FieldSpec:
+        if spec.name != self.field:
+            return spec
+        return replace(spec, pad=self.pad or spec.pad, physical=self.physical or spec.physical)
+
+
 def common_field(spec: FieldSpec, found: Sequence[tuple[str, Field]]) -> Field:
     """Given the field's type in each of several places, which messages name.
 
@@ -32,9 +47,11 @@ def common_field(spec: FieldSpec, found: Sequence[tuple[str, Field]]) -> Field:
                 "apart."
             )
         if field != first:
-            raise DataError(
+            raise Mismatch(
                 f"{spec.name} is {first.describe()} in {places[0]} but {field.describe()} in {place}. "
-                f"{_remedy(spec, fields)}, or convert them apart."
+                f"{_remedy(spec, fields)}, or convert them apart.",
+                spec.name,
+                pad=None if spec.has_letters else pad_for([field.shape for field in fields]),
             )
     return first
 

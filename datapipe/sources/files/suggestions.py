@@ -1,0 +1,110 @@
+"""Trying readings on the inputs, so that the commands which are suggested work and give what is said."""
+
+import contextlib
+from collections import Counter
+from dataclasses import replace
+
+from datapipe._core.terminal import shell_command
+from datapipe.errors import DataError, UsageError
+from datapipe.format.schema import Schema
+from datapipe.sources.autodetect.readings import Reading
+from datapipe.sources.file_reader import FileOptions
+from datapipe.sources.files.joining import join_files
+from datapipe.sources.files.named_inputs import NamedInputs
+from datapipe.sources.files.source_file import READERS, SourceFile
+from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.values.common_field import Mismatch
+from datapipe.sources.wording import counted
+
+_TRIED_FILES, _TRIED_RECORDS = 1000, 64
+_SHOWN_READINGS, _SHOWN_FIELDS, _SHOWN_LOSSES = 3, 5, 4
+
+
+def that_work(readings: list[Reading], inputs: NamedInputs) -> list[Reading]:
+    """The first few that work and give different records."""
+    working: dict[object, Reading] = {}
+    for reading in readings:
+        if len(working) < _SHOWN_READINGS:
+            with contextlib.suppress(DataError, UsageError):
+                found = tried(reading, inputs)
+                working.setdefault((found.result, *(spec.axis for spec in found.fields)), found)
+    return list(working.values())
+
+
+def offers(readings: list[Reading], command: list[str]) -> list[str]:
+    """Lines that give each reading with its command."""
+    lines = []
+    for reading in readings:
+        lost = [name for name in reading.left_out if all(name != spec.cut_by for spec in reading.fields)]
+        more = f" and {len(lost) - _SHOWN_LOSSES:,} more" if len(lost) > _SHOWN_LOSSES else ""
+        without = f" (without {', '.join(lost[:_SHOWN_LOSSES])}{more})" if lost else ""
+        lines += [
+            f"To read it as {reading.result}{without}:",
+            f"  {shell_command([*command, *reading.flags()])}",
+        ]
+    return lines
+
+
+def tried(reading: Reading, inputs: NamedInputs) -> Reading:
+    """The reading with its result, and with the options that make its files agree. Raises if it fails."""
+    splits = inputs.splits or reading.splits
+    if reading.result:
+        return replace(reading, splits=splits)
+    options = FileOptions(marked_splits=inputs.are_marked(reading.fields, splits))
+    every = [(path, split) for split in splits or ["train"] for path in inputs.files_of(split)]
+    sample = [(path, split) for split in splits or ["train"] for path in _sample(inputs.files_of(split))]
+    specs, schema, files = _joined(sample, reading.fields, options)
+    for file in {file.split: file for file in reversed(files) if file.runs}.values():
+        _read_first_records(file, specs, schema, options)
+    result = f"{_count(files, name_splits=bool(splits))} of {_fields(specs, schema)}"
+    if len(sample) < len(every):
+        result += f", from a sample of {len(sample):,} of the {len(every):,} files"
+    return replace(reading, fields=specs, splits=splits, result=result)
+
+
+def _sample(files: list[str]) -> list[str]:
+    return files[:: -(-len(files) // _TRIED_FILES)]
+
+
+def _joined(
+    named: list[tuple[str, str]], specs: list[FieldSpec], options: FileOptions
+) -> tuple[list[FieldSpec], Schema, list[SourceFile]]:
+    while True:
+        try:
+            return specs, *join_files(named, specs, options, say=lambda _: None)
+        except Mismatch as error:
+            mended = [error.mend(spec) for spec in specs]
+            if mended == specs:
+                raise
+            specs = mended
+
+
+def _read_first_records(
+    file: SourceFile, specs: list[FieldSpec], schema: Schema, options: FileOptions
+) -> None:
+    rows = [range(start, stop)[:_TRIED_RECORDS] for start, stop in (file.runs or [])[:1]]
+    own = [spec.in_split(file.split) for spec in specs]
+    for records in READERS[file.format].read(file.path, own, schema, rows, options):
+        for name, findings in records.findings.items():
+            if findings.bad:
+                row, problem = min(findings.bad.items())
+                place = f"{file.path}: field {name}, row {records.start + row}"
+                raise DataError(f"{place}: {problem.reason}. {problem.remedy}.")
+        return
+
+
+def _count(files: list[SourceFile], name_splits: bool) -> str:
+    counts: Counter[str] = Counter()
+    for file in files:
+        counts[file.split] += sum(stop - start for start, stop in file.runs or [])
+    if not name_splits:
+        return counted(counts.total(), "record")
+    *others, (last, count) = counts.items()
+    return " and ".join([*(f"{n:,} {split}" for split, n in others), counted(count, f"{last} record")])
+
+
+def _fields(specs: list[FieldSpec], schema: Schema) -> str:
+    shown = [f"{spec.name} {replace(schema[spec.name], follows=None).describe()}" for spec in specs]
+    if len(shown) > _SHOWN_FIELDS + 1:
+        shown[_SHOWN_FIELDS:] = [f"{len(shown) - _SHOWN_FIELDS:,} more fields"]
+    return "; ".join(shown)
