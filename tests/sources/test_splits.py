@@ -124,6 +124,13 @@ def test_listed_splits_that_are_not_asked_for_get_a_warning(fuel):
     assert "--split train --split test" in records.said
 
 
+def test_a_table_with_one_split_of_all_rows_divides_nothing(write):
+    columns = [("split", "S5"), ("source", "S1"), ("start", int), ("stop", int)]
+    records = read(write({"x": np.arange(9), "/@split": np.array([("all", "x", 0, 9)], columns)}))
+    assert rows_of(records, "x") == {"train": list(range(9))}
+    assert "Warning" not in records.said
+
+
 def test_a_listed_split_that_lacks_a_field_is_refused(fuel):
     with pytest.raises(DataError, match="lists no split extra that has these fields"):
         read(fuel, "x=x", "y=y", splits=["train", "extra"])

@@ -43,9 +43,12 @@ def split_names(file: h5py.File) -> list[str]:
 
 
 def usual_names(file: h5py.File, words: Sequence[str]) -> list[str]:
-    """The splits to take unasked. Lists of names are also used for overlapping subsets, so only `words` count."""
+    """The splits to take unasked. Only `words` count of lists of names, which may be overlapping subsets.
+
+    The same holds for a table with one split, such as `all`, which divides nothing.
+    """
     names = split_names(file)
-    return names if _table(file) is not None else [word for word in words if word in names]
+    return names if _table(file) is not None and len(names) > 1 else [word for word in words if word in names]
 
 
 def is_list(file: h5py.File, spec: FieldSpec) -> bool:
@@ -94,6 +97,8 @@ def rows_in_lists(file: h5py.File, path: str, groups: Sequence[str], starts: np.
 
 def notices(path: str, info: FileInfo, are_applied: bool) -> list[str]:
     """For a file that lists splits."""
+    if not are_applied and list(info.marked_runs.values()) == [[(0, info.count)]]:
+        return []
     if not are_applied:
         flags = " ".join(f"--split {split}" for split in list(info.marked_runs)[:_MOST_SHOWN])
         return [
