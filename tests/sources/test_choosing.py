@@ -61,6 +61,7 @@ def test_splits_are_found_in_paths(auto, pattern, expected):
         ({"a/x": np.zeros(100), "b/x": np.zeros(70)}, "100 records, but b/x has 70"),
         ({"x": np.zeros((100, 50)), "y": np.zeros((1, 100))}, "another axis"),
         ({"train_x": [1], "train_y": [1], "test_x": [1]}, "train_y of train has no counterpart in test"),
+        ({"x1": np.ones((90, 5)), "x2": np.ones((2, 5))}, "90 records, but x2 has 2"),
         ({"only": 1}, "nothing in it"),
         (
             {f"P{name}": np.zeros(16) for name in map("".join, itertools.product("ABCDEFG", repeat=2))},
@@ -109,6 +110,16 @@ DOUBTFUL = {
         {f"d/bucket{n}": np.ones((10, 3, 5)) for n in range(2)},
         {"train": 20},
         {"bucket": (3, 5)},
+    ),
+    "a short last block": (
+        {"d/bucket0": np.ones((90, 3, 5)), "d/bucket1": np.ones((3, 3, 5))},
+        {"train": 93},
+        {"bucket": (3, 5)},
+    ),
+    "blocks of several widths": (
+        {f"d/bucket{n}": np.ones((10, 3, 5 + n)) for n in range(3)},
+        {"train": 30},
+        {"bucket": (3, 7), "bucket_shape": (1,)},
     ),
     "numbered blocks": (
         {
@@ -287,6 +298,15 @@ def test_a_field_that_only_a_later_file_has_is_not_dropped(auto, tmp_path):
             3,
         ),
         (
+            {"x": np.ones((9, 2)), "seqLengths": [[4, 1], [5, 2]], "t/a": np.arange(9), "t/b": [7, 8, 9]},
+            [
+                "a=t/a,lengths=seqLengths[:,0]",
+                "b=t/b,lengths=seqLengths[:,1]",
+                "x=x,lengths=seqLengths[:,0],follows=a",
+            ],
+            2,
+        ),
+        (
             {"data": np.ones(4), "indptr": [0, 2, 2, 3, 4], "label": np.arange(4)},
             ["data=data,offsets=indptr", "label=label"],
             4,
@@ -303,7 +323,8 @@ def test_a_field_that_only_a_later_file_has_is_not_dropped(auto, tmp_path):
         ({b"temp\xe9rature": [1, 2]}, ["temp_rature=temp\udce9rature"], 2),
     ],
     ids=[
-        *("loom", "nwb", "categorical", "masks", "empty record", "lengths", "as many values as rows"),
+        *("loom", "nwb", "categorical", "masks", "empty record", "lengths", "lengths of targets"),
+        "as many values as rows",
         *("numbered unlike groups", "slash in a key", "numbered columns", "elements", "bases", "latin-1"),
     ],
 )

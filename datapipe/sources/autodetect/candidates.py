@@ -19,17 +19,7 @@ from datapipe.sources.syntax import FieldSpec, parse_field
 from datapipe.sources.values.field_options import field_for
 from datapipe.sources.values.findings import Unsuitable
 
-_BOOKKEEPING = [
-    "CLASS",
-    "VERSION",
-    "TITLE",
-    "FLAVOR",
-    "FILTERS",
-    "EXTDIM",
-    "NROWS",
-    "DIMENSION_LIST",
-    "MATLAB_class",
-]
+_BOOKKEEPING = "CLASS|VERSION|TITLE|FLAVOR|FILTERS|EXTDIM|NROWS|DIMENSION_LIST|MATLAB_class"
 _SPARSE_PARTS = ("data", "indices", "values", "ir")
 _OFFSET_NAMES, _LENGTH_NAMES = "ptr|offset|splits|^jc$", "len|size|count|num|^n_"
 _LIST_SHAPES = ((), (1,), (2,), (3,), (4,))  # of a list, or of a table with a list in its first column
@@ -102,7 +92,7 @@ def _why_not(entry: Entry, fewest: int, data: list[str]) -> str | None:
         return "most groups lack it"
     # An attribute counts if it is on a record's data or above it.
     owner = split_at(entry.pattern, "@")[0] + "/"
-    if not any(pattern.startswith(owner) for pattern in data) or entry.attribute in _BOOKKEEPING:
+    if not any(own.startswith(owner) for own in data) or re.fullmatch(_BOOKKEEPING, entry.attribute or ""):
         return "metadata, which -f can add"
     return None
 
@@ -117,7 +107,7 @@ def _columns(dtype: np.dtype, prefix: str = "") -> Iterator[str | None]:
 
 
 def _cuts(file: h5py.File, path: str, entries: list[Entry], way: Way) -> dict[str, Candidate]:
-    """The datasets that a sibling's offsets or lengths cut into runs, by pattern."""
+    """The datasets that a sibling's offsets, or lengths beside or above them, cut into runs, by pattern."""
     cuts: dict[str, Candidate] = {}
     plain = [e for e in entries if e.shape and not (e.members or e.attribute or e.aside or e.problem)]
     lists = [e for e in plain if e.dtype.kind in "iu" and e.shape[0] > 1 and e.shape[1:] in _LIST_SHAPES]
@@ -130,21 +120,31 @@ def _cuts(file: h5py.File, path: str, entries: list[Entry], way: Way) -> dict[st
         readable.check_readable(dataset, path)
         sizes = conventions.matrix_shape(dataset.parent)
         if dataset.ndim == 1 and (owners or (re.search(_OFFSET_NAMES, name.lower()) and dataset[0] == 0)):
-            cut = FieldSpec("", "", offsets=cutter.pattern)
-            total, count = dataset[-1], len(dataset) - (not holds_only_ends(dataset))
+            cut, count = (
+                FieldSpec("", "", offsets=cutter.pattern),
+                len(dataset) - (not holds_only_ends(dataset)),
+            )
             if conventions.is_stored_by_column(dataset.parent):
                 cut, count = replace(cut, axis=1), sizes[0] if sizes else 0
+            by_total = {dataset[-1]: cut}
+            near = owners or [entry for entry in plain if posixpath.dirname(entry.example) == home]
         elif way is Way.FIRST_AXIS and len(dataset) <= _MOST_LENGTHS:
-            cut = FieldSpec("", "", lengths=cutter.pattern, lengths_column=0 if dataset.ndim > 1 else None)
-            total, count = dataset[()].reshape(len(dataset), -1)[:, 0].sum(), len(dataset)
+            totals, count = dataset[()].reshape(len(dataset), -1).sum(axis=0), len(dataset)
+            by_total = {
+                total: FieldSpec(
+                    "", "", lengths=cutter.pattern, lengths_column=n if dataset.ndim > 1 else None
+                )
+                for n, total in reversed(list(enumerate(totals)))
+            }
+            near = owners or [entry for entry in plain if entry.example.startswith(posixpath.join(home, ""))]
         else:
             continue
-        for entry in owners or plain:
-            folder, leaf = posixpath.split(entry.example)
-            if folder != home or entry is cutter or entry.shape[0] != total:
+        for entry in near:
+            if entry is cutter or entry.shape[0] not in by_total:
                 continue
+            cut, is_sparse = by_total[entry.shape[0]], posixpath.basename(entry.example) in _SPARSE_PARTS
             # With as many values as records, only its name tells a matrix's part from a value for each record.
-            if total == count and not (owners or (cut.offsets and leaf in _SPARSE_PARTS)):
+            if entry.shape[0] == count and not (owners or (cut.offsets and is_sparse)):
                 continue
             if cut.offsets or entry.pattern not in cuts:
                 spec = replace(cut, name="data", path=entry.pattern)
@@ -192,9 +192,9 @@ def _typed(file: h5py.File, path: str, candidate: Candidate) -> Candidate:
     if not entry.members and h5py.check_ref_dtype(entry.dtype) and holds_cells(file, path, spec):
         return replace(candidate, spec=replace(spec, axis=0), count=max(entry.shape), inner=(), variable=True)
     shape = candidate.inner[: len(entry.shape)]
-    if None in shape[1:]:
+    if None in shape[1:] and not spec.rows:  # blocks get their pad when the reading is tried
         raise Unsuitable("varies along several axes", "Pad it")
-    raw = types.raw_type(entry.dtype, shape, spec.column)
+    raw = types.raw_type(entry.dtype, (*shape[:1], *(size or 1 for size in shape[1:])), spec.column)
     field_for(FieldSpec(spec.name, spec.path), raw)
     candidate = replace(candidate, variable=raw.variable, is_text=raw.text)
     with contextlib.suppress(Unsuitable, ValueError, *access.READ_ERRORS):

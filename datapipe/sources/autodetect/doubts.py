@@ -46,12 +46,24 @@ def about_counts(taken: list[Candidate], rivals: list[Candidate]) -> Iterator[st
             yield f"{taken[0].entry.pattern} and {entry.pattern} lie along different dimensions"
         elif count > 1 and not entry.members and rival.inner[-1:] == (count,):
             yield f"{entry.pattern} has {count:,} values along another axis than the records'; see axis"
-        elif entry.members or not (rival.count in inner_sizes or (is_light and is_apart)):
+        elif (
+            entry.members
+            or _is_block(entry.pattern)
+            or not (rival.count in inner_sizes or (is_light and is_apart))
+        ):
             yield f"{taken[0].entry.pattern} has {counted(count, 'record')}, but {entry.pattern} has {rival.count:,}"
 
 
 def _kind(candidate: Candidate) -> tuple[object, ...]:
-    return posixpath.basename(candidate.entry.pattern), candidate.entry.dtype, candidate.inner
+    return _family(candidate.entry.pattern), candidate.entry.dtype, candidate.inner
+
+
+def _family(pattern: str) -> str:
+    return re.sub("[0-9]+", "*", posixpath.basename(pattern))
+
+
+def _is_block(pattern: str) -> bool:
+    return bool(_BLOCK_WORDS.search(_family(pattern)))
 
 
 def about_wildcards(taken: list[Candidate]) -> Iterator[str]:
@@ -82,7 +94,7 @@ def about_siblings(taken: list[Candidate]) -> Iterator[str]:
         if spec.lengths and "len" not in spec.lengths.lower():
             yield f"{spec.lengths} adds up to the rows of {entry.pattern}, and may be the records' lengths"
         if not (entry.members or spec.column or entry.is_column or spec.whole):
-            inner = None if spec.axis else candidate.inner
+            inner = None if spec.axis or _is_block(entry.pattern) else candidate.inner
             by_type[entry.dtype, len(entry.shape), inner].append(entry.pattern)
             if parent and leaf not in _STRUCTURAL:
                 by_name[posixpath.dirname(parent), leaf].add(parent)

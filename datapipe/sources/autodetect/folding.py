@@ -39,12 +39,9 @@ def fold(names: list[str], open_child: Callable[[str], Any], mode: Fold) -> dict
         return {"*": names}
     parts = {}
     for members in sorted(families.values(), key=lambda members: natural_key(members[0])):
-        is_read = bool(_NUMBER.search(members[0])) and members[0].lower().startswith(
-            "read_"
-        )  # single-read FAST5
-        if (len(members) > 1 or is_read) and _are_records(
-            _sample(members, open_child), len(members), False, mode
-        ):
+        is_fast5_read = _NUMBER.search(members[0]) and members[0].lower().startswith("read_")
+        may_repeat = len(members) > 1 or is_fast5_read
+        if may_repeat and _are_records(_sample(members, open_child), len(members), False, mode):
             parts[_pattern_of(members)] = members
         else:
             parts.update({escape(member): [member] for member in sorted(members, key=natural_key)})

@@ -72,10 +72,11 @@ def read_as(
     reading.doubts += doubts.about_losses(found, kept, reading.left_out)
     used = {candidate.entry.pattern for candidate in kept} | {candidate.spec.cut_by for candidate in kept}
     reading.size = sum(entry.size for entry in found.entries if entry.pattern in used)
-    leaders: dict[str, str] = {}
+    leaders: dict[object, str] = {}
     for (spec, candidate), name in zip(common.items(), _names(common, reading)):
         # What the same offsets cut is aligned, and must stay so when a record is cropped.
-        leader = leaders.setdefault(spec.cut_by, name) if spec.cut_by and not candidate.is_text else name
+        cut = spec.cut_by, spec.lengths_column
+        leader = leaders.setdefault(cut, name) if spec.cut_by and not candidate.is_text else name
         reading.fields.append(replace(spec, name=name, follows=None if leader == name else leader))
         if candidate.is_one_hot:
             hint = (

@@ -35,7 +35,8 @@ def offers(readings: list[Reading], command: list[str]) -> list[str]:
     """Lines that give each reading with its command."""
     lines = []
     for reading in readings:
-        lost = [name for name in reading.left_out if all(name != spec.cut_by for spec in reading.fields)]
+        cutters = {spec.cut_by for spec in reading.fields}
+        lost = [name for name in reversed(reading.left_out) if name not in cutters]  # metadata last
         more = f" and {len(lost) - _SHOWN_LOSSES:,} more" if len(lost) > _SHOWN_LOSSES else ""
         without = f" (without {', '.join(lost[:_SHOWN_LOSSES])}{more})" if lost else ""
         lines += [
