@@ -237,6 +237,15 @@ def test_files_that_differ_get_one_command_that_mends_every_field(write, tmp_pat
     assert column(records, "t") == [1, 2, 11, 12]
 
 
+@pytest.mark.parametrize("count", [200, 1200])
+def test_many_vectors_by_id_are_not_taken_or_offered_as_fields(write, count):
+    names = map("".join, itertools.product("ABCDEFGHIJK", repeat=3))
+    source = write({name: np.full(4, n) for n, name in zip(range(count), names)})
+    readings = [read(source)] if count > 1000 else [records for _, records in offered(source)]
+    assert [vector[0] for vector in column(readings[0], "data")] == list(range(count))
+    assert all(len(records.fields) == 1 for records in readings)
+
+
 def test_no_reading_is_offered_twice(write):
     claims = [claim for claim, _ in offered(write(DOUBTFUL["two stations"][0]))]
     assert len(set(claims)) == len(claims)

@@ -14,7 +14,7 @@ from datapipe.sources.hdf5.access import names_in
 from datapipe.sources.path_patterns import ANY_DEPTH, escape, natural_key
 
 MANY = 32
-_MOST_CLASSIFIED = 20_000
+_MOST_COLUMNS, _MOST_CLASSIFIED = 1000, 20_000
 _NUMBER = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|[0-9]+")
 
 
@@ -88,7 +88,8 @@ def _are_records(nodes: list[Any], count: int, any_names: bool, mode: Fold) -> b
     if mode is not Fold.EVIDENT:
         return True
     if any_names:
-        return nodes[0].ndim != 1 or len({node.shape for node in nodes}) > 1  # or else they may be columns
+        may_be_columns = nodes[0].ndim == 1 and len({node.shape for node in nodes}) == 1
+        return count > _MOST_COLUMNS or not may_be_columns
     return count > (MANY if nodes[0].ndim == 1 else 7) or (
         count > 2 and len({n.shape[:1] for n in nodes}) > 1
     )

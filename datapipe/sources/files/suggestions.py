@@ -17,6 +17,7 @@ from datapipe.sources.values.common_field import Mismatch
 from datapipe.sources.wording import counted
 
 _TRIED_FILES, _TRIED_RECORDS = 1000, 64
+_MOST_FIELDS = 100  # of a reading that is not the likeliest; nobody would paste more
 _SHOWN_READINGS, _SHOWN_FIELDS, _SHOWN_LOSSES = 3, 5, 4
 
 
@@ -24,7 +25,7 @@ def that_work(readings: list[Reading], inputs: NamedInputs) -> list[Reading]:
     """The first few that work and give different records."""
     working: dict[object, Reading] = {}
     for reading in readings:
-        if len(working) < _SHOWN_READINGS:
+        if not working or (len(working) < _SHOWN_READINGS and len(reading.fields) <= _MOST_FIELDS):
             with contextlib.suppress(DataError, UsageError):
                 found = tried(reading, inputs)
                 working.setdefault((found.result, *(spec.axis for spec in found.fields)), found)
@@ -55,8 +56,10 @@ def tried(reading: Reading, inputs: NamedInputs) -> Reading:
     every = [(path, split) for split in splits or ["train"] for path in inputs.files_of(split)]
     sample = [(path, split) for split in splits or ["train"] for path in _sample(inputs.files_of(split))]
     specs, schema, files = _joined(sample, reading.fields, options)
-    for file in {file.split: file for file in reversed(files) if file.runs}.values():
-        _read_first_records(file, specs, schema, options)
+    for split in splits or ["train"]:
+        filled = [file for file in files if file.split == split and file.runs]
+        for file in filled[:: max(len(filled) - 1, 1)]:  # the first and the last
+            _read_first_records(file, specs, schema, options)
     result = f"{_count(files, name_splits=bool(splits))} of {_fields(specs, schema)}"
     if len(sample) < len(every):
         result += f", from a sample of {len(sample):,} of the {len(every):,} files"
