@@ -251,6 +251,14 @@ def test_no_reading_is_offered_twice(write):
     assert len(set(claims)) == len(claims)
 
 
+def test_a_huge_file_is_not_scanned_to_try_its_last_axis(tmp_path, cli):
+    with h5py.File(tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("x", (10**8, 10**4), "u1", chunks=(64, 10**4))
+        file.create_dataset("y", (10**8 - 1,), "u1", chunks=True)
+    readings = json.loads(cli("inspect", tmp_path / "huge.h5", "--json")[1])["readings"]
+    assert [reading["gives"].split()[0] for reading in readings] == ["100,000,000", "10,000"]
+
+
 def test_a_reading_says_what_it_leaves_out(write):
     claim, _ = next(offered(write({"x": np.zeros((100, 50)), "y": np.zeros(99)})))
     assert claim == "To read it as 100 records of x float64 [50] (without y):"

@@ -16,7 +16,7 @@ from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.common_field import Mismatch
 from datapipe.sources.wording import counted
 
-_TRIED_FILES, _TRIED_RECORDS = 1000, 64
+_TRIED_FILES, _TRIED_RECORDS, _MOST_SCANNED_BYTES = 1000, 64, 256 << 20
 _MOST_FIELDS = 100  # of a reading that is not the likeliest; nobody would paste more
 _SHOWN_READINGS, _SHOWN_FIELDS, _SHOWN_LOSSES = 3, 5, 4
 
@@ -56,6 +56,8 @@ def tried(reading: Reading, inputs: NamedInputs) -> Reading:
     every = [(path, split) for split in splits or ["train"] for path in inputs.files_of(split)]
     sample = [(path, split) for split in splits or ["train"] for path in _sample(inputs.files_of(split))]
     specs, schema, files = _joined(sample, reading.fields, options)
+    if reading.doubts and any(spec.axis == -1 and spec.pad for spec in specs):
+        raise DataError("The axis that would be padded is likelier that of the records.")
     for split in splits or ["train"]:
         filled = [file for file in files if file.split == split and file.runs]
         for file in filled[:: max(len(filled) - 1, 1)]:  # the first and the last
@@ -86,6 +88,8 @@ def _joined(
 def _read_first_records(
     file: SourceFile, specs: list[FieldSpec], schema: Schema, options: FileOptions
 ) -> None:
+    if file.size > _MOST_SCANNED_BYTES and any(spec.axis and not spec.wildcards for spec in specs):
+        return  # a record along another axis may be spread over the whole file
     rows = [range(start, stop)[:_TRIED_RECORDS] for start, stop in (file.runs or [])[:1]]
     own = [spec.in_split(file.split) for spec in specs]
     for records in READERS[file.format].read(file.path, own, schema, rows, options):
