@@ -38,7 +38,12 @@ def test_a_view_gives_each_of_its_records_once_in_its_own_order(jets):
 
 
 @pytest.mark.parametrize(
-    "batching", [Buckets([4, 8], [16, 8], too_long="split"), Packing(8, 16, too_long="split")]
+    "batching",
+    [
+        Buckets([4, 8], [16, 8], too_long="split"),
+        Buckets([4, 12], [16, 8], max_length=8, too_long="split"),
+        Packing(8, 16, too_long="split"),
+    ],
 )
 def test_the_windows_of_long_records_are_joined_again(jets, batching):
     def function(batch):
@@ -147,3 +152,33 @@ def test_what_would_give_wrong_results_is_refused(jets, tmp_path, monkeypatch, f
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=message):
         datapipe.predict(function, jets[0], **{"batching": BUCKETS} | options)
+
+
+@pytest.mark.parametrize("most_tags", [(5, 5, 5), (5, 12, 5)])
+def test_a_result_as_wide_as_an_unrelated_field_is_not_cut(tmp_path, most_tags):
+    fields = [Field(name, "array", "int8", (None,)) for name in ("x", "tags")]
+    columns = {"x": [np.ones(n) for n in (8, 16, 32)], "tags": [np.ones(n) for n in most_tags]}
+    results = datapipe.predict(
+        lambda batch: batch["x_length"][:, None] + np.arange(8),
+        stored(tmp_path, fields, columns),
+        batching=BUCKETS,
+    )
+    np.testing.assert_array_equal(results, np.array([[8], [16], [32]]) + np.arange(8))
+
+
+def test_results_along_bins_that_differ_between_parts_are_refused(tmp_path):
+    parts = [
+        stored(
+            tmp_path / str(size),
+            [
+                Field("x", "array", "int8", (None,)),
+                Field("y", "array", "int8", (None,), follows="x", bin=size),
+            ],
+            {"x": [np.ones(16)], "y": [np.ones(16 // size)]},
+        )
+        for size in (2, 4)
+    ]
+    with pytest.raises(UsageError, match="bins differ"):
+        datapipe.predict(
+            lambda batch: batch["y"], datapipe.mix(parts), batching=Packing(8, 2, too_long="split")
+        )

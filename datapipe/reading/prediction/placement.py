@@ -97,13 +97,17 @@ class ByPosition(Placement):
     def __init__(self, name: str, sample: StepResults, batches: Batches, field: Field, stride: int) -> None:
         spec = batches.spec
         self._field, self._stride = field, stride
-        self._is_aligned = spec.is_aligned(field)
+        self._is_split = spec.is_aligned(field) and spec.batching.too_long == "split"
         self._is_packed = spec.slots is not None
         self._step = field.bin * stride
         lengths = batches.records.lengths_of(field.name).astype(np.int64)
-        if self._is_aligned and spec.batching.too_long == "truncate":
+        if any(other.schema[field.name].bin != field.bin for other in batches.specs):
+            raise UsageError(
+                f"{name} runs along {field.name}, whose bins differ between the parts. Predict each part by itself."
+            )
+        if spec.is_aligned(field) and spec.batching.too_long == "truncate":
             lengths = np.minimum(lengths, spec.limit // field.bin)
-        if self._is_aligned and spec.batching.too_long == "split" and spec.limit % self._step:
+        if self._is_split and spec.limit % self._step:
             raise UsageError(
                 f"{name} has a value for every {self._step} positions, so windows of {spec.limit:,} cannot be "
                 f"joined. Make their length a multiple of {self._step}."
@@ -117,9 +121,12 @@ class ByPosition(Placement):
         real = step.indices >= 0
         records = step.indices[real]
         starts = self.offsets[records]
-        if self._is_aligned:
-            starts = starts + self._window_starts(step)[real] // self._step
-        counts = np.minimum(self.offsets[records + 1] - starts, values.shape[1])
+        counts = self.offsets[records + 1] - starts
+        if self._is_split:
+            before = self._window_starts(step)[real] // self._step
+            starts = starts + before
+            # Not the bucket's length: its padding would overwrite the next window.
+            counts = np.minimum(counts - before, self._batches.spec.limit // self._step)
         columns = _first_columns(step)[real] // self._step if self._is_packed else np.zeros_like(starts)
         for row, column, start, count in np.stack([np.nonzero(real)[0], columns, starts, counts], 1).tolist():
             if count:
@@ -147,9 +154,10 @@ def choose_placement(name: str, samples: Sequence[StepResults], batches: Batches
         found = [sample.arrays[name].shape[1] for sample in samples]
         padded = [field for field in spec.fields if field.variable and field.kind != "text"]
         fields = [field for field in padded if spec.is_aligned(field)]
+        widths = {field.name: [_width(field, sample, batches) for sample in samples] for field in padded}
         if spec.slots is None:
-            fields += [field for field in padded if not spec.is_aligned(field)]
-        widths = {field.name: [_width(field, sample, batches) for sample in samples] for field in fields}
+            # A field that is 16 wide in every bucket cannot be told from 16 classes, and padding is the lesser harm.
+            fields += [f for f in spec.independent if len(samples) == 1 or len(set(widths[f.name])) > 1]
         candidates = [(field, stride) for stride in _known_strides(batches) for field in fields]
         if len(set(found)) > 1 and max(found):  # it follows some length, perhaps through pooling
             candidates += [(field, max(round(max(widths[field.name]) / max(found)), 1)) for field in fields]

@@ -104,8 +104,9 @@ def _fill(
     function: Callable[[Batch], Any], batches: Batches, create: Callable[[str, Placement], Any]
 ) -> bool:
     """Writes every result into the array that `create` gives for it. Returns whether results come as a dict."""
-    results = _results(function, batches)
-    samples = list(itertools.islice(results, 2))
+    early = _telling_steps(batches)
+    results = _results(function, batches, early)
+    samples = list(itertools.islice(results, len(early)))
     placements = {name: choose_placement(name, samples, batches) for name in samples[0].arrays}
     targets = {name: create(name, placement) for name, placement in placements.items()}
     for step in itertools.chain(samples, results):
@@ -114,14 +115,21 @@ def _fill(
     return samples[0].is_dict
 
 
-def _results(function: Callable[[Batch], Any], batches: Batches) -> Iterator[StepResults]:
-    """Of every step. The shortest and the longest bucket come first: they show which results follow the length."""
-    step_of_length: dict[int, int] = {}
+def _telling_steps(batches: Batches) -> set[int]:
+    """Steps in which each padded field is at its shortest and its longest. They show what a result follows."""
+    step_of_bucket: dict[int, int] = {}
     for step in range(batches.steps_per_epoch):
-        spec, bucket = batches.buckets[batches.bucket_of(step)]
-        step_of_length.setdefault(spec.lengths[bucket], step)
-    # Steps out of order would fetch blocks twice, but only these two.
-    early = {step_of_length[min(step_of_length)], step_of_length[max(step_of_length)]}
+        step_of_bucket.setdefault(batches.bucket_of(step), step)
+    sizes = []
+    for number in step_of_bucket:
+        spec, bucket = batches.buckets[number]
+        sizes.append([spec.lengths[bucket], *(widths[bucket] for widths in spec.independent_widths.values())])
+    steps = list(step_of_bucket.values())
+    return {steps[row] for row in (*np.argmin(sizes, axis=0), *np.argmax(sizes, axis=0))}
+
+
+def _results(function: Callable[[Batch], Any], batches: Batches, early: set[int]) -> Iterator[StepResults]:
+    """Of every step, with the `early` ones first. Only those few are read out of order, and fetch blocks twice."""
     in_order = enumerate(ReadAhead(batches, range(batches.steps_per_epoch)))
     early_batches = ((step, batches[step]) for step in sorted(early))
     other_batches = ((step, batch) for step, batch in in_order if step not in early)
