@@ -14,6 +14,7 @@ from datapipe.dataset.fetch.values import Values
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.statistics import Statistics, statistics_of
 from datapipe.dataset.stored_split import StoredSplit
+from datapipe.dataset.text_column import text_column
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
@@ -137,7 +138,8 @@ class Records:
     def column(self, field: str) -> np.ndarray:
         """One field of all records: `[records, *shape]`. No other field is decoded.
 
-        Text gives an object array of bytes, and a variable-length field an object array of arrays.
+        A variable-length field gives an object array of arrays. Text gives an object array of `str`, which also
+        equal their stored bytes: `column("chrom") != "chr8"` works, and so does `b"chr8"`.
 
         Args:
             field: the name of any field, or "record_id", or in a mixture "dataset_id".
@@ -149,8 +151,9 @@ class Records:
         column = self._set.column(field)
         if not isinstance(column, Ragged):
             return column
-        rows = column.byte_rows() if self.schema[field].kind == "text" else column.rows()
-        return np.fromiter(rows, object, len(rows))
+        if self.schema[field].kind == "text":
+            return text_column(column.byte_rows())
+        return np.fromiter(column.rows(), object, len(column))
 
     def statistics(self, field: str) -> Statistics:
         """The `mean`, `std`, `min`, `max` and `non_finite` count of a field, for each channel, without padding.

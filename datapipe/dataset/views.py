@@ -36,10 +36,7 @@ def selected(records: RecordSet, ids_or_mask: ArrayLike) -> RecordSet:
         _check_size("The mask", chosen, len(records))
         chosen = np.flatnonzero(chosen)
     if not len(chosen):
-        raise UsageError(
-            f"The selection is empty: it keeps none of the {len(records):,} records. If it compares text, note "
-            'that a column holds bytes, such as b"chr8".'
-        )
+        raise UsageError(f"The selection is empty: it keeps none of the {len(records):,} records.")
     outside = (chosen < 0) | (chosen >= len(records))
     if outside.any():
         raise UsageError(

@@ -70,7 +70,7 @@ def test_a_pickled_view_outlives_an_append_and_refuses_a_rewritten_dataset(store
         (lambda r: r.weighted("pt"), "must be a number"),
         (lambda r: r.weighted([0] + [1] * 69).select([0]), "nothing is left"),
         (lambda r: r.select(np.ones(69, bool)), r"mask has the shape \[69\]"),
-        (lambda r: r.select(r.column("run") == "run1"), "empty.*bytes"),
+        (lambda r: r.select(r.column("run") == "run9"), "none of the 70"),
         (lambda r: r.select([]), "empty"),
         (lambda r: r.select([70]), "no record 70"),
         (lambda r: r.select([-1]), "no record -1"),
@@ -147,3 +147,18 @@ def test_select_takes_what_numpy_gives(jets):
 def test_probabilities_given_as_weights_are_warned_of(jets):
     with pytest.warns(UserWarning, match="one of these 240 records.*not a probability"):
         datapipe.open_records(jets[0][0]).weighted(np.full(240, 1 / 240))
+
+
+@pytest.mark.parametrize("spell", [str, str.encode])
+def test_a_column_of_text_can_be_compared_with_str_and_with_bytes(tmp_path, spell):
+    values = [b"chr1", b"chr8", "é".encode(), b"\xff\0", b"chr8"]
+    schema = Schema.of([Field("chrom", "text", "uint8", (None,))])
+    column = datapipe.open_records(write_part(tmp_path, schema, [{"chrom": v} for v in values])).column(
+        "chrom"
+    )
+    assert (column != spell("chr8")).tolist() == [True, False, True, True, False]
+    assert (column == spell("é")).tolist() == [False, False, True, False, False]
+    assert np.isin(column, [spell("chr1"), spell("é")]).tolist() == [True, False, True, False, False]
+    assert [value in {spell("chr8")} for value in column] == [False, True, False, False, True]
+    assert (column == column[1]).sum() == np.isin(column, [column[1]]).sum() == 2
+    assert list(map(bytes, pickle.loads(pickle.dumps(column)))) == values
