@@ -87,7 +87,9 @@ def report_fixed_size(records: Records, args: argparse.Namespace) -> None:
         draw_fixed_size(args.plot, len(records), rows, multiple)
     if args.json:
         options = replace(options, tokens_per_batch=rows * length, length_multiple=1, quadratic_length=None)
-        _print_as_json(len(records), options, options, dict.fromkeys(_NAMES, cost), batch_size=rows)
+        # Scripts find the same keys for any dataset. Here every choice comes to one record in each row.
+        costs = dict.fromkeys([*_NAMES, "packing"], cost)
+        _print_as_json(len(records), options, options, costs, batch_size=rows)
         return
     print(
         f"The {len(records):,} records have arrays of fixed size only, so they need no buckets and no padding.\n"
