@@ -149,7 +149,7 @@ def _as_array(what: str, values: ArrayLike) -> np.ndarray:
         raise UsageError(f"{what} needs a flat list or array, and these values do not make one.") from error
     if array.dtype == object and not array.ndim:
         raise UsageError(f"{what} needs a flat list or array, and takes no {type(values).__name__}.")
-    return array
+    return array[:, 0] if array.shape[1:] == (1,) else array  # many files store numbers as [records, 1]
 
 
 def _as_amounts(argument: str, noun: str, values: ArrayLike) -> np.ndarray:

@@ -32,6 +32,10 @@ def split_labels(batch: Batch, fields: BatchFields, options: ReadOptions) -> tup
     """`(features, label, weight)` as Keras takes them. For a list of labels, the last two are dicts."""
     labels = {name: entry(batch, name, "label=") for name in options.labels}
     entry(batch, "record_id", "The weight of a label")
+    if "dataset_id" in labels:  # a cross entropy refuses the class -1 of filler, whatever its weight
+        ids = labels["dataset_id"]
+        xp = backend_of(ids)
+        labels["dataset_id"] = xp.where(xp.equal(ids, -1), xp.scalar(0, ids), ids)
     weights = {name: _weight(batch, name, fields, options.weight) for name in labels}
     features = {key: values for key, values in batch.items() if key not in options.set_apart}
     if isinstance(options.label, str):
@@ -82,6 +86,8 @@ def _stored_weight(batch: Batch, key: str, label_name: str, real: Array, fields:
         leader = fields.by_name.get(label_name) or fields.by_name.get(fields.schema.length_field or "")
         if leader is not None and leader.name in batch and len(real.shape) > 1:
             weight = Positions(batch, leader, fields).of_record(weight)
+    while len(weight.shape) > len(real.shape) and weight.shape[-1] == 1:
+        weight = weight[..., 0]  # a loss of [rows] times a weight of [rows, 1] would be [rows, rows]
     sizes = zip(weight.shape, label.shape)
     is_like_label = all(None in (size, wanted) or size in (1, wanted) for size, wanted in sizes)
     if len(weight.shape) > len(label.shape) or not is_like_label:

@@ -114,3 +114,25 @@ def test_the_part_of_a_mixture_can_be_the_label(jets):
         both, batching=120, fields=["w", "dataset_id"], label="dataset_id"
     )
     assert np.bincount(label[weight > 0]).tolist() == [90, 25]
+
+
+@pytest.mark.parametrize("label_shape", [(), (1,), (3,)])
+def test_weights_stored_as_a_column_of_one_fit_the_loss(tmp_path, label_shape):
+    folder = stored_arrays(tmp_path, y=np.ones((3, *label_shape)), w=np.float32([[2], [0], [4]]))
+    _, _, weight = datapipe.numpy_batches(folder, batching=4, label="y", weight="w", shuffle=False)[0]
+    assert weight.tolist() == [2, 0, 4, 0]
+    records = datapipe.open_records(folder)
+    for view, ids in [
+        (records.select(records.column("w") > 1), [0, 2]),
+        (records.weighted(records.column("w")), [0, 0, 2, 2, 2, 2]),
+    ]:
+        assert datapipe.numpy_batches(view, batching=len(ids), shuffle=False)[0]["record_id"].tolist() == ids
+
+
+def test_dataset_id_as_a_label_is_a_class_on_filler_too(tmp_path):
+    folder = stored_arrays(tmp_path, x=np.ones(1))
+    batches = datapipe.numpy_batches(
+        datapipe.mix([folder] * 2), batching=3, label="dataset_id", shuffle=False
+    )
+    _, label, weight = batches[0]
+    assert (label.tolist(), weight.tolist()) == ([0, 1, 0], [1, 1, 0])
