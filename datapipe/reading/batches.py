@@ -63,10 +63,8 @@ class Batches:
         self._readers = _open_readers(sets, options)
         self.specs = [reader.spec for reader in self._readers]
         self.spec = self.specs[0]
-        self.postprocessors = [
-            Postprocessor(spec, _folders(members), self._statistics)
-            for spec, members in zip(self.specs, sets)
-        ]
+        folders = _folders(sets)
+        self.postprocessors = [Postprocessor(spec, folders, self._statistics) for spec in self.specs]
         self.buckets = [(spec, bucket) for spec in self.specs for bucket in range(len(spec.rows))]
         self._reader_of_step, self._step_in_reader = _take_turns([r.steps_per_epoch for r in self._readers])
         self.steps_per_epoch = len(self._reader_of_step)
@@ -177,13 +175,14 @@ def _open_readers(sets: list[RecordSet], options: ReadOptions) -> list[PlannedRe
     return readers
 
 
-def _folders(records: RecordSet) -> list[str]:
-    """The dataset of each `dataset_id`. An id that none of these records has gets that of another."""
-    dataset_ids = records.dataset_ids or (0,)
-    folders = [records.used_parts[0].folder] * (max(dataset_ids) + 1)
-    for part in np.flatnonzero(records.part_sizes)[::-1]:
-        folders[dataset_ids[part]] = records.parts[part].folder
-    return folders
+def _folders(sets: list[RecordSet]) -> list[list[str]]:
+    """The datasets of each `dataset_id`. An id that none of these records has gets that of another."""
+    dataset_ids = sets[0].dataset_ids or (0,)
+    folders: list[set[str]] = [set() for _ in range(max(dataset_ids) + 1)]
+    for records in sets:
+        for part in np.flatnonzero(records.part_sizes):
+            folders[dataset_ids[part]].add(records.parts[part].folder)
+    return [sorted(of_id) or [sets[0].used_parts[0].folder] for of_id in folders]
 
 
 def _take_turns(step_counts: list[int]) -> tuple[np.ndarray, np.ndarray]:

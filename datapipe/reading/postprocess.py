@@ -1,6 +1,7 @@
 """The last steps of every reader, on arrays or tensors: the transforms, and setting labels apart."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -32,7 +33,7 @@ class Postprocessor:
     A stack is several batches of one bucket, with a first axis that counts them. Its arrays may be changed.
 
     Args:
-        folders: the dataset of each `dataset_id`, for the transforms that need its statistics.
+        folders: the datasets of each `dataset_id`, for the transforms that need its statistics.
         statistics: those that are known already. Any that it has to work out are added.
 
     Attributes:
@@ -41,7 +42,7 @@ class Postprocessor:
     """
 
     def __init__(
-        self, spec: BatchSpec, folders: Sequence[str] = (), statistics: KnownStatistics | None = None
+        self, spec: BatchSpec, folders: Sequence[list[str]] = (), statistics: KnownStatistics | None = None
     ) -> None:
         self._spec = spec
         self._options = options = spec.options
@@ -115,13 +116,13 @@ class Postprocessor:
 
 
 def _training_statistics(
-    folders: Sequence[str], known: KnownStatistics, name: str, remedy: str
-) -> list[ChannelStatistics]:
-    for folder in folders:
+    folders: Sequence[list[str]], known: KnownStatistics, name: str, remedy: str
+) -> list[list[ChannelStatistics]]:
+    for folder in itertools.chain(*folders):
         if (folder, name) not in known:
             split = _training_split(folder, name, remedy)
             known[folder, name] = _statistics(folder, split, open_records(folder, split).fingerprint, name)
-    return [known[folder, name] for folder in folders]
+    return [[known[folder, name] for folder in of_id] for of_id in folders]
 
 
 def _training_split(folder: str, name: str, remedy: str) -> str:

@@ -31,12 +31,12 @@ class ChannelStatistics(Protocol):
     def max(self) -> np.ndarray: ...
 
 
-TrainingStatistics: TypeAlias = Callable[[str, str], Sequence[ChannelStatistics]]
-"""Gives a field's statistics in the training split of each dataset that is read, by `dataset_id`. Its second
-argument is the remedy to name if there is no such split."""
+TrainingStatistics: TypeAlias = Callable[[str, str], Sequence[Sequence[ChannelStatistics]]]
+"""Gives a field's statistics in the training split of each dataset that is read, by `dataset_id`. In a mixture of
+mixtures an id has several. The second argument is the remedy to name if there is no such split."""
 
 
-def no_statistics(name: str, remedy: str) -> Sequence[ChannelStatistics]:
+def no_statistics(name: str, remedy: str) -> Sequence[Sequence[ChannelStatistics]]:
     raise UsageError(f"There is no stored training split to take the statistics of {name} from. {remedy}")
 
 

@@ -60,9 +60,18 @@ class Normalize(BuiltIn):
             )
         means, stds = [self.mean], [self.std]
         if not is_given:
-            by_dataset = setting.statistics(field.name, _REMEDY)
-            means = [found.mean if self.mean is None else self.mean for found in by_dataset]
-            stds = [found.std if self.std is None else self.std for found in by_dataset]
+            by_id = setting.statistics(field.name, _REMEDY)
+            if any(len(of_id) > 1 for of_id in by_id):
+                raise UsageError(
+                    f"Normalize scales {field.name} by each dataset's own statistics, and in this mixture of "
+                    "mixtures several datasets have one dataset_id. List them all in one mix, or pass mean= and std=."
+                )
+            # A dataset with other channels shares no batch with these rows, so its numbers only hold its place.
+            channels = field.unit_shape[-1:]
+            means = [
+                np.resize(found.mean, channels) if self.mean is None else self.mean for (found,) in by_id
+            ]
+            stds = [np.resize(found.std, channels) if self.std is None else self.std for (found,) in by_id]
         return _Standardize(field.name, np.array(means), np.array(stds))
 
 

@@ -134,8 +134,8 @@ def _first_free_id(field: Field, setting: Setting) -> int:
         return MASKED
     if field.alphabet:
         return len(field.alphabet) + 1
-    by_dataset = setting.statistics(field.name, "Pass mask_id= to MaskTokens.")
-    return max(int(np.max(found.max)) for found in by_dataset) + 1
+    by_id = setting.statistics(field.name, "Pass mask_id= to MaskTokens.")
+    return max(int(np.max(found.max)) for of_id in by_id for found in of_id) + 1
 
 
 def _tokens(user: BuiltIn, name: str | None, batch: Batch, fields: BatchFields) -> tuple[Field, Array]:

@@ -93,3 +93,19 @@ def test_without_a_training_split_the_numbers_must_be_given(tmp_path):
 def test_what_cannot_be_normalized_is_refused(jets, options, message):
     with pytest.raises(UsageError, match=message):
         normalized(jets[0], Normalize(**options))
+
+
+def test_a_dataset_of_a_mixture_never_gets_the_statistics_of_another(tmp_path):
+    a, b, wide = (
+        stored_arrays(tmp_path / name, x=np.float32(x))
+        for name, x in (
+            ("a", [[1, 2], [3, 4]]),
+            ("b", [[10, 20], [30, 40]]),
+            ("wide", [[5, 6, 7], [7, 8, 9]]),
+        )
+    )
+    options = {"batching": 2, "transforms": [Normalize("x")]}
+    for batch in datapipe.numpy_batches(datapipe.mix([a, wide, b]), **options):
+        assert (abs(batch["x"]) == 1).all()
+    with pytest.raises(UsageError, match="List them all in one mix"):
+        datapipe.numpy_batches(datapipe.mix([datapipe.mix([a, b]), wide]), **options)

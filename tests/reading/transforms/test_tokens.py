@@ -6,7 +6,7 @@ import pytest
 import datapipe
 from datapipe import Buckets, Field, Packing, UsageError
 from datapipe.transforms import Kmers, MaskTokens, NextToken, OneHot, PadValues, Shift
-from tests.reading.small_datasets import along_records, stored
+from tests.reading.small_datasets import along_records, stored, stored_arrays
 from tests.support import as_numpy, ids_of
 
 BATCHINGS = [Buckets([64, 200], [64, 32]), Packing(256, 16)]
@@ -90,3 +90,10 @@ def test_hidden_bases_are_zero_when_one_hot_and_labels_can_be_padded_for_pytorch
 def test_an_order_that_would_give_wrong_labels_is_refused(reads, steps, message):
     with pytest.raises(UsageError, match=message):
         next(datapipe.numpy_batches(reads[0], batching=8, transforms=steps))
+
+
+def test_the_mask_id_of_a_mixture_is_no_token_of_any_part(tmp_path):
+    parts = [stored_arrays(tmp_path / str(size), x=np.arange(size)[None]) for size in (5, 9)]
+    for records in (datapipe.mix(parts), datapipe.mix([datapipe.mix(parts)])):
+        batches = datapipe.numpy_batches(records, batching=1, transforms=[MaskTokens(1)])
+        assert [set(batch["x"].flat) for batch in batches] == [{9}, {9}]

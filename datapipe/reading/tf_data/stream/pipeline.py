@@ -93,10 +93,10 @@ def stream(
     elif schema is not None:
         raise UsageError(f"stream reads one split, not {split!r}. Give a glob that matches the files of all.")
     plan = StreamPlan(as_records(path, split), options)
-    return _batches(StoredRounds(plan), [plan.split.folder], plan.steps_per_epoch)
+    return _batches(StoredRounds(plan), [[plan.split.folder]], plan.steps_per_epoch)
 
 
-def _batches(source: RoundSource, folders: list[str], steps_per_epoch: int | None) -> tf.data.Dataset:
+def _batches(source: RoundSource, folders: list[list[str]], steps_per_epoch: int | None) -> tf.data.Dataset:
     spec, options = source.spec, source.spec.options
     postprocess = Postprocessor(spec, folders)
     buckets = [BucketShape.of(spec, bucket, spec.arrays(bucket)) for bucket in range(len(spec.rows))]
