@@ -79,8 +79,8 @@ class Slab:
         notes: what happened while the slab was read.
 
     Example:
-        >>> def keep_good_reads(slab):
-        ...     return slab.select(slab["quality"] > 10).without("quality")
+        def keep_good_reads(slab):
+            return slab.select(slab["quality"] > 10).without("quality")
     """
 
     schema: Schema

@@ -1,12 +1,15 @@
 """What a newcomer finds in `help()` and in docs/api.md."""
 
 import ast
+import doctest
 import inspect
 import re
 import textwrap
 
 import pytest
 
+from datapipe import dna
+from datapipe.format import schema
 from tools import api_reference
 
 
@@ -48,11 +51,17 @@ def test_every_public_function_and_class_shows_a_use(public):
         example = re.search(
             r"^Examples?:\n((?:(?: {4}.*)?\n)+)", written_docstring(value) + "\n", re.MULTILINE
         )
-        if example:
+        if example and ">>>" not in example[1]:
             ast.parse(textwrap.dedent(example[1]), f"the example of {name}")
-        elif api_reference.parameters(value) is not None:
+        elif not example and api_reference.parameters(value) is not None:
             missing.append(name)
     assert not missing, " ".join(missing)
+
+
+@pytest.mark.parametrize("module", [dna, schema])
+def test_examples_that_show_a_result_give_it(module):
+    failed, tried = doctest.testmod(module)
+    assert tried > failed == 0
 
 
 def test_the_reference_is_up_to_date(tf):

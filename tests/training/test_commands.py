@@ -161,7 +161,8 @@ def test_evaluation_counts_every_base_once_however_records_are_cut(data, tmp_pat
 @pytest.mark.slow
 def test_validation_draws_a_curve_stops_early_and_names_the_best_step(tf, tmp_path, capsys):
     # The held-out values lie between the two modes that are learnt, so each step makes them less likely.
-    splits = {"train": {"x": np.resize([-3, 3], 64) + 0.1 * normal(64)}, "valid": {"x": 0.5 * normal(30)}}
+    modes = np.resize(np.float32([-3, 3]), 64)
+    splits = {"train": {"x": modes + 0.1 * normal(64)}, "valid": {"x": 0.5 * normal(30)}}
     data, run = stored_splits(tmp_path, splits), tmp_path / "run"
     words = f"train flow {data} -o {run} --field x --preprocess none --depth 1 --width 2 --no-xla --steps 500"
     command(f"{words} --learning-rate 0.02 --checkpoint-every 5 --validate valid --patience 2")
@@ -277,7 +278,7 @@ def test_survey_finds_the_range_the_classes_and_their_conditions(data):
     ("words", "status", "message"),
     [
         ("train acgan DATA -o NEW --field imag --label kind", 2, "Did you mean image?"),
-        ("train acgan DATA -o NEW --field image", 2, "such as hot or kind or times."),
+        ("train acgan DATA -o NEW --field image", 2, "such as kind or hot or times."),
         ("train acgan DATA -o NEW --field bases --label kind", 2, "Train wgan or flow"),
         ("train acgan DATA -o NEW --field ratio --label kind", 2, "Train wgan or flow"),
         ("train acgan DATA -o NEW --field image", 2, "For images alone, train wgan or flow"),

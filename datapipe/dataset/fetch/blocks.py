@@ -40,7 +40,7 @@ class BlockOrder(NamedTuple):
     reads: np.ndarray
 
 
-class _Progress(NamedTuple):
+class _EpochUse(NamedTuple):
     """For each block: whether an epoch has fetched it, and how many ids it has asked of it."""
 
     begun: np.ndarray
@@ -96,7 +96,7 @@ class BlockFetcher:
         self._queue = TaskQueue(CONNECTIONS if is_remote else _DISK_THREADS)
         self._held: OrderedDict[int, _Block] = OrderedDict()
         self._held_bytes = 0
-        self._epochs: dict[int, _Progress] = {}
+        self._epochs: dict[int, _EpochUse] = {}
 
     def read(
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
@@ -140,16 +140,16 @@ class BlockFetcher:
             self._release(next(iter(self._held)))
         return held
 
-    def _progress(self, epoch: int) -> _Progress:
+    def _progress(self, epoch: int) -> _EpochUse:
         if epoch not in self._epochs:
             # Readers that run ahead straddle two epochs at most.
             self._epochs = {number: kept for number, kept in self._epochs.items() if number == epoch - 1}
             count = len(self._sizes)
-            self._epochs[epoch] = _Progress(np.zeros(count, bool), np.zeros(count, np.int64))
+            self._epochs[epoch] = _EpochUse(np.zeros(count, bool), np.zeros(count, np.int64))
         return self._epochs[epoch]
 
     def _upcoming(
-        self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder, progress: _Progress
+        self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder, progress: _EpochUse
     ) -> np.ndarray:
         """The blocks of the same lanes' present and next window that are yet to be fetched, earliest first."""
         # The commonest turn, since a batch of a rare bucket draws on windows that are far apart.

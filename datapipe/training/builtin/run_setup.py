@@ -16,8 +16,8 @@ from datapipe.training.builtin.data.batch_sizes import check_max_length, trainin
 from datapipe.training.builtin.data.columns import describe_columns
 from datapipe.training.builtin.data.data_spec import IMAGE
 from datapipe.training.builtin.data.data_survey import survey
-from datapipe.training.builtin.data.pairing import check_enough, check_fields
 from datapipe.training.builtin.data.split_reader import default_window, place_of
+from datapipe.training.builtin.field_roles import check_enough, check_fields
 from datapipe.training.builtin.runs.run_config import RunConfig
 
 _AFRESH = "or pass --overwrite or another -o to start afresh"

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
-from datapipe.training.layers.masks import MaskingLayer, serializable
+from datapipe.training.layers.masking import MaskingLayer, serializable
 
 
 def concat_elu(x: tf.Tensor) -> tf.Tensor:
@@ -16,7 +16,7 @@ def concat_elu(x: tf.Tensor) -> tf.Tensor:
     return tf.nn.elu(tf.concat([x, -x], -1))
 
 
-class _Doubling(MaskingLayer):
+class _ChannelDoubling(MaskingLayer):
     def compute_output_shape(self, input_shape: Any) -> Any:
         return (*input_shape[:-1], 2 * input_shape[-1])
 
@@ -37,8 +37,11 @@ class _Grouping(MaskingLayer):
 
 
 @serializable
-class ConcatReLU(_Doubling):
+class ConcatReLU(_ChannelDoubling):
     """`relu(x)` joined with `relu(-x)`: twice the channels, and no sign lost.
+
+    Args:
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         ConcatReLU()(x)  # [8, 16] to [8, 32]
@@ -49,8 +52,11 @@ class ConcatReLU(_Doubling):
 
 
 @serializable
-class ConcatELU(_Doubling):
+class ConcatELU(_ChannelDoubling):
     """`elu(x)` joined with `elu(-x)`: twice the channels.
+
+    Args:
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         ConcatELU()(x)  # [8, 16] to [8, 32]
@@ -61,8 +67,11 @@ class ConcatELU(_Doubling):
 
 
 @serializable
-class SinCos(_Doubling):
+class SinCos(_ChannelDoubling):
     """`sin(x)` joined with `cos(x)`: twice the channels.
+
+    Args:
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         SinCos()(x)  # [8, 16] to [8, 32]
@@ -73,11 +82,12 @@ class SinCos(_Doubling):
 
 
 @serializable
-class LeakyReLUSquare(_Doubling):
+class LeakyReLUSquare(_ChannelDoubling):
     """Leaky ReLU joined with `min(|x|, x^2)`: twice the channels.
 
     Args:
         negative_slope: Of the leaky ReLU.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         LeakyReLUSquare()(x)  # [8, 16] to [8, 32]
@@ -99,6 +109,9 @@ class LeakyReLUSquare(_Doubling):
 class MaskedReLU(_Grouping):
     """ReLU of the first half of the channels times the sigmoid of the second: half the channels.
 
+    Args:
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
+
     Example:
         MaskedReLU()(x)  # [8, 16] to [8, 8]
     """
@@ -116,6 +129,7 @@ class Maxout(_Grouping):
         pieces: Input channels for each output channel.
         offset: Subtract the expected maximum of `pieces` standard normals, a constant, so that standard
             normal input gives output with zero mean.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         Maxout(pieces=4)(x)  # [8, 16] to [8, 4]
@@ -142,6 +156,7 @@ class Decayer(MaskingLayer):
 
     Args:
         per_channel: Learn `s` and `d` for each channel, not one pair for all. Both start at 1.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         Decayer(per_channel=True)(x)

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from datapipe.training.layers.masks import MaskingLayer, real_positions, serializable, zero_padding
+from datapipe.training.layers.masking import MaskingLayer, real_positions, serializable, zero_padding
 
 
 def masked_moments(x: tf.Tensor, mask: tf.Tensor | None, context: Any = None) -> tuple[Any, Any, Any]:
@@ -38,6 +38,7 @@ class MaskedBatchNorm(MaskingLayer):
         epsilon: Added to the variance.
         synchronized: Take the statistics over all replicas, so that the result does not depend on their
             number. Off a TPU, XLA cannot compile that.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         MaskedBatchNorm()(x, mask=batch["row_mask"], training=True)

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from datapipe.errors import UsageError
-from datapipe.training.layers.masks import MaskingLayer, serializable
+from datapipe.training.layers.masking import MaskingLayer, serializable
 from datapipe.training.noise import Noise, active_noise
 
 
@@ -20,6 +20,7 @@ class ReplicaDropout(MaskingLayer):
     Args:
         rate: The share of values set to zero in training; the rest are scaled up to keep the mean.
         seed: Used outside a `Trainer`.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         ReplicaDropout(0.1)(x, training=True)

@@ -8,7 +8,7 @@ from datapipe._core.checks import check_int
 from datapipe.training.layers.activations import concat_elu
 from datapipe.training.layers.dropout import ReplicaDropout
 from datapipe.training.layers.layout_layers import at_every_position
-from datapipe.training.layers.masks import MaskingLayer, serializable, zero_padding
+from datapipe.training.layers.masking import MaskingLayer, serializable, zero_padding
 from datapipe.training.layers.weight_norm import WeightNormConv, WeightNormDense
 
 
@@ -34,6 +34,7 @@ class GatedResidualBlock(MaskingLayer):
     Args:
         kernel_size: Of both convolutions. Vectors get dense layers.
         dropout: The rate of the dropout between them.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         GatedResidualBlock(kernel_size=5)(x, condition=classes, mask=mask)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
-from datapipe.training.layers.masks import MaskingLayer, serializable
+from datapipe.training.layers.masking import MaskingLayer, serializable
 
 
 def at_every_position(vector: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -20,6 +20,9 @@ def at_every_position(vector: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 @serializable
 class JoinCondition(MaskingLayer):
     """Called with `(x, condition)`, appends `condition`, `[rows, size]`, to each position's channels.
+
+    Args:
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         JoinCondition()(images, classes)  # [8, 28, 28, 1] and [8, 10] to [8, 28, 28, 11]
@@ -43,6 +46,7 @@ class ImageGrid(MaskingLayer):
         columns: Images in a row. By default the grid is about square, which needs a static count.
         gap: Pixels between neighbours.
         fill: The value of the gaps, and of the cells left over in the last row.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         ImageGrid(columns=4)(images)  # [8, 28, 28, 1] to [57, 115, 1]

@@ -8,7 +8,7 @@ import tensorflow as tf
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.layers.batch_norm import MaskedBatchNorm
-from datapipe.training.layers.masks import (
+from datapipe.training.layers.masking import (
     MaskingLayer,
     real_positions,
     resize_mask,
@@ -37,6 +37,7 @@ class ResidualBlock(MaskingLayer):
             ties rows together, which a gradient penalty does not allow.
         activation: The name of a Keras activation.
         residual_scale: Below 1, it keeps a deep stack without norms near the identity at first.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         ResidualBlock(64, resample="down")(images)  # [8, 28, 28, 3] to [8, 14, 14, 64]

@@ -11,7 +11,13 @@ import tensorflow as tf
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 from datapipe.training.layers.batch_norm import masked_moments
-from datapipe.training.layers.masks import MaskingLayer, resize_mask, resize_shape, serializable, zero_padding
+from datapipe.training.layers.masking import (
+    MaskingLayer,
+    resize_mask,
+    resize_shape,
+    serializable,
+    zero_padding,
+)
 
 _initializing = contextvars.ContextVar("initializing", default=False)
 
@@ -104,6 +110,7 @@ class WeightNormDense(_WeightNorm):
     Args:
         units: Output channels.
         init_scale: The standard deviation of the output after `initialize_from_data`.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         WeightNormDense(32)(x)  # [8, 16] to [8, 32]
@@ -152,6 +159,7 @@ class WeightNormConv(_WeightNormWindow):
         kernel_size: The window along each spatial axis.
         strides: Divides each spatial size, rounding up.
         init_scale: The standard deviation of the output after `initialize_from_data`.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         WeightNormConv(32, kernel_size=5)(x, mask=mask)  # [8, 100, 4] to [8, 100, 32]
@@ -181,6 +189,7 @@ class WeightNormConvTranspose(_WeightNormWindow):
         kernel_size: The window along each spatial axis.
         strides: Multiplies each spatial size.
         init_scale: The standard deviation of the output after `initialize_from_data`.
+        **kwargs: What any Keras layer takes, such as `name` and `dtype`.
 
     Example:
         WeightNormConvTranspose(32, kernel_size=4, strides=2)(x)  # [8, 100, 4] to [8, 200, 32]

@@ -167,7 +167,9 @@ def _draw_profile(axes: Axes, sides: Sides, spec: DataSpec) -> None:
         elif spec.layout == SEQUENCE:
             lags = 2 ** np.arange(8)
             lags = lags[lags < max(map(len, records))]
-            axes.plot(lags, [_mean_change(records, lag) for lag in lags.tolist()], marker="o", **_STYLES[side])
+            axes.plot(
+                lags, [_mean_change(records, lag) for lag in lags.tolist()], marker="o", **_STYLES[side]
+            )
             axes.set(title="The mean change over a distance", xlabel="positions", xscale="log")
         else:
             axes.plot(np.mean(records, 0, np.float64).ravel(), marker=".", markersize=3, **_STYLES[side])

@@ -10,7 +10,6 @@ import tensorflow as tf
 from datapipe.dataset.records import Records
 from datapipe.errors import DataError
 from datapipe.training.builtin.data.data_spec import DataSpec
-from datapipe.training.builtin.data.pairing import check_fields
 from datapipe.training.builtin.data.split_reader import (
     Rows,
     check_finite,
@@ -19,6 +18,7 @@ from datapipe.training.builtin.data.split_reader import (
     read_rows,
     refuse,
 )
+from datapipe.training.builtin.field_roles import check_fields
 from datapipe.training.builtin.models.model import Model
 from datapipe.training.noise import Noise
 from datapipe.training.objective import row_weights

@@ -17,7 +17,7 @@ from datapipe.training.layers.activations import concat_elu
 from datapipe.training.layers.dropout import ReplicaDropout
 from datapipe.training.layers.gated import GatedResidualBlock, weight_norm_layer
 from datapipe.training.layers.layout_layers import at_every_position
-from datapipe.training.layers.masks import zero_padding
+from datapipe.training.layers.masking import zero_padding
 
 # Up to this many values, an image's couplings are dense: faster than convolutions, and they see all of it.
 _MAX_DENSE = 256

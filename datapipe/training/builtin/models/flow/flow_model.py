@@ -13,7 +13,7 @@ from datapipe.training.builtin.data.preprocessor import Preprocessor
 from datapipe.training.builtin.models.flow.couplings import CouplingStack, sum_rows
 from datapipe.training.builtin.models.flow.dequantize import Bases, Levels, Numbers
 from datapipe.training.builtin.models.model import Model
-from datapipe.training.layers.masks import zero_padding
+from datapipe.training.layers.masking import zero_padding
 from datapipe.training.noise import Noise, normal_log_density
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import GENERATOR

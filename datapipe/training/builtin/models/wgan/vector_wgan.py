@@ -9,7 +9,7 @@ import tensorflow as tf
 from datapipe.training.builtin.data.data_spec import DataSpec
 from datapipe.training.builtin.data.preprocessor import Preprocessor
 from datapipe.training.builtin.models.wgan.wasserstein import WGAN
-from datapipe.training.layers.masks import zero_padding
+from datapipe.training.layers.masking import zero_padding
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch
 
