@@ -100,10 +100,7 @@ def timed(arguments):
 def check_equal(fasta, ours, theirs):
     """Every byte of the script's shards, against the same windows of the dataset."""
     records = datapipe.open_records(ours)
-    ids = {
-        (name.decode(), start): i
-        for i, (name, start) in enumerate(zip(*map(records.column, ("chrom", "start"))))
-    }
+    ids = {window: i for i, window in enumerate(zip(records.column("chrom"), records.column("start")))}
     windows = shuffled_windows(fasta, LENGTH)
     expected = found = 0
     for shard in sorted(theirs.iterdir(), key=lambda path: int(path.stem)):

@@ -68,7 +68,7 @@ def dry_run(
     schedule = model_options.schedule_of(config.options)
     objective = build_model(model, config.spec, config.options)
     parts = StepParts(objective, schedule, config.options["seed"], config.options["average_decay"])
-    step = OneProgram(parts, tf.distribute.get_strategy()).replica_step
+    step = tf.function(OneProgram(parts, tf.distribute.get_strategy()).replica_step, autograph=False)
     batches = numpy_batches(records, **run_setup.load_options(config, records))
     with as_on_accelerator(), warnings.catch_warnings():
         # Its advice counts the positions of a whole step, and ours those of a substep.

@@ -44,16 +44,17 @@ def test_the_default_strategy_works_too(tf, workers, reads):
 def test_keras_fits_on_two_replicas(tf, workers, reads):
     import keras
 
+    keras.utils.set_random_seed(0)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
         x = keras.Input((None,), dtype="uint8", name="x")
         model = keras.Model({"x": x}, keras.layers.GlobalMaxPooling1D()(keras.layers.Embedding(6, 1)(x)))
-        model.compile(keras.optimizers.Adam(0.05), "mse")
+        model.compile(keras.optimizers.SGD(0.02), "mse")
     dataset = datapipe.distribute(strategy, reads[0], batching=workers.BUCKETS, label="y", epochs=None)
-    first, second = model.fit(dataset, epochs=2, steps_per_epoch=dataset.steps_per_epoch, verbose=0).history[
-        "loss"
-    ]
-    assert second < first
+    model.fit(dataset, epochs=2, steps_per_epoch=dataset.steps_per_epoch, verbose=0)
+    # The labels are random, so all that can be learnt is their mean. The model starts near 0.
+    predicted = model({"x": datapipe.dna.encode(reads[1]["x"])}).numpy().mean()
+    assert predicted == pytest.approx(reads[1]["y"].mean(), abs=0.25)
 
 
 def test_folded_input_has_one_shape_on_all_replicas(tf, workers, reads):
