@@ -8,7 +8,8 @@ import os
 import sys
 import types
 
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+# The programs never run, so their machine code need not be optimized.
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
 
 import jax
 

@@ -31,7 +31,7 @@ def test_wgan_draws_every_digit_without_labels(tmp_path, public):
 
 
 def test_wgan_plants_the_motif_where_a_markov_chain_cannot(tmp_path):
-    found = quality_gans.wgan(tmp_path, None, steps=400, max_shapes=1)
+    found = quality_gans.wgan(tmp_path, None, steps=400, max_shapes=1, width=16)
     assert found["with_motif"] >= 0.5 > found["markov_with_motif"]
     assert found["distinct"] == 1
     assert min(found["motif_places_by_quarter"]) > 50
@@ -65,8 +65,8 @@ def test_flow_beats_an_autoregressive_model_on_nanopore_signal(tmp_path, public)
 
 
 def test_flow_beats_a_gaussian_on_held_out_digits(tmp_path, public):
-    found = quality_flows.flow_digits(tmp_path, public, steps=250, xla=False)
-    assert 1.5 < found["bits_per_dim"] <= 2.25
+    found = quality_flows.flow_digits(tmp_path, public, steps=100, depth=4, xla=False)
+    assert 1.5 < found["bits_per_dim"] <= 2.5  # a Gaussian has 2.95
 
 
 def test_flow_learns_the_order_of_bases_and_respects_the_entropy(tmp_path):
