@@ -59,7 +59,9 @@ def test_the_whole_step_compiles_and_fits(tf, compiler, cli, data, tmp_path, nam
 
 def test_a_step_that_does_not_fit_names_a_flag_that_does(tf, stand_in, cli, data, monkeypatch):
     words = "flow --field x --coupling affine --preprocess none --dropout 0 --depth 1"
-    needed = json.loads(dry_run(cli, data, words, "--batch-size", 32, "--json")[1])["programs"][0]["memory_bytes"]
+    needed = json.loads(dry_run(cli, data, words, "--batch-size", 32, "--json")[1])["programs"][0][
+        "memory_bytes"
+    ]
     monkeypatch.setenv("STAND_IN_MEMORY", str(needed - 1))
     status, printed = dry_run(cli, data, words, "--batch-size", 32)
     assert status == 1

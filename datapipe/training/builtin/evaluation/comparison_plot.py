@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from datapipe.errors import UsageError
 from datapipe.storage import locate, store_for
@@ -72,12 +73,21 @@ def _spans_decades(values: np.ndarray) -> bool:
     return bool(high > 30 * low and high > 5 * middle)
 
 
+def _use_log_scale(axes: Axes, low: float, high: float) -> None:
+    """For the x axis. Over a decade or two, Matplotlib's own labels run into each other."""
+    axes.set_xscale("log")
+    if high < 1000 * low:
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+
+
 def _draw_histograms(axes: Axes, by_side: dict[str, np.ndarray]) -> None:
     both = np.concatenate(list(by_side.values())).astype(np.float64)
     if _spans_decades(by_side["real"]) and both.min() >= 0:
         low, high = np.quantile(both[both > 0], [0.0002, 1])
         edges = np.geomspace(low, high, _BINS + 1)
-        axes.set_xscale("log")
+        _use_log_scale(axes, low, high)
     elif np.ptp(both) < 2 * _BINS and (both == both.round()).all():
         edges = np.arange(both.min() - 0.5, both.max() + 1)
     else:
@@ -127,7 +137,7 @@ def _draw_trend(axes: Axes, totals: dict[str, np.ndarray], pairs: Pairs) -> None
     if spec.condition is not None and x.min() > 0 and _grow_alike(x, totals["real"]):
         totals, name = {side: values / x for side, values in totals.items()}, f"{name} / {x_name}"
     if spec.condition is not None and x.min() > 0 and _spans_decades(x):
-        axes.set_xscale("log")
+        _use_log_scale(axes, x.min(), x.max())
     groups = _groups_of(x)
     middles = [np.median(x[group]) for group in groups]
     for side, values in totals.items():
