@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import h5py
 import numpy as np
-import pybigtools
 
+from datapipe._core.extras import require
 from datapipe.errors import DataError
 from datapipe.sources.genome.coordinates.assembly import Assembly
 from datapipe.sources.genome.coordinates.fasta import Locus
@@ -83,6 +83,7 @@ class BedCoverage:
 
 @contextlib.contextmanager
 def open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
+    pybigtools = require("pybigtools", "bigwig")
     with WatchedFile(path) as file:
         try:
             yield BigWigCoverage(pybigtools.open(file), path, assembly)
