@@ -23,7 +23,7 @@ Any further options go to Beam. Exit status: 0, 1 for a problem with the data, 2
 import argparse
 import json
 
-from datapipe.cli.running import add_running_arguments, as_command, parse
+from datapipe.cli import running
 
 __all__ = ["add_arguments", "parse", "run"]
 
@@ -43,7 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--base-order", metavar="ORDER", help="the one-hot channel order for --preset, such as ACGT")
     add("--quality-offset", type=int, choices=(33, 64), default=33, help="of FASTQ (default: 33)")
     add("--length-field", metavar="FIELD", help="the field by whose length batches are planned")
-    add_running_arguments(parser)
+    running.add_running_arguments(parser)
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Inputs may also stand between our flags, up to the first of Beam's.
+
+    In newer Pythons, `parse_known_intermixed_args` would take the values of Beam's flags for inputs too.
+    """
+    args = running.parse(parser, argv)
+    while args.beam_options and not args.beam_options[0].startswith("-"):
+        args.inputs.append(args.beam_options.pop(0))
+    return args
 
 
 def run(args: argparse.Namespace) -> None:
@@ -51,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
 
     keywords = {name: value for name, value in vars(args).items() if name not in ("json", "parser")}
     keywords["quiet"] = args.quiet or args.json
-    with as_command(args.parser):
+    with running.as_command(args.parser):
         summary = convert(**keywords)
     if args.json:
         print(json.dumps(summary, indent=2))

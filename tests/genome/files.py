@@ -2,10 +2,12 @@
 
 import gzip
 import struct
+import sys
 import zlib
 
 import numpy as np
 import pyBigWig
+import pytest
 
 BGZF_END = bytes.fromhex("1f8b08040000000000ff0600424302001b0003000000000000000000")
 
@@ -45,6 +47,8 @@ def write_bed(path, rows):
 
 def write_bigwig(path, values):
     """From a value for each base of each chromosome. NaN is a base without data."""
+    if sys.version_info >= (3, 14):
+        pytest.importorskip("pybigtools", reason="reading bigWigs needs the extra bigwig")
     with pyBigWig.open(str(path), "w") as file:
         file.addHeader([(name, len(bases)) for name, bases in values.items()], maxZooms=1)
         for name, bases in values.items():

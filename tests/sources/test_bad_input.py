@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
-from datapipe import DataError
+from datapipe import DataError, open_records
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.files import open_files
 from datapipe.sources.hdf5.chunks import RowReader
@@ -85,6 +85,13 @@ def test_bad_input_gets_one_clear_message(folder, cli, command, status, message)
     assert (found, len(text.splitlines())) == (status, 1), text
     assert re.search(message, text), text
     assert not list(folder.glob("out/[!.]*"))
+
+
+def test_inputs_may_stand_between_flags_and_are_told_from_the_values_of_beams_flags(folder, cli):
+    write_h5("c.h5", {"four": np.arange(4, 8)})
+    status, text = cli("gen", "a.h5", "-f", "f=four", "c.h5", "--job_name", "mine", "-o", "out")
+    assert status == 0, text
+    assert column(open_records("out"), "f") == list(range(8))
 
 
 @pytest.mark.slow
