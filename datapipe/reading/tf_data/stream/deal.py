@@ -58,11 +58,10 @@ class DealtRound(NamedTuple):
     items: Items
     order: tf.Tensor
     records: Nest
-    epoch: tf.Tensor
 
 
 class Dealer:
-    """Gives each batch as a range of a `DealtRound`. That copies nothing, so skipping a batch is cheap."""
+    """Gives the items of each batch, which are not yet decoded."""
 
     def __init__(self, source: RoundSource) -> None:
         self._source = source
@@ -70,7 +69,7 @@ class Dealer:
         self._rows = np.array(source.dealt_rows, np.int32)
 
     def steps(self, epoch: tf.Tensor) -> tf.data.Dataset:
-        """For each batch of an epoch, the arguments of `batch`."""
+        """For each batch of an epoch, its items, its bucket and the epoch."""
         slots = [] if self._spec.slots is None else [self._spec.slots]
         nothing_held = Items.filler(self._source.value_dtypes, [0, *slots])
 
@@ -78,21 +77,20 @@ class Dealer:
             return self._deal(held, numbered[1], epoch, turn=numbered[0])
 
         def each_step(steps: tf.Tensor, dealt: DealtRound) -> tf.data.Dataset:
-            same_round = tf.data.Dataset.from_tensors(dealt).repeat()
-            return tf.data.Dataset.zip((tf.data.Dataset.from_tensor_slices(steps), same_round))
+            # The round is captured. In each step's element, tf.data would add up all its strings' sizes each time.
+            rows_of = no_autograph(lambda step: (*self._step_items(step, dealt), epoch))
+            return tf.data.Dataset.from_tensor_slices(steps).map(rows_of)
 
         rounds = self._source.rounds(epoch).enumerate().scan(nothing_held, no_autograph(deal))
         if self._source.reads_ahead:
             rounds = rounds.prefetch(1)
         return rounds.flat_map(no_autograph(each_step))
 
-    def batch(self, step: tf.Tensor, dealt: DealtRound) -> dict[str, tf.Tensor]:
-        """The decoded batch of one step."""
+    def _step_items(self, step: tf.Tensor, dealt: DealtRound) -> tuple[Items, tf.Tensor]:
         bucket, begin, end, missing = tf.unstack(step, 4)
         filler = tf.size(dealt.order)
         rows = tf.concat([dealt.order[begin:end], tf.fill([missing], filler)], 0)
-        items = self._source.with_values(dealt.items.take(rows), dealt.records)
-        return self._source.decode(items, bucket)
+        return self._source.with_values(dealt.items.take(rows), dealt.records), bucket
 
     def _deal(self, held: Items, new: Round, epoch: tf.Tensor, turn: tf.Tensor) -> tuple[Items, Nest]:
         items = held.followed_by_filler(new.items)
@@ -108,7 +106,7 @@ class Dealer:
         used = quota * self._rows
         left_over = tf.concat([members[used[bucket] :] for bucket, members in enumerate(by_bucket)], 0)
         held = self._source.with_values(items.take(left_over), new.records)
-        return held, (steps, DealtRound(items, tf.concat(by_bucket, 0), new.records, epoch))
+        return held, (steps, DealtRound(items, tf.concat(by_bucket, 0), new.records))
 
     def _buckets_of(self, items: Items, rows: tf.Tensor) -> tf.Tensor:
         if self._spec.slots is not None:

@@ -11,10 +11,11 @@ from datapipe.errors import UsageError
 from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
 from datapipe.reading.postprocess import Postprocessor
 from datapipe.reading.tf_data.bucket_shapes import BucketShape, declare_shapes, remember_shapes
-from datapipe.reading.tf_data.stream.deal import Dealer, DealtRound, RoundSource
+from datapipe.reading.tf_data.stream.deal import Dealer, RoundSource
 from datapipe.reading.tf_data.stream.foreign.feature import Feature
 from datapipe.reading.tf_data.stream.foreign.foreign_rounds import ForeignRounds
 from datapipe.reading.tf_data.stream.foreign.tfrecord_files import is_foreign
+from datapipe.reading.tf_data.stream.items import Items
 from datapipe.reading.tf_data.stream.stored.stored_rounds import StoredRounds
 from datapipe.reading.tf_data.stream.stored.stream_plan import StreamPlan
 from datapipe.reading.tf_data.tensors import Nest, counter, no_autograph, tf, with_length
@@ -102,8 +103,8 @@ def _batches(source: RoundSource, folders: list[list[str]], steps_per_epoch: int
     buckets = [BucketShape.of(spec, bucket, spec.arrays(bucket)) for bucket in range(len(spec.rows))]
     dealer = Dealer(source)
 
-    def final_batch(step: tf.Tensor, dealt: DealtRound) -> Nest:
-        return postprocess(declare_shapes(dealer.batch(step, dealt), buckets), dealt.epoch)
+    def final_batch(items: Items, bucket: tf.Tensor, epoch: tf.Tensor) -> Nest:
+        return postprocess(declare_shapes(source.decode(items, bucket), buckets), epoch)
 
     first_epoch, skipped_steps = 0, options.start_step
     if steps_per_epoch is not None:
