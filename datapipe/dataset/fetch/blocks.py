@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipe._core.ragged import offsets_of
+from datapipe._core.recycling import aligned_bytes
 from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.fetcher import Fetcher
@@ -175,7 +176,7 @@ class BlockFetcher:
     def _request(self, block: int) -> _Block:
         shard, start, size = int(self._shards[block]), int(self._starts[block]), int(self._sizes[block])
         reader = self._fetcher.reader
-        data = np.empty(size if isinstance(reader, RemoteReader) else 0, np.uint8)
+        data = aligned_bytes(size if isinstance(reader, RemoteReader) else 0)
         requests = []
         for part in in_requests(start, size):
             if isinstance(reader, RemoteReader):
@@ -201,5 +202,5 @@ class _HeldBlocks(NamedTuple):
             addresses = np.array([block.ctypes.data for block in self.data], np.int64)
             return gather.gather(addresses[blocks] + within, ranges.offsets)
         places = zip(blocks.tolist(), within.tolist(), np.diff(ranges.offsets).tolist())
-        parts = [self.data[block].data[start : start + size] for block, start, size in places]
-        return np.frombuffer(bytearray().join(parts), np.uint8)
+        parts = [self.data[block][start : start + size] for block, start, size in places]
+        return np.concatenate(parts, out=aligned_bytes(int(ranges.offsets[-1])))
