@@ -201,6 +201,7 @@ class _HeldBlocks(NamedTuple):
         if gather.pays(ranges.offsets):
             addresses = np.array([block.ctypes.data for block in self.data], np.int64)
             return gather.gather(addresses[blocks] + within, ranges.offsets)
-        places = zip(blocks.tolist(), within.tolist(), np.diff(ranges.offsets).tolist())
-        parts = [self.data[block][start : start + size] for block, start, size in places]
-        return np.concatenate(parts, out=aligned_bytes(int(ranges.offsets[-1])))
+        buffer = aligned_bytes(int(ranges.offsets[-1]))
+        for block, start, (_, _, target) in zip(blocks.tolist(), within.tolist(), ranges.targets(buffer)):
+            target[:] = self.data[block][start : start + len(target)]
+        return buffer
