@@ -65,8 +65,8 @@ def test_flow_beats_an_autoregressive_model_on_nanopore_signal(tmp_path, public)
 
 
 def test_flow_beats_a_gaussian_on_held_out_digits(tmp_path, public):
-    found = quality_flows.flow_digits(tmp_path, public, steps=100, depth=4, xla=False)
-    assert 1.5 < found["bits_per_dim"] <= 2.5  # a Gaussian has 2.95
+    found = quality_flows.flow_digits(tmp_path, public, steps=250, xla=False)
+    assert 1.5 < found["bits_per_dim"] <= 2.25
 
 
 def test_flow_learns_the_order_of_bases_and_respects_the_entropy(tmp_path):
