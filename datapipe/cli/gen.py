@@ -47,14 +47,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    """Inputs may also stand between our flags, up to the first of Beam's.
-
-    In newer Pythons, `parse_known_intermixed_args` would take the values of Beam's flags for inputs too.
-    """
+    """Joins each of Beam's flags to its value, which argparse would take for an input in newer Pythons."""
     args = running.parse(parser, argv)
-    while args.beam_options and not args.beam_options[0].startswith("-"):
-        args.inputs.append(args.beam_options.pop(0))
-    return args
+    beam_flags = {word for word in args.beam_options if word.startswith("--") and "=" not in word}
+    after_first_input = argv.index(args.inputs[0]) + 1
+    words = argv[:after_first_input]
+    for word in argv[after_first_input:]:
+        if words[-1] in beam_flags and not word.startswith("-"):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return running.parse(parser, words)
 
 
 def run(args: argparse.Namespace) -> None:

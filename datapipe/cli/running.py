@@ -35,7 +35,7 @@ def add_running_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     """Keeps the flags that the command does not know, for Beam."""
-    args, others = parser.parse_known_args(argv)
+    args, others = parser.parse_known_intermixed_args(argv)
     args.beam_options = others
     args.parser = parser
     return args

@@ -87,9 +87,17 @@ def test_bad_input_gets_one_clear_message(folder, cli, command, status, message)
     assert not list(folder.glob("out/[!.]*"))
 
 
-def test_inputs_may_stand_between_flags_and_are_told_from_the_values_of_beams_flags(folder, cli):
+@pytest.mark.parametrize(
+    "words",
+    [
+        "a.h5 -f f=four c.h5 --job_name mine -o out",
+        "--no_pipeline_type_check a.h5 -f f=four c.h5 -o out",
+        "a.h5 -f f=four -o out -- c.h5",
+    ],
+)
+def test_inputs_may_stand_between_flags_and_are_told_from_the_values_of_beams_flags(folder, cli, words):
     write_h5("c.h5", {"four": np.arange(4, 8)})
-    status, text = cli("gen", "a.h5", "-f", "f=four", "c.h5", "--job_name", "mine", "-o", "out")
+    status, text = cli("gen", *words.split())
     assert status == 0, text
     assert column(open_records("out"), "f") == list(range(8))
 
