@@ -13,11 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks import quality_data
 from benchmarks import quality_flows as flows
 from benchmarks import quality_gans as gans
 
 CHECKS = {
     "flow-showers": flows.showers,
+    "flow-counted-showers": functools.partial(flows.showers, simulate=quality_data.counted_showers),
     "flow-density": flows.known_density,
     "flow-one-digit": flows.one_digit,
     "flow-signal": flows.signal,

@@ -52,11 +52,28 @@ def showers(count: int, seed: int) -> dict[str, np.ndarray]:
     layers, rings = np.arange(5) + 0.5, np.arange(8)
     along = layers ** depth[:, None] * np.exp(-1.3 * layers)
     widths = (0.6 + 0.15 * layers) * rng.lognormal(0, 0.15, (count, 1))
-    across = np.exp(-rings / widths[..., None])
-    shares = (along / along.sum(1, keepdims=True))[..., None] * across / across.sum(2, keepdims=True)
-    hits = rng.poisson(20 * energy[:, None] * shares.reshape(count, -1))
+    hits = rng.poisson(20 * energy[:, None] * _cell_shares(along, np.exp(-rings / widths[..., None])))
     cells = rng.gamma(2 * hits, 0.02)
     return {"x": np.where(cells < 0.01, 0, cells).astype(np.float32), "energy": energy.astype(np.float32)}
+
+
+def counted_showers(count: int, seed: int) -> dict[str, np.ndarray]:
+    """As `showers`, in 9 layers of 6 rings. Each cell counts its hits to 10%, so one, two and three are peaks."""
+    rng = np.random.default_rng(seed)
+    energy = 10 ** rng.uniform(0, 2, count)
+    depth = (1 + 0.5 * np.log(energy)) * rng.lognormal(0, 0.15, count)
+    layers, rings = np.arange(9) + 0.5, np.arange(6)
+    along = layers ** depth[:, None] * np.exp(-0.7 * layers)
+    widths = (0.8 + 0.05 * layers) * rng.lognormal(0, 0.1, (count, 1))
+    hits = rng.poisson(12 * energy[:, None] * _cell_shares(along, np.exp(-rings / widths[..., None])))
+    cells = 0.07 * hits * rng.lognormal(0, 0.1, hits.shape)
+    return {"x": cells.astype(np.float32), "energy": energy.astype(np.float32)}
+
+
+def _cell_shares(along: np.ndarray, across: np.ndarray) -> np.ndarray:
+    """`[showers, cells]`, from the profiles over layers and over each layer's rings."""
+    shares = (along / along.sum(1, keepdims=True))[..., None] * across / across.sum(2, keepdims=True)
+    return shares.reshape(len(shares), -1)
 
 
 def known_density(count: int, seed: int) -> tuple[dict[str, np.ndarray], float]:

@@ -36,9 +36,14 @@ def flow_dna(folder: Path, public: Path, steps: int | None) -> dict[str, Any]:
 
 
 def showers(
-    folder: Path, public: Path, steps: int | None, count: int = 30_000, **options: Any
+    folder: Path,
+    public: Path,
+    steps: int | None,
+    count: int = 30_000,
+    simulate: Any = data.showers,
+    **options: Any,
 ) -> dict[str, Any]:
-    splits = {"train": data.showers(count, seed=0), "test": data.showers(count // 3, seed=1)}
+    splits = {"train": simulate(count, seed=0), "test": simulate(count // 3, seed=1)}
     run = trained("flow", splits, folder, steps, condition="energy", **options)
     return {
         "steps": run.step,

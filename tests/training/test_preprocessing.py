@@ -28,6 +28,13 @@ COLUMNS = {
     "share": (lambda rng: rng.beta(2, 2, COUNT), "bounded", 0, 1),
     "angle": (lambda rng: rng.uniform(-np.pi, np.pi, COUNT), "bounded", -np.pi, np.pi),
     "hits": (lambda rng: _with_zeros(rng, 0.5 + rng.lognormal(0, 2, COUNT)), "sparse", 0, np.inf),
+    "counted hits": (
+        lambda rng: rng.poisson(0.7, COUNT) * rng.lognormal(0, 0.05, COUNT),
+        "sparse",
+        0,
+        np.inf,
+    ),
+    "saturated hits": (lambda rng: _with_zeros(rng, rng.lognormal(0, 1, COUNT).clip(max=3)), "sparse", 0, 3),
     "padded": (lambda rng: _with_zeros(rng, rng.normal(0, 1, COUNT)), "signed-sparse", -np.inf, np.inf),
     "scaled counts": (lambda rng: 0.37 * rng.poisson(rng.lognormal(0, 1, COUNT)), "sparse", 0, np.inf),
     "dead cell": (lambda rng: np.zeros(COUNT), "constant", 0, 0),
@@ -98,6 +105,31 @@ def test_samples_avoid_the_gap_below_a_threshold_and_the_gaps_of_a_grid(tf):
     hits, counts = (fitted(drawn(name)).decode(line).numpy() for name in ("hits", "scaled counts"))
     assert hits[hits > 0].min() >= 0.5
     assert_allclose(counts / 0.37, np.round(counts / 0.37), atol=1e-3)
+
+
+def test_blurred_hits_keep_their_peaks_and_the_gaps_between_them(tf):
+    values = drawn("counted hits")
+    preprocessor = fitted(values)
+    mapped = preprocessor.encode(values, noise(COUNT))[0].numpy()
+    # A model blurs what it learns. That must not fill the gaps, or pile hits up at the smallest.
+    blurred = preprocessor.decode(
+        mapped + np.random.default_rng(1).normal(0, 0.05, mapped.shape).astype("f4")
+    ).numpy()
+    edges = [0.5, 0.9, 1.2, 1.7, 2.4, np.inf]
+    found, real = np.histogram(blurred, edges)[0], np.histogram(values, edges)[0]
+    assert_allclose(found / found.sum(), real / real.sum(), atol=0.01)
+    assert np.mean(blurred == 0) == pytest.approx(np.mean(values == 0), abs=0.01)
+
+
+@pytest.mark.parametrize("hits", [[2.5], [2.5, 2.5, 2.5], [0.1, 7.0], np.linspace(1, 2, 300) ** 2])
+def test_a_sparse_column_with_few_hits_or_no_zeros_comes_back(tf, hits):
+    values = np.zeros((300, 2), np.float32)
+    values[: len(hits), 0] = hits
+    values[:, 1] = drawn("hits")[:300, 0]
+    preprocessor = fitted(values, choice="sparse")
+    mapped, terms = preprocessor.encode(values, noise(300))
+    assert np.isfinite(terms).all()
+    assert_allclose(preprocessor.decode(mapped), values, rtol=1e-4)
 
 
 def test_a_value_beyond_the_limits_is_unlikely_and_does_not_pass_for_a_zero(tf):

@@ -37,7 +37,7 @@ class Column:
     | heavy-tailed | `asinh((x - origin) / scale)` |
     | positive | `log((x - origin) / scale)` |
     | bounded | `log(x - low + scale) - log(high - x + scale)` |
-    | sparse | `log1p((x - low) / scale)`, and zeros are spread below 0 |
+    | sparse | `log1p((x - low) / scale)`, then from `knots` to `scores`; zeros are spread below the first |
     | signed-sparse | `asinh(x / scale)` with a gap opened at 0, over which zeros are spread |
     | constant | noise |
 
@@ -49,6 +49,8 @@ class Column:
         mean: Of the mapped values.
         deviation: Their standard deviation.
         correlation: In a sequence, that of each mapped value with the one before it.
+        knots: Of a sparse column: rising values of its logarithm, between which the density is about even.
+        scores: For each knot, the point that as much of a normal distribution lies below as of the column.
     """
 
     kind: str
@@ -61,6 +63,8 @@ class Column:
     mean: float = 0.0
     deviation: float = 1.0
     correlation: float = 0.0
+    knots: Sequence[float] = (0.0,)
+    scores: Sequence[float] = (0.0,)
 
 
 def choose_columns(

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 import tensorflow as tf
 
 from datapipe.training.builtin.data import columns as kinds
 from datapipe.training.builtin.data.columns import Column
+from datapipe.training.builtin.data.normal_scores import PiecewiseLinear, fit_knots
 from datapipe.training.noise import Noise, normal_log_density
 
 # The log of the factor by which a value beyond a column's limits is less likely than the limit itself.
@@ -17,6 +19,12 @@ _LARGEST = float(np.finfo(np.float32).max)
 _MAX_CORRELATION = 0.999
 # `_MAX_CORRELATION ** 2 ** _DOUBLINGS` is far below float32's precision.
 _DOUBLINGS = 15
+# A sparse column's zeros are spread as a normal distribution that ends where the hits begin, this many deviations
+# above its mean. A model blurs that edge. With more zeros near it, cells that should be empty would get hits.
+_ZEROS_CUT, _ZEROS_DEVIATION = 1.5, 0.7
+_BELOW_CUT = NormalDist().cdf(_ZEROS_CUT)
+# Zeros and hits both keep this far from the edge, so that rounding carries none across.
+_MARGIN = 1e-4
 
 Mapped = tuple[tf.Tensor, tf.Tensor]
 
@@ -42,6 +50,10 @@ class Preprocessor:
         self._step, self._grid_point = gathered("step"), gathered("grid_point")
         self._mean, self._deviation = gathered("mean"), gathered("deviation")
         self._correlation = gathered("correlation")
+        self._quantile_map = PiecewiseLinear(
+            [column.knots for column in columns], [column.scores for column in columns]
+        )
+        self._zero_edge = np.array([column.scores[0] for column in columns], np.float32) - _MARGIN
         self._has_zeros = np.isin(self._kinds, [kinds.SPARSE, kinds.SIGNED_SPARSE])
         self.uses_noise = bool(self._has_zeros.any() or self._step.any() or kinds.CONSTANT in self._kinds)
 
@@ -103,11 +115,12 @@ class Preprocessor:
             above, below = above_low + scale, tf.nn.relu(self._high - x + self._step / 2) + scale
             return tf.math.log(above / below), tf.math.log(1 / above + 1 / below)
         if kind == kinds.SPARSE:
-            y = tf.math.log1p(above_low / scale)
-            # Half of a normal distribution: an even spread would end in an edge that the model had to learn.
-            spread = tf.math.ndtri(uniform / 2)
-            spread_term = -normal_log_density(spread) - math.log(2)
-            return tf.where(zero, spread, y), tf.where(zero, spread_term, -y - log_scale)
+            logarithm = tf.math.log1p(above_low / scale)
+            y, log_slope = self._quantile_map.forward(logarithm)
+            normal = tf.math.ndtri(uniform * _BELOW_CUT)
+            spread = self._zero_edge - _MARGIN + _ZEROS_DEVIATION * (normal - _ZEROS_CUT)
+            spread_term = math.log(_BELOW_CUT * _ZEROS_DEVIATION) - normal_log_density(normal)
+            return tf.where(zero, spread, y), tf.where(zero, spread_term, log_slope - logarithm - log_scale)
         if kind == kinds.SIGNED_SPARSE:
             y = tf.asinh(x / scale)
             return tf.where(zero, uniform - 0.5, y + tf.sign(x) / 2), tf.where(
@@ -128,7 +141,8 @@ class Preprocessor:
             width = tf.constant(self._high) - self._low + 2 * margin
             return self._low + (width * tf.sigmoid(y) - margin), never
         if kind == kinds.SPARSE:
-            return self._low - self._step / 2 + scale * tf.math.expm1(y), y < 0
+            above_low = scale * tf.math.expm1(self._quantile_map.inverse(y))
+            return self._low - self._step / 2 + above_low, y < self._zero_edge
         if kind == kinds.SIGNED_SPARSE:
             return scale * tf.sinh(y - tf.sign(y) / 2), tf.abs(y) < 0.5
         return y + self._origin, never
@@ -151,12 +165,14 @@ class Preprocessor:
 
 
 def standardized(columns: Sequence[Column], values: np.ndarray, lengths: np.ndarray | None) -> list[Column]:
-    """The columns with the statistics of `values`, `[positions, columns]`, after their maps.
+    """The columns with the knots and statistics of `values`, `[positions, columns]`, after their maps.
 
     `lengths` cuts the positions into sequences, if they are of such.
     """
-    noise = Noise([0], np.arange(len(values)))
-    mapped = Preprocessor(columns).encode(tf.constant(values.astype(np.float32)), noise)[0].numpy()
+    mapped = _mapped(columns, values)
+    if any(column.kind == kinds.SPARSE for column in columns):
+        columns = [_with_knots(*parts) for parts in zip(columns, values.T, mapped.T)]
+        mapped = _mapped(columns, values)
     means, deviations = mapped.mean(0, np.float64), mapped.std(0, np.float64)
     deviations = np.where(deviations > 0, deviations, 1.0)
     correlations = np.zeros(len(columns))
@@ -172,6 +188,21 @@ def standardized(columns: Sequence[Column], values: np.ndarray, lengths: np.ndar
             columns, means.tolist(), deviations.tolist(), correlations.tolist()
         )
     ]
+
+
+def _mapped(columns: Sequence[Column], values: np.ndarray) -> np.ndarray:
+    noise = Noise([0], np.arange(len(values)))
+    return Preprocessor(columns).encode(tf.constant(values.astype(np.float32)), noise)[0].numpy()
+
+
+def _with_knots(column: Column, values: np.ndarray, mapped: np.ndarray) -> Column:
+    if column.kind != kinds.SPARSE:
+        return column
+    hits = mapped[values != 0]
+    # `--preprocess sparse` may be given for a column without zeros, which must still have room for them.
+    zero_share = max(len(values) - len(hits), 1) / (len(values) + 1)
+    knots, scores = fit_knots(hits, zero_share)
+    return replace(column, knots=knots, scores=scores)
 
 
 def _log_cosh(y: tf.Tensor) -> tf.Tensor:
