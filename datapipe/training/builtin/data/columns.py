@@ -5,7 +5,7 @@ A column is one value of a vector, or one channel of a sequence or an image.
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -63,8 +63,8 @@ class Column:
     mean: float = 0.0
     deviation: float = 1.0
     correlation: float = 0.0
-    knots: Sequence[float] = (0.0,)
-    scores: Sequence[float] = (0.0,)
+    knots: list[float] = field(default_factory=lambda: [0.0])
+    scores: list[float] = field(default_factory=lambda: [0.0])
 
 
 def choose_columns(
