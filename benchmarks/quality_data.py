@@ -1,6 +1,7 @@
 """Synthetic data for the quality benchmark, and measures of samples that owe nothing to the models."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
@@ -40,40 +41,72 @@ def digits(public: Path) -> dict[str, dict[str, np.ndarray]]:
         }
 
 
-def showers(count: int, seed: int) -> dict[str, np.ndarray]:
-    """A toy calorimeter of 5 layers with 8 rings each: `x`, the energy in each cell, and `energy`, from 1 to 100.
+@dataclass(frozen=True)
+class Calorimeter:
+    """A toy of layers and rings. A shower reaches deeper with the logarithm of its energy, and widens as it goes.
 
-    A shower reaches deeper with the logarithm of its energy, and its depth and width vary. A cell gets a Poisson
-    number of hits, whose energies vary too, and reads exactly 0 below a threshold.
+    Depth and width vary from shower to shower, each by a log-normal factor of the given spread.
     """
+
+    layers: int
+    rings: int
+    depth: float
+    depth_growth: float
+    depth_spread: float
+    absorption: float
+    width: float
+    width_growth: float
+    width_spread: float
+    hits_per_energy: float
+
+    def hits(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The Poisson numbers of hits, `[showers, cells]`, and each shower's energy, from 1 to 100."""
+        energy = 10 ** rng.uniform(0, 2, count)
+        depth = (self.depth + self.depth_growth * np.log(energy)) * rng.lognormal(0, self.depth_spread, count)
+        layers, rings = np.arange(self.layers) + 0.5, np.arange(self.rings)
+        along = layers ** depth[:, None] * np.exp(-self.absorption * layers)
+        widths = (self.width + self.width_growth * layers) * rng.lognormal(0, self.width_spread, (count, 1))
+        across = np.exp(-rings / widths[..., None])
+        shares = (along / along.sum(1, keepdims=True))[..., None] * across / across.sum(2, keepdims=True)
+        return rng.poisson(self.hits_per_energy * energy[:, None] * shares.reshape(count, -1)), energy
+
+
+def showers(count: int, seed: int) -> dict[str, np.ndarray]:
+    """`x`, the energy in each cell, and `energy`. Hits vary in energy, and a cell reads 0 below a threshold."""
     rng = np.random.default_rng(seed)
-    energy = 10 ** rng.uniform(0, 2, count)
-    depth = (1.6 + 0.35 * np.log(energy)) * rng.lognormal(0, 0.2, count)
-    layers, rings = np.arange(5) + 0.5, np.arange(8)
-    along = layers ** depth[:, None] * np.exp(-1.3 * layers)
-    widths = (0.6 + 0.15 * layers) * rng.lognormal(0, 0.15, (count, 1))
-    hits = rng.poisson(20 * energy[:, None] * _cell_shares(along, np.exp(-rings / widths[..., None])))
+    hits, energy = Calorimeter(
+        layers=5,
+        rings=8,
+        depth=1.6,
+        depth_growth=0.35,
+        depth_spread=0.2,
+        absorption=1.3,
+        width=0.6,
+        width_growth=0.15,
+        width_spread=0.15,
+        hits_per_energy=20,
+    ).hits(count, rng)
     cells = rng.gamma(2 * hits, 0.02)
     return {"x": np.where(cells < 0.01, 0, cells).astype(np.float32), "energy": energy.astype(np.float32)}
 
 
 def counted_showers(count: int, seed: int) -> dict[str, np.ndarray]:
-    """As `showers`, in 9 layers of 6 rings. Each cell counts its hits to 10%, so one, two and three are peaks."""
+    """As `showers`, but each cell counts its hits to 10%, so one, two and three are peaks."""
     rng = np.random.default_rng(seed)
-    energy = 10 ** rng.uniform(0, 2, count)
-    depth = (1 + 0.5 * np.log(energy)) * rng.lognormal(0, 0.15, count)
-    layers, rings = np.arange(9) + 0.5, np.arange(6)
-    along = layers ** depth[:, None] * np.exp(-0.7 * layers)
-    widths = (0.8 + 0.05 * layers) * rng.lognormal(0, 0.1, (count, 1))
-    hits = rng.poisson(12 * energy[:, None] * _cell_shares(along, np.exp(-rings / widths[..., None])))
+    hits, energy = Calorimeter(
+        layers=9,
+        rings=6,
+        depth=1,
+        depth_growth=0.5,
+        depth_spread=0.15,
+        absorption=0.7,
+        width=0.8,
+        width_growth=0.05,
+        width_spread=0.1,
+        hits_per_energy=12,
+    ).hits(count, rng)
     cells = 0.07 * hits * rng.lognormal(0, 0.1, hits.shape)
     return {"x": cells.astype(np.float32), "energy": energy.astype(np.float32)}
-
-
-def _cell_shares(along: np.ndarray, across: np.ndarray) -> np.ndarray:
-    """`[showers, cells]`, from the profiles over layers and over each layer's rings."""
-    shares = (along / along.sum(1, keepdims=True))[..., None] * across / across.sum(2, keepdims=True)
-    return shares.reshape(len(shares), -1)
 
 
 def known_density(count: int, seed: int) -> tuple[dict[str, np.ndarray], float]:
