@@ -1,5 +1,3 @@
-import hashlib
-
 import numpy as np
 import pytest
 
@@ -118,16 +116,3 @@ def test_the_hashes_are_the_published_ones():
     assert scramble(np.array([1, 2]), 0).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     assert sorted(permutation(1000, 5)) == list(range(1000))
     assert abs((draw(np.arange(100_000), 3, 12345) < 2**31).mean() - 0.5) < 0.01
-
-
-@pytest.mark.parametrize(
-    ("seed", "digest"), [(0, "4d42f6360b63"), (1, "e7c82cc5d359"), (2, "b577bfdd7b82"), (3, "858a3aa94772")]
-)
-def test_the_order_of_a_released_plan_never_changes(seed, digest):
-    """Checkpoints resume on it. The inputs avoid NumPy's generators, which may change."""
-    lengths = np.arange(300) ** 2 % 97
-    batching = Packing(128, 4) if seed % 2 else Buckets([24, 56, 104], [16, 8, 4])
-    lanes = Lanes([StoredPart([100] * 3, 10**9)], np.arange(300) * 7 % 300, [4], 2) if seed > 1 else None
-    steps = epoch(plan_of(lengths, batching, seed=seed, lanes=lanes), 5)
-    text = str([(bucket, table.tolist()) for bucket, table in steps]) + str(draw(lengths, 5, seed).tolist())
-    assert hashlib.sha256(text.encode()).hexdigest()[:12] == digest

@@ -43,8 +43,10 @@ def _members(name, cls, instance=None):
     return found
 
 
-def python_names(dataset):
+def python_names(scratch):
     """Each public name with its parameters, or None if it has none to promise."""
+    dataset = scratch / "dataset"
+    datapipe.write({"x": list(range(8))}, dataset, workers=1, quiet=True)
     found = {}
     for suffix in MODULES:
         module = importlib.import_module(f"datapipe{suffix}")
