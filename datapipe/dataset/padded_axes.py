@@ -9,22 +9,13 @@ from datapipe.dataset.fetch.values import Values
 from datapipe.format.schema import Field, Schema
 
 
-def true_sizes_field(field: Field, schema: Schema) -> Field | None:
-    """The field that keeps the sizes which this one's last axes had before padding, if there is one."""
-    if f"{field.name}_shape" not in schema:
-        return None
-    sizes = schema[f"{field.name}_shape"]
-    is_sizes = sizes.kind == "array" and np.dtype(sizes.dtype).kind in "iu" and len(sizes.shape) == 1
-    return sizes if is_sizes and not sizes.variable and sizes.unit_shape[0] <= len(field.unit_shape) else None
-
-
 def values_and_mask(
     field: Field, schema: Schema, fetched: Mapping[str, Values]
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Some records' values of a field, end to end, and which of them are not padding; None if all are real."""
     column = fetched[field.name].to_column(field)
     values = column.values if isinstance(column, Ragged) else column
-    true_sizes = true_sizes_field(field, schema)
+    true_sizes = schema.sizes_of(field)
     if true_sizes is None:
         return values, None
     sizes_by_record = np.asarray(fetched[true_sizes.name].to_column(true_sizes))

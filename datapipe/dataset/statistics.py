@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datapipe.dataset.padded_axes import true_sizes_field, values_and_mask
+from datapipe.dataset.padded_axes import values_and_mask
 from datapipe.dataset.record_set import RecordSet
 from datapipe.errors import UsageError
 
@@ -52,7 +52,7 @@ def statistics_of(records: RecordSet, name: str) -> Statistics:
     moments = Moments(channel_shapes[0])
     for part, _, ids in records.by_part():
         stored = part.schema[name]
-        sizes = true_sizes_field(stored, part.schema)
+        sizes = part.schema.sizes_of(stored)
         for _, found in part.fetcher.scan([name] if sizes is None else [name, sizes.name], ids):
             moments.add(*values_and_mask(stored, part.schema, found))
     return moments.result()

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
-from datapipe.format.schema import MAX_RECORD_BYTES, Schema, check_name, format_version_of
+from datapipe.format.schema import MAX_RECORD_BYTES, Schema, check_name
 from datapipe.format.stored_file import REMEDY, StoredFile
 from datapipe.storage import join, store_for
 
-FORMAT_VERSION = 2  # the newest that this release reads
+FORMAT_VERSION = 3  # the one that this release writes, and the newest that it reads
 MANIFEST = "manifest.json"
 SOURCES = "sources.json"
 SKIPPED = "skipped.jsonl"
@@ -132,6 +132,7 @@ class Manifest:
         sources, skipped, made: those of the first `Part`.
         counts: records read, written and skipped, and by field whatever else conversion changed, in all parts.
         appended: the parts after the first.
+        version: of the file that it was read from. It is always written in the newest.
     """
 
     schema: Schema
@@ -141,6 +142,7 @@ class Manifest:
     counts: dict[str, Any]
     made: dict[str, Any]
     appended: tuple[Part, ...] = ()
+    version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
         # Names are derived, never trusted: a manifest cannot point outside its folder.
@@ -164,11 +166,6 @@ class Manifest:
     @property
     def parts(self) -> tuple[Part, ...]:
         return (Part(self.sources, self.skipped, self.made), *self.appended)
-
-    @property
-    def version(self) -> int:
-        """The format version of its file: the oldest that can hold the dataset."""
-        return 2 if self.appended else format_version_of(self.schema)
 
     def files(self) -> Iterator[StoredFile]:
         """All files but the manifest itself."""
@@ -195,7 +192,7 @@ class Manifest:
     def encode(self) -> bytes:
         body = {
             "format": "datapipe",
-            "format_version": self.version,
+            "format_version": FORMAT_VERSION,
             "schema": self.schema.to_json(),
             "counts": self.counts,
             "made": self.made,
@@ -221,7 +218,9 @@ class Manifest:
             if body.pop("checksum") != _checksum(body):
                 raise ValueError("its checksum does not match")
             first = Part.from_json(body)
-            manifest = cls(
+            if version < 3:
+                _name_the_sizes(body["schema"], first.made)
+            return cls(
                 schema=Schema.from_json(body["schema"]),
                 splits={name: Split.from_json(split) for name, split in body["splits"].items()},
                 sources=first.sources,
@@ -229,15 +228,22 @@ class Manifest:
                 counts=body["counts"],
                 made=first.made,
                 appended=tuple(Part.from_json(part) for part in body.get("appended", ())),
+                version=version,
             )
-            if version != manifest.version:
-                raise ValueError(f"it says version {version} and holds version {manifest.version}")
-            return manifest
         except DataError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise DataError(f"{path} is damaged or not datapipe's: {cause}. {REMEDY}") from error
+
+
+def _name_the_sizes(schema: dict[str, Any], made: dict[str, Any]) -> None:
+    """Before version 3, only the settings say which fields were padded. `pad=` put the sizes of `x` in `x_shape`."""
+    padded = {text.partition("=")[0] for text in made.get("fields", ()) if ",pad=" in text}
+    names = {field["name"] for field in schema["fields"]}
+    for field in schema["fields"]:
+        if field["name"] in padded and f"{field['name']}_shape" in names:
+            field["sizes"] = f"{field['name']}_shape"
 
 
 def _checksum(body: dict[str, Any]) -> int:

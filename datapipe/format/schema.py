@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,6 @@ DTYPES = (
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 _MAX_AXES = 16
 _MAX_LETTERS = 255
-_FORMAT_2_KEYS = ("alphabet", "crop", "margin", "tracks", "strand_pairs", "compressed")
 
 
 def check_name(what: str, name: str) -> None:
@@ -69,6 +68,9 @@ class Field:
         strand_pairs: for each channel of the last axis, the channel that holds the other strand. An
             unstranded channel names itself.
         compressed: whether each value is stored as a zlib stream. Readers give plain values either way.
+        sizes: the field that holds how large each record's last axes were before they were padded.
+        scaling: for each channel of the last axis, a text that says how its values were made. Channels with equal
+            texts are in the same units.
 
     Example:
         >>> Field("targets", "array", "float16", (896, 2), follows="sequence", bin=128).describe()
@@ -89,6 +91,8 @@ class Field:
     tracks: tuple[str, ...] | None = None
     strand_pairs: tuple[int, ...] | None = None
     compressed: bool = False
+    sizes: str | None = None
+    scaling: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         check_name("field", self.name)
@@ -107,6 +111,7 @@ class Field:
             and (self.kind != "text" or self.variable)
             and type(self.compressed) is bool
             and isinstance(self.base_order, str | None)
+            and isinstance(self.sizes, str | None)
             and isinstance(self.enum, tuple | None)
             and all(_is_enum_member(member) for member in self.enum or ())
         )
@@ -149,14 +154,15 @@ class Field:
 
     def _check_channels(self) -> None:
         channels = self.shape[-1] if self.shape else None
-        for option, values in (("tracks", self.tracks), ("strand_pairs", self.strand_pairs)):
+        for option in ("tracks", "strand_pairs", "scaling"):
+            values = getattr(self, option)
             if values is not None and (not isinstance(values, tuple) or len(values) != channels):
                 raise UsageError(
                     f"The {option} of {self.name} must be a tuple with an entry for each channel of its last "
                     f"axis, and its shape is {list(self.shape)}."
                 )
-        if not all(isinstance(track, str) for track in self.tracks or ()):
-            raise UsageError(f"The tracks of {self.name} must be names.")
+        if not all(isinstance(text, str) for text in (*(self.tracks or ()), *(self.scaling or ()))):
+            raise UsageError(f"The tracks of {self.name}, and their scaling, must be texts.")
         pairs = self.strand_pairs or ()
         for channel, partner in enumerate(pairs):
             if not _is_count(partner, 0) or partner >= len(pairs) or pairs[partner] != channel:
@@ -209,15 +215,6 @@ class Field:
         return words
 
 
-def _field_to_json(field: Field) -> dict[str, Any]:
-    """Keys that format 1 lacks are left out at their defaults, so that its manifests keep their bytes."""
-    item = asdict(field)
-    for option in fields(Field):
-        if option.name in _FORMAT_2_KEYS and item[option.name] == option.default:
-            del item[option.name]
-    return item
-
-
 def _as_tuples(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_as_tuples(item) for item in value)
@@ -267,6 +264,8 @@ class Schema:
                 )
             if field.follows is not None:
                 _check_follower(field, self[field.follows])
+            if sizes := self.sizes_of(field):
+                _check_sizes(field, sizes)
         if self.length_field is not None:
             field = self[self.length_field]
             if not field.variable or field.kind == "text" or field.follows:
@@ -285,6 +284,14 @@ class Schema:
         """The fields whose length varies, in the order of the index's lengths."""
         return [field for field in self.fields if field.variable]
 
+    def sizes_of(self, field: Field) -> Field | None:
+        """The field that tells a field's padding from its values, if it has padding inside and that one is here.
+
+        Args:
+            field: one of the schema's.
+        """
+        return self[field.sizes] if field.sizes and field.sizes in self else None
+
     def __contains__(self, name: object) -> bool:
         return name in self.names
 
@@ -301,7 +308,7 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """The schema as the manifest holds it, ready for `json.dumps`."""
-        return {"fields": [_field_to_json(field) for field in self.fields], "length_field": self.length_field}
+        return {"fields": [asdict(field) for field in self.fields], "length_field": self.length_field}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Schema":
@@ -314,10 +321,13 @@ class Schema:
         return cls(tuple(found), data["length_field"])
 
 
-def format_version_of(schema: Schema) -> int:
-    """The oldest version of the stored format that can hold this schema."""
-    used = {key for field in schema for key in _field_to_json(field)}
-    return 1 if used.isdisjoint(_FORMAT_2_KEYS) else 2
+def _check_sizes(field: Field, sizes: Field) -> None:
+    is_vector = sizes.kind == "array" and len(sizes.shape) == 1 and not sizes.variable
+    if not is_vector or np.dtype(sizes.dtype).kind not in "iu" or sizes.unit_shape[0] > len(field.unit_shape):
+        raise UsageError(
+            f"{sizes.name} is {sizes.describe()}, so it cannot hold the sizes of {field.name}, which is "
+            f"{field.describe()}. It needs a whole number for each of the last axes that are padded."
+        )
 
 
 def _check_follower(field: Field, leader: Field) -> None:

@@ -1,7 +1,6 @@
 """Which values of a batch's array are real, and which are padding or filler."""
 
 from datapipe._core.arrays import Array, backend_of, spread
-from datapipe.dataset.padded_axes import true_sizes_field
 from datapipe.format.schema import Field
 from datapipe.transforms.batch_fields import LABEL_MASK, LABELS, Batch, BatchFields
 from datapipe.transforms.positions import Positions
@@ -18,7 +17,7 @@ def real_values(batch: Batch, key: str, fields: BatchFields) -> Array:
     outer_axes = 1 if fields.is_aligned(field) else fields.record_axes
     if field.variable and len(batch[key].shape) > outer_axes:
         real = Positions(batch, field, fields).real
-    sizes = true_sizes_field(field, fields.schema)
+    sizes = fields.schema.sizes_of(field)
     if sizes is not None and sizes.name in batch and not fields.packed:
         real = _within_true_sizes(real, batch[key], field, batch[sizes.name])
     return real

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from datapipe._core.arrays import Array, backend_of, numpy_dtype
-from datapipe.dataset.padded_axes import true_sizes_field
 from datapipe.errors import UsageError
 from datapipe.transforms.base import BuiltIn, Draw, Setting
 from datapipe.transforms.batch_fields import Batch, BatchFields, entry
@@ -53,7 +52,7 @@ class Normalize(BuiltIn):
         field = fields.array(self.field)
         if field.kind == "dna" or field.alphabet or field.dtype.startswith("complex"):
             raise UsageError(f"Normalize needs real numbers, and {field.name} is {field.describe()}.")
-        sizes = true_sizes_field(field, fields.schema)
+        sizes = fields.schema.sizes_of(field)
         if sizes is not None and sizes not in fields.read:
             raise UsageError(
                 f"Normalize needs {sizes.name} to find the padding of {field.name}. List it in fields."

@@ -179,7 +179,7 @@ def test_verify_compares_with_the_source(tmp_path, cli):
 
 
 def test_a_newer_format_is_refused(dataset):
-    (dataset / "manifest.json").write_text('{"format_version": 3}')
+    (dataset / "manifest.json").write_text('{"format_version": 4}')
     with pytest.raises(DataError, match=r"version 3.*Upgrade datapipe"):
         datapipe.open_records(dataset)
 

@@ -50,7 +50,6 @@ def test_an_append_changes_only_the_manifest_and_leaves_a_reader_alone(tmp_path)
         "train-00002-of-00002.tfrecord",
         "train.index.1.npy",
     ]
-    assert [json.loads(files["manifest.json"])["format_version"] for files in (before, after)] == [1, 2]
     assert_records_equal(records, OLD)
 
 

@@ -1,5 +1,6 @@
 """Every release must read the very bytes in `format-1` and `format-2`. Never write them again."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import datapipe
 from datapipe import dna
-from datapipe.format.manifest import read_manifest
+from datapipe.format.manifest import FORMAT_VERSION, Manifest, read_manifest
 from tests.format.handmade import assert_records_equal
 from tests.support import as_numpy
 
@@ -28,9 +29,10 @@ def format_2_record(number):
 
 
 @pytest.mark.parametrize(("path", "version"), [(FORMAT_1, 1), (FORMAT_2, 2)], ids=["1", "2"])
-def test_it_is_sound_and_its_manifest_is_written_back_unchanged(path, version, cli):
+def test_it_is_sound_and_its_manifest_survives_being_written_in_the_newest_version(path, version, cli):
     manifest = read_manifest(str(path))
-    assert (manifest.version, manifest.encode()) == (version, (path / "manifest.json").read_bytes())
+    assert manifest.version == version
+    assert Manifest.decode(manifest.encode(), "rewritten") == replace(manifest, version=FORMAT_VERSION)
     assert cli("verify", path)[0] == 0
 
 

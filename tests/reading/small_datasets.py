@@ -17,6 +17,15 @@ def stored_arrays(folder, split="train", **columns):
     return stored(folder, fields, columns, split)
 
 
+def stored_images(folder, images, sizes):
+    """Images that were padded to one size, and their true sizes."""
+    fields = [
+        Field("image", "array", images.dtype.name, images.shape[1:], sizes="size"),
+        Field("size", "array", "int32", np.shape(sizes)[1:]),
+    ]
+    return stored(folder, fields, {"image": images, "size": sizes})
+
+
 def along_records(batch, length_field, *keys):
     """For each record of a padded or packed batch: its id, and its positions of these keys."""
     for place in map(tuple, np.argwhere(batch["record_id"] >= 0)):

@@ -8,7 +8,8 @@ import pytest
 
 from datapipe import Field
 from datapipe.dataset import report
-from tests.reading.small_datasets import stored, stored_arrays
+from tests.reading.small_datasets import stored, stored_arrays, stored_images
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -86,7 +87,7 @@ def test_each_split_and_each_channel_has_its_own_figures(values, jets):
 
 
 def test_the_padding_of_images_of_several_sizes_is_left_out(values, tmp_path):
-    stored_arrays(tmp_path, image=np.int16([[[4, 2], [0, 0]]]), image_shape=np.int32([[1, 2]]))
+    stored_images(tmp_path, np.int16([[[4, 2], [0, 0]]]), [[1, 2]])
     assert values(tmp_path)["image"].items() >= {"count": 2, "min": 2, "mean": 3}.items()
 
 
@@ -106,9 +107,9 @@ def test_a_large_dataset_is_sampled_evenly_and_says_so(values, cli, tmp_path, mo
     assert values(tmp_path, "--all")["label"]["classes"] == {"0": 640, "1": 640}
 
 
-def test_a_dataset_shows_its_own_format(cli, jets, odd, tmp_path):
-    stored_arrays(tmp_path, x=np.zeros(1))
-    assert "of format 1" in cli("inspect", tmp_path)[1] and "of format 2" in cli("inspect", odd)[1]
+def test_a_dataset_shows_its_own_format(cli, odd):
+    assert "of format 1" in cli("inspect", ROOT / "tests/format/format-1")[1]
+    assert "of format 3" in cli("inspect", odd)[1]
 
 
 @pytest.mark.slow

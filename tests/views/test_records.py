@@ -11,6 +11,7 @@ from datapipe import DataError, Field, Schema, UsageError, mix
 from datapipe._core.ragged import Ragged
 from datapipe.format.framing import Streams
 from tests.format.handmade import write_part
+from tests.reading.small_datasets import stored_images
 
 
 def test_statistics_are_of_each_channel_of_a_views_own_records(jets):
@@ -33,10 +34,10 @@ def test_statistics_count_what_is_not_finite_and_stay_exact_far_from_zero(stored
     np.testing.assert_equal(found.min, [finite.min(), x[..., 1].min(), np.nan])
 
 
-def test_statistics_leave_out_the_padding_of_images_of_several_sizes(stored):
+def test_statistics_leave_out_the_padding_of_images_of_several_sizes(tmp_path):
     images = np.zeros((2, 4, 4, 1), np.uint8)
     images[0, :2, :3], images[1, :3, :2] = 10, 30
-    found = stored("images", x=images, x_shape=np.int32([[2, 3, 1], [3, 2, 1]])).statistics("x")
+    found = datapipe.open_records(stored_images(tmp_path, images, [[2, 3, 1], [3, 2, 1]])).statistics("image")
     assert (found.mean.tolist(), found.std.tolist(), found.min.tolist()) == ([20], [10], [10])
 
 

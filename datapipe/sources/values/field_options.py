@@ -56,7 +56,8 @@ def field_for(spec: FieldSpec, raw: RawType) -> Field:
     if spec.pad:
         shape = reshaping.padded_shape(shape, spec.pad)
     enum = None if spec.physical or spec.bits else raw.enum
-    return Field(spec.name, "array", _stored_dtype(spec, raw), shape, enum=enum)
+    sizes = spec.shape_field if spec.pad else None
+    return Field(spec.name, "array", _stored_dtype(spec, raw), shape, enum=enum, sizes=sizes)
 
 
 def _text_field(spec: FieldSpec) -> Field:

@@ -7,7 +7,7 @@ import datapipe
 from datapipe import Buckets, Packing, UsageError
 from datapipe.reading import postprocess
 from datapipe.transforms import Normalize
-from tests.reading.small_datasets import along_records, stored_arrays
+from tests.reading.small_datasets import along_records, stored_arrays, stored_images
 from tests.support import as_numpy, assert_batches_equal
 
 
@@ -54,9 +54,14 @@ def test_large_integers_keep_their_differences(tmp_path):
 
 def test_the_padding_of_images_of_several_sizes_stays_zero(tmp_path):
     images = np.float32([[[1, 3], [0, 0]], [[3, 0], [1, 0]]])
-    stored_arrays(tmp_path, image=images, image_shape=np.int32([[1, 2], [2, 1]]))
+    stored_images(tmp_path, images, [[1, 2], [2, 1]])
     found = normalized(tmp_path, Normalize("image", mean=2, std=1))
     assert found[:2].tolist() == [[[-1, 1], [0, 0]], [[1, 0], [-1, 0]]]
+
+
+def test_a_field_is_not_taken_for_true_sizes_by_its_name(tmp_path):
+    stored_arrays(tmp_path, image=np.full((2, 2, 2), 5, np.float32), image_shape=np.int32([[1, 2], [2, 1]]))
+    assert (normalized(tmp_path, Normalize("image", mean=2, std=1))[:2] == 3).all()
 
 
 def test_each_dataset_of_a_mixture_has_its_own_statistics(tmp_path):
