@@ -10,7 +10,7 @@ from datapipe.errors import UsageError
 from datapipe.format.schema import DTYPES, check_name
 from datapipe.sources.path_patterns import count_wildcards, escape, split_at, unescape
 
-_FLAGS = ("dna", "protein", "trim", "invert", "rows", "whole", "physical")
+_FLAGS = ("dna", "protein", "trim", "invert", "rows", "whole", "fill", "physical")
 _VALUES = (
     *("dna", "alphabet", "follows", "bin", "crop", "offsets", "lengths", "column"),
     *("axis", "shape", "pad", "bits", "dtype"),
@@ -37,6 +37,7 @@ class FieldSpec:
     offsets: str | None = None
     lengths: str | None = None
     lengths_column: int | None = None
+    fill: bool = False
     bits: int | None = None
     physical: bool = False
     shape: tuple[int, ...] | None = None
@@ -102,6 +103,7 @@ class FieldSpec:
             "offsets": self.offsets,
             "lengths": self.lengths and self.lengths + lengths_column,
             "axis": self.axis,
+            "fill": self.fill,
             "bits": self.bits,
             "physical": self.physical,
             "shape": None if self.shape is None else render_shape(self.shape),
@@ -164,6 +166,7 @@ def _parse(text: str) -> FieldSpec:
         offsets=given["offsets"].strip("/") if "offsets" in given else None,
         lengths=lengths[1].strip("/") or None,
         lengths_column=None if lengths[2] is None else int(lengths[2]),
+        fill="fill" in given,
         bits=_integer("bits", given["bits"], minimum=1) if "bits" in given else None,
         physical="physical" in given,
         shape=_shape(given["shape"]) if "shape" in given else None,

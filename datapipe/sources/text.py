@@ -13,6 +13,7 @@ from datapipe.errors import DataError
 from datapipe.sources.watched_file import WatchedFile
 
 _BLOCK_BYTES = 4 << 20
+MAX_LINE_BYTES = 16 << 20  # of a table's line or a sequence's header
 _BGZF_FLAGS, _BGZF_FIELD = b"\x1f\x8b\x08\x04", b"BC\x02\x00"
 _BGZF_END = bytes.fromhex("1f8b08040000000000ff0600424302001b0003000000000000000000")
 
@@ -84,7 +85,9 @@ def text_blocks(path: str, size: int = _BLOCK_BYTES) -> Generator[bytes, None, N
         for block in blocks:
             block = held + block
             # A line end or a byte-order mark may straddle two blocks.
-            cut = len(block.rstrip(b"\r\xef\xbb"))
+            cut = len(block) - max(
+                len(end) for end in (b"", b"\r", b"\xef", b"\xef\xbb") if block.endswith(end)
+            )
             block, held = block[:cut], block[cut:]
             if b"\r" in block:
                 block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -108,11 +111,23 @@ def _from_utf16(blocks: Iterator[bytes], path: str) -> Iterator[bytes]:
         raise _damaged(path, error) from error
 
 
+def line_too_long(path: str, number: int) -> DataError:
+    return DataError(
+        f"{path} line {number} is longer than the limit of {MAX_LINE_BYTES:,} bytes. Shorten it, or restore the "
+        "file's line ends."
+    )
+
+
 def text_lines(path: str) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, without its line end, after its number. The first line is number 1."""
+    """Each line that is not blank, without its line end, after its number. The first line is number 1.
+
+    A line of more than `MAX_LINE_BYTES` raises DataError.
+    """
     number, rest = 0, b""
     for block in text_blocks(path):
         *lines, rest = (rest + block).split(b"\n")
+        if len(lines[0] if lines else rest) > MAX_LINE_BYTES:  # the others lie within one block
+            raise line_too_long(path, number + 1)
         for line in lines:
             number += 1
             if line.strip():

@@ -13,6 +13,7 @@ from datapipe import DataError, open_records
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.files import open_files
 from datapipe.sources.hdf5.chunks import RowReader
+from datapipe.sources.text import MAX_LINE_BYTES, text_lines
 from tests.sources.direct import read
 from tests.support import column, write_h5
 
@@ -189,3 +190,9 @@ def test_a_file_system_without_locks_is_named_as_the_cause(write, monkeypatch):
     monkeypatch.setattr(h5py, "File", failing(OSError(errno.ENOLCK, "unable to lock file, errno = 37")))
     with pytest.raises(DataError, match=r"has no locks.*HDF5_USE_FILE_LOCKING=FALSE"):
         read(source, "x=x")
+
+
+def test_a_giant_line_of_a_table_is_refused(tmp_path):
+    (tmp_path / "a.bed").write_bytes(b"short\n" + b"x" * (MAX_LINE_BYTES + 1) + b"\n")
+    with pytest.raises(DataError, match=r"a\.bed line 2 is longer than the limit"):
+        list(text_lines(str(tmp_path / "a.bed")))

@@ -252,8 +252,8 @@ def test_no_reading_is_offered_twice(write):
 
 def test_a_huge_file_is_not_scanned_to_try_its_last_axis(tmp_path, cli):
     with h5py.File(tmp_path / "huge.h5", "w") as file:
-        file.create_dataset("x", (10**8, 10**4), "u1", chunks=(64, 10**4))
-        file.create_dataset("y", (10**8 - 1,), "u1", chunks=True)
+        file.create_dataset("x", (10**8, 10**4), "f2", chunks=(64, 10**4), fillvalue=np.nan)
+        file.create_dataset("y", (10**8 - 1,), "f2", chunks=True, fillvalue=np.nan)
     readings = json.loads(cli("inspect", tmp_path / "huge.h5", "--json")[1])["readings"]
     assert [reading["gives"].split()[0] for reading in readings] == ["100,000,000", "10,000"]
 

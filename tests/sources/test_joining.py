@@ -106,8 +106,8 @@ def test_a_huge_declared_shape_is_refused_or_planned_without_listing_its_tasks(t
         file.create_dataset("absurd", (4 * 10**9, 10**9), "u1", chunks=(1, 1024))
         file.create_dataset("huge", (10**9, 10**6), "u1", chunks=(1, 1024))
     with pytest.raises(DataError, match="above the limit"):
-        open_files(tmp_path / "a.h5", "x=absurd", None, print)
-    assert open_files(tmp_path / "a.h5", "x=huge", None, print).task_count > 7_000_000
+        open_files(tmp_path / "a.h5", "x=absurd,fill", None, print)
+    assert open_files(tmp_path / "a.h5", "x=huge,fill", None, print).task_count > 7_000_000
 
 
 @pytest.mark.parametrize("records", [np.ones((3, 2)), {"x": [1]}, ({"x": n} for n in range(3)), 7])

@@ -296,16 +296,6 @@ def test_references_are_refused_by_name_and_pickles_never_loaded(source, cli, tm
     assert not (tmp_path / "unpickled").exists()
 
 
-def test_what_is_not_as_it_seems_gets_a_notice(source, cli, tmp_path):
-    with h5py.File(source, "w") as file:
-        file.create_dataset("x", (10,), "i2", chunks=(2,))[:4] = 7
-        file["x"].attrs["scale_factor"] = 0.1
-    status, text = cli("gen", source, "-o", tmp_path / "out", "-f", "x=x")
-    assert status == 0
-    assert "scale_factor" in text
-    assert "never written" in text
-
-
 def test_each_chunk_is_decompressed_about_once(source, monkeypatch):
     data = np.random.default_rng(0).integers(0, 255, (3000, 4000), np.uint8)
     with h5py.File(source, "w") as file:
@@ -347,9 +337,8 @@ def test_the_gene_expression_preset_aligns_bins_and_inverts_the_mask(source, cli
 def test_a_compressed_dataset_with_no_chunk_written_reads_as_its_fill_value(source, dtype, tiny_steps):
     with h5py.File(source, "w") as file:
         file.create_dataset("x", (500,), dtype, chunks=(100,), compression="gzip")
-    records = read(source, "x=x")
+    records = read(source, "x=x,fill")
     assert (len(records), any(column(records, "x"))) == (500, False)
-    assert "never written" in records.said
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])

@@ -89,7 +89,7 @@ class FileSource(Source):
 
     @classmethod
     def reopen(cls, options: Mapping[str, Any]) -> Source:
-        specs = [parse_field(text) for text in options["fields"]]
+        specs = [replace(parse_field(text), fill=True) for text in options["fields"]]
         offset = options.get("quality_offset", FileOptions.quality_offset)
         file_options = FileOptions(offset, options.get("marked_splits", False))
         inputs = [(paths.expand([path])[0], split) for path, split in options["inputs"]]

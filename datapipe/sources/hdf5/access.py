@@ -88,6 +88,11 @@ def read_failure(path: str, what: str, error: Exception) -> Exception:
     number = getattr(error, "errno", None) or (int(stated[1]) if stated else 0)
     if number and number not in _BAD_ADDRESS:
         return OSError(number, os.strerror(number), getattr(error, "filename", None) or path)
+    if "no write intent" in str(error):
+        return DataError(
+            f"{path}: {what} cannot be read: HDF5 can fill in variable-length values that were never written only "
+            "while it writes to the file. Write the missing values, or leave the field out."
+        )
     return DamagedFile(
         f"{path}: {what} cannot be read ({error}). The file seems damaged: copy or write it again."
     )

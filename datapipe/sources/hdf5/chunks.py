@@ -162,7 +162,8 @@ class RowReader:
             if any(chunk is None for chunk in chunks):
                 return None
             raw = b"".join(chunk.data for chunk in chunks if chunk is not None)[start % rows * width :]
-        elif not self._chunks and not data.is_virtual and data.id.get_offset() is not None:
+        elif not self._chunks and data.id.get_storage_size() and data.id.get_offset() is not None:
+            # Without storage, the offset is that of the byte before the end of a user block.
             try:
                 with self._open_file() as file:
                     file.seek(data.id.get_offset() + start * width)

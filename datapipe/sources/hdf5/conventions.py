@@ -95,12 +95,18 @@ def packing_of(dataset: h5py.Dataset) -> dict[str, tuple[Any, ...]]:
     return dict(sorted(packing.items()))
 
 
+def fill_values_of(dataset: h5py.Dataset) -> list[Any]:
+    """The values that a dataset's attributes declare to be missing ones."""
+    packing = packing_of(dataset)
+    return [value for name in _FILLS for value in packing.get(name, ())]
+
+
 def calibration_of(dataset: h5py.Dataset) -> Calibration:
     packing = packing_of(dataset)
     unsigned = packing.pop("_Unsigned", None) is not None
     scales = [value for name in _SCALES for value in packing.get(name, ())]
     offsets = [value for name in _OFFSETS for value in packing.get(name, ())]
-    fills = [value for name in _FILLS for value in packing.get(name, ())]
+    fills = fill_values_of(dataset)
     if (
         len(scales) > 1
         or len(offsets) > 1

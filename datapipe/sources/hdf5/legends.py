@@ -7,18 +7,29 @@ import h5py
 from datapipe.errors import DataError
 from datapipe.sources.file_reader import FileInfo, Legend
 from datapipe.sources.hdf5 import access, conventions
-from datapipe.sources.hdf5.readable import check_readable, gaps_in, load_filters
+from datapipe.sources.hdf5.readable import MissingValues, check_readable
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.values.findings import Unsuitable
 from datapipe.sources.wording import field_flags
 
 _MOST_SHOWN_COLUMNS, _MOST_NEIGHBOURS = 32, 64
 
 
+def check_field(dataset: h5py.Dataset, path: str, spec: FieldSpec) -> set[str]:
+    """Like `check_readable`, for a field's dataset. What the field's options can mend raises Unsuitable."""
+    conventions.check_type(dataset)
+    try:
+        return check_readable(dataset, path, fill=spec.fill)
+    except MissingValues as error:
+        remedy = f"If that is meant, write {field_flags(f'{spec},fill')}. Or else write the missing values"
+        raise Unsuitable(error.reason, remedy) from None
+
+
 def describe_dataset(
     dataset: h5py.Dataset, path: str, spec: FieldSpec, specs: Sequence[FieldSpec], info: FileInfo
 ) -> None:
-    """Adds to `info` for the field `spec`, which is one of `specs`."""
-    info.linked |= check_readable(dataset, path)
+    """Adds to `info` for the field `spec`, which is one of `specs`. Raises Unsuitable as `check_field` does."""
+    info.linked |= check_field(dataset, path, spec)
     bits = conventions.packed_bits(dataset) if spec.order and not spec.bits else 0
     if bits:
         raise DataError(
@@ -27,7 +38,6 @@ def describe_dataset(
         )
     caveats = conventions.caveats(dataset, spec.physical, bool(spec.bits))
     info.notices += [f"{spec.place} {caveat}." for caveat in caveats]
-    info.notices += gaps_in(dataset, spec.place)
     legends = [_packing(dataset, spec, specs), _units(dataset, spec)]
     if conventions.name_of(dataset):
         legends += [
@@ -87,7 +97,7 @@ def _columns(dataset: h5py.Dataset, path: str, spec: FieldSpec, info: FileInfo) 
     if names is None:
         return None
     if isinstance(names, h5py.Dataset):
-        load_filters(names, path)
+        check_readable(names, path, fill=True)
     entries = conventions.texts(names[()])
     if topic == "columns" and len(entries) <= _MOST_SHOWN_COLUMNS:
         info.notices.append(f"{spec.place} holds the columns {', '.join(entries)}.")

@@ -16,7 +16,7 @@ from datapipe.errors import DataError
 from datapipe.format.schema import Field, Schema
 from datapipe.sources.file_reader import FileInfo, FileLimits, RawRecords
 from datapipe.sources.hdf5 import access, conventions, types
-from datapipe.sources.hdf5.legends import describe_dataset
+from datapipe.sources.hdf5.legends import check_field, describe_dataset
 from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.hdf5.wildcards import match
 from datapipe.sources.path_patterns import Key, fill, unescape
@@ -131,7 +131,7 @@ class ObjectField(ABC):
     def _read(self, number: int, field: Field, findings: Findings) -> np.ndarray:
         data, calibration = self.open(number), Calibration()
         if isinstance(data, h5py.Dataset):
-            self.linked |= check_readable(data, self._path)
+            self.linked |= check_field(data, self._path, self.spec)
             if self.spec.physical:
                 calibration = conventions.calibration_of(data)
         if data.nbytes > self._limits.record_bytes:

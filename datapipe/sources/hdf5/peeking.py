@@ -39,7 +39,7 @@ def _peek(file: h5py.File, path: str, name: str, spec: FieldSpec) -> Column:
     dataset = access.find(file, path, name)
     if spec.attribute:
         return types.to_column(types.read_attribute(dataset, unescape(spec.attribute))[None], spec.column)
-    check_readable(dataset, path)
+    check_readable(dataset, path, fill=True)
     if not dataset.shape:
         return types.to_column(dataset[...][None], spec.column)
     axis = spec.axis % dataset.ndim

@@ -93,7 +93,10 @@ def open_block(
     file: h5py.File, path: str, specs: Sequence[FieldSpec], matches: Matches, number: int, limits: FileLimits
 ) -> list[RowField]:
     readers: SharedReaders = {}
-    return [RowField(file, path, spec, limits, readers, matches.keys[number]) for spec in specs]
+    fields = [RowField(file, path, spec, limits, readers, matches.keys[number]) for spec in specs]
+    for field in fields:
+        field.check()  # only a sample of the blocks is described
+    return fields
 
 
 def check_counts(path: str, counts: dict[str, int]) -> None:

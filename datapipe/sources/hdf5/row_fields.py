@@ -15,7 +15,7 @@ from datapipe.sources.file_reader import FileInfo, FileLimits, RawRecords
 from datapipe.sources.hdf5 import access, conventions, types
 from datapipe.sources.hdf5.by_column import TransposedValues
 from datapipe.sources.hdf5.chunks import RowReader
-from datapipe.sources.hdf5.legends import category_names, describe_dataset
+from datapipe.sources.hdf5.legends import category_names, check_field, describe_dataset
 from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.path_patterns import Key, fill, unescape
 from datapipe.sources.syntax import FieldSpec
@@ -116,7 +116,9 @@ class RowField:
                 f"is a group ({', '.join(members) or 'empty'})",
                 f"Name a dataset in it, or if each member is a record, {name}/*",
             )
-        self.linked |= check_readable(dataset, self._path)
+        conventions.check_type(dataset)
+        # The values' chunks are counted once, by `describe`, and not for each task.
+        self.linked |= check_readable(dataset, self._path, fill=self.spec.fill or name == self._name)
         return dataset
 
     def _checked_offsets(self, values: int) -> h5py.Dataset:
@@ -183,7 +185,10 @@ class RowField:
         info.linked |= self.linked
         info.size += self.reader.count * self.mean_row_bytes
         if isinstance(self._data, h5py.Dataset):
-            describe_dataset(self._data, self._path, self.spec, specs, info)
+            try:
+                describe_dataset(self._data, self._path, self.spec, specs, info)
+            except Unsuitable as error:
+                raise DataError(f"{self._path}: {self.place} {error}.") from None
             names = category_names(self._data, self._path)
             if 0 < len(names) <= _MOST_CATEGORIES:
                 enum = tuple((name, code) for code, name in enumerate(names))
@@ -200,6 +205,14 @@ class RowField:
             info.notices.append(
                 f"Several axes of {self.spec.place} could hold the bits; the first is unpacked."
             )
+
+    def check(self) -> None:
+        """Raises where `describe` would for the dataset's values, at less cost."""
+        if isinstance(self._data, h5py.Dataset):
+            try:
+                check_field(self._data, self._path, self.spec)
+            except Unsuitable as error:
+                raise DataError(f"{self._path}: {self.place} {error}.") from None
 
     def _run_bytes(self, start: int, stop: int) -> np.ndarray | None:
         lengths = self.reader.run_lengths(start, stop)
