@@ -21,6 +21,7 @@ DTYPES = (
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+_TIME = re.compile(r"(datetime|timedelta)64(\[[0-9]{0,9}([YMWDhm]|[munpfa]?s)\])?")
 _MAX_AXES = 16
 _MAX_LETTERS = 255
 
@@ -71,6 +72,7 @@ class Field:
         sizes: the field that holds how large each record's last axes were before they were padded.
         scaling: for each channel of the last axis, a text that says how its values were made. Channels with equal
             texts are in the same units.
+        time_dtype: of int64 values that stand for times, NumPy's name for those, such as "datetime64[s]".
 
     Example:
         >>> Field("targets", "array", "float16", (896, 2), follows="sequence", bin=128).describe()
@@ -93,6 +95,7 @@ class Field:
     compressed: bool = False
     sizes: str | None = None
     scaling: tuple[str, ...] | None = None
+    time_dtype: str | None = None
 
     def __post_init__(self) -> None:
         check_name("field", self.name)
@@ -112,6 +115,7 @@ class Field:
             and type(self.compressed) is bool
             and isinstance(self.base_order, str | None)
             and isinstance(self.sizes, str | None)
+            and (self.time_dtype is None or (self.dtype == "int64" and _TIME.fullmatch(str(self.time_dtype))))
             and isinstance(self.enum, tuple | None)
             and all(_is_enum_member(member) for member in self.enum or ())
         )
@@ -210,6 +214,8 @@ class Field:
         if self.enum:
             members = [f"{name}={value}" for name, value in self.enum[:8]]
             words += f" ({', '.join(members)})"
+        if self.time_dtype:
+            words += f" ({self.time_dtype})"
         if self.alphabet:
             words += f" (ids of {self.alphabet})"
         return words
