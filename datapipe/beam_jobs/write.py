@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from datapipe.beam_jobs.conversion import Conversion
+from datapipe.beam_jobs.job.failures import explained
 from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
 from datapipe.dataset.records import Records
 from datapipe.errors import DataError, UsageError
@@ -19,7 +20,6 @@ from datapipe.sources.python.python_records import (
 )
 from datapipe.sources.python.spool import SpoolWriter
 from datapipe.sources.python.spooled_source import SpooledSource, schema_of_spools
-from datapipe.sources.source import Source
 from datapipe.sources.splits.split_options import Assignments, Shares, SplitOptions
 
 
@@ -48,14 +48,16 @@ def write(
 ) -> dict[str, Any]:
     """Writes records from Python as a dataset, with the shuffle and the atomic commit of `convert`.
 
-    A value is a number, an array, a list of numbers, `str` or `bytes`. The first record settles the fields and
-    their dtypes, and a later value must convert to its field's dtype exactly. A field whose first axis differs
-    between records has a variable length; all other axes must agree. Ids follow the order of the records.
+    A value is a number, a `datetime64`, an array, a list of numbers, `str` or `bytes`. The first record
+    settles the fields and their dtypes, and a later value must convert to its field's dtype exactly. A field whose
+    first axis differs between records has a variable length; all other axes must agree. Ids follow the order of
+    the records.
 
     Args:
         records: an iterable with a dict for each record, which is read once and in bounded memory; a dict
-            with an array `[records, ...]` or a list for each field; or records or a view, whose schema is kept.
-            Of a view with weights, one epoch is written.
+            with an array `[records, ...]` or a list for each field; a DataFrame, an Arrow table or a Zarr group,
+            or an iterable of these; or records or a view, whose schema is kept. Of a view with weights, one
+            epoch is written.
         output: the dataset's folder: local, `gs://` or `s3://`.
         split: the split that the records go to. To add another to the dataset, pass `append`.
         dna: the fields that are DNA, given as text or as base ids from 1 to 5.
@@ -68,7 +70,8 @@ def write(
         append: adds the records to the dataset in `output`, whose fields they must have.
         compress: stores each field that gains by it as a zlib stream inside its record.
         skip_bad_records: lists bad records in `skipped.jsonl` and goes on, instead of stopping at the first.
-        length_field: the field by whose length batches are planned. By default the first of variable length.
+        length_field: the field by whose length batches are planned. It has a variable length even if all
+            records agree. By default the first of variable length.
         holdout: the share of the records to move to each new split, such as `{"valid": 0.05}`.
         group_by: a field whose equal values stay in one split, for `holdout` and `assign`.
         assign: the values of `group_by` that form each split, such as `{"test": ["chr8", "chr9"]}`.
@@ -106,9 +109,17 @@ def write(
         )
     conversion = Conversion(output, options, RunOptions(workers=workers, scratch=scratch, quiet=quiet))
 
-    def spool(folder: str) -> Source:
+    def spool(folder: str) -> SpooledSource:
         declared = _declared_fields(records, fields, conversion)
-        writer = SpoolWriter(folder, split, as_list(dna), declared, skip_bad_records=skip_bad_records)
+        writer = SpoolWriter(
+            folder,
+            split,
+            as_list(dna),
+            declared,
+            skip_bad_records=skip_bad_records,
+            length_field=length_field,
+            writing=explained,
+        )
         feed(writer, records, options.seed)
         spools = writer.finish()
         if not spools:
@@ -131,7 +142,7 @@ def _declared_fields(
             f'fields is a list of Field objects, as in [Field("x", "array", "float32", (None,))], not {fields!r}.'
         )
     if isinstance(records, Records):
-        schema = schema_of_view(records, conversion.say)
+        schema = schema_of_view(records, conversion.notice)
     else:
         base = conversion.base()
         if base is None:

@@ -259,3 +259,17 @@ def test_a_mixture_keeps_the_fields_that_its_parts_share(tmp_path, capsys):
     assert values_in(tmp_path / "both") == [[1], [2], [3]]
     with pytest.raises(UsageError, match="y has another shape"):
         write(datapipe.mix([second, wider]), tmp_path / "no")
+
+
+def test_a_holdout_is_refused_for_a_mixture_whose_parts_share_records(tmp_path):
+    records = write({"y": np.arange(8)}, tmp_path / "all")
+    apart, sharing = ([records.select(range(4)), records.select(range(start, 8))] for start in (4, 3))
+    assert len(write(datapipe.mix(apart), tmp_path / "apart", holdout="valid=0.25")) == 6
+    with pytest.raises(UsageError, match="copies of one record"):
+        write(datapipe.mix(sharing), tmp_path / "leaky", holdout="valid=0.25")
+
+
+def test_a_thin_weight_gives_its_share_of_the_records(tmp_path):
+    records = write({"y": np.arange(5000)}, tmp_path / "all")
+    summary = datapipe.write(records.weighted(0.01), tmp_path / "few", quiet=True)
+    assert (len(set(values_in(tmp_path / "few"))), summary["notices"]) == (50, [])

@@ -1,6 +1,8 @@
-"""The three forms that `datapipe.write` takes: an iterable of dicts, a dict of arrays, and stored records."""
+"""The three forms that `datapipe.write` takes: an iterable of dicts or tables, one table, and stored records."""
 
+import operator
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,23 +10,28 @@ import numpy as np
 
 from datapipe.dataset.mixed_fields import batch_layout
 from datapipe.dataset.records import Records, record_set_of
-from datapipe.errors import DataError, UsageError
+from datapipe.errors import UsageError
 from datapipe.format.schema import Schema
 from datapipe.planning.sampler import Sampler
+from datapipe.sources.python.record_checker import check_count
 from datapipe.sources.python.spool import SpoolWriter
-from datapipe.sources.source import SLAB_BYTES
+from datapipe.sources.python.tables import columns_of, slices_of
 
-PythonRecords = Iterable[Mapping[str, Any]] | Mapping[str, Any] | Records
+PythonRecords = Iterable[Mapping[str, Any]] | Mapping[str, Any] | Records | Any
+"""`Any` stands for the tables of other libraries."""
 
-_MOST_ROWS_AT_ONCE = 4096
-_FORMS = "Give an iterable of dicts, a dict that has an array for each field, or records from open_records."
+_FORMS = (
+    "Give an iterable of dicts, a dict that has an array for each field, a DataFrame, an Arrow table, a Zarr "
+    "group, or records from open_records."
+)
 
 
 def check_form(records: object) -> None:
     """Raises for what can hold no records, without reading any."""
     if isinstance(records, str | bytes | os.PathLike):
         raise UsageError(f"write takes records, and not a path. For files, use datapipe.convert. {_FORMS}")
-    if isinstance(records, np.ndarray) and records.dtype != object:
+    dtype = getattr(records, "dtype", None)
+    if dtype is not None and getattr(dtype, "kind", None) not in ("O", "V"):
         raise UsageError('An array needs a name to become a field. Give a dict, as in {"x": array}.')
     if not isinstance(records, Iterable) and not hasattr(records, "__getitem__"):
         raise UsageError(f"A {type(records).__name__} holds no records. {_FORMS}")
@@ -48,66 +55,52 @@ def schema_of_view(records: Records, say: Callable[[str], None]) -> Schema:
 
 def has_repeats(records: PythonRecords) -> bool:
     """Whether the records are a view in which some come more than once."""
-    weights = record_set_of(records).weights if isinstance(records, Records) else None
-    return weights is not None and bool(weights.times.max() > 1)
+    if not isinstance(records, Records):
+        return False
+    record_set = record_set_of(records)
+    if record_set.weights is not None and record_set.weights.times.max() > 1:
+        return True
+    ids_in_split = defaultdict(list)
+    for part, _, ids in record_set.by_part():
+        ids_in_split[part.fingerprint].append(ids)
+    shared = [np.concatenate(ids) for ids in ids_in_split.values() if len(ids) > 1]
+    return any(len(np.unique(ids)) < len(ids) for ids in shared)
 
 
 def feed(writer: SpoolWriter, records: PythonRecords, seed: int) -> None:
     """Hands the writer all records, in their order."""
-    if isinstance(records, Mapping):
-        for columns in _slices(dict(records)):
-            writer.add_columns(columns)
-        return
     if isinstance(records, Records):
         records = _one_epoch(records, seed)
-    for record in records:
-        writer.add(record)
+    elif _feed_table(writer, records):
+        return
+    else:
+        check_count(operator.length_hint(records))
+    for item in records:
+        if isinstance(item, Mapping) or not _feed_table(writer, item):
+            writer.add(item)
+
+
+def _feed_table(writer: SpoolWriter, table: object) -> bool:
+    """Returns False if it is no table."""
+    columns = columns_of(table)
+    if columns is None:
+        return False
+    for piece in slices_of(columns):
+        writer.add_columns(piece)
+    return True
 
 
 def _one_epoch(records: Records, seed: int) -> Iterator[Mapping[str, Any]]:
     """Each record as often as its weight says, with the fields that all parts of a mixture have."""
-    times, weights = np.ones(len(records), np.int32), record_set_of(records).weights
-    if weights is not None:
+    record_set = record_set_of(records)
+    times = np.ones(len(records), np.int32)
+    if record_set.weights is not None:
         alike = np.zeros(len(records), np.int64)
-        times = Sampler(weights, alike, alike, seed).times(epoch=0)
+        times = Sampler(record_set.weights, alike, alike, seed).times(epoch=0)
     if not times.any():
         return
+    check_count(int(times.sum(dtype=np.int64)))
     names = records.schema.names
-    for record, count in zip(records.select(times > 0), times[times > 0]):
+    for record, count in zip(Records(record_set.unweighted()).select(times > 0), times[times > 0]):
         for _ in range(count):
             yield {name: record[name] for name in names}
-
-
-def _slices(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A few MB at a time, since an array on disk is slow to read row by row and may not fit in memory."""
-    count = _count_rows(columns)
-    if not count:
-        return
-    first = {name: values[:1] for name, values in columns.items()}
-    yield first
-    row_bytes = sum(getattr(values, "nbytes", 1) for values in first.values())
-    rows = min(max(SLAB_BYTES // max(row_bytes, 1), 1), _MOST_ROWS_AT_ONCE)
-    for start in range(1, count, rows):
-        yield {name: values[start : start + rows] for name, values in columns.items()}
-
-
-def _count_rows(columns: Mapping[str, Any]) -> int:
-    counts = {}
-    for name, values in columns.items():
-        is_column = hasattr(values, "__getitem__") and not isinstance(values, str | bytes | Mapping)
-        if not is_column or getattr(values, "ndim", 1) == 0:
-            raise UsageError(
-                f"{name} is a single {type(values).__name__}, and not an array or a list with a value for each "
-                "record. To write one record, put its dict in a list."
-            )
-        if hasattr(values, "toarray"):
-            raise UsageError(
-                f"{name} is a sparse matrix. Give {name}.toarray(), or a dict for each row with its data and indices."
-            )
-        counts[name] = len(values)
-    if len(set(counts.values())) > 1:
-        listed = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
-        raise DataError(
-            f"The arrays differ in their number of records: {listed}. Give each one value for a record."
-        )
-    return max(counts.values(), default=0)

@@ -4,19 +4,29 @@ The first record settles the fields and their types. A later value may have anot
 and another size along its first axis, which makes the field one of variable length.
 """
 
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from datapipe._core.base_ids import BASES
+from datapipe._core.base_ids import BASES, ID_OF_LETTER, INVALID
 from datapipe._core.checks import did_you_mean
-from datapipe.errors import UsageError
-from datapipe.format.schema import DTYPES, Field, Schema, check_name
+from datapipe.errors import DataError, UsageError
+from datapipe.format.manifest import MAX_RECORDS
+from datapipe.format.schema import DTYPES, MAX_RECORD_BYTES, Field, Schema, check_name
 from datapipe.sources.slab import rows_to_follow
 
-_LETTER_OF_ID = bytes.maketrans(bytes(range(1, len(BASES) + 1)), BASES.encode())
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def check_count(count: int) -> None:
+    if count > MAX_RECORDS:
+        raise DataError(
+            f"These are {count:,} records, above the limit of {MAX_RECORDS:,}. Put several values into each "
+            "record, or write several datasets."
+        )
 
 
 class BadValue(Exception):
@@ -33,25 +43,30 @@ class RecordChecker:
     Args:
         dna: the names of the fields that are DNA.
         declared: fields that are not to be inferred. A Schema also says that there are no others.
+        length_field: a field that has a variable length even if all records agree.
 
     Attributes:
         fields: as the records so far have them. None for a field that has had only empty lists.
     """
 
-    def __init__(self, dna: Collection[str], declared: Schema | Collection[Field]) -> None:
+    def __init__(
+        self, dna: Collection[str], declared: Schema | Collection[Field], length_field: str | None
+    ) -> None:
         self._dna = set(dna)
         self._declared = {field.name: field for field in declared}
         self._followers = [field for field in declared if field.follows]
+        self._variable = {length_field, *(field.follows for field in self._followers if field.variable)}
         self._had_empty_list: set[str] = set()
         self.fields: dict[str, Field | None] = {}
         if isinstance(declared, Schema):
             self.fields = self._first_fields(declared.names)
 
     def to_bytes(self, record: Mapping[str, Any]) -> list[bytes]:
-        """Each field's value, with DNA as letters. Raises BadValue, and then has learnt nothing of the record."""
+        """Each field's value, with DNA as `ID_OF_LETTER` has it. Raises BadValue, and then has learnt nothing."""
         fields = self.fields or self._first_fields(list(record))
         if record.keys() != fields.keys():
             raise _other_fields(record, fields)
+        _check_size(record)
         learnt: dict[str, Field | None] = {}
         values: dict[str, bytes] = {}
         for name, field in fields.items():
@@ -71,8 +86,7 @@ class RecordChecker:
             array = arrays[name]
             if field is None or not _is_exactly(field, array):
                 return None
-            data = array.tobytes().translate(_LETTER_OF_ID) if field.kind == "dna" else array.tobytes()
-            by_field.append(np.frombuffer(data, f"V{field.unit_bytes}").tolist())
+            by_field.append(np.frombuffer(array.tobytes(), f"V{field.unit_bytes}").tolist())
         return [list(values) for values in zip(*by_field)]
 
     def _first_fields(self, names: list[str]) -> dict[str, Field | None]:
@@ -97,13 +111,20 @@ class RecordChecker:
         """The field as it is after this value, and the value's bytes."""
         is_dna = field.kind == "dna" if field else name in self._dna
         if isinstance(value, str | bytes | bytearray):
-            text = _encoded(name, value)
-            field = field or Field(name, "dna" if is_dna else "text", "uint8", (None,))
-            if field.alphabet:
-                text = _ids_of_letters(field, text)
-            elif field.kind == "array":
+            if is_dna:
+                data = _ids_of_bases(name, value)
+                field = field or self._first_field(name, np.frombuffer(data, np.uint8), is_dna)
+            elif field and field.alphabet:
+                data = _ids_of_letters(field, value)
+            elif field and field.kind == "array":
                 raise _differs(field, "text")
-            return self._with_length(field, len(text)), text
+            else:
+                data, field = _encoded(name, value), field or Field(name, "text", "uint8", (None,))
+            return self._with_length(field, len(data)), data
+        if isinstance(value, np.ndarray) and value.dtype == object:  # such as the rows of a nested list
+            value = value.tolist()
+            if not isinstance(value, list):
+                return self._check(name, value, field)
         if isinstance(value, list | tuple) and not value:
             return self._check_empty_list(field), b""
         array = _as_array(name, value)
@@ -112,14 +133,15 @@ class RecordChecker:
         field = field or self._first_field(name, array, is_dna)
         if field.kind == "text" or array.ndim != len(field.shape) or array.shape[1:] != field.shape[1:]:
             raise _differs(field, _describe(array))
+        if array.dtype.kind in "mM":
+            array = _time_steps(field, array)
         if array.dtype != field.dtype:
             array = _converted(field, array)
         if field.alphabet and not _are_ids(array, len(field.alphabet)):
             raise BadValue(
                 name, f"it has an id outside 1 to {len(field.alphabet)}", "Give letters, or their ids"
             )
-        data = array.tobytes().translate(_LETTER_OF_ID) if is_dna else array.tobytes()
-        return (self._with_length(field, len(array)) if array.ndim else field), data
+        return (self._with_length(field, len(array)) if array.ndim else field), array.tobytes()
 
     def _check_empty_list(self, field: Field | None) -> Field | None:
         """It has neither a dtype nor inner axes, so it suits any field with a first axis."""
@@ -137,9 +159,10 @@ class RecordChecker:
             raise BadValue(
                 name, "it is a number, and an empty list in earlier records", "Give lists throughout"
             )
-        leads_variable = any(field.follows == name and field.variable for field in self._followers)
-        if name in self._had_empty_list or shape[:1] == (0,) or (shape and leads_variable):
+        if name in self._had_empty_list or shape[:1] == (0,) or (shape and name in self._variable):
             shape = (None, *shape[1:])
+        if array.dtype.kind in "mM":
+            return Field(name, "array", "int64", shape, time_dtype=array.dtype.name)
         return Field(name, "dna" if is_dna else "array", array.dtype.name, shape)
 
     def _with_length(self, field: Field, length: int) -> Field:
@@ -149,9 +172,25 @@ class RecordChecker:
             raise BadValue(
                 field.name,
                 f"it has the length {length:,}, and the field is {field.describe()}",
-                "Pad or cut it to that size",
+                "Pad or cut it to that size, or write the dataset anew with fields= and None as this field's length",
             )
         return replace(field, shape=(None, *field.shape[1:]))
+
+
+def _check_size(record: Mapping[str, Any]) -> None:
+    """Before any value is copied, or read from its disk. An item of a list or a text takes at least a byte."""
+    total = 0
+    for name, value in record.items():
+        total += getattr(value, "nbytes", None) or _least_bytes(value)
+        if total > MAX_RECORD_BYTES:
+            reason = f"with it the record has {total:,} bytes, above the limit of {MAX_RECORD_BYTES:,}"
+            raise BadValue(name, reason, "Cut it into shorter records")
+
+
+def _least_bytes(value: Any) -> int:
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "nbytes"):
+        return sum(getattr(row, "nbytes", 1) for row in value)
+    return len(value) if isinstance(value, str | bytes | bytearray | list | tuple | range) else 0
 
 
 def _encoded(name: str, text: str | bytes | bytearray) -> bytes:
@@ -164,20 +203,52 @@ def _encoded(name: str, text: str | bytes | bytearray) -> bytes:
 def _as_array(name: str, value: Any) -> np.ndarray:
     if value is None:
         raise BadValue(name, "it is None", "Put a value in its place, such as NaN, -1 or an empty text")
-    if np.ma.is_masked(value):
-        raise BadValue(name, "it has masked values", "Fill them first, as with value.filled(np.nan)")
+    is_list = isinstance(value, list | tuple)
+    has_rows = is_list and isinstance(value[0], np.ndarray)
+    if np.ma.is_masked(value) or (has_rows and any(map(np.ma.is_masked, value))):
+        remedy = "Fill them first, as with value.filled(-1), fillna or fill_null"
+        raise BadValue(name, "it has null or masked values", remedy)
     try:
         array = np.asarray(value)
     except ValueError:
         raise BadValue(name, "its rows differ in length", "Pad them: only the first axis may vary") from None
-    if array.dtype.kind in "SU":
+    if array.dtype.kind in "SUT":
         raise BadValue(name, "it holds several texts", "Join them into one, or store ids")
-    if array.dtype.kind not in "biufc" or (array.itemsize > 8 and array.dtype.name not in DTYPES):
+    if array.dtype.kind not in "biufcmM" or (array.itemsize > 8 and array.dtype.name not in DTYPES):
         what = type(value).__name__ if array.dtype == object else array.dtype.name
-        raise BadValue(
-            name, f"it is a {what}, which cannot be stored", "Give numbers, an array, str or bytes"
-        )
+        remedy = "Give numbers of up to 64 bits, np.datetime64, an array of these, str or bytes"
+        raise BadValue(name, f"it is a {what}, which cannot be stored", remedy)
+    if is_list and array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_EXACT_IN_FLOAT64)).any():
+        return _without_rounding(name, value, array)
     return array
+
+
+def _without_rounding(name: str, value: Any, array: np.ndarray) -> np.ndarray:
+    """NumPy makes floats of a list in which whole numbers stand beside a float, or beside one from 2**63 up."""
+    items = np.array(value, object).reshape(-1).tolist()
+    items = [item.item() if hasattr(item, "item") else item for item in items]
+    if all(isinstance(item, int) and item >= 0 for item in items):
+        return np.array(items, np.uint64).reshape(array.shape)
+    for item, stored in zip(items, array.reshape(-1).tolist()):
+        if isinstance(item, int) and item != stored:
+            reason = f"no dtype holds {item} together with the list's other numbers"
+            raise BadValue(name, reason, "Put them into separate fields, or round them with float()")
+    return array
+
+
+def _time_steps(field: Field, times: np.ndarray) -> np.ndarray:
+    """Times as int64 in the field's unit."""
+    if field.time_dtype is None or np.dtype(field.time_dtype).kind != times.dtype.kind:
+        raise _differs(field, _describe(times))
+    if np.isnat(times).any():
+        raise BadValue(field.name, "it has NaT, which is no time", "Put a time in its place")
+    converted = times.astype(field.time_dtype)
+    if not np.array_equal(converted.astype(times.dtype), times):
+        reason = f"it is {_describe(times)}, which does not fit the field's {field.time_dtype}"
+        raise BadValue(
+            field.name, reason, f'Give every record the same unit, as with x.astype("{times.dtype}")'
+        )
+    return converted.astype(np.int64)
 
 
 def _are_ids(array: np.ndarray, last_id: int) -> bool:
@@ -193,16 +264,33 @@ def _is_exactly(field: Field, array: Any) -> bool:
     return field.kind != "dna" or _are_ids(array, len(BASES))
 
 
-def _ids_of_letters(field: Field, text: bytes) -> bytes:
-    letters = str(field.alphabet).encode()
-    others = text.translate(None, letters)
+def _ids_of_bases(name: str, text: str | bytes | bytearray) -> bytes:
+    ids = bytes(text.encode("ascii", "replace") if isinstance(text, str) else text).translate(ID_OF_LETTER)
+    at = ids.find(INVALID)
+    if at >= 0:
+        letter = repr(text[at] if isinstance(text, str) else bytes(text[at : at + 1])).removeprefix("b")
+        remedy = f"Put N in its place, or leave {name} out of dna to store plain text"
+        raise BadValue(name, f"{letter} at position {at} is not a base", remedy)
+    return ids
+
+
+@functools.lru_cache(maxsize=16)
+def _letter_tables(alphabet: str) -> tuple[dict[int, int | None], dict[int, int | None]]:
+    """For `str.translate`: one that removes the alphabet's letters, and one that gives their ids."""
+    return dict.fromkeys(map(ord, alphabet)), {ord(letter): code for code, letter in enumerate(alphabet, 1)}
+
+
+def _ids_of_letters(field: Field, text: str | bytes | bytearray) -> bytes:
+    letters = text if isinstance(text, str) else text.decode(errors="surrogateescape")
+    removing, encoding = _letter_tables(str(field.alphabet))
+    others = letters.translate(removing)
     if others:
         raise BadValue(
             field.name,
-            f"{repr(others[:1]).removeprefix('b')} at position {text.index(others[:1])} is not in the alphabet",
+            f"{others[0]!r} at position {letters.index(others[0])} is not in the alphabet",
             f"Use only the letters {field.alphabet}",
         )
-    return text.translate(bytes.maketrans(letters, bytes(range(1, len(letters) + 1))))
+    return letters.translate(encoding).encode("latin-1")
 
 
 def _check_aligned(follower: Field, fields: Mapping[str, Field | None], values: Mapping[str, bytes]) -> None:
@@ -244,7 +332,7 @@ def _converted(field: Field, array: np.ndarray) -> np.ndarray:
     raise BadValue(
         field.name,
         f"it is {shown}, which does not fit the field's {field.dtype}",
-        "Give every record the same dtype, as with float(x) or np.asarray(x, dtype)",
+        "Give every record the same dtype, as with float(x) or np.asarray(x, dtype), or declare it in fields=",
     )
 
 

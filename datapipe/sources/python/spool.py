@@ -3,25 +3,26 @@
 A field's length is known to be fixed only after the last record, so a spool stores every value as a run of bytes.
 """
 
+import contextlib
 import io
 import json
 import uuid
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from datapipe._core.base_ids import AMBIGUOUS, N
+from datapipe._core.hashing import derive
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, DatapipeError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.schema import Field, Schema
-from datapipe.sources.python.record_checker import BadValue, RecordChecker
+from datapipe.sources.python.record_checker import BadValue, RecordChecker, check_count
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import SLAB_BYTES
-from datapipe.sources.values.findings import Findings
-from datapipe.sources.values.letters import encode_dna
 from datapipe.storage import join, store_for
 
 ORIGIN = "<records>"
@@ -32,7 +33,10 @@ _VALUE_OVERHEAD = 64  # the memory that Python takes for one
 
 @dataclass(frozen=True)
 class Spool:
-    """A spool file. `count` includes the skipped records, and `fields` is as `RecordChecker` had it."""
+    """A spool file. `count` includes the skipped records, and `fields` is as `RecordChecker` had it.
+
+    Its name is a checksum of its records, a hyphen and random digits.
+    """
 
     name: str
     count: int
@@ -50,6 +54,8 @@ class SpoolWriter:
         declared: fields that are not to be inferred. A Schema also says that there are no others.
         skip_bad_records: whether a bad record is listed instead of raising DataError.
         numbered: whether errors give a record's number, which means nothing in a Beam bundle.
+        length_field: a field that has a variable length even if all records agree.
+        writing: is entered around the writing of each file, to tell its errors from those of the records' maker.
     """
 
     def __init__(
@@ -61,10 +67,12 @@ class SpoolWriter:
         *,
         skip_bad_records: bool = False,
         numbered: bool = True,
+        length_field: str | None = None,
+        writing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
-        self._folder, self._split = folder, split
+        self._folder, self._split, self._writing = folder, split, writing
         self._skip_bad_records, self._numbered = skip_bad_records, numbered
-        self._checker = RecordChecker(dna, declared)
+        self._checker = RecordChecker(dna, declared, length_field)
         self._spools: list[Spool] = []
         self._next_row = 0
         self._begin_spool()
@@ -76,7 +84,7 @@ class SpoolWriter:
         self._skipped: list[SkippedRecord] = []
         self._held_bytes = 0
 
-    def add(self, record: Mapping[str, Any]) -> None:
+    def add(self, record: object) -> None:
         row = self._next_row
         if not isinstance(record, Mapping):
             raise UsageError(
@@ -128,50 +136,29 @@ class SpoolWriter:
         self._skipped.append(SkippedRecord(ORIGIN, self._split, row, bad.field, bad.reason))
 
     def _write_spool(self) -> None:
+        check_count(self._next_row)
         fields = self._checker.fields
-        columns = {
-            name: Ragged.of_bytes([values[number] for values in self._records])
-            for number, name in enumerate(fields)
-        }
-        findings = {name: Findings() for name in fields}
-        for name, field in fields.items():
+        arrays: dict[str, Any] = {"rows": np.array(self._rows, np.int64) - self._first_row}
+        changes = []
+        for number, (name, field) in enumerate(fields.items()):
+            column = Ragged.of_bytes([values[number] for values in self._records])
+            arrays[f"values.{name}"], arrays[f"offsets.{name}"] = column.values, column.offsets
             if field and field.kind == "dna":
-                columns[name] = encode_dna(columns[name], findings[name])
-        good = self._reject_found(findings)
-        arrays = {"rows": np.array(self._rows, np.int64)[good] - self._first_row}
-        for name, column in columns.items():
-            kept = column if good.all() else column[good]
-            arrays[f"values.{name}"], arrays[f"offsets.{name}"] = kept.values, kept.offsets
-        changes = [
-            (name, kind, int(counts[good].sum()))
-            for name, found in findings.items()
-            for kind, counts in found.changes.items()
-        ]
-        skipped = [record.to_json() for record in sorted(self._skipped, key=lambda record: record.row)]
+                changes.append((name, "ambiguity codes stored as N", int((column.values == AMBIGUOUS).sum())))
+                arrays[f"values.{name}"] = np.minimum(column.values, np.uint8(N))
+        skipped = [record.to_json() for record in self._skipped]
         arrays["notes"] = np.frombuffer(
             json.dumps({"changes": changes, "skipped": skipped}).encode(), np.uint8
         )
         # Beam's bundles come in any order. Sorted by these names, the same bundles give the same ids.
-        content = sum(crc32c(column.values.data) for column in columns.values())
+        content = derive(*(crc32c(array.data) for array in arrays.values()))
         name = f"{content:016x}-{uuid.uuid4().hex}.npz"
         packed = io.BytesIO()
         np.savez(packed, **arrays)
-        store_for(self._folder).write(join(self._folder, name), packed.getvalue())
+        with self._writing():
+            store_for(self._folder).write(join(self._folder, name), packed.getvalue())
         self._spools.append(Spool(name, self._next_row - self._first_row, packed.tell(), fields))
         self._begin_spool()
-
-    def _reject_found(self, findings: Mapping[str, Findings]) -> np.ndarray:
-        """Rejects the held records that have a bad letter, and gives a mask of the others."""
-        good = np.ones(len(self._rows), bool)
-        bad: dict[int, BadValue] = {}
-        for name, found in findings.items():
-            for record, problem in found.bad.items():
-                remedy = f"Leave {name} out of dna to store plain text"
-                bad.setdefault(record, BadValue(name, problem.reason, remedy))
-        for record in sorted(bad):
-            self._reject(self._rows[record], bad[record])
-            good[record] = False
-        return good
 
 
 def _memory_of(values: list[bytes]) -> int:

@@ -36,6 +36,12 @@ class SpooledSource(Source):
         first_rows = accumulate(counts, initial=0)
         return cls(schema, [whole], folder, [(spool.name, row) for spool, row in zip(spools, first_rows)])
 
+    @property
+    def content(self) -> list[object]:
+        """JSON that is the same whenever the same records are spooled."""
+        checksums = [name.partition("-")[0] for name, _ in self.spools]
+        return [self.schema.to_json(), self.inputs[0].split, checksums]
+
     @cached_property
     def _spools_in_task(self) -> int:
         return max(self.task_bytes // SLAB_BYTES, 1)

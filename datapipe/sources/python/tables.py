@@ -1,0 +1,167 @@
+"""Records that are held by column: a dict of arrays, a Zarr group, a DataFrame or an Arrow table.
+
+Each library's values become NumPy's, with their own dtype. A null becomes None or a masked value, so that it
+makes a bad record. Only among floats is it NaN.
+"""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from datapipe._core.ragged import offsets_of
+from datapipe.errors import DataError, UsageError
+from datapipe.format.schema import MAX_RECORD_BYTES
+from datapipe.sources.python.record_checker import check_count
+from datapipe.sources.source import SLAB_BYTES, too_large
+
+_MOST_ROWS_AT_ONCE = 4096
+_MOST_CHUNK_BYTES = 256 << 20
+
+
+def columns_of(table: Any) -> dict[str, Any] | None:
+    """A table's columns by name, or None if it is no table. Nothing is read yet."""
+    if isinstance(table, Mapping):
+        return dict(table)
+    if isinstance(table, np.ndarray):
+        return {name: table[name] for name in table.dtype.names} if table.dtype.names else None
+    if _is_a(table, "pandas", "DataFrame"):
+        # An index of unnamed whole numbers only counts the rows. Any other holds values.
+        has_values = any(table.index.names) or table.index.dtype.kind not in "iu"
+        if has_values and not set(table.index.names) <= set(table.columns):
+            table = table.reset_index(allow_duplicates=True)
+        return _named(list(table.columns), [_from_pandas(values) for _, values in table.items()])
+    if hasattr(table, "__arrow_c_stream__") and hasattr(table, "columns"):
+        import pyarrow as pa
+
+        table = pa.table(table)
+        while any(map(pa.types.is_struct, table.schema.types)):
+            table = table.flatten()
+        return _named(table.column_names, table.columns)
+    if _is_group(table):
+        return {name: table[name] for name in sorted(table.keys())}
+    return None
+
+
+def _is_a(value: object, module: str, *kinds: str) -> bool:
+    """Imports nothing: the caller has imported whichever library made the value."""
+    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], k) for k in kinds))
+
+
+def _is_group(value: object) -> bool:
+    return hasattr(value, "keys") and not hasattr(value, "shape")
+
+
+def _named(names: list[str], columns: list[Any]) -> dict[str, Any]:
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"Two columns are named {name}. Rename one.")
+    return dict(zip(names, columns))
+
+
+def slices_of(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A few MB at a time, since an array on disk is slow to read row by row and may not fit in memory."""
+    columns = {name: _from_pandas(values) for name, values in columns.items()}
+    count = _count_rows(columns)
+    if not count:
+        return
+    check_count(count)
+    sizes = {name: _row_bytes(values, count) for name, values in columns.items()}
+    row_bytes = max(sum(sizes.values()), 1)
+    if row_bytes > MAX_RECORD_BYTES:
+        raise DataError(f"Record 0, field {max(sizes, key=sizes.__getitem__)}: {too_large(row_bytes)}.")
+    rows = min(max(SLAB_BYTES // row_bytes, 1), _MOST_ROWS_AT_ONCE)
+    # A chunk is inflated whole, whichever of its rows are read.
+    read_rows = max(rows, min(max(map(_chunk_rows, columns.values())), _MOST_CHUNK_BYTES // row_bytes))
+    for start in range(0, count, read_rows):
+        stop = min(start + read_rows, count)
+        block = {name: _plain(values[start:stop]) for name, values in columns.items()}
+        # The first record comes alone. It settles the types, by which the others can be taken in bulk.
+        edges = sorted({0, int(start == 0), *range(rows, stop - start, rows), stop - start})
+        for low, high in pairwise(edges):
+            yield {name: values[low:high] for name, values in block.items()}
+
+
+def _count_rows(columns: Mapping[str, Any]) -> int:
+    counts = {}
+    for name, values in columns.items():
+        is_column = hasattr(values, "__getitem__") and not isinstance(values, str | bytes)
+        if not is_column or _is_group(values) or getattr(values, "ndim", 1) == 0:
+            raise UsageError(
+                f"{name} is a single {type(values).__name__}, and not an array or a list with a value for each "
+                "record. Give a dict of only such arrays; to write one record, put its dict in a list."
+            )
+        if hasattr(values, "toarray"):
+            raise UsageError(
+                f"{name} is a sparse matrix. Give {name}.toarray(), or a dict for each row with its data and indices."
+            )
+        counts[name] = values.shape[0] if hasattr(values, "shape") else len(values)
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
+        raise DataError(
+            f"The arrays differ in their number of records: {listed}. Give each one value for a record."
+        )
+    return max(counts.values(), default=0)
+
+
+def _row_bytes(values: Any, count: int) -> int:
+    if hasattr(values, "shape") and hasattr(getattr(values, "dtype", None), "itemsize"):
+        return math.prod(values.shape[1:]) * values.dtype.itemsize
+    return getattr(values, "nbytes", 0) // count
+
+
+def _chunk_rows(values: Any) -> int:
+    chunks = getattr(values, "chunks", None)
+    return chunks[0] if isinstance(chunks, tuple) and isinstance(chunks[0], int) else 1
+
+
+def _plain(values: Any) -> Any:
+    """Some rows of a column, as a NumPy array or a list."""
+    if _is_a(values, "pyarrow", "ChunkedArray"):
+        return _from_arrow(values.combine_chunks())
+    if _is_a(values, "pyarrow", "Array"):
+        return _from_arrow(values)
+    return np.asanyarray(values) if hasattr(values, "__array__") else values
+
+
+def _from_pandas(values: Any) -> Any:
+    """Arrow keeps the dtype of a nullable column, where pandas's own way to NumPy would make floats of it."""
+    if not _is_a(values, "pandas", "Series", "Index"):
+        return values
+    if isinstance(values.dtype, np.dtype):
+        return values.to_numpy()
+    if hasattr(values.dtype, "tz"):
+        return values.array.tz_convert(None).to_numpy()  # in UTC
+    import pyarrow as pa
+
+    return pa.array(values.array)
+
+
+def _from_arrow(array: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(array.type):
+        return _from_arrow(array.dictionary_decode())
+    if isinstance(array, pa.FixedShapeTensorArray) and not array.null_count:
+        return array.to_numpy_ndarray()
+    if isinstance(array, pa.ExtensionArray):
+        return _from_arrow(array.storage)
+    if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        values = _from_arrow(array.flatten())
+        if (
+            isinstance(array, pa.FixedSizeListArray)
+            and isinstance(values, np.ndarray)
+            and not array.null_count
+        ):
+            return values.reshape(len(array), array.type.list_size, *values.shape[1:])
+        edges = offsets_of(pc.list_value_length(array).fill_null(0).to_numpy()).tolist()
+        nulls = array.is_null().to_pylist()
+        return [None if null else values[start:stop] for null, (start, stop) in zip(nulls, pairwise(edges))]
+    if array.null_count and (pa.types.is_integer(array.type) or pa.types.is_boolean(array.type)):
+        filled = array.fill_null(pa.scalar(0).cast(array.type))
+        return np.ma.array(_from_arrow(filled), mask=_from_arrow(array.is_null()))
+    return array.to_numpy(zero_copy_only=False)
