@@ -20,7 +20,7 @@ from datapipe.beam_jobs.job.failures import RESUME, PassingFailure, explained
 from datapipe.beam_jobs.job.job_progress import showing_progress
 from datapipe.beam_jobs.job.lock import FolderLock, lock_folder
 from datapipe.beam_jobs.job.state import RUN_CHOICES, SEAL, SOURCE_FOLDER, Job, RunChoices, Seal, save
-from datapipe.beam_jobs.job.swap import files_to_replace
+from datapipe.beam_jobs.job.swap import files_to_replace, swap, take_back
 from datapipe.beam_jobs.job_options import Limits, RunOptions, WriteOptions
 from datapipe.beam_jobs.job_planner import plan_addition, plan_job
 from datapipe.beam_jobs.runners import dataflow_watch
@@ -30,12 +30,13 @@ from datapipe.beam_jobs.runners.remote_runner import DaskRunner, RemoteRunner
 from datapipe.beam_jobs.stages.job_status import first_status, poll_status
 from datapipe.beam_jobs.stages.sequence import STAGES, Stage
 from datapipe.beam_jobs.summary import summarize
-from datapipe.errors import DataError, UsageError
+from datapipe.errors import DataError, DatapipeError, UsageError
 from datapipe.format.manifest import Manifest
+from datapipe.sources.python.spooled_source import SpooledSource
 from datapipe.sources.registry import encode_source
 from datapipe.sources.source import Source
 from datapipe.sources.splits.split_options import SplitOptions
-from datapipe.storage import is_remote, locate
+from datapipe.storage import is_remote, locate, store_for
 
 Summary = dict[str, Any]
 """What `datapipe.convert` returns."""
@@ -66,6 +67,7 @@ class Conversion:
         self.output = locate(output)
         self._options, self._running = options or WriteOptions(), running or RunOptions()
         self._stages, self._limits = stages, limits
+        self._notices: list[str] = []
         self._runner = self._choose_runner()
         named_scratch = [locate(self._running.scratch)] if self._running.scratch else []
         self._runner.check_paths([self.output, *named_scratch])
@@ -84,6 +86,11 @@ class Conversion:
         if not self._running.quiet:
             print(printable(line), flush=True)
 
+    def notice(self, line: str) -> None:
+        """Says something of the inputs, which the summary keeps too."""
+        self._notices.append(line)
+        self.say(line)
+
     def base(self) -> Manifest | None:
         """The dataset that the job adds to, if it does."""
         if not self._options.append:
@@ -95,28 +102,26 @@ class Conversion:
         """Writes a source. If that fails, finished work is kept for the same call to resume."""
         split_options = split_options or SplitOptions()
         self._runner.check_paths(source.worker_paths)
-        settings = [
-            VERSION,
-            encode_source(source),
-            asdict(replace(self._options, overwrite=False)),
-            split_options.made(),
-            self._scratch,
-        ]
+        key = self._hash(encode_source(source), split_options)
 
         def prepare(folder: str) -> Source:
             with explained():
                 return source.prepare(folder)
 
         try:
-            return self._run(f"{derive(json.dumps(settings)):016x}", prepare, split_options, resumable=True)
+            return self._run(key, prepare, split_options, resumable=True)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"Interrupted. {RESUME}") from None
         except PassingFailure as error:
             raise PassingFailure(f"{error} {RESUME}") from error.__cause__
 
-    def run_once(self, make_source: Callable[[str], Source], split_options: SplitOptions) -> Summary:
+    def run_once(self, make_source: Callable[[str], SpooledSource], split_options: SplitOptions) -> Summary:
         """Writes records that cannot be read twice. `make_source` puts them into the folder that it is given."""
         return self._run(uuid.uuid4().hex[:16], make_source, split_options, resumable=False)
+
+    def _hash(self, records: object, split_options: SplitOptions) -> str:
+        options = asdict(replace(self._options, overwrite=False))
+        return f"{derive(json.dumps([VERSION, records, options, split_options.made(), self._scratch])):016x}"
 
     def _choose_runner(self) -> LocalRunner | RemoteRunner:
         name = self._running.runner
@@ -142,20 +147,31 @@ class Conversion:
             with explained():
                 followed = self._follow_live_job(job, lock)
                 if not followed:
-                    staging.finish_swaps(job, self.say)
+                    staging.settle_swaps(job, self._options.overwrite, self.say)
                 is_new = not followed and not job.sealed
-            if is_new and not self._start(job, lock, make_source, split_options, resumable):
+            finished = self._start(job, lock, make_source, split_options, resumable) if is_new else job
+            if finished is None:
                 self.say("The job is prepared, and was not submitted.")
                 return {"path": self.output}
             with explained():
-                if not staging.is_complete(job):
-                    raise PassingFailure(
-                        f"The runner ended without completing {self.output}. It may have been cancelled, or its "
-                        "workers may not see the same folder."
-                    )
-                seal = job.load(Seal, job.staged(SEAL))
-                staging.clear(job)
-        return summarize(self.output, seal, self._options.num_shards, self.say)
+                seal = self._close(finished)
+        return summarize(self.output, seal, self._options.num_shards, self.say) | {"notices": self._notices}
+
+    def _close(self, job: Job) -> Seal:
+        """Clears up. Files that are left over fail no job, since its caller would add the records again."""
+        if not staging.is_complete(job):
+            raise PassingFailure(
+                f"The runner ended without completing {self.output}. It may have been cancelled, or its "
+                "workers may not see the same folder."
+            )
+        seal = job.seal
+        try:
+            staging.clear(job)
+        except OSError as error:
+            store_for(self.output).delete(job.staged(SEAL))  # or else the next call would pass for a retry
+            note = f"Some working files are left, until the next job on this folder: {error}"
+            return replace(seal, notes=[*seal.notes, note])
+        return seal
 
     def _follow_live_job(self, job: Job, lock: FolderLock) -> bool:
         """Waits for this job if an earlier command left it running on Dataflow. Refuses to disturb another."""
@@ -175,30 +191,50 @@ class Conversion:
         make_source: Callable[[str], Source],
         split_options: SplitOptions,
         resumable: bool,
-    ) -> bool:
-        """Plans and runs. Returns False if the runner's options asked only for a dry run or a template."""
+    ) -> Job | None:
+        """Plans and runs, and gives the job that has stored the records: this one, or an earlier try.
+
+        Gives None if the runner's options asked only for a dry run or a template.
+        """
+        choices = RunChoices(self._scratch, self._options.overwrite)
         try:
             with explained():
                 self._check_output()
-                save(job.staged(RUN_CHOICES), RunChoices(self._scratch, self._options.overwrite))
+                save(job.staged(RUN_CHOICES), choices)
             source = make_source(job.spilled(SOURCE_FOLDER))
             with explained():
+                if isinstance(source, SpooledSource) and self._options.append:
+                    request = self._hash(source.content, split_options)
+                    if earlier := staging.find_unreported(job, request):
+                        self.say("The call that was interrupted had stored these records already.")
+                        staging.clear(job)
+                        return earlier
+                    save(job.staged(RUN_CHOICES), replace(choices, request=request))
                 self._plan(job, source, split_options)
                 with self._progress(job):
-                    return self._runner.run(job, self._stages, source.size, lock)
+                    return job if self._runner.run(job, self._stages, source.size, lock) else None
         except BaseException as error:
-            with contextlib.suppress(OSError):
-                if lock.is_held() and not job.sealed:
-                    self._tidy_after_failure(job, error, resumable)
+            with contextlib.suppress(OSError, DatapipeError):
+                if lock.is_held() and self._recover(job, error, resumable):
+                    return job
             raise
 
-    def _tidy_after_failure(self, job: Job, error: BaseException, resumable: bool) -> None:
-        """Removes only what holds nothing of use. The job's key keeps stale work out of any other job."""
+    def _recover(self, job: Job, error: BaseException, resumable: bool) -> bool:
+        """After a failure, removes what holds nothing of use. Returns whether the dataset is complete anyway.
+
+        The job's key keeps stale work out of any other job.
+        """
+        if job.sealed and (resumable or not take_back(job)):
+            if isinstance(error, Exception) and (not resumable or staging.is_complete(job)):
+                swap(job)
+                return True
+            return False
         is_refusal = isinstance(error, DataError | UsageError)
         if not resumable or (is_refusal and not staging.has_finished_steps(job)):
             staging.clear(job)
         elif is_refusal:
             self.say(f"The work so far is kept in {job.scratch}, until the next run resumes or discards it.")
+        return False
 
     def _plan(self, job: Job, source: Source, split_options: SplitOptions) -> None:
         base = self.base()

@@ -107,15 +107,9 @@ def convert(
     running = RunOptions(runner, workers, as_list(beam_options), scratch=scratch, quiet=quiet)
     conversion = Conversion(output, options, running)
     named_splits = as_list(splits) + as_list(split)
-    notices: list[str] = []
-
-    def notice(line: str) -> None:
-        notices.append(line)
-        conversion.say(line)
-
     inputs = input_patterns(inputs)
     if folder := basenji_folder_among(inputs, has_fields=bool(fields or preset)):
-        return conversion.run(BasenjiSource.open(folder, named_splits, conversion.say), split_options)
+        return conversion.run(BasenjiSource.open(folder, named_splits, conversion.notice), split_options)
     base = conversion.base()
     if base and not fields and not preset:
         fields = base.made.get("fields")
@@ -129,7 +123,7 @@ def convert(
             inputs,
             fields,
             named_splits,
-            notice,
+            conversion.notice,
             length_field=length_field,
             preset=preset,
             base_order=base_order,
@@ -138,5 +132,4 @@ def convert(
             earlier=base.made if base else None,
             progress=conversion.say,
         )
-    summary = conversion.run(source, split_options)
-    return summary | {"notices": notices} if "splits" in summary else summary
+    return conversion.run(source, split_options)

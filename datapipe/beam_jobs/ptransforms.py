@@ -172,7 +172,7 @@ class WriteDataset(beam.PTransform):
         pipeline_lock.hold(job, pipeline)
         with _unlocking_on_failure(job):
             find_live_job(job, None)
-            staging.finish_swaps(job, warn)
+            staging.settle_swaps(job, self._options.overwrite, warn)
             if _base(job, self._options) is None:
                 files_to_replace(job.output, self._options.overwrite)
             staging.discard_other_jobs(job, warn)
@@ -263,7 +263,8 @@ def _save_plan(job: Job, options: WriteOptions, split: str, items: list[Received
 
 def _clear(_committed: object, job: Job) -> str:
     still_ours = exists(job.staged(RUN_CHOICES))  # or else this step has run before
-    staging.clear(job)
+    with contextlib.suppress(OSError):  # the dataset is complete, and the next job clears up
+        staging.clear(job)
     if not pipeline_lock.release_if_held_here(job) and still_ours:
         pipeline_lock.remove_lock_file(job)
     return job.output

@@ -79,10 +79,11 @@ def run_conversion(
     )
     quiet = args.quiet or args.json
     running = RunOptions(args.runner, args.workers, args.beam_options, scratch=args.scratch, quiet=quiet)
-    notices: list[str] = []
     with as_command(args.parser):
         conversion = Conversion(args.output, options, running)
-        source = open_source(notices.append if args.json else conversion.say)
+        source = open_source(conversion.notice)
         summary = conversion.run(source, split_options)
     if args.json:
-        print(json.dumps(summary | {"notes": notices + summary.get("notes", [])}, indent=2))
+        print(
+            json.dumps(summary | {"notes": summary.get("notices", []) + summary.get("notes", [])}, indent=2)
+        )

@@ -3,15 +3,26 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO
 
 import numpy as np
 
 from datapipe._core.threads import parallel_map
 from datapipe.storage.store import Stat, Store
+
+_PARTIAL_NAME = re.compile(r"\.(.+)\.[0-9a-f]{32}")
+
+
+def remove_partial_files(folder: str, names: Collection[str]) -> None:
+    """Removes what processes have left that were killed while they created files of these names."""
+    store = LocalStore()
+    for match in map(_PARTIAL_NAME.fullmatch, store.names(folder)):
+        if match and match[1] in names:
+            store.delete(os.path.join(folder, match[0]))
 
 
 class LocalStore(Store):
@@ -57,7 +68,8 @@ class LocalStore(Store):
                 error.filename = path
             raise
         finally:
-            self.delete(partial)
+            with contextlib.suppress(OSError):
+                os.remove(partial)
 
     def names(self, folder: str) -> list[str]:
         try:

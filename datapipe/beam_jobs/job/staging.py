@@ -19,15 +19,15 @@ from datapipe.beam_jobs.job.state import (
     SOURCE_FOLDER,
     Job,
     RunChoices,
-    Seal,
     exists,
     save,
 )
-from datapipe.beam_jobs.job.swap import holds_manifest, swap, undo_append
+from datapipe.beam_jobs.job.swap import holds_manifest, swap, take_back
 from datapipe.beam_jobs.job_options import DISK_LIMITS, OBJECT_STORE_LIMITS, Limits
 from datapipe.errors import DataError, DatapipeError
-from datapipe.format.manifest import STAGING
+from datapipe.format.manifest import MANIFEST, STAGING, TFDS_FILES
 from datapipe.storage import is_remote, join, store_for
+from datapipe.storage.local import remove_partial_files
 
 Say = Callable[[str], None]
 
@@ -63,34 +63,43 @@ def earlier_jobs(output: str) -> list[Job]:
     return jobs
 
 
-def finish_swaps(job: Job, say: Say) -> None:
-    """Completes any job that had only its swap left to do. If that was `job` itself, it stays sealed.
+def settle_swaps(job: Job, overwrite: bool, say: Say) -> None:
+    """Ends the swap of any job that was stopped in it. A job that this finishes stays sealed.
 
-    Another job's append is undone instead. Its user saw it fail, and may be adding the same records again.
+    A rerun of the same job finishes it. Any other takes it back if that can be done: its user saw it fail.
     """
     for earlier in earlier_jobs(job.output):
         if not earlier.sealed:
             continue
-        is_another = earlier.key != job.key
-        if is_another and undo_append(earlier):
-            say("Discarding an unfinished append.")
+        is_rerun = earlier.key == job.key and (overwrite or not earlier.seal.old)
+        if not is_rerun and take_back(earlier):
+            say("Discarding an unfinished run, which no reader has seen.")
             clear(earlier)
             continue
-        say("Finishing the swap that an earlier run had begun.")
+        if not is_complete(earlier):
+            say("Finishing the swap that an earlier run had begun.")
         try:
             swap(earlier)
         except DataError:  # its files were removed since
-            undo_append(earlier)
+            take_back(earlier)
             clear(earlier)
-        if is_another:
-            clear(earlier)
+
+
+def find_unreported(job: Job, request: str) -> Job | None:
+    """An earlier job that stored these very records, and was stopped before it could tell its caller."""
+    for earlier in earlier_jobs(job.output):
+        if is_complete(earlier) and earlier.load(RunChoices, earlier.staged(RUN_CHOICES)).request == request:
+            return earlier
+    return None
 
 
 def discard_other_jobs(job: Job, say: Say) -> None:
     for earlier in earlier_jobs(job.output):
-        if earlier.key != job.key:
+        if earlier.key == job.key:
+            continue
+        if exists(earlier.staged(PLAN)) and not earlier.sealed:
             say("Discarding an unfinished run: its inputs or settings have changed.")
-            clear(earlier)
+        clear(earlier)
 
 
 def adopt_plan(job: Job, plan: JobPlan, say: Say) -> None:
@@ -113,15 +122,22 @@ def has_finished_steps(job: Job) -> bool:
 
 
 def is_complete(job: Job) -> bool:
-    return job.sealed and holds_manifest(job.output, job.load(Seal, job.staged(SEAL)).manifest.encode())
+    return job.sealed and holds_manifest(job.output, job.seal.manifest.encode())
 
 
 def clear(job: Job) -> None:
-    """Removes a job's working files."""
+    """Removes a job's working files, in an order that may be stopped at any point.
+
+    The seal outlasts the slow part, so that a retry can tell a complete job. It goes before the staged shards,
+    so that no swap begins without them.
+    """
     store = store_for(job.output)
     store.delete(job.staged(PLAN))
     store_for(job.scratch).delete_tree(job.scratch)
-    store.delete_tree(job.staged())
     if not is_remote(job.output):
-        with contextlib.suppress(OSError):
+        remove_partial_files(job.output, [MANIFEST, *TFDS_FILES])
+    store.delete(job.staged(SEAL))
+    with contextlib.suppress(OSError):  # the rest means nothing to any job, and the next one removes it
+        store.delete_tree(job.staged())
+        if not is_remote(job.output):
             os.rmdir(join(job.output, STAGING))

@@ -26,10 +26,15 @@ SOURCE_FOLDER = "source"  # in the scratch folder, for whatever the source wants
 
 @dataclass(frozen=True)
 class RunChoices:
-    """The choices of a job's latest run that do not affect the result."""
+    """The choices of a job's latest run that do not affect the result.
+
+    Attributes:
+        request: of a job with a random key, a hash of its records and settings.
+    """
 
     scratch: str | None
     overwrite: bool = False
+    request: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class RecordCounts:
 
 @dataclass(frozen=True)
 class Seal:
-    """Written once the new dataset is wholly staged. From then on the job can only be finished.
+    """Written once the new dataset is wholly staged. From then on only the swap is left to do.
 
     Attributes:
         manifest: the text of the new manifest.
@@ -96,6 +101,10 @@ class Job:
     @property
     def sealed(self) -> bool:
         return exists(self.staged(SEAL))
+
+    @property
+    def seal(self) -> Seal:
+        return self.load(Seal, self.staged(SEAL))
 
     @property
     def plan(self) -> JobPlan:

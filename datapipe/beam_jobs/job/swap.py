@@ -4,6 +4,8 @@ A reader sees the old dataset, no dataset or the new one. The swap may be stoppe
 a cluster may even run it twice at once.
 """
 
+import contextlib
+
 from datapipe.beam_jobs.job.state import SEAL, Job, Seal
 from datapipe.errors import DataError, UsageError
 from datapipe.format.manifest import (
@@ -15,7 +17,7 @@ from datapipe.format.manifest import (
     is_dataset_file,
     read_manifest,
 )
-from datapipe.format.stored_file import StoredFile
+from datapipe.format.stored_file import DamageError, StoredFile
 from datapipe.format.tfds import is_exported, refresh_tfds
 from datapipe.storage import join, store_for
 
@@ -60,7 +62,7 @@ def holds_manifest(output: str, text: bytes) -> bool:
 
 
 def swap(job: Job) -> None:
-    seal, store = job.load(Seal, job.staged(SEAL)), store_for(job.output)
+    seal, store = job.seal, store_for(job.output)
     text = seal.manifest.encode()
     files = _files_of(job, seal)
     waiting = sorted(files.keys() & set(store.names(job.staged())))
@@ -70,12 +72,20 @@ def swap(job: Job) -> None:
         refresh_tfds(job.output)
 
 
-def undo_append(job: Job) -> bool:
-    """Takes a sealed job's files out of the dataset's folder, if it is an append that no reader has seen."""
-    seal, store = job.load(Seal, job.staged(SEAL)), store_for(job.output)
-    if not seal.kept or holds_manifest(job.output, seal.manifest.encode()):
+def take_back(job: Job) -> bool:
+    """Takes a sealed job's files out of the dataset's folder, which is then as it was before the job.
+
+    Returns False if it is too late for that: the new manifest is in place, or the old one is gone.
+    """
+    seal, store = job.seal, store_for(job.output)
+    if holds_manifest(job.output, seal.manifest.encode()):
         return False
-    store.map(store.delete, [join(job.output, name) for name in _files_of(job, seal).keys() - set(seal.kept)])
+    if seal.old and store.stat(join(job.output, MANIFEST)) is None:
+        return False
+    moved = _files_of(job, seal).keys() - {*seal.kept, *seal.old}
+    with contextlib.suppress(DataError):  # another dataset may have been copied here since
+        moved -= {file.name for file in read_manifest(job.output).files()}
+    store.map(store.delete, [join(job.output, name) for name in moved])
     return True
 
 
@@ -86,7 +96,7 @@ def _files_of(job: Job, seal: Seal) -> dict[str, StoredFile]:
 def _replace_files(job: Job, seal: Seal, files: dict[str, StoredFile], waiting: list[str]) -> None:
     store, text = store_for(job.output), seal.manifest.encode()
     if waiting and not seal.kept:
-        _remove_old_manifest(job.output, text)
+        _remove_old_manifest(job, text, sorted(files.keys() - set(waiting)))
     store.map(lambda name: _move(job, files[name]), waiting)
     obsolete = (set(store.names(job.output)) & set(seal.old)) - files.keys() - {MANIFEST}
     store.map(store.delete, [join(job.output, name) for name in obsolete])
@@ -94,12 +104,15 @@ def _replace_files(job: Job, seal: Seal, files: dict[str, StoredFile], waiting: 
     store.write(join(job.output, MANIFEST), text)
 
 
-def _remove_old_manifest(output: str, new_text: bytes) -> None:
+def _remove_old_manifest(job: Job, new_text: bytes, not_staged: list[str]) -> None:
     """Removes only the version that was seen to be the old one, since a twin may have written the new one."""
-    store, path = store_for(output), join(output, MANIFEST)
+    store, path = store_for(job.output), join(job.output, MANIFEST)
     stat = store.stat(path)
-    if stat is not None and not holds_manifest(output, new_text):
-        store.delete_if(path, stat.version)
+    if stat is None or holds_manifest(job.output, new_text):
+        return
+    if not_staged:  # no file is moved while the old manifest is there
+        raise DamageError(f"{job.staged(not_staged[0])} is missing")
+    store.delete_if(path, stat.version)
 
 
 def _move(job: Job, file: StoredFile) -> None:
