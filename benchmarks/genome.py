@@ -85,7 +85,7 @@ def make_sources(folder, bases, track_count):
 
 def command(fasta, table, output, length=LENGTH):
     shutil.rmtree(output, ignore_errors=True)
-    sizes = ["--length", length, "--bin", BIN]
+    sizes = ["--length", length, "--bin", BIN, "--scaling", "baskerville"]
     return ["-m", "datapipe", "genome", fasta, "-o", output, "--tracks", table, *sizes, "--quiet"]
 
 

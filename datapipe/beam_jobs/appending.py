@@ -49,6 +49,8 @@ def _check_fields(folder: str, stored: Schema, new: Schema) -> None:
     for field in stored:
         # How a value was stored in its source, or is stored here, does not change what it means.
         other = replace(new[field.name], compressed=field.compressed, base_order=field.base_order)
+        if field.scaling is None:  # as in format 2
+            other = replace(other, scaling=None)
         if field.variable and other.shape:  # the new values may happen to have one length
             other = replace(other, shape=(None, *other.shape[1:]))
         if other != field:

@@ -4,7 +4,7 @@
   datapipe genome hg38.fa.gz -o DIR --length 2114 --crop 557 --tracks atac.bw --intervals peaks.narrowPeak
 
 Records have the fields sequence, targets [(length - 2 crop) / bin, tracks], and chrom, start and end of the
-targets' span. Files are local, gs:// or s3://. Any further options go to Beam.
+targets' span; with --intervals also strand. Files are local, gs:// or s3://. Any further options go to Beam.
 """
 
 import argparse
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--crop", type=int, default=0, metavar="N", help="bases at each end without targets (default: 0)")
     add("--margin", type=int, default=0, metavar="N", help="bases to store extra at each end, for Jitter")
     add("--intervals", metavar="BED", help="centre a window on each interval, or on its summit")
+    add("--ignore-strand", action="store_true", help="store intervals of the minus strand forward, too")
     add("--stride", type=int, metavar="N", help="tile the genome at this step (default: length - 2 crop)")
 
     add = parser.add_argument_group("targets").add_argument
@@ -39,7 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Baskerville's table, or bigWig, BED or HDF5 files",
     )
     add("--bin", type=int, default=1, metavar="N", help="the bases of a bin (default: 1)")
-    add("--scaling", choices=["baskerville", "borzoi"], default="baskerville", help="of the table's columns")
+    add(
+        "--scaling",
+        choices=["exact", "baskerville", "borzoi"],
+        help="Baskerville's formulas unrounded (default), or its current or old values bit for bit",
+    )
+    add(
+        "--dtype",
+        choices=["float32", "float16"],
+        help="of the targets (default: float32 with --scaling exact)",
+    )
+    add(
+        "--missing-as-zero",
+        action="store_true",
+        help="keep the windows on a chromosome that a track lacks, with zeros in that track",
+    )
     add("--blacklist", metavar="BED", help="limit the tracks to their baseline in these regions")
     add("--unmappable", metavar="BED", help="leave out windows that lie mostly in these regions")
     add(
@@ -76,24 +91,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.appending import dataset_in
-    from datapipe.sources.genome import additions
     from datapipe.sources.genome.genome_source import GenomeSource
     from datapipe.storage import locate
 
     options = _options_of(args)
 
     def open_source(say: Callable[[str], None]) -> GenomeSource:
-        earlier = additions.earlier_options(dataset_in(locate(args.output)) if args.append else None)
-        source = GenomeSource.open(additions.keep_splits(options, earlier, say), say)
-        additions.check_same_scaling(options, source.tracks, earlier)
-        return source
+        folder = locate(args.output)
+        return GenomeSource.open(options, say, folder if args.append and dataset_in(folder) else None)
 
     run_conversion(args, open_source)
 
 
 def _options_of(args: argparse.Namespace) -> "GenomeOptions":
     from datapipe.sources.genome.genome_options import GenomeOptions
-    from datapipe.sources.genome.tracks.track_list import is_table
     from datapipe.sources.genome.windows.shape import WindowShape
     from datapipe.sources.genome.windows.split_scheme import SplitScheme
     from datapipe.sources.splits.split_options import parse_assignments, parse_shares
@@ -113,11 +124,14 @@ def _options_of(args: argparse.Namespace) -> "GenomeOptions":
         fasta=locate(args.fasta),
         shape=WindowShape(length=args.length, crop=args.crop, bin=args.bin, margin=args.margin),
         tracks=[locate(path) for path in args.tracks or []],
-        directory=os.getcwd() if any(map(is_table, args.tracks or [])) else "",
+        directory=os.getcwd() if len(args.tracks or []) == 1 else "",
         intervals=locate_if_given(args.intervals),
         stride=args.stride,
         splits=splits,
+        stranded=bool(args.intervals) and not args.ignore_strand,
         scaling=args.scaling,
+        dtype=args.dtype,
+        missing_as_zero=args.missing_as_zero,
         blacklist=locate_if_given(args.blacklist),
         unmappable=locate_if_given(args.unmappable),
         unmappable_share=args.unmappable_share,

@@ -1,56 +1,86 @@
 """Reads a whole dataset, and names each file that is missing, truncated, swapped or altered."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from datapipe._core.terminal import printable
 from datapipe.cli.output import add_json_flag, print_json
 from datapipe.errors import DataError
 
+if TYPE_CHECKING:
+    from datapipe.format.manifest import Manifest
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DIR", help="the dataset's folder: local, gs:// or s3://")
-    parser.add_argument("--source", action="store_true", help="also compare every record with its source")
-    parser.add_argument("--leakage", action="store_true", help="count windows that overlap another split's")
+    add = parser.add_argument
+    add("datasets", nargs="+", metavar="DIR", help="a dataset's folder: local, gs:// or s3://")
+    add("--source", action="store_true", help="also compare every record with its source")
+    add(
+        "--leakage",
+        action="store_true",
+        help="count windows that overlap another split's, in any of the datasets",
+    )
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.format.manifest import MANIFEST, read_manifest
-    from datapipe.format.verify import find_damage
     from datapipe.sources.wording import counted
     from datapipe.storage import locate
 
-    folder = locate(args.dataset)
-    try:
-        manifest = read_manifest(folder)
-    except DataError as error:
-        if args.json:
-            print_json({"ok": False, "problems": [{"file": MANIFEST, "problem": str(error)}]})
-        raise
+    folders = list(dict.fromkeys(map(locate, args.datasets)))
 
-    problems: list[tuple[str, str]] = list(find_damage(folder, manifest))
-    remedy = "Copy these files again, or convert the dataset anew."
-    if args.source and not problems:
-        from datapipe.sources.verify_source import find_differences
+    def entry(folder: str, file: str, problem: str) -> dict[str, str]:
+        return {"file": file, "problem": problem} | ({"dataset": folder} if len(folders) > 1 else {})
 
-        problems = list(find_differences(folder, manifest))
-        remedy = "The source has changed since the conversion: convert it again with --overwrite."
+    datasets = {}
+    for folder in folders:
+        try:
+            datasets[folder] = read_manifest(folder)
+        except DataError as error:
+            if args.json:
+                print_json({"ok": False, "problems": [entry(folder, MANIFEST, str(error))]})
+            raise
+
+    listed, failures, lines = [], [], []
+    all_records = all_files = 0
+    for folder, manifest in datasets.items():
+        problems, remedy = _find_problems(folder, manifest, args.source)
+        records = sum(split.records for split in manifest.splits.values())
+        files = len(list(manifest.files()))
+        all_records, all_files = all_records + records, all_files + files
+        listed += [entry(folder, file, problem) for file, problem in problems]
+        lines += [f"{problem}." for _, problem in problems]
+        if problems:
+            failures.append(f"{folder} fails verification. {remedy}")
+        else:
+            compared = ", equal to their source" if args.source else ""
+            lines.append(f"{folder} is sound: {counted(records, 'record')} in {files:,} files{compared}.")
     leakage = {}
-    if args.leakage and not problems:
+    if args.leakage and not failures:
         from datapipe.cli.verify_leakage import report_leakage
 
-        leakage = report_leakage(folder, manifest, as_json=args.json)
+        leakage = report_leakage(datasets, as_json=args.json)
 
-    records = sum(split.records for split in manifest.splits.values())
-    files = len(list(manifest.files()))
     if args.json:
-        listed = [{"file": file, "problem": problem} for file, problem in problems]
-        print_json({"ok": not problems, "records": records, "files": files, "problems": listed, **leakage})
-    elif problems:
-        for _, problem in problems:
-            print(printable(f"{problem}."))
+        print_json(
+            {"ok": not listed, "records": all_records, "files": all_files, "problems": listed, **leakage}
+        )
     else:
-        compared = ", equal to their source" if args.source else ""
-        print(printable(f"{folder} is sound: {counted(records, 'record')} in {files:,} files{compared}."))
-    if problems:
-        raise DataError(f"{folder} fails verification. {remedy}")
+        for line in lines:
+            print(printable(line))
+    if failures:
+        raise DataError(" ".join(failures))
+
+
+def _find_problems(folder: str, manifest: "Manifest", with_source: bool) -> tuple[list[tuple[str, str]], str]:
+    """Each file with what is wrong with it, and the remedy."""
+    from datapipe.format.verify import find_damage
+
+    problems: list[tuple[str, str]] = list(find_damage(folder, manifest))
+    if problems or not with_source:
+        return problems, "Copy these files again, or convert the dataset anew."
+    from datapipe.sources.verify_source import find_differences
+
+    remedy = "The source has changed since the conversion: convert it again with --overwrite."
+    return list(find_differences(folder, manifest)), remedy

@@ -1,6 +1,6 @@
 """The report of `datapipe verify --leakage`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple
 
 from datapipe.cli.output import print_table
@@ -17,9 +17,9 @@ _HEADINGS = (
 )
 
 
-def report_leakage(folder: str, manifest: Manifest, as_json: bool) -> dict[str, object]:
+def report_leakage(datasets: Mapping[str, Manifest], as_json: bool) -> dict[str, object]:
     """Gives the entries for the JSON report. Without `as_json`, it prints them as a table."""
-    rows = find_leakage(folder, manifest)
+    rows = find_leakage(datasets)
     if not as_json:
         _print_leakage(rows)
     entries = [
@@ -31,7 +31,7 @@ def report_leakage(folder: str, manifest: Manifest, as_json: bool) -> dict[str, 
 
 def _print_leakage(rows: Sequence[Leakage]) -> None:
     if not rows:
-        print("The dataset has one split, so nothing can leak.")
+        print("There is only one split, so there is nothing to compare.")
         return
     print_table(_HEADINGS, [(row.split, row.other, row.windows, *astuple(row.overlaps)) for row in rows])
     if any(row.overlaps.overlapping_inputs for row in rows):

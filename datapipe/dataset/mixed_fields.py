@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
+from datapipe.format.places import genome_settings
 from datapipe.format.schema import Field, Schema
 
 
@@ -57,6 +58,15 @@ def check_joinable(parts: Sequence[StoredSplit], names: Sequence[str]) -> None:
                 f"These fields cannot be joined: {reason}. Read only fields that all parts have alike, as with "
                 f"fields={common_schema(parts).names}, or convert the parts with the same fields."
             )
+
+
+def fields_without_strand(parts: Sequence[StoredSplit]) -> tuple[str, ...] | None:
+    """The fields to read by default, if only some parts of a genome's windows have `strand`, as tiled ones do not."""
+    if len({"strand" in part.schema for part in parts}) == 1:
+        return None
+    if not all(genome_settings(part.manifest) for part in parts if "strand" in part.schema):
+        return None
+    return tuple(dict.fromkeys(name for part in parts for name in part.schema.names if name != "strand"))
 
 
 def batch_layout(part: StoredSplit, names: Sequence[str]) -> tuple[object, ...]:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from datapipe._core.notices import warn
 from datapipe._core.ragged import offsets_of
+from datapipe.dataset.held_out import check_held_out
 from datapipe.dataset.mixed_fields import common_schema
 from datapipe.dataset.record_set import RecordSet
 from datapipe.errors import UsageError
@@ -105,6 +106,7 @@ def mixed(members: Sequence[RecordSet], shares: ArrayLike | None = None) -> Reco
     parts = tuple(part for member in members for part in member.parts)
     dataset_ids = tuple(number for number, member in enumerate(members) for _ in member.parts)
     common_schema([part for member in members for part in member.used_parts])
+    check_held_out(members)
     rows = None
     if any(member.rows is not None for member in members):
         starts = offsets_of(np.array([member.part_starts[-1] for member in members]))

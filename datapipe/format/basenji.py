@@ -2,12 +2,18 @@
 
 import json
 import posixpath
-import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from datapipe._core.checks import check_int
 from datapipe.errors import DataError
-from datapipe.format.targets_table import parse_table, strand_pairs_of
+from datapipe.format.targets_table import (
+    TableRow,
+    describe_scaling,
+    lookalike_strands,
+    parse_table,
+    strand_pairs_of,
+)
 from datapipe.storage import join, store_for
 
 STATISTICS = "statistics.json"
@@ -22,7 +28,7 @@ class BasenjiLayout:
         length: the bases of `sequence`.
         bins: the rows of `target`, each of which covers `bin` bases.
         one_hot: whether `sequence` is stored as `[length, 4]`, and not as a number for each base.
-        tracks: the name of each track. It and `strand_pairs` are None without a usable `targets.txt`.
+        tracks: the name of each track. It, `strand_pairs` and `scaling` are None unless `targets.txt` tells them.
     """
 
     length: int
@@ -32,6 +38,7 @@ class BasenjiLayout:
     one_hot: bool
     tracks: tuple[str, ...] | None = None
     strand_pairs: tuple[int, ...] | None = None
+    scaling: tuple[str, ...] | None = None
 
     @property
     def crop(self) -> int:
@@ -41,6 +48,10 @@ class BasenjiLayout:
 
 def read_layout(statistics_path: str) -> BasenjiLayout:
     """Reads a `statistics.json`, and the `targets.txt` beside it if there is one."""
+    return with_tracks(read_statistics(statistics_path), join(posixpath.dirname(statistics_path), TARGETS))
+
+
+def read_statistics(statistics_path: str) -> BasenjiLayout:
     try:
         statistics = json.loads(store_for(statistics_path).read(statistics_path))
         length = check_int("seq_length", statistics["seq_length"])
@@ -57,24 +68,35 @@ def read_layout(statistics_path: str) -> BasenjiLayout:
         raise DataError(
             f"{statistics_path} is not Basenji's statistics.json ({str(error).rstrip('.')}). Copy it again."
         ) from None
-    tracks, pairs = _read_tracks(join(posixpath.dirname(statistics_path), TARGETS), track_count)
     # Despite its name, seq_1hot is true where the bases are stored as numbers.
-    return BasenjiLayout(length, bin_width, bins, track_count, not statistics.get("seq_1hot"), tracks, pairs)
+    return BasenjiLayout(length, bin_width, bins, track_count, not statistics.get("seq_1hot"))
 
 
-def _read_tracks(path: str, count: int) -> tuple[tuple[str, ...] | None, tuple[int, ...] | None]:
-    """The records can be read without the table, so one that does not fit them gets only a warning."""
+def with_tracks(layout: BasenjiLayout, path: str) -> BasenjiLayout:
+    """Adds what the table at `path` says, if it exists."""
     store = store_for(path)
     if not store.stat(path):
-        return None, None
-    try:
-        rows = parse_table(path, enumerate(store.read(path).decode("utf-8-sig", "replace").splitlines(), 1))
-        if len(rows) != count:
-            raise DataError(
-                f"{path} has {len(rows):,} tracks, and the records have {count:,}. Use the table that they "
-                "were made from."
-            )
-        return tuple(row.text("identifier") or row.label for row in rows), strand_pairs_of(rows)
-    except DataError as error:
-        warnings.warn(f"{error} Until then, the tracks have no names and no strand pairs.", stacklevel=2)
-        return None, None
+        return layout
+    rows = parse_table(path, enumerate(store.read(path).decode("utf-8-sig", "replace").splitlines(), 1))
+    if len(rows) != layout.track_count:
+        raise DataError(
+            f"{path} has {len(rows):,} tracks, and the records have {layout.track_count:,}. Use the table that "
+            "they were made from, or move it away to read the tracks without names and strand pairs."
+        )
+    names = tuple(row.text("identifier") or row.label for row in rows)
+    is_in_doubt = not any("strand_pair" in row.cells for row in rows) and lookalike_strands(names)
+    pairs = None if is_in_doubt else strand_pairs_of(rows)
+    return replace(layout, tracks=names, strand_pairs=pairs, scaling=_scaling_of(rows, layout.bin))
+
+
+def _scaling_of(rows: Sequence[TableRow], width: int) -> tuple[str, ...] | None:
+    """A folder does not say which of Baskerville's two transforms made it, so this is None where they differ."""
+    texts = []
+    for row in rows:
+        scale, clip_soft, clip = (row.number(column) for column in ("scale", "clip_soft", "clip"))
+        settings = (row.statistic, 1.0 if scale is None else scale, clip_soft, clip)
+        current, old = (describe_scaling(*settings, is_borzoi, width) for is_borzoi in (False, True))
+        if not row.statistic or current != old:
+            return None
+        texts.append(current)
+    return tuple(texts)

@@ -3,13 +3,14 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datapipe._core.notices import warn
 from datapipe._core.ragged import ranks_in_runs
-from datapipe.dataset.mixed_fields import batch_layout, check_joinable
+from datapipe.dataset.mixed_fields import batch_layout, check_joinable, fields_without_strand
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import UsageError
@@ -58,6 +59,8 @@ class Batches:
         self.records = records
         self._statistics = statistics or {}
         record_set = record_set_of(records)
+        if options.fields is None and (fields := fields_without_strand(record_set.used_parts)):
+            options = replace(options, fields=fields)
         self._members = _sharing_batches(record_set, options)
         sets = [record_set if members is None else record_set.take(members) for members in self._members]
         self._readers = _open_readers(sets, options)

@@ -48,20 +48,20 @@ def format_of(path: str) -> str:
         size = file.seek(0, os.SEEK_END)
         if not size:
             raise DataError(f"{path} is empty, so it has no records. Copy it again, or leave it out.")
-        # HDF5 may follow a user block of 512 bytes times a power of two. Each far place costs a request.
-        starts = [0, *(1 << power for power in range(9, size.bit_length()))]
-        if _has_signature(file, [start for start in starts if start <= _NEAR_BYTES]):
+        if is_hdf5(file, within=_NEAR_BYTES):  # each far place costs a request
             return "HDF5"
         first = first_records(path)
         if first:
             return first.format
-        if _has_signature(file, starts):
+        if is_hdf5(file):
             return "HDF5"
     raise _unknown_format(path)
 
 
-def _has_signature(file: IO[bytes], starts: list[int]) -> bool:
-    for start in starts:
+def is_hdf5(file: IO[bytes], within: int = 1 << 62) -> bool:
+    """HDF5 may follow a user block of 512 bytes times a power of two, which is looked for up to `within` bytes."""
+    last = min(file.seek(0, os.SEEK_END), within)
+    for start in [0, *(1 << power for power in range(9, last.bit_length()))]:
         file.seek(start)
         if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
             return True

@@ -48,6 +48,10 @@ def _can_be_stored(found: Schema, stored: Schema) -> bool:
         return False
     for ours, theirs in zip(found, stored):
         shape = (None, *ours.shape[1:]) if theirs.variable and ours.shape else ours.shape
+        if (
+            theirs.scaling is None
+        ):  # format 2 has none, and takes tracks for unstranded where that is in doubt
+            ours = replace(ours, scaling=None, strand_pairs=ours.strand_pairs or theirs.strand_pairs)
         if replace(ours, shape=shape, compressed=theirs.compressed) != theirs:
             return False
     return True

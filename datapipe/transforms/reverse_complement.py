@@ -9,6 +9,7 @@ from datapipe._core.arrays import Array, backend_of, is_tensor, spread
 from datapipe._core.notices import warn
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
+from datapipe.format.targets_table import lookalike_strands
 from datapipe.transforms.base import BuiltIn, Draw, Setting, check_probability, is_below
 from datapipe.transforms.batch_fields import Batch, BatchFields
 from datapipe.transforms.moves import changeable, reverse_records
@@ -78,6 +79,15 @@ class ReverseComplement(BuiltIn):
             if field.shape[-1:] != (len(pairs),):
                 raise UsageError(
                     f"strand_pairs has {len(pairs)} tracks for {name}, which is {field.describe()}."
+                )
+        for field in reversed_fields:
+            is_settled = field.strand_pairs is not None or field.name in (self.strand_pairs or {})
+            names = None if is_settled else lookalike_strands(field.tracks or ())
+            if names:
+                raise UsageError(
+                    f"In {field.name}, {names[0]} and {names[1]} look like two strands, and the dataset does not say "
+                    f"whether they are. Pass strand_pairs={{{field.name!r}: [...]}} with each track's partner, or its "
+                    "own number if it has none."
                 )
         for field in fields.read:
             if field not in (*reversed_fields, *kept) and self._may_lie_along(field, leader):

@@ -7,6 +7,7 @@ import pytest
 
 import datapipe
 from tests.genome.basenji_files import write_basenji_folder
+from tests.genome.files import write_table
 
 
 @pytest.mark.parametrize("one_hot", [False, True])
@@ -24,6 +25,18 @@ def test_records_keep_their_values_coordinates_and_track_names(cli, tmp_path, on
     field = records.schema["targets"]
     assert (field.tracks, field.strand_pairs, field.crop, field.bin) == (("a+", "a-", "b"), (1, 0, 2), 16, 8)
     assert cli("verify", tmp_path / "out", "--source")[0] == 0
+
+
+@pytest.mark.parametrize(("statistic", "scaling"), [("avg", ("times 2, mean",) * 3), ("sum_sqrt", None)])
+def test_the_schema_has_only_the_scaling_and_the_pairs_that_the_table_settles(
+    cli, tmp_path, statistic, scaling
+):
+    write_basenji_folder(tmp_path / "in")
+    rows = [{"identifier": name, "sum_stat": statistic, "scale": 2} for name in ("a+", "a-", "b")]
+    write_table(tmp_path / "in" / "targets.txt", rows)
+    assert cli("gen", tmp_path / "in", "-o", tmp_path / "out", "--workers", 1)[0] == 0
+    field = datapipe.open_records(tmp_path / "out").schema["targets"]
+    assert (field.scaling, field.strand_pairs) == (scaling, None)
 
 
 def test_one_split_can_be_imported_but_not_other_fields(cli, tmp_path):
@@ -66,10 +79,11 @@ def test_records_that_cannot_be_placed_are_refused_and_can_be_imported_without_c
             lambda data: data.replace(b'"num_targets": 3', b'"num_targets": 2'),
             "has 24 bytes",
         ),
+        ("targets.txt", lambda data: data.replace(b"2\tb\t2\n", b""), "has 2 tracks, and the records have 3"),
+        ("targets.txt", lambda data: data.replace(b"a-\t0", b"a-\t2"), "names this one in return"),
         ("sequences.bed", lambda data: data.replace(b"\t132\t", b"\t133\t"), "spans 33 bases"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*has 3 tracks")
 def test_a_damaged_folder_is_refused(cli, tmp_path, name, change, message):
     write_basenji_folder(tmp_path / "in")
     path = tmp_path / "in" / name

@@ -49,7 +49,7 @@ def test_verify_finds_a_track_that_has_changed(make, cli, genome, tmp_path, monk
 def test_a_job_that_stops_resumes_with_the_same_bytes_unless_a_track_has_changed(
     cli, genome, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(genome_source, "_MAX_TASK_WINDOWS", 20)
+    monkeypatch.setattr(genome_source, "_MAX_TASK_WINDOWS", 18)
     track = shutil.copy(genome.bigwigs[0], tmp_path / "track.bw")
     read, tasks = GenomeSource.read, []
 
@@ -81,7 +81,7 @@ def test_appended_windows_keep_the_datasets_chromosome_splits_and_scaling(make, 
     made = make(genome.fasta, *flags, first, "--assign", "test=chr2")
     append = ["genome", genome.fasta, "-o", made.path, "--append", *flags, second]
     for other, message in (
-        (["--scaling", "borzoi"], "--scaling is baskerville in the dataset, and borzoi here"),
+        (["--scaling", "borzoi"], "--scaling is exact in the dataset, and borzoi here"),
         (["--assign", "test=chr1"], "The dataset was made with --assign test=chr2"),
     ):
         status, printed = cli(*append, *other)
@@ -93,9 +93,9 @@ def test_appended_windows_keep_the_datasets_chromosome_splits_and_scaling(make, 
     assert cli("verify", made.path, "--source")[0] == 0
 
 
-def test_the_json_summary_keeps_the_warnings(make, genome):
+def test_the_json_summary_keeps_the_notes(make, genome):
     made = make(genome.fasta, *FLAGS, "--json")
-    assert any(note.startswith("Warning: the inputs of") for note in json.loads(made.printed)["notes"])
+    assert any(note.startswith("Tiled") for note in json.loads(made.printed)["notes"])
 
 
 def test_workers_need_to_reach_only_the_bigwig_and_hdf5_tracks(genome, tmp_path):
@@ -141,7 +141,7 @@ def test_more_tracks_than_files_may_be_open(make, genome, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     pair = np.stack([np.nan_to_num(coverage["chr2"][100:200]) for coverage in genome.coverage], axis=1)
-    np.testing.assert_array_equal(made.records()[0]["targets"], np.tile(pair, 150).astype(np.float16))
+    np.testing.assert_array_equal(made.records()[0]["targets"], np.tile(pair, 150))
 
 
 @pytest.mark.slow

@@ -2,16 +2,21 @@
 
 import gzip
 import subprocess
+import sys
 
+import h5py
+import hdf5plugin
 import numpy as np
+import pyBigWig
 import pytest
 
+import datapipe
 from datapipe import dna
 from datapipe.sources.genome.coordinates.bed import read_bed
 from datapipe.sources.genome.coordinates.fasta import scan_fasta
 from datapipe.sources.genome.tracks.track_list import Track, tracks_of_files, tracks_of_table
-from tests.genome.files import bgzip, fasta_text, write_bed, write_bigwig, write_fasta
-from tests.support import write_h5
+from tests.genome.files import bgzip, fasta_text, write_bed, write_bigwig, write_fasta, write_table
+from tests.support import ROOT, write_h5
 
 FASTA_FORMS = {
     "gzip": lambda text: gzip.compress(text.encode()),
@@ -81,6 +86,7 @@ TABLE_FORMS = {
     '"1"\t"a"\t"x.bw"\t"mean"\t0.3\tNA\t"DNASE: T cell"\n',
     "spreadsheet": "\ufeffIdentifier,File,sum_stat,scale,description,\na,./x.bw,Mean,0.3,DNASE: T cell,\n,,,,,\n",
     "by hand": "Identifier\tFile\tSum stat\tScale\tDescription\t\na\tx.bw\tmean\t0.3\tDNASE: T cell\t0\n",
+    "a space for a tab": "identifier\tfile\tsum_stat scale\tdescription\na\tx.bw\tmean\t0.3\tDNASE: T cell\n",
     "spaces": "# tracks\nindex  identifier file sum_stat scale description\n0  a  x.bw  mean  0.3  DNASE: T cell\n",
 }
 
@@ -96,13 +102,6 @@ def test_every_form_of_table_gives_the_same_tracks(tmp_path, form):
 def test_tracks_with_one_file_name_are_named_by_their_folders():
     tracks = tracks_of_files(["s3://lab/liver/cov.bw", "s3://lab/lung/cov.bw", "s3://lab/peaks.bed.gz"])
     assert [track.identifier for track in tracks] == ["liver/cov.bw", "lung/cov.bw", "peaks"]
-
-
-def test_tracks_that_look_like_strands_and_are_not_paired_get_a_warning(make, genome, tmp_path):
-    for name in ("rna.fwd.bw", "rna.rev.bw"):
-        (tmp_path / name).symlink_to(genome.bigwigs[len(list(tmp_path.iterdir()))])
-    made = make(genome.fasta, "--length", 900, "--bin", 100, "--tracks", tmp_path / "rna.*.bw")
-    assert "rna.fwd and rna.rev look like two strands" in made.printed
 
 
 @pytest.mark.parametrize("flag", ["--intervals", "--blacklist", "--unmappable", "--tracks"])
@@ -171,7 +170,21 @@ def test_intervals_that_are_not_on_the_genome_are_refused_or_listed(make, refusa
         ("--intervals", "a.bed", "track name=none\n", "a.bed has no intervals"),
         ("--tracks", "a.bed", "chrM\t2000\t2100\n", "different assemblies"),
         ("--tracks", "a.bw", "<html>Not found</html>" * 9, "a.bw is cut short, damaged or not a bigWig"),
-        ("--tracks", "a.bedGraph", "chr1\t5\t9\t1\n", "Convert it with bedGraphToBigWig"),
+        ("--tracks", "a.bed", "chr1\t5\t9\t1\n", "Convert it with bedGraphToBigWig"),
+        ("--tracks", "a.bed", "track type=bedGraph\nchr1 5 9 -2e-3\n", "Convert it with bedGraphToBigWig"),
+        ("--tracks", "a.bed", "track name=a\nfixedStep chrom=chr1 start=1\n1\n", "with wigToBigWig"),
+        ("--tracks", "a.bw", "", "a.bw is empty"),
+        ("--intervals", "a.bed", "chr1\t5\t9\tg\t0\t-1\n", "line 1 seems to be on the minus strand"),
+        ("--intervals", "a.bed", "chr1\t5\t9\t+\nchr1\t5\t9\t-\n", "line 2 seems to be on the minus strand"),
+        ("--intervals", "a.bed", "##fileformat=VCFv4.2\nchr1\t5\t77\tA\tC\n", "a.bed is VCF"),
+        ("--unmappable", "a.bed", "chrM\t950\t990\n", "seems to be of another assembly"),
+        ("--unmappable", "a.bed", "# nothing\n", "a.bed has no intervals"),
+        (
+            "--tracks",
+            "t.txt",
+            "file\tsum_stat\tidentifier\tscale\n{track}\tsum\tliver 2\n",
+            "'liver 2' holds a space",
+        ),
         (
             "--tracks",
             "t.txt",
@@ -238,3 +251,138 @@ def test_a_wrong_call_is_refused_with_a_way_out(refusal, genome, flags, message)
 
 def test_a_split_that_would_be_empty_is_refused(refusal, genome):
     assert "test would be empty" in refusal(genome.fasta, "--length", 1000, "--assign", "test=chrM")
+
+
+def test_a_tracks_kind_comes_from_its_content(make, genome, tmp_path):
+    write_bigwig(tmp_path / "bigwig.bed", {"chrM": np.full(901, 2.0)})
+    with h5py.File(tmp_path / "hdf5.bw", "w", userblock_size=512) as file:
+        file["chrM"] = np.full(901, 3)
+    write_bed(
+        tmp_path / "peaks.gappedPeak", [["chrM", 0, 400, "p", 1, ".", 0, 0, 0, 1, 400, 0, 8.2, 3.5, 1.0]]
+    )
+    files = [tmp_path / name for name in ("bigwig.bed", "hdf5.bw", "peaks.gappedPeak")]
+    table = write_table(tmp_path / "table.bw", [{"file": file, "sum_stat": "sum"} for file in files])
+    for tracks in (files, [table]):
+        (record,) = make(genome.fasta, "--length", 900, "--bin", 900, "--tracks", *tracks).records()
+        assert record["targets"].tolist() == [[1800, 2700, 400]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "summit"),
+    [
+        ("7.5 -1 3.2 30", 30),
+        ("7.5 -1 3.2 30 2.9 3.1 100 200 8.1 28 90 210 6.0 31", 30),
+        ("120 180 0 2 10,20, 0,80,", -1),
+        ("0 0 0 1 100 0 8.2 13.5 11.0", -1),
+        ("100 200 0 30 55.0", -1),
+    ],
+    ids=["narrowPeak", "IDR", "BED12", "gappedPeak", "bedMethyl"],
+)
+@pytest.mark.parametrize("name", ["a.bed", "a.narrowPeak"])
+def test_the_columns_and_not_the_name_say_whether_there_is_a_summit(tmp_path, name, cells, summit):
+    bed = write_bed(tmp_path / name, [["chr1", 100, 200, "p", 0, ".", *cells.split()]])
+    assert read_bed(str(bed), with_summits=True).summits.tolist() == [summit]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ("VCF", "chr2\t101\trs1\tACG\tA\t.\t.\t.\n", (100, 0)),
+        ("GTF or GFF", '#!build\nchr2\thavana\tgene\t101\t103\t.\t-\t.\tgene_id "a";\n', (100, -1)),
+    ],
+)
+def test_the_command_for_converting_other_formats_of_intervals_works(
+    make, refusal, genome, tmp_path, kind, text, expected
+):
+    (tmp_path / "OLD").write_text(text)
+    printed = refusal(genome.fasta, "--length", 3, "--intervals", tmp_path / "OLD")
+    assert f"OLD is {kind}, and not BED" in printed
+    subprocess.run(printed.partition("as with: ")[2], shell=True, check=True, cwd=tmp_path)
+    (record,) = make(genome.fasta, "--length", 3, "--intervals", tmp_path / "NEW").records()
+    assert (record["start"], record["strand"]) == expected
+
+
+def test_a_chromosomes_name_is_never_altered(make, refusal, genome, tmp_path):
+    (tmp_path / "g.fa").write_bytes(">é ".encode() + b"from Z\xfcrich\nACGT\n")
+    assert make(tmp_path / "g.fa", "--length", 4).records()[0]["chrom"] == "é".encode()
+    (tmp_path / "g.fa").write_bytes(b">caf\xe9\nACGT\n")
+    assert "is not UTF-8" in refusal(tmp_path / "g.fa", "--length", 4)
+    (tmp_path / "a.bed").write_bytes(b"chr1\t0\t4\ncaf\xe9\t0\t4\n")
+    assert "line 2: the chromosome" in refusal(
+        genome.fasta, "--length", 4, "--unmappable", tmp_path / "a.bed"
+    )
+
+
+def test_a_list_of_regions_may_be_for_a_whole_chromosome_of_which_the_genome_has_a_part(
+    make, genome, tmp_path
+):
+    regions = write_bed(tmp_path / "a.bed", [["chrM", 0, 900], ["chrM", 950, 990], ["chrM", 50_000, 50_100]])
+    assert len(make(genome.fasta, "--length", 900, "--unmappable", regions).records()) == 13
+
+
+@pytest.mark.parametrize("hole", ["missing source", "unwritten", "unwritten with a fill value"])
+def test_what_hdf5_would_fill_in_is_not_stored_unasked(make, refusal, genome, tmp_path, hole):
+    with h5py.File(tmp_path / "t.h5", "w") as file:
+        if hole == "missing source":
+            layout = h5py.VirtualLayout((901,), np.float32)
+            layout[:] = h5py.VirtualSource("gone.h5", "values", (901,))
+            file.create_virtual_dataset("chrM", layout)
+        else:
+            fill = 0 if hole == "unwritten" else 7
+            file.create_dataset("chrM", (901,), "f4", chunks=(100,), fillvalue=fill)[:100] = 1
+    flags = [genome.fasta, "--length", 900, "--tracks", tmp_path / "t.h5"]
+    assert ("gone.h5, which is missing" if hole == "missing source" else "never written") in refusal(*flags)
+    if hole == "unwritten":
+        assert make(*flags, "--missing-as-zero").records()[0]["targets"].sum() == 100
+    else:
+        refusal(*flags, "--missing-as-zero")
+
+
+def run_capped(folder, *arguments):
+    """`datapipe genome` in a fresh process with 1 GiB of memory."""
+    code = (
+        "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30));"
+        "from datapipe.cli import main; sys.exit(main(sys.argv[1:]))"
+    )
+    command = [sys.executable, "-c", code, "genome", "-o", folder / "out", "--workers", 1, *arguments]
+    return subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--intervals", "--tracks", None])
+def test_a_line_larger_than_memory_is_refused(genome, tmp_path, flag):
+    giant = tmp_path / "giant.gz"
+    giant.write_bytes(gzip.compress(b"chr1\t1\t2\t" if flag else b">a ") + gzip.compress(b"x" * 2**20) * 4096)
+    done = run_capped(tmp_path, "--length", 4, *([genome.fasta, flag, giant] if flag else [giant]))
+    assert done.returncode == 1
+    assert "longer than the limit of 16,777,216 bytes" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_bigwig_with_too_long_a_chromosome_is_refused_before_the_genome_is_read(tmp_path):
+    pytest.importorskip("pybigtools")
+    with pyBigWig.open(str(tmp_path / "long.bw"), "w") as file:
+        file.addHeader([("chr1", 2**31)], maxZooms=0)
+        file.addEntries(["chr1"], [0], ends=[1000], values=[1.0])
+    (tmp_path / "g.fa").write_text("no genome")
+    done = run_capped(tmp_path, tmp_path / "g.fa", "--length", 4, "--tracks", tmp_path / "long.bw")
+    assert "chr1 has 2,147,483,648 bases" in done.stderr
+
+
+@pytest.mark.slow
+def test_an_hdf5_track_may_have_a_filter_of_hdf5plugin(genome, tmp_path):
+    with h5py.File(tmp_path / "t.h5", "w") as file:
+        file.create_dataset("chrM", data=np.ones(901), chunks=(100,), **hdf5plugin.Zstd())
+    command = [
+        sys.executable,
+        "-m",
+        "datapipe",
+        "genome",
+        genome.fasta,
+        "-o",
+        tmp_path / "out",
+        "--length",
+        "900",
+    ]
+    subprocess.run([*command, "--tracks", tmp_path / "t.h5"], cwd=ROOT, check=True, capture_output=True)
+    assert datapipe.open_records(tmp_path / "out")[0]["targets"].sum() == 900

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import datapipe
+from datapipe.dataset.overlaps import Overlaps, Spans, count_overlaps
 from datapipe.sources.genome.coordinates.bed import read_bed
-from datapipe.sources.genome.windows.overlaps import Overlaps, Spans, count_overlaps
 
 pytestmark = pytest.mark.slow
 SPLITS = ["train", "valid", "test"]
@@ -42,7 +42,7 @@ def expected_targets(folder, records):
 
 
 def test_every_value_equals_baskervilles(make, public):
-    records = like_baskerville(make)
+    records = like_baskerville(make, "--scaling", "baskerville")
     expected = expected_targets(public / "expected/baskerville_new", records)
     np.testing.assert_array_equal(records.column("targets"), expected)
 
@@ -77,14 +77,14 @@ def test_summit_windows_equal_chrombpnets(make, public):
     records = make("yeast_R64.fa.gz", *flags, "--intervals", "yeast_Scc1.narrowPeak").records("test")
     expected = np.load("expected/chrombpnet_peaks.npz")
     np.testing.assert_array_equal(records.column("sequence") - 1, expected["bases"])
-    np.testing.assert_array_equal(records.column("targets")[..., 0], expected["profile"].astype(np.float16))
+    np.testing.assert_array_equal(records.column("targets")[..., 0], expected["profile"])
 
 
 def test_a_track_with_gaps_and_sums_beyond_float16_equals_baskervilles(make, public, tmp_path):
     fasta = tmp_path / "chr17.fa"
     fasta.write_bytes(b">chr17\n" + b"A" * 83_257_441)
     flags = ["--length", 4096, "--bin", 32, "--intervals", "expected/gaps_sum.bed"]
-    made = make(fasta, *flags, "--tracks", "hg38_chr17.bigWig")
+    made = make(fasta, *flags, "--tracks", "hg38_chr17.bigWig", "--scaling", "baskerville")
     fasta.unlink()
     np.testing.assert_array_equal(made.records().column("targets")[..., 0], np.load("expected/gaps_sum.npy"))
     assert "44 values saturated" in made.printed

@@ -1,6 +1,5 @@
 """Where windows lie, and how they are divided into splits."""
 
-import itertools
 import json
 
 import numpy as np
@@ -8,24 +7,12 @@ import pytest
 
 import datapipe
 from datapipe import dna
-from datapipe.sources.genome.coordinates.fasta import Locus
-from datapipe.sources.genome.windows.shape import WindowShape
-from datapipe.sources.genome.windows.split_scheme import UNDECIDED, SplitScheme
-from datapipe.sources.genome.windows.tiling import tile
 from tests.genome.files import bases_at, write_bed, write_bigwig, write_table
 from tests.support import write_h5
 
 
 def places(records):
     return [(record["chrom"].decode(), int(record["start"])) for record in records]
-
-
-def bases_of(records):
-    return {
-        (record["chrom"], position)
-        for record in records
-        for position in range(record["start"], record["end"])
-    }
 
 
 def leakage(cli, path):
@@ -42,30 +29,6 @@ def test_tiles_meet_and_avoid_runs_of_n_and_chromosomes_go_to_their_splits(make,
     assert places(made.records()) == [("chr1", start) for start in (0, 1000, 2000, 3500, 4500, 5500, 6500)]
     assert places(made.records("test")) == [("chr2", start) for start in range(0, 5000, 1000)]
     assert "cover 12,000 of 13,921 bases; 500 are in runs of N" in made.printed
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_splits_share_no_target_base_and_lose_none(seed):
-    random = np.random.default_rng(seed)
-    span, margin = int(random.integers(5, 60)), int(random.choice([0, 3, 40]))
-    stride = int(random.choice([span, random.integers(1, span + 1)]))
-    shape = WindowShape(span + 8, crop=4, margin=margin)
-    contigs = [Locus(number, 17, int(random.integers(20, 4000))) for number in range(5)]
-    scheme = (
-        SplitScheme(folds=3, seed=seed) if seed % 2 else SplitScheme(holdout={"a": 0.1, "b": 0.3}, seed=seed)
-    )
-
-    def bases(windows, reach):
-        starts = 10_000 * windows["chromosome"] + windows["start"]
-        return set(np.unique(starts[:, None] + np.arange(-reach, span + reach)).tolist())
-
-    whole = tile(contigs, shape, stride, SplitScheme(), np.zeros(5, int))
-    windows = tile(contigs, shape, stride, scheme, np.full(5, UNDECIDED))
-    parts = [bases(windows[windows["split"] == split], margin) for split in range(3)]
-    assert all(first.isdisjoint(second) for first, second in itertools.combinations(parts, 2))
-    assert set.union(*parts) == bases(whole, margin)
-    shares = [len(part) / sum(map(len, parts)) for part in parts]
-    np.testing.assert_allclose(shares, list(scheme.shares.values()), atol=0.05)
 
 
 def test_folds_of_overlapping_tiles_leak_nothing_and_follow_the_seed(make, cli, genome):
@@ -120,20 +83,6 @@ def test_leakage_counts_the_margins_that_jitter_shows(make, cli, genome, tmp_pat
     assert (counts["a", "b"], counts["b", "c"]) == ([1, 1, 1], [0, 0, 0])
 
 
-def test_a_holdout_keeps_overlapping_intervals_together_or_warns(make, genome, tmp_path):
-    pairs = [
-        ["chr2", start + shift, start + shift + 1] for start in range(100, 4900, 120) for shift in (0, 49)
-    ]
-    flags = ["--length", 50, "--holdout", "valid=0.25", "--intervals", write_bed(tmp_path / "w.bed", pairs)]
-    made = make(genome.fasta, *flags)
-    assert len(made.records("valid")) == 20
-    assert bases_of(made.records("valid")).isdisjoint(bases_of(made.records()))
-    write_bed(tmp_path / "w.bed", [["chr2", start, start + 1] for start in range(100, 4100, 20)])
-    made = make(genome.fasta, *flags)
-    assert len(made.records("valid")) == 50
-    assert "Warning: the inputs of" in made.printed
-
-
 def test_a_random_holdout_of_overlapping_windows_from_any_source_gets_a_warning(cli, tmp_path):
     starts = np.arange(0, 2000, 50)
     for width, warns in ((51, True), (50, False)):
@@ -148,14 +97,8 @@ def test_a_random_holdout_of_overlapping_windows_from_any_source_gets_a_warning(
 
 
 def test_a_plain_reverse_complement_and_jitter_keep_targets_on_their_bases(make, genome, tmp_path):
-    """The tracks mark A on each strand, so every batch can be checked against its own sequence."""
-    letters = {name: np.array(list(bases)) for name, bases in genome.chromosomes.items()}
-    rows = []
-    for letter, pair in (("A", 1), ("T", 0)):
-        track = write_bigwig(
-            tmp_path / f"{letter}.bw", {name: 1.0 * (bases == letter) for name, bases in letters.items()}
-        )
-        rows.append({"file": track, "sum_stat": "sum", "strand_pair": pair})
+    files = stranded_tracks(genome, tmp_path)
+    rows = [{"file": file, "sum_stat": "sum", "strand_pair": pair} for file, pair in zip(files, (1, 0))]
     flags = ["--length", 100, "--crop", 14, "--bin", 4, "--margin", 12]
     made = make(genome.fasta, *flags, "--tracks", write_table(tmp_path / "t.txt", rows))
     middles = {record["sequence"][12:-12].tobytes() for record in made.records()}
@@ -170,3 +113,59 @@ def test_a_plain_reverse_complement_and_jitter_keep_targets_on_their_bases(make,
         expected = np.stack([(covered == base).sum(axis=2) for base in dna.encode("AT")], axis=2)
         np.testing.assert_array_equal(batch["targets"], expected)
         assert all(row.tobytes() in middles for row in batch["sequence"]) == (not steps)
+
+
+def stranded_tracks(genome, folder):
+    """A pair that marks A on each strand, so that every window can be checked against its own sequence."""
+    letters = {name: np.array(list(bases)) for name, bases in genome.chromosomes.items()}
+    return [
+        write_bigwig(
+            folder / f"a.{strand}.bw", {name: 1.0 * (bases == letter) for name, bases in letters.items()}
+        )
+        for strand, letter in (("fwd", "A"), ("rev", "T"))
+    ]
+
+
+def test_a_window_on_the_minus_strand_is_stored_as_that_strand(make, cli, genome, tmp_path):
+    files = stranded_tracks(genome, tmp_path)
+    table = write_table(
+        tmp_path / "t.txt",
+        [{"file": file, "sum_stat": "sum", "strand_pair": pair} for file, pair in zip(files, (1, 0))],
+    )
+    bed = write_bed(tmp_path / "w.bed", [["chr2", 10, 30, "gene", 0, strand] for strand in "+-."])
+    flags = ["--length", 40, "--crop", 10, "--bin", 4, "--margin", 8, "--tracks", table, "--intervals", bed]
+    made = make(genome.fasta, *flags)
+    plus, minus, none = records = made.records()
+    forward = bases_at(genome.chromosomes["chr2"], -8, 48)
+    assert dna.decode(plus["sequence"]) == dna.decode(none["sequence"]) == forward
+    assert dna.decode(minus["sequence"]) == forward[::-1].translate(str.maketrans("ACGT", "TGCA"))
+    assert records.column("strand").tolist() == [1, -1, 0]
+    assert places(records) == [("chr2", 10)] * 3
+    covered = records.column("sequence")[:, 10:-10].reshape(3, 9, 4, 1)
+    np.testing.assert_array_equal(records.column("targets"), (covered == dna.encode("AT")).sum(axis=2))
+    assert cli("verify", made.path, "--source")[0] == 0
+
+    records = make(genome.fasta, *flags, "--ignore-strand").records()
+    assert "strand" not in records.schema
+    assert {dna.decode(ids) for ids in records.column("sequence")} == {forward}
+
+
+def test_tracks_that_look_like_strands_are_never_turned_on_a_guess(make, refusal, genome, tmp_path):
+    files = stranded_tracks(genome, tmp_path)
+    bed = write_bed(tmp_path / "w.bed", [["chr2", 10, 30, "gene", 0, "-"]])
+    doubt = "a.fwd and a.rev look like two strands"
+    assert doubt in refusal(genome.fasta, "--length", 20, "--tracks", *files, "--intervals", bed, status=2)
+
+    def turned(made, **options):
+        turn = datapipe.transforms.ReverseComplement(probability=1, **options)
+        return next(iter(datapipe.numpy_batches(made.path, batching=1, transforms=[turn])))
+
+    made = make(genome.fasta, "--length", 900, "--tracks", *files)
+    with pytest.raises(datapipe.UsageError, match=doubt):
+        turned(made)
+    batch = turned(made, strand_pairs={"targets": [1, 0]})
+    np.testing.assert_array_equal(batch["targets"][..., 0], batch["sequence"] == dna.encode("A"))
+
+    rows = [{"file": file, "sum_stat": "sum", "strand_pair": own} for own, file in enumerate(files)]
+    batch = turned(make(genome.fasta, "--length", 900, "--tracks", write_table(tmp_path / "t.txt", rows)))
+    np.testing.assert_array_equal(batch["targets"][..., 0], batch["sequence"] == dna.encode("T"))

@@ -11,7 +11,7 @@ import numpy as np
 from datapipe import dna
 from datapipe._core.ragged import Column
 from datapipe.errors import DataError
-from datapipe.format.basenji import STATISTICS, TARGETS, BasenjiLayout, read_layout
+from datapipe.format.basenji import STATISTICS, TARGETS, BasenjiLayout, read_statistics, with_tracks
 from datapipe.format.schema import Field, Schema
 from datapipe.sources.basenji.basenji_folder import (
     SEQUENCES,
@@ -52,11 +52,15 @@ class BasenjiSource(Source):
         files = [join(folder, name) for name in (STATISTICS, TARGETS, SEQUENCES)]
         files += itertools.chain.from_iterable(paths.values())
         stamps = dict(zip(files, store_for(folder).map(stamp_of, files)))
-        layout = read_layout(join(folder, STATISTICS))
+        layout = read_statistics(join(folder, STATISTICS))
         span = layout.bins * layout.bin
         fields = _fields_of(layout, next(iter(paths.values()))[0], join(folder, STATISTICS))
-        if not stamps[join(folder, TARGETS)]:
-            say(f"Warning: {folder} has no {TARGETS}, so the tracks have no names and no strand pairs.")
+        told = with_tracks(layout, join(folder, TARGETS))
+        fields[1] = replace(
+            fields[1], tracks=told.tracks, strand_pairs=told.strand_pairs, scaling=told.scaling
+        )
+        if not told.tracks:
+            say(f"{folder} has no {TARGETS}, so the tracks have no names, and count as unstranded.")
         if stamps[join(folder, SEQUENCES)]:
             bed = read_bed(join(folder, SEQUENCES), with_names=True)
             _check_widths(bed, layout)
@@ -66,7 +70,7 @@ class BasenjiSource(Source):
                 say(f"{bed.path} also lists {list_names(absent)}, of which the folder has no records.")
             fields += COORDINATES
         else:
-            say(f"Warning: {folder} has no {SEQUENCES}, so the records have no coordinates.")
+            say(f"{folder} has no {SEQUENCES}, so the records have no coordinates.")
             shards = [BasenjiShard(path, split) for split in paths for path in paths[split]]
         return cls(folder, Schema.of(fields), shards, span, stamps)
 
@@ -193,8 +197,6 @@ def _fields_of(layout: BasenjiLayout, first_shard: str, statistics_path: str) ->
         follows="sequence",
         bin=layout.bin,
         crop=layout.crop,
-        tracks=layout.tracks,
-        strand_pairs=layout.strand_pairs,
     )
     fields = [Field("sequence", "dna", "uint8", (layout.length,)), targets]
     if "umap" in features:

@@ -10,6 +10,9 @@ from datapipe.sources.genome.tracks.scaling import SCALINGS
 from datapipe.sources.genome.windows.shape import WindowShape
 from datapipe.sources.genome.windows.split_scheme import SplitScheme
 
+# How windows were made where a manifest lacks these options.
+_AS_IN_FORMAT_2 = {"stranded": False, "dtype": "float16", "missing_as_zero": True, "pairs_are_settled": True}
+
 
 @dataclass(frozen=True)
 class GenomeOptions:
@@ -19,6 +22,10 @@ class GenomeOptions:
         tracks: one table, or files and globs of tracks.
         directory: the working directory, to which the files of a table may be relative.
         stride: between tiled windows. None is the target span, so that the targets meet.
+        stranded: whether a window on the minus strand is stored as that strand, with the field `strand`.
+        scaling, dtype: of the targets. None is the default: see `scaling_name` and `dtype_name`.
+        missing_as_zero: whether a track gives zeros on a chromosome that it lacks.
+        pairs_are_settled: whether tracks that look like two strands are known to be none, unless a table pairs them.
         unmappable_share: a window is left out if at least this share of its bins is unmappable.
         unmappable_clip: the quantile of a window's values to which its unmappable bins are limited.
         decimals: to which the targets are rounded.
@@ -32,7 +39,11 @@ class GenomeOptions:
     intervals: str | None = None
     stride: int | None = None
     splits: SplitScheme = field(default_factory=SplitScheme)
-    scaling: str = "baskerville"
+    stranded: bool = False
+    scaling: str | None = None
+    dtype: str | None = None
+    missing_as_zero: bool = False
+    pairs_are_settled: bool = False
     blacklist: str | None = None
     unmappable: str | None = None
     unmappable_share: float = 0.5
@@ -42,7 +53,7 @@ class GenomeOptions:
     compress: bool = True
 
     def __post_init__(self) -> None:
-        if self.scaling not in SCALINGS:
+        if self.scaling_name not in SCALINGS:
             raise UsageError(f"There is no scaling {self.scaling!r}. Use {' or '.join(SCALINGS)}.")
         if self.stride is not None:
             check_int("--stride", self.stride)
@@ -71,12 +82,22 @@ class GenomeOptions:
             if value is not None and not self.tracks:
                 raise UsageError(f"{flag} changes the values of tracks, and there are none. Add --tracks.")
 
+    @property
+    def scaling_name(self) -> str:
+        return self.scaling or "exact"
+
+    @property
+    def dtype_name(self) -> str:
+        """The other scalings round to float16 anyway."""
+        return self.dtype or ("float32" if self.scaling_name == "exact" else "float16")
+
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"scaling": self.scaling_name, "dtype": self.dtype_name}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "GenomeOptions":
         """Keys that are no options are passed over."""
+        data = {**_AS_IN_FORMAT_2, **data}
         values = {option.name: data[option.name] for option in fields(cls)}
         values["shape"], values["splits"] = WindowShape(**data["shape"]), SplitScheme(**data["splits"])
         return cls(**values)

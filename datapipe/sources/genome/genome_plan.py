@@ -1,27 +1,46 @@
 """Everything that is settled before a genome's job starts, with the quickest checks first."""
 
 import os
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from datapipe.errors import DataError, UsageError
+from datapipe.format.places import landmarks_of, stretches_to_json
 from datapipe.format.schema import MAX_RECORD_BYTES
+from datapipe.format.targets_table import lookalike_strands
 from datapipe.sources import paths
 from datapipe.sources.genome.coordinates.assembly import Assembly
 from datapipe.sources.genome.coordinates.bed import read_bed
 from datapipe.sources.genome.coordinates.fasta import scan_fasta
 from datapipe.sources.genome.coordinates.intervals import Intervals
 from datapipe.sources.genome.genome_options import GenomeOptions
-from datapipe.sources.genome.tracks.scaling import check_scaling
-from datapipe.sources.genome.tracks.track_checks import TrackChromosomes, warn_of_unpaired_strands
-from datapipe.sources.genome.tracks.track_list import Track, is_table, tracks_of_files, tracks_of_table
+from datapipe.sources.genome.tracks.scaling import under_scaling
+from datapipe.sources.genome.tracks.track_checks import (
+    TABLE,
+    TrackChromosomes,
+    check_signs_of_pairs,
+    kind_of,
+    with_formats,
+)
+from datapipe.sources.genome.tracks.track_list import (
+    Track,
+    table_names_pairs,
+    tracks_of_files,
+    tracks_of_table,
+)
 from datapipe.sources.genome.window_plan import (
     WindowPlan,
+    in_stretches,
     plan_centred,
     plan_tiled,
-    warn_of_leaks,
+    report_named_splits,
     without_unmappable,
 )
+from datapipe.sources.genome.windows.split_scheme import TRAIN
 from datapipe.sources.genome.windows.tiling import least_gap
 from datapipe.sources.source import Stamp, stamp_of
 from datapipe.storage import is_remote, store_for
@@ -29,12 +48,20 @@ from datapipe.storage import is_remote, store_for
 
 @dataclass(frozen=True)
 class GenomePlan:
-    """`stamps` has the size and version of every file, from before it was read."""
+    """The outcome of the checks.
+
+    Attributes:
+        pairs_are_known: false if tracks look like two strands, and nothing says whether they are.
+        stamps: the size and version of every file, from before it was read.
+        facts: what the manifest keeps of the genome and its splits, for `format.places`.
+    """
 
     assembly: Assembly
     tracks: list[Track]
+    pairs_are_known: bool
     windows: WindowPlan
     stamps: dict[str, Stamp]
+    facts: dict[str, Any]
 
 
 def plan_genome(options: GenomeOptions, say: Callable[[str], None]) -> GenomePlan:
@@ -44,27 +71,60 @@ def plan_genome(options: GenomeOptions, say: Callable[[str], None]) -> GenomePla
     ]
     for path in files:
         _check_is_one_file(path)
-    tracks = _list_tracks(options)
+    tracks, lookalikes = _list_tracks(options)
     _check_record_size(options, len(tracks))
     files = list(dict.fromkeys([*files, *(track.file for track in tracks)]))
     stamps = dict(zip(files, store_for(files[-1]).map(stamp_of, files)))
+    tracks = with_formats(tracks)
 
     assembly, contigs = scan_fasta(options.fasta, least_gap(options.shape))
-    chromosomes = TrackChromosomes(tracks, assembly)
+    stretches = options.splits.divide(assembly)
+    chromosomes = TrackChromosomes(tracks, assembly, options.missing_as_zero)
+    check_signs_of_pairs(tracks, assembly)
     if options.blacklist:
-        _read_regions(options.blacklist, assembly, say)
+        _read_regions(options.blacklist, assembly, options.skip_bad_records, say)
     if options.intervals:
-        windows = plan_centred(options.intervals, options, assembly, say)
+        windows = plan_centred(options.intervals, chromosomes, options, assembly, say)
     else:
-        windows = plan_tiled(contigs, chromosomes.in_any_track(), options, assembly, say)
+        windows = plan_tiled(contigs, chromosomes, options, assembly, say)
     if options.unmappable:
-        windows = without_unmappable(windows, _read_regions(options.unmappable, assembly, say), options, say)
+        regions = _read_regions(options.unmappable, assembly, options.skip_bad_records, say)
+        windows = without_unmappable(windows, regions, options, say)
 
-    if len(options.splits.shares) > 1 or options.splits.by_name:
-        warn_of_leaks(windows, options, say)
-    chromosomes.warn_of_missing(windows.windows["chromosome"], say)
-    warn_of_unpaired_strands(tracks, say)
-    return GenomePlan(assembly, tracks, windows, stamps)
+    facts: dict[str, Any] = {"landmarks": landmarks_of(assembly.names, assembly.lengths, assembly.checksums)}
+    if options.splits.by_name:
+        report_named_splits(windows, options.shape, say)
+        checksum = zlib.crc32(windows.windows.view(np.uint8).data)
+        facts["windows_checksum"] = zlib.crc32(" ".join(windows.splits).encode(), checksum)
+    else:
+        windows = in_stretches(windows, stretches, options.shape, assembly, say)
+        facts["held_out"] = _held_out(stretches, windows.splits, assembly)
+    if lookalikes:
+        _report_lookalikes(lookalikes, windows, say)
+    return GenomePlan(assembly, tracks, not lookalikes, windows, stamps, facts)
+
+
+def _held_out(stretches: np.ndarray, splits: list[str], assembly: Assembly) -> dict[str, list[str]]:
+    held_out = {}
+    for number, split in enumerate(splits):
+        if split != TRAIN:
+            rows = stretches[stretches["split"] == number].tolist()
+            held_out[split] = stretches_to_json(
+                sorted((assembly.names[row[0]], row[1], row[2]) for row in rows)
+            )
+    return held_out
+
+
+def _report_lookalikes(names: tuple[str, str], windows: WindowPlan, say: Callable[[str], None]) -> None:
+    """Whether the two are a pair matters only where a window is turned."""
+    doubt = f"{names[0]} and {names[1]} look like two strands, and nothing says whether they are"
+    remedy = "List the tracks in a table whose strand_pair column names each one's partner, or its own row"
+    if (windows.windows["strand"] < 0).any():
+        raise UsageError(
+            f"{doubt}, which decides whether windows on the minus strand swap them. {remedy}; or pass "
+            "--ignore-strand."
+        )
+    say(f"{doubt}, so ReverseComplement will ask for strand_pairs. {remedy}.")
 
 
 def _check_is_one_file(path: str) -> None:
@@ -80,21 +140,20 @@ def _check_is_regular(path: str) -> None:
         raise DataError(f"{path} is not a regular file, and it is read more than once. Save it to a file.")
 
 
-def _list_tracks(options: GenomeOptions) -> list[Track]:
+def _list_tracks(options: GenomeOptions) -> tuple[list[Track], tuple[str, str] | None]:
+    """The tracks, and two of them that may be a strand pair of which nothing was said."""
     files = paths.expand(options.tracks)
     for path in files:
         _check_is_regular(path)
-    if len(files) == 1 and is_table(files[0]):
-        tracks = tracks_of_table(files[0], options.directory)
-    else:
-        tracks = tracks_of_files(files)
-    for track in tracks:
-        check_scaling(track, options.scaling)
-    return tracks
+    is_table = len(files) == 1 and kind_of(files[0]) == TABLE
+    tracks = tracks_of_table(files[0], options.directory) if is_table else tracks_of_files(files)
+    is_settled = options.pairs_are_settled or (is_table and table_names_pairs(files[0]))
+    lookalikes = None if is_settled else lookalike_strands([track.identifier for track in tracks])
+    return [under_scaling(track, options.scaling_name) for track in tracks], lookalikes
 
 
 def _check_record_size(options: GenomeOptions, track_count: int) -> None:
-    size = options.shape.record_bytes(track_count)
+    size = options.shape.record_bytes(track_count, options.dtype_name)
     if size > MAX_RECORD_BYTES:
         raise UsageError(
             f"A window with {options.shape.stored_bins:,} bins of {track_count:,} tracks has {size:,} bytes, above "
@@ -102,15 +161,25 @@ def _check_record_size(options: GenomeOptions, track_count: int) -> None:
         )
 
 
-def _read_regions(path: str, assembly: Assembly, say: Callable[[str], None]) -> Intervals:
-    """A list for the whole genome may be used with a part of it, so what lies outside is no error."""
+def _read_regions(path: str, assembly: Assembly, skip: bool, say: Callable[[str], None]) -> Intervals:
+    """A list for the whole genome may be used with a part of it, but not with another assembly.
+
+    Two assemblies' chromosomes have nearly the same length, so a list that reaches twice as far is for the whole.
+    """
     bed = read_bed(path)
+    if not len(bed):
+        raise DataError(f"{path} has no intervals. Check the file, or leave its option out.")
     beyond = bed.past_the_end(assembly)
+    numbers = bed.chromosome_numbers(assembly)[beyond]
+    is_far = bed.starts[beyond] > 2 * np.array(assembly.lengths)[numbers]
+    suspects = beyond[~np.isin(numbers, numbers[is_far])]
+    if len(suspects) and not skip:
+        raise DataError(
+            f"{bed.place(suspects[0])}: {bed.describe_past_the_end(suspects[0], assembly)}, so the file seems to "
+            "be of another assembly. Use the list for this genome, or pass --skip-bad-records if it is that."
+        )
     if len(beyond):
         say(
-            f"Warning: {bed.place(beyond[0])}: {bed.describe_past_the_end(beyond[0], assembly)}. {len(beyond):,} "
-            "of its intervals lie beyond an end, and have no effect. Check that it is of this assembly."
+            f"{len(beyond):,} intervals of {path} lie beyond the end of their chromosome, and have no effect."
         )
-    if not len(bed):
-        say(f"Warning: {path} has no intervals.")
     return Intervals.of_bed(bed, assembly)

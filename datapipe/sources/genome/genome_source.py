@@ -7,17 +7,22 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from datapipe._core.base_ids import AMBIGUOUS, N
+from datapipe._core.base_ids import AMBIGUOUS, N, complement
 from datapipe._core.ragged import Column
+from datapipe.errors import UsageError
+from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
+from datapipe.sources.genome import additions
 from datapipe.sources.genome.coordinates.assembly import Assembly
 from datapipe.sources.genome.genome_options import GenomeOptions
-from datapipe.sources.genome.genome_plan import plan_genome
+from datapipe.sources.genome.genome_plan import GenomePlan, plan_genome
 from datapipe.sources.genome.genome_scratch import GenomeScratch
 from datapipe.sources.genome.targets import TargetReader, prepare_regions
+from datapipe.sources.genome.tracks.scaling import Formula
 from datapipe.sources.genome.tracks.track_list import Track
-from datapipe.sources.genome.window_fields import COORDINATES, coordinate_columns
-from datapipe.sources.genome.window_plan import filled_splits
+from datapipe.sources.genome.window_fields import COORDINATES, STRAND, coordinate_columns
+from datapipe.sources.genome.window_plan import check_filled
+from datapipe.sources.genome.windows.split_scheme import SplitScheme
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import Input, Source, Stamp, check_unchanged
 
@@ -35,6 +40,7 @@ class GenomeSource(Source):
     """The records' rows are the lines of the intervals, or the numbers of the tiled windows.
 
     Attributes:
+        pairs_are_known, facts: as in `GenomePlan`.
         split_names: what the windows' split numbers stand for. `filled_splits` are those that have windows.
         skipped: the intervals that are not on the genome.
         windows: known only where the source was opened. Workers read theirs from `folder`.
@@ -45,6 +51,8 @@ class GenomeSource(Source):
     genome: GenomeOptions
     assembly: Assembly
     tracks: Sequence[Track]
+    pairs_are_known: bool
+    facts: Mapping[str, Any]
     window_count: int
     split_names: Sequence[str]
     filled_splits: Sequence[str]
@@ -54,10 +62,34 @@ class GenomeSource(Source):
     windows: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod
-    def open(cls, options: GenomeOptions, say: Callable[[str], None]) -> Self:
-        """Opens every file, and raises for whatever can be known to be wrong. Notices go to `say`."""
+    def open(cls, options: GenomeOptions, say: Callable[[str], None], add_to: str | None = None) -> Self:
+        """Opens every file, and raises for whatever can be known to be wrong.
+
+        Args:
+            options: what to make.
+            say: takes each notice.
+            add_to: the folder of the dataset that the windows will join, if there is one.
+        """
+        if add_to is None:
+            plan = plan_genome(options, say)
+            check_filled(plan.windows, options, each_split=True)
+            if len(plan.windows.filled_splits) > 1 and not options.splits.by_name:
+                say(
+                    "No window shares a base with another split, so nothing leaks by position. That holds across "
+                    f"all datasets made from this genome with {options.splits.flags}."
+                )
+            return cls._of_plan(plan, options)
+        dataset = read_manifest(add_to)
+        options = additions.as_in_dataset(options, dataset, say)
         plan = plan_genome(options, say)
-        splits = filled_splits(plan.windows, options)
+        check_filled(plan.windows, options, each_split=False)
+        additions.check_same_scaling(plan.tracks, dataset)
+        additions.check_no_leak(plan, options, add_to, dataset, say)
+        return cls._of_plan(plan, options)
+
+    @classmethod
+    def _of_plan(cls, plan: GenomePlan, options: GenomeOptions) -> Self:
+        splits = plan.windows.filled_splits
         skipped = [
             SkippedRecord(str(options.intervals), splits[0], bad.row, "chrom", bad.reason, line=bad.line)
             for bad in plan.windows.bad_intervals
@@ -66,6 +98,8 @@ class GenomeSource(Source):
             genome=options,
             assembly=plan.assembly,
             tracks=plan.tracks,
+            pairs_are_known=plan.pairs_are_known,
+            facts=plan.facts,
             window_count=len(plan.windows.windows),
             split_names=plan.windows.splits,
             filled_splits=splits,
@@ -82,18 +116,25 @@ class GenomeSource(Source):
             targets = Field(
                 "targets",
                 "array",
-                "float16",
+                self.genome.dtype_name,
                 (shape.stored_bins, len(self.tracks)),
                 follows="sequence",
                 bin=shape.bin,
                 crop=shape.crop,
                 margin=shape.margin,
                 tracks=tuple(track.identifier for track in self.tracks),
-                strand_pairs=tuple(track.strand_pair for track in self.tracks),
+                strand_pairs=tuple(self._partners) if self.pairs_are_known else None,
+                scaling=tuple(
+                    Formula(t, self.genome.scaling_name, shape.bin).describe() for t in self.tracks
+                ),
             )
             fields.append(targets)
         stored = [replace(field, compressed=self.genome.compress) for field in fields]
-        return Schema.of([*stored, *COORDINATES])
+        return Schema.of([*stored, *COORDINATES, *([STRAND] if self.genome.stranded else [])])
+
+    @property
+    def _partners(self) -> list[int]:
+        return [track.strand_pair for track in self.tracks]
 
     @property
     def _path(self) -> str:
@@ -101,7 +142,7 @@ class GenomeSource(Source):
 
     @property
     def _record_bytes(self) -> int:
-        return self.genome.shape.record_bytes(len(self.tracks))
+        return self.genome.shape.record_bytes(len(self.tracks), self.genome.dtype_name)
 
     @property
     def _values_per_window(self) -> int:
@@ -178,10 +219,16 @@ class GenomeSource(Source):
         if sequences.max() == AMBIGUOUS:
             changes["sequence", "ambiguity codes stored as N"] = int(np.count_nonzero(sequences == AMBIGUOUS))
             sequences[sequences == AMBIGUOUS] = N
+        on_minus = windows["strand"] < 0
+        sequences[on_minus] = complement(sequences[on_minus, ::-1])
         columns["sequence"] = sequences
+        if self.genome.stranded:
+            columns["strand"] = windows["strand"].astype(STRAND.dtype)
         if self.tracks:
             reader = TargetReader(windows, self.genome, self.tracks, self.stamps, scratch)
-            columns["targets"], saturated = reader.read()
+            targets, saturated = reader.read()
+            targets[on_minus] = targets[on_minus, ::-1][:, :, self._partners]
+            columns["targets"] = targets
             if saturated:
                 changes["targets", "values saturated at 65,504, the limit of float16"] = saturated
         return columns, changes
@@ -191,6 +238,8 @@ class GenomeSource(Source):
             "genome": self.genome.to_json(),
             "chromosomes": [list(self.assembly.names), list(self.assembly.lengths)],
             "tracks": [asdict(track) for track in self.tracks],
+            "pairs_are_known": self.pairs_are_known,
+            "facts": dict(self.facts),
             "window_count": self.window_count,
             "split_names": list(self.split_names),
             "filled_splits": list(self.filled_splits),
@@ -207,6 +256,8 @@ class GenomeSource(Source):
             genome=genome,
             assembly=Assembly(genome.fasta, tuple(names), tuple(lengths)),
             tracks=[Track(**track) for track in data["tracks"]],
+            pairs_are_known=data["pairs_are_known"],
+            facts=data["facts"],
             window_count=data["window_count"],
             split_names=data["split_names"],
             filled_splits=data["filled_splits"],
@@ -217,8 +268,18 @@ class GenomeSource(Source):
 
     def options(self) -> dict[str, Any]:
         """With each track's settings, which a user needs to undo the scaling."""
-        return {**self.genome.to_json(), "track_settings": [asdict(track) for track in self.tracks]}
+        return {**self.genome.to_json(), **self.facts, "track_settings": [asdict(t) for t in self.tracks]}
 
     @classmethod
     def reopen(cls, options: Mapping[str, Any]) -> Self:
-        return cls.open(GenomeOptions.from_json(options), lambda _: None)
+        genome = GenomeOptions.from_json(options)
+        if genome.splits.is_drawn and "held_out" not in options:
+            if not genome.intervals:
+                raise UsageError(
+                    "This dataset's tiles were placed by format 2's draw of shares and folds, which cannot be "
+                    "repeated. Leave out --source, or convert it anew."
+                )
+            genome = replace(genome, splits=SplitScheme())  # that draw left no interval out
+        plan = plan_genome(genome, lambda _: None)
+        check_filled(plan.windows, genome, each_split=False)
+        return cls._of_plan(plan, genome)

@@ -1,19 +1,25 @@
 """Bases that windows of different splits share, in any dataset with the fields `chrom`, `start` and `end`."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from datapipe.dataset.records import open_records
+from datapipe.dataset.overlaps import (
+    PLACE_FIELDS,
+    Overlaps,
+    Places,
+    Spans,
+    count_overlaps,
+    count_self_overlaps,
+    has_coordinates,
+)
+from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
 from datapipe.format.manifest import Manifest
-from datapipe.format.schema import Schema
-from datapipe.sources.genome.windows.overlaps import Overlaps, Spans, count_overlaps, count_self_overlaps
+from datapipe.format.places import GenomeSettings, genome_settings, is_same_genome
 from datapipe.sources.source import Source
 
 OTHER_SPLITS = "all others"
-_NAMES = ("chrom", "start", "end")
 
 
 @dataclass(frozen=True)
@@ -26,27 +32,33 @@ class Leakage:
     overlaps: Overlaps
 
 
-def has_coordinates(schema: Schema) -> bool:
-    if not all(name in schema for name in _NAMES):
-        return False
-    chromosome, *ends = (schema[name] for name in _NAMES)
-    are_positions = all(not end.shape and np.dtype(end.dtype).kind in "iu" for end in ends)
-    return are_positions and (chromosome.kind == "text" or not chromosome.shape)
+def find_leakage(datasets: Mapping[str, Manifest]) -> list[Leakage]:
+    """For each split against each other one and, if there are several, against all of them.
+
+    The splits of one name in the datasets, which are given by their folders, count as one.
+    """
+    for folder, manifest in datasets.items():
+        if not has_coordinates(manifest.schema):
+            raise UsageError(
+                f"--leakage needs each record's place in the fields chrom, start and end, and {folder} has "
+                f"{', '.join(manifest.schema.names)}. Convert it with these fields, or with datapipe genome."
+            )
+    places = Places()
+    spans = defaultdict(list)
+    for (folder, manifest), genome in zip(datasets.items(), _genome_numbers(list(datasets.values()))):
+        for split in manifest.splits:
+            spans[split].append(places.of_split(StoredSplit(folder, split, manifest), genome=genome))
+    return list(_compare({split: Spans.joined(parts) for split, parts in spans.items()}))
 
 
-def find_leakage(folder: str, manifest: Manifest) -> list[Leakage]:
-    """For each split against each other one and, if there are several, against all of them."""
-    if not has_coordinates(manifest.schema):
-        raise UsageError(
-            f"--leakage needs each record's place in the fields chrom, start and end, and {folder} has "
-            f"{', '.join(manifest.schema.names)}. Convert it with these fields, or with datapipe genome."
-        )
-    numbers: dict[object, int] = {}
-    spans = {}
-    for split in manifest.splits:
-        records = open_records(folder, split)
-        spans[split] = _spans_of(manifest.schema, numbers, *(records.column(name) for name in _NAMES))
-    return list(_compare(spans))
+def _genome_numbers(datasets: list[Manifest]) -> list[int]:
+    """Equal for the datasets of one genome. Unless all say which genome they are of, they count as of one."""
+    genomes: list[GenomeSettings] = [
+        settings for dataset in datasets for settings in genome_settings(dataset)[:1]
+    ]
+    if sum("landmarks" in genome for genome in genomes) < len(datasets):
+        return [0] * len(datasets)
+    return [[is_same_genome(genome, other) for other in genomes].index(True) for genome in genomes]
 
 
 def _compare(spans: dict[str, Spans]) -> Iterator[Leakage]:
@@ -62,10 +74,10 @@ def overlap_warnings(source: Source, split: str, group_by: str | None) -> list[s
     """A warning if a holdout would draw from windows of `split` that overlap."""
     if group_by == "chrom" or not has_coordinates(source.schema):
         return []
-    coordinates = source.only(_NAMES)
-    numbers: dict[object, int] = {}
+    coordinates = source.only(PLACE_FIELDS)
+    places = Places()
     parts = [
-        _spans_of(source.schema, numbers, *(slab[name] for name in _NAMES))
+        places.of_columns(source.schema, *(slab[name] for name in PLACE_FIELDS))
         for task in range(coordinates.task_count)
         for slab in coordinates.read(task, skip_bad_records=True)
         if slab.split == split and len(slab)
@@ -77,21 +89,3 @@ def overlap_warnings(source: Source, split: str, group_by: str | None) -> list[s
         f"Warning: {count:,} windows of {split} overlap another, so a random holdout leaks bases between the "
         "splits. Hold out whole chromosomes with --group-by chrom. datapipe verify --leakage counts the overlaps."
     ]
-
-
-def _spans_of(
-    schema: Schema,
-    numbers: dict[object, int],
-    chromosomes: Iterable[object],
-    starts: np.ndarray,
-    ends: np.ndarray,
-) -> Spans:
-    """`numbers` gains each new chromosome. Margins count, since Jitter shows them to the model."""
-    starts, ends = starts.astype(np.int64), ends.astype(np.int64)
-    numbered = np.array([numbers.setdefault(name, len(numbers)) for name in chromosomes], np.int64)
-    sequence = next((field for field in schema if field.kind == "dna" and not field.variable), None)
-    if sequence is None:
-        return Spans.of(numbered, starts, ends, 0)
-    starts, ends = starts - sequence.margin, ends + sequence.margin
-    crops = np.maximum(sequence.unit_shape[0] - (ends - starts), 0) // 2
-    return Spans.of(numbered, starts, ends, crops)

@@ -14,20 +14,14 @@ from datapipe.sources.genome.coordinates.fasta import Locus
 from datapipe.sources.genome.genome_options import GenomeOptions
 from datapipe.sources.genome.genome_scratch import GenomeScratch
 from datapipe.sources.genome.tracks.binning import bin_values
-from datapipe.sources.genome.tracks.coverage import (
-    BedCoverage,
-    Coverage,
-    open_bigwig,
-    open_hdf5_track,
-)
-from datapipe.sources.genome.tracks.rounding import clean_bases
+from datapipe.sources.genome.tracks.coverage import BedCoverage, Coverage
 from datapipe.sources.genome.tracks.scaling import Formula
+from datapipe.sources.genome.tracks.track_checks import open_track
 from datapipe.sources.genome.tracks.track_list import Track
 from datapipe.sources.genome.windows.window_groups import WindowGroup, group_windows
 from datapipe.sources.source import Stamp, check_unchanged
 from datapipe.storage import store_for
 
-FLOAT16_MAX = 65504.0
 _BLACKLIST_WIDENING = 20
 _LEAST_BINS_FOR_MEDIAN = 8
 _TRACKS_AT_ONCE = 64
@@ -57,6 +51,8 @@ class TargetReader:
         scratch: GenomeScratch,
     ) -> None:
         self._options, self._shape = options, options.shape
+        self._is_exact = options.scaling_name == "exact"
+        self._limit = float(np.finfo(options.dtype_name if self._is_exact else "float16").max)
         self._tracks, self._stamps, self._scratch = tracks, stamps, scratch
         self._chromosomes = windows["chromosome"]
         self._starts = windows["start"] - self._shape.margin
@@ -65,9 +61,9 @@ class TargetReader:
         self._unmappable = self._find_unmappable() if options.unmappable_clip is not None else {}
 
     def read(self) -> tuple[np.ndarray, int]:
-        """float16 `[windows, bins, tracks]`, and how many values were beyond its range."""
+        """`[windows, bins, tracks]` along the forward strand, and how many values saturated."""
         count, bins = len(self._starts), self._shape.stored_bins
-        targets = np.empty((count, bins, len(self._tracks)), np.float16)
+        targets = np.empty((count, bins, len(self._tracks)), self._options.dtype_name)
         saturated = 0
         for first in range(0, len(self._tracks), _TRACKS_AT_ONCE):
             channels = range(first, min(first + _TRACKS_AT_ONCE, len(self._tracks)))
@@ -99,14 +95,15 @@ class TargetReader:
         track = self._tracks[channel]
         if track.format == "BED":
             return contextlib.nullcontext(BedCoverage(self._scratch.intervals(f"track-{channel}")))
-        opener = open_bigwig if track.format == "bigWig" else open_hdf5_track
-        return opener(track.file, self._scratch.assembly)
+        return open_track(track, self._scratch.assembly)
 
     def _read_track(self, channel: int) -> tuple[np.ndarray, int]:
-        """float16 `[windows, bins]`, and how many values were beyond its range."""
+        """`[windows, bins]`, and how many values saturated."""
         track, shape = self._tracks[channel], self._shape
-        formula = Formula(track, self._options.scaling, shape.bin)
-        result = np.empty((len(self._starts), shape.stored_bins), np.float16)
+        formula = Formula(track, self._options.scaling_name, shape.bin)
+        result = np.empty(
+            (len(self._starts), shape.stored_bins), np.float32 if self._is_exact else np.float16
+        )
         saturated = 0
         buffer = np.empty(max(group.size for group in self._groups))
         with self._open(channel) as coverage, np.errstate(invalid="ignore", over="ignore"):
@@ -119,10 +116,10 @@ class TargetReader:
                     if window in self._blacklisted:
                         bases = as_read[group.offsets[place] :][: group.width]
                         values[place] = self._with_blacklist(bases, self._blacklisted[window], formula)
-                if not np.abs(values).max() <= FLOAT16_MAX:
-                    self._check_numbers(track, group, values)
-                    saturated += int(np.count_nonzero(np.abs(values) > FLOAT16_MAX))
-                    values = values.clip(-FLOAT16_MAX, FLOAT16_MAX)
+                if not np.abs(values).max() <= self._limit:
+                    self._check_numbers(track, group, as_read, values)
+                    saturated += int(np.count_nonzero(np.abs(values) > self._limit))
+                    values = values.clip(-self._limit, self._limit)
                 result[group.members] = values
         if track.format != "BED":
             check_unchanged({track.file: self._stamps[track.file]})
@@ -131,7 +128,7 @@ class TargetReader:
     def _with_blacklist(self, as_read: np.ndarray, mask: np.ndarray, formula: Formula) -> np.ndarray:
         """Limits blacklisted bases to the window's median. As in Baskerville, one base without data makes it 0."""
         shape = self._shape
-        bases = clean_bases(as_read, formula.track.format == "bigWig")
+        bases = formula.clean(as_read)
         middle = slice(shape.margin, shape.margin + shape.span)
         baseline = 0.0
         if shape.span >= _LEAST_BINS_FOR_MEDIAN * shape.bin and not np.isnan(as_read[middle]).any():
@@ -139,29 +136,44 @@ class TargetReader:
         bases[mask] = bases[mask].clip(-baseline, baseline)
         return formula.of_bases(bases.reshape(-1, shape.bin))
 
-    def _check_numbers(self, track: Track, group: WindowGroup, values: np.ndarray) -> None:
-        if not np.isnan(values).any():
+    def _check_numbers(
+        self, track: Track, group: WindowGroup, as_read: np.ndarray, values: np.ndarray
+    ) -> None:
+        """Raises for a bin that cannot be stored. Baskerville's scalings let large ones saturate."""
+        is_wrong = ~(np.abs(values) <= self._limit) if self._is_exact else np.isnan(values)
+        if not is_wrong.any():
             return
-        place, bin_number = np.argwhere(np.isnan(values))[0]
-        window = group.members[place]
+        place, bin_number = np.argwhere(is_wrong)[0]
+        window, offset = group.members[place], bin_number * self._shape.bin
         name = self._scratch.assembly.names[self._chromosomes[window]]
-        position = self._starts[window] + bin_number * self._shape.bin
+        where = f"{name}:{self._starts[window] + offset}"
+        if np.isinf(as_read[group.offsets[place] + offset :][: self._shape.bin]).any():
+            raise DataError(
+                f"{track.file} has infinite values at {where}, so that bin is no number. Make the track again "
+                "without them, as with a pseudocount for a log ratio, or name these places in --blacklist."
+            )
+        if np.isnan(values[place, bin_number]):
+            raise DataError(
+                f"{track.file} has negative values at {where}, of which the sum_stat {track.sum_stat} is no "
+                "number. For a minus strand stored below zero, give the track a negative scale, with --scaling "
+                "exact or baskerville. For a signed track, use sum or mean."
+            )
+        wider = "use --dtype float32, or " if self._options.dtype_name == "float16" else ""
         raise DataError(
-            f"{track.file} has negative or infinite values at {name}:{position}, of which the sum_stat "
-            f"{track.sum_stat} is no number. For a minus strand stored below zero, give the track a negative "
-            "scale with --scaling baskerville. For a signed track, use sum or mean."
+            f"{track.file} gives {values[place, bin_number]:g} at {where}, and {self._options.dtype_name} holds "
+            f"at most {self._limit:g}. To keep it, {wider}give the track a smaller scale or a clip in a table."
         )
 
     def _finish(self, values: np.ndarray) -> np.ndarray:
-        """Limits the unmappable bins of float16 `[windows, bins]`, and rounds."""
+        """Limits the unmappable bins of `[windows, bins]`, and rounds."""
         options = self._options
+        wider = np.float64 if self._is_exact else np.float32
         for window, marked in self._unmappable.items():
             row = values[window]
-            middle = row[self._shape.middle_bins].astype(np.float32)
-            limit = np.quantile(middle, options.unmappable_clip or 0.0)
-            row[marked] = np.minimum(row[marked], np.float16(limit))
+            limit = np.quantile(row[self._shape.middle_bins].astype(wider), options.unmappable_clip or 0.0)
+            row[marked] = np.minimum(row[marked], values.dtype.type(limit))
         if options.decimals is not None:
-            return values.astype(np.float32).round(options.decimals).astype(np.float16)
+            return values.astype(wider).round(options.decimals).astype(values.dtype)
         return values
 
 

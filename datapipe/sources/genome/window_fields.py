@@ -12,6 +12,7 @@ COORDINATES = (
     Field("start", "array", "int64", ()),
     Field("end", "array", "int64", ()),
 )
+STRAND = Field("strand", "array", "int8", ())
 
 
 def coordinate_columns(chromosomes: Sequence[str], starts: np.ndarray, span: int) -> dict[str, Column]:

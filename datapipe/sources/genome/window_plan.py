@@ -5,40 +5,57 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from datapipe.dataset.overlaps import Spans, count_overlaps
 from datapipe.errors import DataError
 from datapipe.sources.genome.coordinates.assembly import Assembly, list_names
 from datapipe.sources.genome.coordinates.bed import read_bed
 from datapipe.sources.genome.coordinates.fasta import Locus
 from datapipe.sources.genome.coordinates.intervals import Intervals
 from datapipe.sources.genome.genome_options import GenomeOptions
+from datapipe.sources.genome.tracks.track_checks import TrackChromosomes
 from datapipe.sources.genome.windows.centred import (
     BadInterval,
     centre_windows,
-    draw_splits,
     find_bad_intervals,
     split_names_of,
 )
-from datapipe.sources.genome.windows.overlaps import Spans, count_overlaps, count_self_overlaps
-from datapipe.sources.genome.windows.split_scheme import TRAIN
-from datapipe.sources.genome.windows.tiling import least_gap, tile
+from datapipe.sources.genome.windows.shape import WindowShape
+from datapipe.sources.genome.windows.split_scheme import NO_SPLIT, TRAIN, splits_holding
+from datapipe.sources.genome.windows.tiling import least_gap, tile, tiles_in
 from datapipe.sources.wording import counted
+
+_WINDOWS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
 class WindowPlan:
-    """The windows in source order, the names that their split numbers stand for, and the intervals left out."""
+    """The windows in source order, the names that their split numbers stand for, and the bad intervals."""
 
     windows: np.ndarray
     splits: list[str]
     bad_intervals: Sequence[BadInterval] = ()
 
+    @property
+    def filled_splits(self) -> list[str]:
+        counts = np.bincount(self.windows["split"], minlength=len(self.splits))
+        return [name for name, count in zip(self.splits, counts) if count]
+
+    def spans(self, shape: WindowShape) -> Spans:
+        """Margins count as targets, since Jitter shows them to the model."""
+        starts = self.windows["start"] - shape.margin
+        return Spans.of(self.windows["chromosome"], starts, starts + shape.stored_span, shape.crop)
+
 
 def plan_centred(
-    path: str, options: GenomeOptions, assembly: Assembly, say: Callable[[str], None]
+    path: str,
+    tracks: TrackChromosomes,
+    options: GenomeOptions,
+    assembly: Assembly,
+    say: Callable[[str], None],
 ) -> WindowPlan:
     """A window for each interval of the file `path`."""
     scheme = options.splits
-    bed = read_bed(path, with_names=scheme.by_name, with_summits=True)
+    bed = read_bed(path, with_names=scheme.by_name, with_summits=True, with_strands=options.stranded)
     if not len(bed):
         raise DataError(f"{path} has no intervals. Check the file, or tile the genome with --stride.")
     bad = find_bad_intervals(bed, assembly, options.skip_bad_records)
@@ -48,53 +65,94 @@ def plan_centred(
         say(
             f"Centred {on_summits:,} of {counted(len(windows), 'window')} on a summit, from the tenth column."
         )
+    on_minus = np.count_nonzero(windows["strand"] < 0)
+    if on_minus:
+        say(
+            f"Reverse-complemented {on_minus:,} of {counted(len(windows), 'window')}, for their minus strand in "
+            "the sixth column. --ignore-strand stores all forward."
+        )
+    counts = np.bincount(windows["chromosome"], minlength=len(assembly.names))
+    tracks.report_missing(counts, options.missing_as_zero, say)
+    if not options.missing_as_zero:
+        windows = windows[tracks.in_all[windows["chromosome"]]]
     if scheme.by_name:
         windows["split"] = bed.names.codes[windows["row"]]
         return WindowPlan(windows, split_names_of(bed), bad)
-    windows["split"] = scheme.splits_of_chromosomes(assembly)[windows["chromosome"]]
-    if len(scheme.shares) > 1:
-        draw_splits(windows, options.shape, scheme)
     return WindowPlan(windows, scheme.names, bad)
 
 
 def plan_tiled(
     contigs: Sequence[Locus],
-    has_tracks: np.ndarray,
+    tracks: TrackChromosomes,
     options: GenomeOptions,
     assembly: Assembly,
     say: Callable[[str], None],
 ) -> WindowPlan:
-    """Windows along the contigs. `has_tracks` tells for each chromosome whether any track has it."""
+    """Windows along the contigs."""
     scheme, shape = options.splits, options.shape
-    assigned = scheme.splits_of_chromosomes(assembly)
-    named = {name for names in scheme.assign.values() for name in names}
-    left_out = [name for name, has in zip(assembly.names, has_tracks) if not has and name not in named]
-    if left_out:
-        say(
-            f"No track has {list_names(left_out)}, so no windows lie there. To tile one, name it in --assign."
-        )
-    unwanted = {assembly.numbers[name] for name in left_out}
-    contigs = [contig for contig in contigs if contig.chromosome not in unwanted]
     stride = options.stride or shape.span
-    windows = tile(contigs, shape, stride, scheme, assigned)
-    if not len(windows):
+    counts = np.zeros(len(assembly.names), np.int64)
+    for contig in contigs:
+        counts[contig.chromosome] += tiles_in(contig, shape.span, stride)
+    if not counts.any():
         longest = max((contig.end - contig.start for contig in contigs), default=0)
         raise DataError(
             f"No window fits into {assembly.path}: the targets span {shape.span:,} bases, and the longest "
             f"stretch without a run of {least_gap(shape)} N has {longest:,}. Use a smaller --length."
         )
-    total = sum(length for number, length in enumerate(assembly.lengths) if number not in unwanted)
-    in_gaps = total - sum(contig.end - contig.start for contig in contigs)
-    say(
-        f"Tiled {counted(len(windows), 'window')} at a stride of {stride:,}. Their targets cover "
-        f"{_covered_bases(windows, shape.span, assembly):,} of {total:,} bases; {in_gaps:,} are in runs of N."
-    )
+    wanted = tracks.in_all
+    if options.missing_as_zero:
+        named = {name for names in scheme.assign.values() for name in names}
+        wanted = tracks.in_any | [name in named for name in assembly.names]
+        tracks.report_missing(counts * wanted, True, say)
+    tracks.report_missing(counts * ~wanted, False, say)
+    contigs = [contig for contig in contigs if wanted[contig.chromosome]]
+    windows = tile(contigs, shape.span, stride)
+    if len(windows):
+        total = int(np.array(assembly.lengths)[wanted].sum())
+        in_gaps = total - sum(contig.end - contig.start for contig in contigs)
+        say(
+            f"Tiled {counted(len(windows), 'window')} at a stride of {stride:,}. Their targets cover "
+            f"{_covered_bases(windows, shape.span, assembly):,} of {total:,} bases; {in_gaps:,} are in runs of N."
+        )
     return WindowPlan(windows, scheme.names)
 
 
 def _covered_bases(windows: np.ndarray, span: int, assembly: Assembly) -> int:
     positions = assembly.offsets[windows["chromosome"]] + windows["start"]
     return span + int(np.minimum(np.diff(positions), span).sum())
+
+
+def in_stretches(
+    plan: WindowPlan,
+    stretches: np.ndarray,
+    shape: WindowShape,
+    assembly: Assembly,
+    say: Callable[[str], None],
+) -> WindowPlan:
+    """Gives each window the split of the stretch that holds all of its input, and leaves out the others."""
+    windows = plan.windows
+    for first in range(0, len(windows), _WINDOWS_AT_ONCE):
+        some = windows[first : first + _WINDOWS_AT_ONCE]
+        starts = some["start"] - shape.crop - shape.margin
+        ends = starts + shape.stored_length
+        some["split"] = splits_holding(stretches, assembly, some["chromosome"], starts, ends)
+    left_out = windows["chromosome"][windows["split"] == NO_SPLIT]
+    if not len(left_out):
+        return plan
+    unplaced = left_out[~np.isin(left_out, stretches["chromosome"])]
+    if len(unplaced):
+        names = list_names(assembly.names[number] for number in np.unique(unplaced))
+        say(
+            f"Left out {counted(len(unplaced), 'window')} on {names}. Such a contig belongs to a chromosome that "
+            "is divided among the splits, and its place there is unknown."
+        )
+    if len(left_out) > len(unplaced):
+        say(
+            f"Left out {len(left_out) - len(unplaced):,} of {counted(len(windows), 'window')}, whose inputs "
+            "reach across the border of two splits."
+        )
+    return replace(plan, windows=windows[windows["split"] != NO_SPLIT])
 
 
 def without_unmappable(
@@ -113,39 +171,41 @@ def without_unmappable(
     return replace(plan, windows=windows[keep])
 
 
-def warn_of_leaks(plan: WindowPlan, options: GenomeOptions, say: Callable[[str], None]) -> None:
-    """Says whether windows that overlap have landed in different splits."""
-    shape, windows = options.shape, plan.windows
-    starts = windows["start"] - shape.margin
-    spans = Spans.of(windows["chromosome"], starts, starts + shape.stored_span, shape.crop)
-    if not count_self_overlaps(spans):
-        return
+def report_named_splits(plan: WindowPlan, shape: WindowShape, say: Callable[[str], None]) -> None:
+    """Splits that a file names are kept as they are, so their windows may overlap."""
+    spans, splits = plan.spans(shape), plan.windows["split"]
     targets = inputs = 0
     for split in range(len(plan.splits)):
-        overlaps = count_overlaps(spans[windows["split"] == split], spans[windows["split"] != split])
+        overlaps = count_overlaps(spans[splits == split], spans[splits != split])
         targets += overlaps.overlapping_targets
         inputs += overlaps.overlapping_inputs
     if inputs:
         of_targets = f"so do the targets of {targets:,}" if targets else "no targets do"
         say(
-            f"Warning: the inputs of {counted(inputs, 'window')} overlap those of another split; "
-            f"{of_targets}. datapipe verify --leakage counts this for each split, and whole chromosomes "
-            "(--assign) avoid it."
+            f"Warning: in the splits that the file names, the inputs of {counted(inputs, 'window')} overlap those "
+            f"of another split; {of_targets}. datapipe verify --leakage counts this for each split."
         )
-    elif not options.splits.by_name:
-        say("Windows overlap, so they were held out in whole blocks, and nothing leaks between the splits.")
 
 
-def filled_splits(plan: WindowPlan, options: GenomeOptions) -> list[str]:
-    """The splits that have windows. Raises if one that was asked for has none."""
-    counts = dict(zip(plan.splits, np.bincount(plan.windows["split"], minlength=len(plan.splits))))
-    for name, count in counts.items():
-        is_leftover = name == TRAIN and name not in options.splits.assign and len(plan.windows) > 0
-        if not count and not is_leftover:
-            chromosomes = options.splits.assign.get(name)
-            where = f" on {list_names(chromosomes)}" if chromosomes else ""
-            raise DataError(
-                f"The split {name} would be empty: {options.intervals or options.fasta} gives no usable "
-                f"window{where}. Give the split other chromosomes or a greater share, or use shorter windows."
-            )
-    return [name for name, count in counts.items() if count]
+def check_filled(plan: WindowPlan, options: GenomeOptions, each_split: bool) -> None:
+    """Raises if there is no window or, with `each_split`, if a split that was asked for has none."""
+    scheme, path = options.splits, options.intervals or options.fasta
+    if not len(plan.windows):
+        raise DataError(
+            f"Every window of {path} is left out, since a track lacks its chromosome, or it is unmappable or "
+            "crosses the border of two splits. Use shorter windows, other tracks, or --missing-as-zero."
+        )
+    filled = plan.filled_splits
+    for name in plan.splits if each_split else ():
+        is_leftover = name == TRAIN and name not in scheme.assign and not scheme.is_drawn
+        if name in filled or is_leftover:
+            continue
+        if name in scheme.assign:
+            where = f"on {list_names(scheme.assign[name])}"
+            remedy = "Give it chromosomes that every track has and that hold a window"
+        elif scheme.by_name:
+            where, remedy = "of this name", "Remove its lines, or use tracks that have its chromosomes"
+        else:
+            where = "that lies whole in the split's share of the genome"
+            remedy = "Give it a greater share, use shorter windows, or name its chromosomes with --assign"
+        raise DataError(f"The split {name} would be empty: {path} gives no usable window {where}. {remedy}.")

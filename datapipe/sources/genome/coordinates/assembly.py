@@ -9,9 +9,12 @@ import numpy as np
 
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
+from datapipe.format.places import bare_name
 
 _LISTED_NAMES = 8
 _MOST_RENAMED = 100
+# As UCSC names a chromosome's other haplotypes, patches and unplaced parts, and as Ensembl names its haplotypes.
+_CONTIG_OF_CHROMOSOME = re.compile(r"([^_]+)_.*(?:_alt|_fix|_hap\d+|random)|(?:CHR_)?HSCHR([0-9XY]+)_.*")
 
 
 def list_names(names: Iterable[str]) -> str:
@@ -21,22 +24,20 @@ def list_names(names: Iterable[str]) -> str:
     return listed if len(names) <= _LISTED_NAMES else f"{listed} and {len(names) - _LISTED_NAMES:,} more"
 
 
-def _bare_name(name: str) -> str:
-    """The same for the usual spellings of one chromosome: `chr1`, `Chr01` and `1`, or `chrM` and `MT`."""
-    bare = re.sub(r"^(chromosome|chrom|chr)?[_-]?0*", "", name.lower())
-    return "m" if bare in ("mt", "mito") else bare
-
-
 @dataclass(frozen=True)
 class Assembly:
     """The chromosomes of a FASTA file, in its order. A chromosome's *number* is its place in that order.
 
     A *genome position* counts the bases of all chromosomes laid end to end.
+
+    Attributes:
+        checksums: of each chromosome's base ids. They are known only where the file was read.
     """
 
     path: str
     names: tuple[str, ...]
     lengths: tuple[int, ...]
+    checksums: tuple[int, ...] = ()
 
     @cached_property
     def numbers(self) -> dict[str, int]:
@@ -49,11 +50,22 @@ class Assembly:
 
     @cached_property
     def _by_bare_name(self) -> dict[str, str]:
-        return {_bare_name(name): name for name in self.names}
+        return {bare_name(name): name for name in self.names}
+
+    @cached_property
+    def parents(self) -> dict[int, int]:
+        """For each contig whose name says that it belongs to a chromosome, that chromosome."""
+        parents = {}
+        for number, name in enumerate(self.names):
+            match = _CONTIG_OF_CHROMOSOME.fullmatch(name)
+            parent = match and self.spelling_of(match[1] or match[2])
+            if parent:
+                parents[number] = self.numbers[parent]
+        return parents
 
     def spelling_of(self, name: str) -> str | None:
         """This genome's name for a chromosome that is called `name` elsewhere."""
-        return self._by_bare_name.get(_bare_name(name))
+        return self._by_bare_name.get(bare_name(name))
 
     def check_names(self, path: str, names: Collection[str], is_bed: bool = False) -> None:
         """Raises if the file `path` spells a chromosome differently, or has none of this genome's."""

@@ -16,6 +16,9 @@ _MAX_POSITION = 1 << 40
 # R writes 100000 as 1e+05, and pandas as 100000.0. A spreadsheet's 1.23E+08 has lost digits, so it is refused.
 _EXACT_FLOAT = re.compile(r"-?\d+\.0*|\d(\.\d+)?e\+\d\d")
 _START_HEADINGS = ("start", "chromstart", "chrom_start", "begin", "v2")
+_STRANDS = {"+": 1, "-": -1}
+_OTHER_MINUS = ("-1", "\u2212", "\u2013", "minus", "rev", "reverse")
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)|na|\.", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Bed:
 
     Attributes:
         summits: each summit's distance from its start, or -1 where a line has none.
+        strands: 1 for plus, -1 for minus, and 0 where a line has none or they were not asked for.
         names: the fourth column, if it was asked for.
         lines: each interval's line in the file, from 1.
     """
@@ -47,6 +51,7 @@ class Bed:
     starts: np.ndarray
     ends: np.ndarray
     summits: np.ndarray
+    strands: np.ndarray
     names: Labels
     lines: np.ndarray
 
@@ -75,41 +80,109 @@ class Bed:
         )
 
 
-def read_bed(path: str, *, with_names: bool = False, with_summits: bool = False) -> Bed:
-    """Reads a BED or narrowPeak file.
-
-    A summit is the tenth column of a line that has ten, or of any line of a file named `.narrowPeak`: ENCODE
-    and ChromBPNet call their narrowPeak files `.bed`.
-    """
+def read_bed(
+    path: str, *, with_names: bool = False, with_summits: bool = False, with_strands: bool = False
+) -> Bed:
+    """Reads a BED or narrowPeak file, whatever it is called."""
     chromosomes: dict[str, int] = {}
     names: dict[str, int] = {}
-    named_narrow_peak = ".narrowpeak" in path.rpartition("/")[2].lower()
     numbers = array("q")
     for line, cells in _rows(path):
-        start = _position(cells[1], "start", path, line)
-        end = _position(cells[2], "end", path, line)
+        try:
+            start = _position(cells[1], "start", path, line)
+            end = _position(cells[2], "end", path, line)
+        except DataError:
+            _refuse_other_formats(cells, path)
+            raise
         if not 0 <= start <= end < _MAX_POSITION:
             raise DataError(
                 f"{path} line {line}: {start} to {end} is not an interval. A start is at least 0 and at most "
                 "its end, on either strand: correct or remove the line."
             )
-        summit, name = -1, 0
-        extra_columns = len(cells) - _NARROW_PEAK_COLUMNS
-        if with_summits and (extra_columns == 0 or (extra_columns > 0 and named_narrow_peak)):
+        if cells[0] not in chromosomes:
+            if "\ufffd" in cells[0]:
+                raise DataError(
+                    f"{path} line {line}: the chromosome {cells[0][:40]!r} is not UTF-8. Save the file as UTF-8."
+                )
+            chromosomes[cells[0]] = len(chromosomes)
+        summit, strand, name = -1, 0, 0
+        if with_summits and _has_summit(cells):
             summit = _summit(cells[_NARROW_PEAK_COLUMNS - 1], end - start, path, line)
+        if with_strands and len(cells) > 3:
+            strand = _strand(cells, path, line)
         if with_names:
             name = names.setdefault(cells[3] if len(cells) > 3 else "", len(names))
-        numbers.extend((chromosomes.setdefault(cells[0], len(chromosomes)), start, end, summit, name, line))
-    codes, starts, ends, summits, name_codes, lines = np.frombuffer(numbers, np.int64).reshape(-1, 6).T
-    return Bed(
-        path, Labels(list(chromosomes), codes), starts, ends, summits, Labels(list(names), name_codes), lines
+        numbers.extend((chromosomes[cells[0]], start, end, summit, strand, name, line))
+    codes, starts, ends, summits, strands, name_codes, lines = (
+        np.frombuffer(numbers, np.int64).reshape(-1, 7).T
     )
+    return Bed(
+        path,
+        Labels(list(chromosomes), codes),
+        starts,
+        ends,
+        summits,
+        strands,
+        Labels(list(names), name_codes),
+        lines,
+    )
+
+
+def is_bedgraph(path: str) -> bool:
+    """Whether every interval has a number in its fourth and last column."""
+    found = False
+    for _, cells in _rows(path):
+        if len(cells) != 4 or cells[3] == "." or not _NUMBER.fullmatch(cells[3]):
+            return False
+        found = True
+    return found
+
+
+def _refuse_other_formats(cells: list[str], path: str) -> None:
+    """For a line that has no start and end where BED has them."""
+    if len(cells) >= 5 and cells[1].isdigit() and re.fullmatch(r"[ACGTNacgtn]+", cells[3]):
+        raise _other_format(path, "VCF") from None
+    if len(cells) >= 8 and cells[3].isdigit() and cells[4].isdigit() and cells[6] in ("+", "-", ".", "?"):
+        raise _other_format(path, "GTF or GFF") from None
+
+
+def _other_format(path: str, kind: str) -> DataError:
+    """Both formats count from 1."""
+    columns = "$1, $2 - 1, $2 - 1 + length($4), $3" if kind == "VCF" else "$1, $4 - 1, $5, $3, 0, $7"
+    return DataError(
+        f"{path} is {kind}, and not BED. Convert the lines that you want, as with: "
+        f"gzip -dcf OLD | awk -F '\\t' -v OFS='\\t' '!/^#/ && NF > 4 {{print {columns}}}' > NEW"
+    )
+
+
+def _has_summit(cells: list[str]) -> bool:
+    """narrowPeak has ten columns, and tools such as IDR add more. So do BED12 and bedMethyl, with other contents."""
+    if len(cells) <= _NARROW_PEAK_COLUMNS:
+        return len(cells) == _NARROW_PEAK_COLUMNS
+    is_thick_throughout = cells[6:8] == cells[1:3]
+    blocks = [cell.rstrip(",").split(",") for cell in cells[10:12]]
+    has_blocks = len(blocks) == 2 and blocks[1][0] == "0" and all(str(len(b)) == cells[9] for b in blocks)
+    return not is_thick_throughout and not has_blocks and all(map(_NUMBER.fullmatch, cells[6:9]))
+
+
+def _strand(cells: list[str], path: str, line: int) -> int:
+    """A sixth column may also hold something else, which is no strand."""
+    if len(cells) >= 6 and cells[5].lower() not in _OTHER_MINUS:
+        return _STRANDS.get(cells[5], 0)
+    if len(cells) >= 6 or "-" in cells[3:]:
+        raise DataError(
+            f"{path} line {line} seems to be on the minus strand, which BED writes as '-' in the sixth column. "
+            "Write the strands so, or pass --ignore-strand to store all windows forward."
+        )
+    return 0
 
 
 def _rows(path: str) -> Iterator[tuple[int, list[str]]]:
     """The number and the cells of each line that holds an interval."""
     for line, text in text_lines(path):
         text = text.replace('"', "").strip()
+        if text.startswith("##fileformat=VCF"):
+            raise _other_format(path, "VCF")
         if not text or text[0] == "#":
             continue
         # Where tabs separate the cells, a name may hold spaces.

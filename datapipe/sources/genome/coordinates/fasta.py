@@ -5,6 +5,7 @@ file is read from start to end, and workers read from a copy that holds one base
 """
 
 import re
+import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from datapipe._core.base_ids import AMBIGUOUS, ID_OF_LETTER, INVALID, N
 from datapipe.errors import DataError
 from datapipe.sources.genome.coordinates.assembly import Assembly
-from datapipe.sources.text import text_blocks
+from datapipe.sources.text import MAX_LINE_BYTES, text_blocks
 
 # X marks a masked base. The copy keeps AMBIGUOUS apart from N, so that the windows can count it.
 _ID_OF_LETTER = bytes(AMBIGUOUS if code in b"Xx" else ID_OF_LETTER[code] for code in range(256))
@@ -41,11 +42,13 @@ class _Piece(NamedTuple):
 def scan_fasta(path: str, least_gap: int) -> tuple[Assembly, list[Locus]]:
     """The chromosomes, and the contigs: the stretches between runs of at least `least_gap` N."""
     lengths: dict[str, int] = {}
+    checksums: dict[str, int] = {}
     gaps: dict[str, list[list[int]]] = {}
     for name, start, ids in _pieces(path):
         if not ids and name in lengths:
             raise DataError(f"{path} has two sequences named {name}. Remove or rename one.")
         lengths[name] = start + len(ids)
+        checksums[name] = zlib.crc32(ids, checksums.get(name, 0))
         runs = gaps.setdefault(name, [])
         for run_start, run_end in _runs_of_n(ids, least_gap):
             if runs and runs[-1][1] == start + run_start:
@@ -59,7 +62,7 @@ def scan_fasta(path: str, least_gap: int) -> tuple[Assembly, list[Locus]]:
         edges = [edge for run in gaps[name] if run[1] - run[0] >= least_gap for edge in run]
         edges = [0, *edges, length]
         contigs += [Locus(number, start, end) for start, end in zip(edges[::2], edges[1::2]) if start < end]
-    return Assembly(path, tuple(lengths), tuple(lengths.values())), contigs
+    return Assembly(path, tuple(lengths), tuple(lengths.values()), tuple(checksums.values())), contigs
 
 
 def copy_base_ids(path: str, file: IO[bytes]) -> None:
@@ -82,9 +85,7 @@ def _pieces(path: str) -> Iterator[_Piece]:
     name, position = None, 0
     for text in _headers_and_letters(path):
         if isinstance(text, str):
-            if not text.split():
-                raise DataError(f"{path} has a '>' line without a name. Give every chromosome a name.")
-            name, position = text.split()[0], 0
+            name, position = text, 0
             yield _Piece(name, 0, b"")
             continue
         ids = text.translate(_ID_OF_LETTER, _SPACE)
@@ -107,7 +108,7 @@ def _pieces(path: str) -> Iterator[_Piece]:
 
 
 def _headers_and_letters(path: str) -> Iterator[str | bytes]:
-    """Each header as text without its '>', and the lines between as bytes. Comments are left out."""
+    """Each header's name as text, and the lines between as bytes. Comments are left out."""
     held = b""
     for block in text_blocks(path):
         block, held = held + block, b""
@@ -117,8 +118,34 @@ def _headers_and_letters(path: str) -> Iterator[str | bytes]:
         last_line = block[block.rfind(b"\n") + 1 :]
         if last_line.lstrip(b" \t").startswith(_MARKS):
             block, held = block[: -len(last_line)], last_line
+            _check_size(held, path)
         for place, text in enumerate(_MARKED_LINE.split(b"\n" + block)):
             if place % 2 == 0:
                 yield text
-            elif text.startswith(b">"):
-                yield text[1:].decode(errors="replace")
+                continue
+            _check_size(text, path)
+            if text.startswith(b">"):
+                yield _name_in(text, path)
+
+
+def _check_size(line: bytes, path: str) -> None:
+    if len(line) > MAX_LINE_BYTES:
+        raise DataError(
+            f"{path}: the line that begins with {line[:24]!r} is longer than the limit of {MAX_LINE_BYTES:,} bytes "
+            "for a header or a comment. Shorten it, or restore the file's line ends."
+        )
+
+
+def _name_in(header: bytes, path: str) -> str:
+    """The first word. The description after it may be in any encoding."""
+    words = header[1:].decode(errors="surrogateescape").split(maxsplit=1)
+    if not words:
+        raise DataError(f"{path} has a '>' line without a name. Give every chromosome a name.")
+    try:
+        words[0].encode()
+    except UnicodeError:
+        raise DataError(
+            f"{path}: the name in {header[:40]!r} is not UTF-8. Rename the chromosome, or convert the file, as "
+            "with: gzip -dcf OLD | iconv -f latin1 -t utf-8 > NEW"
+        ) from None
+    return words[0]

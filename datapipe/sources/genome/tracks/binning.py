@@ -20,13 +20,13 @@ _EXACT_IN_FLOAT64 = 2.0**29
 
 
 def bin_values(as_read: np.ndarray, group: WindowGroup, formula: Formula) -> np.ndarray:
-    """float32 `[windows, bins]` from the float64 of a group's bases, in which NaN marks a base without data."""
-    is_bigwig = formula.track.format == "bigWig"
+    """`[windows, bins]` from the float64 of a group's bases, in which NaN marks a base without data."""
+    is_rounded = formula.track.format == "bigWig" and formula.scaling != "exact"
     values = None
-    if is_bigwig and formula.starts_from_sum and formula.width >= _LEAST_MEAN_RUN:
+    if is_rounded and formula.starts_from_sum and formula.width >= _LEAST_MEAN_RUN:
         values = _by_runs(as_read, group, formula)
     if values is None:
-        bases = group.windows_of(clean_bases(as_read, is_bigwig))
+        bases = group.windows_of(formula.clean(as_read))
         values = formula.of_bases(bases.reshape(-1, formula.width))
     return values.reshape(len(group.members), -1)
 

@@ -13,7 +13,13 @@ from datapipe.sources.genome.coordinates.assembly import Assembly
 from datapipe.sources.genome.coordinates.fasta import Locus
 from datapipe.sources.genome.coordinates.intervals import Intervals
 from datapipe.sources.hdf5.access import open_hdf5
+from datapipe.sources.hdf5.conventions import calibration_of
+from datapipe.sources.hdf5.readable import MissingValues, check_readable, load_filters
+from datapipe.sources.values.findings import Unsuitable
+from datapipe.sources.values.numbers import Calibration
 from datapipe.sources.watched_file import WatchedFile
+
+_MAX_BIGWIG_BASES = 2**31 - 1  # pybigtools gives no values beyond
 
 
 class Coverage(Protocol):
@@ -23,20 +29,31 @@ class Coverage(Protocol):
         """Fills a float64 array with the locus's values. Bases without data, and past either end, are NaN."""
 
 
+def _within(locus: Locus, length: int, values: np.ndarray) -> tuple[int, int, np.ndarray]:
+    """The part of a locus that a chromosome of this length has, and its part of `values`. The rest becomes NaN."""
+    start, end = max(locus.start, 0), min(locus.end, length)
+    if end - start < len(values):
+        values.fill(np.nan)
+    return start, end, values[start - locus.start : end - locus.start]
+
+
 class BigWigCoverage:
     def __init__(self, reader: Any, path: str, assembly: Assembly) -> None:
-        if not reader.is_bigwig:
-            raise DataError(f"{path} is a bigBed file, and not a bigWig. Convert it with bigBedToBed.")
         self._reader = reader
         self._names = assembly.names
         self.lengths: dict[str, int] = reader.chroms()
+        for name, length in self.lengths.items():
+            if length > _MAX_BIGWIG_BASES:
+                raise DataError(
+                    f"{name} has {length:,} bases in {path}, above the limit of {_MAX_BIGWIG_BASES:,} for a "
+                    "bigWig's chromosome. Cut it into parts in the genome and the track, or use a track in HDF5."
+                )
 
     def read(self, locus: Locus, values: np.ndarray) -> None:
         name = self._names[locus.chromosome]
-        if name in self.lengths:
-            self._reader.values(name, locus.start, locus.end, fillna=None, oob=np.nan, arr=values)
-        else:
-            values.fill(np.nan)
+        start, end, inside = _within(locus, self.lengths.get(name, 0), values)
+        if start < end:
+            self._reader.values(name, start, end, fillna=None, arr=inside)
 
 
 class Hdf5Coverage:
@@ -61,14 +78,32 @@ class Hdf5Coverage:
             )
         return lengths
 
+    def check_values(self, missing_as_zero: bool) -> None:
+        """Raises if HDF5 would fill in a number for values that no file holds, unless that is a zero and wanted."""
+        for name in sorted(self._assembly.numbers.keys() & set(self._file)):
+            array = self._file[name]
+            fills_zeros = array.fillvalue == 0
+            try:
+                check_readable(array, self._path, fill=missing_as_zero and fills_zeros)
+            except MissingValues as error:
+                if fills_zeros:
+                    raise DataError(f"{error} If they have no coverage, pass --missing-as-zero.") from None
+                raise
+
     def read(self, locus: Locus, values: np.ndarray) -> None:
-        values.fill(np.nan)
         array = self._file.get(self._assembly.names[locus.chromosome])
-        if array is None:
-            return
-        start, end = max(locus.start, 0), min(locus.end, len(array))
+        start, end, inside = _within(locus, 0 if array is None else len(array), values)
         if start < end:
-            values[start - locus.start : end - locus.start] = array[start:end]
+            load_filters(array, self._path)
+            inside[:] = self._calibration(array).apply(array[start:end]) if array.attrs else array[start:end]
+
+    def _calibration(self, array: h5py.Dataset) -> Calibration:
+        try:
+            return calibration_of(array)
+        except Unsuitable as error:
+            raise DataError(
+                f"{self._path}: {array.name} {error.reason}. Write the track without them."
+            ) from None
 
 
 class BedCoverage:
@@ -94,7 +129,7 @@ def open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
                 raise
             raise DataError(
                 f"{path} is cut short, damaged or not a bigWig, or has no values at all ({error}). Copy or "
-                "download it again; if it is gzipped, unpack it."
+                "download it again."
             ) from None
 
 

@@ -1,4 +1,6 @@
-"""From a bin's bases to its value, in the two ways that Baskerville has. All arithmetic is in float32.
+"""From a bin's bases to its value, in the two ways that Baskerville has.
+
+`exact` has the formulas of `baskerville`, in float64. The other two repeat Baskerville's arithmetic, in float32.
 
 With S the sum of a bin, M its mean and c the track's `clip_soft`:
 
@@ -11,22 +13,33 @@ With S the sum of a bin, M its mean and c the track's `clip_soft`:
     order        scale, statistic, soft clip, clip    statistic, soft clip, clip, scale
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from datapipe.errors import UsageError
+from datapipe.format.targets_table import describe_scaling
+from datapipe.sources.genome.tracks.rounding import clean_bases
 from datapipe.sources.genome.tracks.track_list import Track
 
-SCALINGS = ("baskerville", "borzoi")
+SCALINGS = ("exact", "baskerville", "borzoi")
 
 
-def check_scaling(track: Track, scaling: str) -> None:
+def under_scaling(track: Track, scaling: str) -> Track:
+    """Baskerville hands its numbers on with six decimals, and its values depend on that."""
     if scaling == "borzoi" and track.sum_stat == "sum_exp75":
         raise UsageError(
             f"The track {track.identifier} has the sum_stat sum_exp75, which --scaling borzoi lacks. Use "
-            "sum_sqrt, which is the power of 0.75 there, or --scaling baskerville."
+            "sum_sqrt, which is the power of 0.75 there, or --scaling exact."
         )
+    if scaling == "exact":
+        return track
+    clip_soft, clip = (number and _six_decimals(number) for number in (track.clip_soft, track.clip))
+    return replace(track, scale=_six_decimals(track.scale), clip_soft=clip_soft, clip=clip)
+
+
+def _six_decimals(number: float) -> float:
+    return float(f"{number:f}") or number
 
 
 @dataclass(frozen=True)
@@ -43,11 +56,24 @@ class Formula:
 
     @property
     def base_scale(self) -> float:
-        """The float32 by which each base is multiplied before pooling."""
-        return float(np.float32(self.track.scale)) if self.scaling == "baskerville" else 1.0
+        """By which each base is multiplied before pooling."""
+        if self.scaling == "borzoi":
+            return 1.0
+        return self.track.scale if self.scaling == "exact" else float(np.float32(self.track.scale))
+
+    def describe(self) -> str:
+        track = self.track
+        settings = (track.sum_stat, track.scale, track.clip_soft, track.clip)
+        return describe_scaling(*settings, is_borzoi=self.scaling == "borzoi", width=self.width)
+
+    def clean(self, as_read: np.ndarray) -> np.ndarray:
+        """A copy of a track's float64 values for `of_bases`, with 0 where NaN marked a base without data."""
+        if self.scaling == "exact":
+            return np.where(np.isnan(as_read), 0, as_read)
+        return clean_bases(as_read, self.track.format == "bigWig")
 
     def of_bases(self, bases: np.ndarray) -> np.ndarray:
-        """A value for each bin of float32 `[bins, width]`, which is overwritten."""
+        """A value for each bin of cleaned `[bins, width]`, which is overwritten."""
         if self.base_scale != 1:
             bases *= self.base_scale
         return self.of_pooled(self._pool(bases))

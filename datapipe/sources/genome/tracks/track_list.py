@@ -6,30 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from datapipe._core.checks import did_you_mean
-from datapipe.errors import DataError, UsageError
+from datapipe.errors import DataError
 from datapipe.format.targets_table import TableRow, parse_table, strand_pairs_of
 from datapipe.sources.text import text_lines
 from datapipe.storage import is_remote, join, locate, store_for
 
 STATISTICS = ("sum", "mean", "max", "median", "peak", "sum_sqrt", "mean_sqrt", "sum_exp75")
-_ENDINGS = {
-    "bigWig": ("bw", "bigwig"),
-    "BED": ("bed", "narrowpeak", "broadpeak"),
-    "HDF5": ("w5", "h5", "hdf5", "wdf5"),
-}
-_CONVERTERS = {
-    "bedgraph": "bedGraphToBigWig",
-    "bdg": "bedGraphToBigWig",
-    "bg": "bedGraphToBigWig",
-    "wig": "wigToBigWig",
-    "bam": "bamCoverage",
-    "cram": "bamCoverage",
-    "bb": "bigBedToBed",
-    "bigbed": "bigBedToBed",
-}
 
 
 @dataclass(frozen=True)
@@ -41,6 +25,7 @@ class Track:
         sum_stat: how the bases of a bin become one value.
         clip_soft: values above it are compressed by a square root.
         clip: the bound on both signs.
+        format: bigWig, BED or HDF5. `with_formats` sets it from the file's content.
     """
 
     identifier: str
@@ -51,36 +36,17 @@ class Track:
     clip_soft: float | None = None
     clip: float | None = None
     description: str = ""
-
-    @cached_property
-    def format(self) -> str | None:
-        return format_of(self.file)
+    format: str = "bigWig"
 
 
-def _stem_and_ending(path: str) -> tuple[str, str]:
-    """Without the ending of a compressor."""
-    plain = re.sub(r"\.(gz|bgz|bz2|xz|zst)$", "", path, flags=re.IGNORECASE)
-    stem, ending = posixpath.splitext(plain)
-    return stem, ending[1:].lower()
-
-
-def format_of(path: str) -> str | None:
-    """bigWig, BED or HDF5 by the ending of the name, as in Baskerville, or None."""
-    ending = _stem_and_ending(path)[1]
-    return next((name for name, endings in _ENDINGS.items() if ending in endings), None)
-
-
-def is_table(path: str) -> bool:
-    return format_of(path) is None and _stem_and_ending(path)[1] not in _CONVERTERS
+def _stem(path: str) -> str:
+    """Without the ending of the format, and of a compressor."""
+    return posixpath.splitext(re.sub(r"\.(gz|bgz|bz2|xz|zst)$", "", path, flags=re.IGNORECASE))[0]
 
 
 def tracks_of_files(paths: Sequence[str]) -> list[Track]:
     """Unstranded tracks of summed coverage, each named after its file."""
-    for path in paths:
-        if is_table(path):
-            raise UsageError(f"--tracks takes one table, or only files of tracks. {_known_endings(path)}")
-        _check_format(path)
-    stems = [_stem_and_ending(path)[0] for path in paths]
+    stems = [_stem(path) for path in paths]
     repeats = Counter(posixpath.basename(stem) for stem in stems)
     shared_folder = _shared_folder(paths)
     tracks = []
@@ -100,6 +66,10 @@ def _shared_folder(paths: Sequence[str]) -> str:
     return "/".join(folder) + "/"
 
 
+def table_names_pairs(path: str) -> bool:
+    return any("strand_pair" in row.cells for row in parse_table(path, text_lines(path)))
+
+
 def tracks_of_table(path: str, directory: str) -> list[Track]:
     """The rows of a table. Its files are relative to `directory`, or else to the table."""
     rows = parse_table(path, text_lines(path))
@@ -115,20 +85,19 @@ def tracks_of_table(path: str, directory: str) -> list[Track]:
 
 
 def _track_of(row: TableRow, file: str, strand_pair: int) -> Track:
-    statistic = row.text("sum_stat").lower().replace("avg", "mean")
+    statistic = row.statistic
     if statistic not in STATISTICS:
         raise DataError(
             f"{row.place}: {row.text('sum_stat')!r} is no sum_stat.{did_you_mean(statistic, STATISTICS)} "
             f"Use one of {', '.join(STATISTICS)}."
         )
-    _check_format(file)
     scale, clip_soft, clip = (_setting(row, column) for column in ("scale", "clip_soft", "clip"))
     if clip is not None and clip <= 0:
         raise DataError(
             f"{row.place}: a clip of {clip:g} would leave no values. Give a bound above 0, or none."
         )
     return Track(
-        identifier=row.text("identifier") or posixpath.basename(_stem_and_ending(file)[0]),
+        identifier=row.text("identifier") or posixpath.basename(_stem(file)),
         file=file,
         strand_pair=strand_pair,
         sum_stat=statistic,
@@ -140,13 +109,12 @@ def _track_of(row: TableRow, file: str, strand_pair: int) -> Track:
 
 
 def _setting(row: TableRow, column: str) -> float | None:
-    """Baskerville hands its numbers on with six decimals, and its values depend on that."""
     number = row.number(column)
     if number is None or (number == math.inf and column != "scale"):
         return None
     if not math.isfinite(number):
         raise DataError(f"{row.place}: the {column} cannot be {number}. Write it like 0.3 or 384.")
-    return float(f"{number:f}") or number
+    return number
 
 
 def _find_file(row: TableRow, folders: list[str]) -> str:
@@ -169,16 +137,3 @@ def _inside(folder: str, name: str) -> str:
     """Object stores do not resolve `.` and `..` themselves."""
     scheme, mark, rest = join(folder, name).rpartition("://")
     return scheme + mark + posixpath.normpath(rest)
-
-
-def _check_format(path: str) -> None:
-    ending = _stem_and_ending(path)[1]
-    if ending in _CONVERTERS:
-        raise DataError(f"{path} cannot be read as a track. Convert it with {_CONVERTERS[ending]} first.")
-    if format_of(path) is None:
-        raise DataError(_known_endings(path))
-
-
-def _known_endings(path: str) -> str:
-    endings = ", ".join(f".{ending}" for endings in _ENDINGS.values() for ending in endings)
-    return f"The name of {path} does not say what kind of track it is. Give it one of the endings {endings}."

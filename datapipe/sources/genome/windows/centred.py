@@ -9,7 +9,7 @@ from datapipe.format.schema import check_name
 from datapipe.sources.genome.coordinates.assembly import Assembly, list_names
 from datapipe.sources.genome.coordinates.bed import Bed
 from datapipe.sources.genome.windows.shape import WINDOW, WindowShape
-from datapipe.sources.genome.windows.split_scheme import BLOCKS_PER_SPLIT, MAX_SPLITS, UNDECIDED, SplitScheme
+from datapipe.sources.genome.windows.split_scheme import MAX_SPLITS
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ def centre_windows(bed: Bed, assembly: Assembly, shape: WindowShape) -> np.ndarr
     """A window for each row, in no split yet. An odd span has its extra base on the right."""
     middles = (bed.ends - bed.starts) // 2
     centres = bed.starts + np.where(bed.summits >= 0, bed.summits, middles)
-    windows = np.empty(len(bed), WINDOW)
+    windows = np.zeros(len(bed), WINDOW)
     windows["row"] = np.arange(len(bed))
     windows["start"] = centres - shape.span // 2
     windows["chromosome"] = bed.chromosome_numbers(assembly)
-    windows["split"] = UNDECIDED
+    windows["strand"] = bed.strands
     return windows
 
 
@@ -71,35 +71,3 @@ def split_names_of(bed: Bed) -> list[str]:
                 f"{place}: --split-by name takes the split from the fourth column, and {error}"
             ) from None
     return names
-
-
-def draw_splits(windows: np.ndarray, shape: WindowShape, scheme: SplitScheme) -> None:
-    """Gives a split to each window that has none.
-
-    A chain of windows whose inputs overlap goes to one split. Only if chains are so long that this misses the
-    shares widely are they cut into blocks.
-    """
-    members = np.flatnonzero(windows["split"] == UNDECIDED)
-    members = members[np.lexsort((windows["start"][members], windows["chromosome"][members]))]
-    chromosomes, starts = windows["chromosome"][members], windows["start"][members]
-    begins_chain = np.ones(len(members), bool)
-    begins_chain[1:] = (np.diff(chromosomes) != 0) | (np.diff(starts) >= shape.stored_length)
-    if np.count_nonzero(begins_chain) >= len(scheme.shares):
-        splits = _draw_blocks(begins_chain, scheme)
-        if _is_near_shares(splits, scheme):
-            windows["split"][members] = splits
-            return
-    block_windows = max(int(len(members) * min(scheme.shares.values()) / BLOCKS_PER_SPLIT), 1)
-    places = np.arange(len(members))
-    place_in_chain = places - np.maximum.accumulate(np.where(begins_chain, places, 0))
-    windows["split"][members] = _draw_blocks(place_in_chain % block_windows == 0, scheme)
-
-
-def _draw_blocks(begins_block: np.ndarray, scheme: SplitScheme) -> np.ndarray:
-    blocks = np.cumsum(begins_block) - 1
-    return scheme.draw(np.bincount(blocks))[blocks]
-
-
-def _is_near_shares(splits: np.ndarray, scheme: SplitScheme) -> bool:
-    ratios = np.bincount(splits) / len(splits) / np.array(list(scheme.shares.values()))
-    return bool(ratios.min() >= 0.5 and ratios.max() <= 2)

@@ -13,8 +13,11 @@ import numpy as np
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
 
-WINDOW = np.dtype([("row", "<i8"), ("start", "<i8"), ("chromosome", "<i4"), ("split", "<i4")])
-"""One window: its row in the source, the start of its target span, and its chromosome and split by number."""
+WINDOW = np.dtype(
+    [("row", "<i8"), ("start", "<i8"), ("chromosome", "<i4"), ("split", "<i2"), ("strand", "<i2")]
+)
+"""One window: its row in the source, the start of its target span, its chromosome and split by number, and its
+strand as 1, -1 or 0 for none."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,6 @@ class WindowShape:
         """The stored bins that are not margin."""
         return slice(self.margin // self.bin, (self.margin + self.span) // self.bin)
 
-    def record_bytes(self, track_count: int) -> int:
-        """Of the sequence and the float16 targets, uncompressed."""
-        return self.stored_length + 2 * self.stored_bins * track_count
+    def record_bytes(self, track_count: int, dtype: str) -> int:
+        """Of the sequence and the targets, uncompressed."""
+        return self.stored_length + np.dtype(dtype).itemsize * self.stored_bins * track_count

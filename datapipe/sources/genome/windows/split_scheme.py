@@ -1,20 +1,33 @@
-"""How a genome is divided into splits: whole chromosomes by name, and blocks of the rest by a seeded draw."""
+"""How a genome is divided into splits. The result is stretches of chromosomes, and knows nothing of windows.
 
-from collections.abc import Mapping, Sequence
+A long chromosome gives each split its share as one stretch, in a seeded order. So there are few borders, at which
+windows are lost, and the shares hold for any choice of chromosomes. The short ones are shuffled, laid end to end and
+divided like one long one, so that most of them stay whole.
+
+Datasets of one genome agree only as long as these results stay the same.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
 from datapipe._core.checks import check_int, did_you_mean
-from datapipe._core.hashing import derive, permutation
-from datapipe.errors import DataError, UsageError
+from datapipe._core.hashing import derive
+from datapipe.errors import UsageError
+from datapipe.format.places import bare_name
 from datapipe.sources.genome.coordinates.assembly import Assembly, list_names
 
 TRAIN = "train"
 MAX_SPLITS = 100
-UNDECIDED = -1
-# With this many blocks in the smallest split, every split comes within about 5% of its share.
-BLOCKS_PER_SPLIT = 20
+NO_SPLIT = -1
+STRETCH = np.dtype([("chromosome", "<i8"), ("start", "<i8"), ("end", "<i8"), ("split", "<i8")])
+"""The bases from `start` to `end` of a chromosome, and their split. Chromosomes and splits go by number."""
+
+# A chromosome is long if it has this share of the genome, and gives every split this many bases.
+_LONG_SHARE = 0.01
+_LEAST_STRETCH = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -50,22 +63,69 @@ class SplitScheme:
                 raise UsageError(
                     f"The split {name} is both assigned and drawn. Give one of them another name."
                 )
+        if len(self.names) > MAX_SPLITS:
+            raise UsageError(f"These are {len(self.names):,} splits, and the limit is {MAX_SPLITS}.")
 
     @property
     def shares(self) -> dict[str, float]:
         """The splits that the unassigned chromosomes are divided among."""
         if self.folds:
             return {f"fold{number}": 1 / self.folds for number in range(self.folds)}
-        return {TRAIN: 1 - sum(self.holdout.values()), **dict(sorted(self.holdout.items()))}
+        return {TRAIN: 1 - sum(sorted(self.holdout.values())), **dict(sorted(self.holdout.items()))}
+
+    @property
+    def is_drawn(self) -> bool:
+        return len(self.shares) > 1
 
     @property
     def names(self) -> list[str]:
         """All splits. A split's number is its place here."""
         return list(dict.fromkeys([*self.shares, *self.assign]))
 
-    def splits_of_chromosomes(self, assembly: Assembly) -> np.ndarray:
-        """The number of each chromosome's split, or UNDECIDED where it is left to the draw."""
-        splits = np.full(len(assembly.names), UNDECIDED if len(self.shares) > 1 else 0)
+    @property
+    def flags(self) -> str:
+        """The options that give this division."""
+        flags = [f"--assign {split}={','.join(names)}" for split, names in self.assign.items()]
+        flags += [f"--holdout {split}={share}" for split, share in self.holdout.items()]
+        flags += [f"--folds {self.folds}"] if self.folds else []
+        flags += [f"--seed {self.seed}"] if self.is_drawn else []
+        return "--split-by name" if self.by_name else " ".join(flags)
+
+    def divide(self, assembly: Assembly) -> np.ndarray:
+        """The `STRETCH`es, in the genome's order.
+
+        A contig that belongs to a chromosome, as an alternative haplotype does, goes where that goes. If that is
+        divided, the contig may repeat any split's part of it, and so is in no stretch.
+        """
+        assigned = self._assigned(assembly)
+        lengths, parents = assembly.lengths, assembly.parents
+        own = [number for number, length in enumerate(lengths) if length and number not in parents]
+        least = max(
+            _LONG_SHARE * sum(lengths[number] for number in own), _LEAST_STRETCH / min(self.shares.values())
+        )
+        drawn = [number for number in own if number not in assigned]
+        stretches = [(number, 0, lengths[number], split) for number, split in assigned.items()]
+        for number in drawn:
+            if lengths[number] >= least:
+                stretches += self._cut([number], bare_name(assembly.names[number]), assembly)
+        short = [number for number in drawn if lengths[number] < least]
+        short.sort(key=lambda number: derive(self.seed, "order", bare_name(assembly.names[number])))
+        stretches += self._cut(short, "short chromosomes", assembly)
+
+        whole = {number: split for number, start, end, split in stretches if end - start == lengths[number]}
+        for contig, parent in parents.items():
+            if parent in whole and contig not in assigned:
+                stretches.append((contig, 0, lengths[contig], whole[parent]))
+            elif contig in assigned and whole.get(parent) != assigned[contig]:
+                raise UsageError(
+                    f"{assembly.names[contig]} belongs to {assembly.names[parent]}, and goes to its split. Name "
+                    f"{assembly.names[parent]} in --assign in its place."
+                )
+        return np.array(sorted(stretches), STRETCH)
+
+    def _assigned(self, assembly: Assembly) -> dict[int, int]:
+        """The split of each chromosome that `assign` names."""
+        assigned = {}
         for split, chromosomes in self.assign.items():
             for name in chromosomes:
                 if name not in assembly.numbers:
@@ -79,24 +139,47 @@ class SplitScheme:
                         f"--assign names {name}, which is not in {assembly.path}.{hint} Choose among "
                         f"{list_names(assembly.names)}."
                     )
-                splits[assembly.numbers[name]] = self.names.index(split)
-        return splits
+                assigned[assembly.numbers[name]] = self.names.index(split)
+        return assigned
 
-    def draw(self, sizes: np.ndarray) -> np.ndarray:
-        """The number of each block's split. The blocks are shuffled, and that order is cut at the shares."""
-        count = len(self.shares)
-        if len(sizes) < count:
-            raise DataError(
-                f"There are too few windows to divide into {count} splits. Use shorter windows, or fewer splits."
-            )
-        order = permutation(len(sizes), derive(self.seed, "genome splits"))
-        reached = np.cumsum(sizes[order]) / sizes.sum()
-        splits = np.empty(len(sizes), np.int64)
-        first = 0
-        for number, end in enumerate(np.cumsum(list(self.shares.values()))):
-            nearest = int(np.abs(reached - end).argmin()) + 1
-            splits_to_come = count - 1 - number
-            stop = min(max(nearest, first + 1), len(sizes) - splits_to_come)
-            splits[order[first:stop]] = number
-            first = stop
-        return splits
+    def _cut(
+        self, chromosomes: list[int], key: str, assembly: Assembly
+    ) -> Iterator[tuple[int, int, int, int]]:
+        """Lays the chromosomes end to end, and cuts them at the shares. `key` tells the draws apart."""
+        total = sum(assembly.lengths[number] for number in chromosomes)
+        borders = self._borders(total, key)
+        offset = 0
+        for number in chromosomes:
+            start, length = 0, assembly.lengths[number]
+            for border, split in borders:
+                end = min(border - offset, length)
+                if start < end:
+                    yield number, start, end, split
+                    start = end
+            offset += length
+
+    def _borders(self, total: int, key: str) -> list[tuple[int, int]]:
+        """Where each split's part of `total` bases ends, and that split.
+
+        The largest split has both ends, and the others lie side by side at a random place within it.
+        """
+        if not self.is_drawn:
+            return [(total, 0)]
+        shares = list(self.shares.values())
+        order = sorted(range(len(shares)), key=lambda split: derive(self.seed, "splits", key, split))
+        largest = max(order, key=lambda split: shares[split])
+        order.remove(largest)
+        first = derive(self.seed, "place", key) % (int(total * shares[largest]) + 1)
+        ends = accumulate((round(total * shares[split]) for split in order), initial=first)
+        return [*zip(ends, [largest, *order]), (total, largest)]
+
+
+def splits_holding(
+    stretches: np.ndarray, assembly: Assembly, chromosomes: np.ndarray, starts: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
+    """For each locus, the split of the stretch that holds all of it, or NO_SPLIT. It may pass a chromosome's ends."""
+    offsets, lengths = assembly.offsets[chromosomes], np.array(assembly.lengths)[chromosomes]
+    positions = assembly.offsets[stretches["chromosome"]] + stretches["start"]
+    found = stretches[positions.searchsorted(offsets + starts.clip(0, lengths - 1), side="right") - 1]
+    holds = (found["chromosome"] == chromosomes) & (np.minimum(ends, lengths) <= found["end"])
+    return np.where(holds, found["split"], NO_SPLIT)
