@@ -4,6 +4,7 @@ import datetime
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -128,6 +129,20 @@ def test_a_zarr_group_and_a_structured_array_are_tables(tmp_path):
     group.create_group("more")
     with pytest.raises(UsageError, match="more is a single Group"):
         write(group, tmp_path / "nested")
+
+
+def test_what_hdf5_would_fill_in_is_stored_only_when_asked_for(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", (4,), "i4", chunks=(2,))
+        dataset[:2] = 7
+        with pytest.raises(DataError, match=r"never written.*give dataset"):
+            write(file, tmp_path / "out")
+        assert write({"x": dataset[:]}, tmp_path / "out").column("x").tolist() == [
+            7,
+            7,
+            0,
+            0,
+        ]
 
 
 def test_times_are_stored_in_the_first_unit_and_later_ones_must_fit_it(tmp_path):

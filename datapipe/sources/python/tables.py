@@ -15,6 +15,7 @@ import numpy as np
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES
+from datapipe.sources.hdf5.readable import MissingValues, check_readable
 from datapipe.sources.python.record_checker import check_count
 from datapipe.sources.source import SLAB_BYTES, too_large
 
@@ -73,6 +74,9 @@ def slices_of(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     row_bytes = max(sum(sizes.values()), 1)
     if row_bytes > MAX_RECORD_BYTES:
         raise DataError(f"Record 0, field {max(sizes, key=sizes.__getitem__)}: {too_large(row_bytes)}.")
+    for values in columns.values():
+        if _is_a(values, "h5py", "Dataset"):
+            _check_stored(values)
     rows = min(max(SLAB_BYTES // row_bytes, 1), _MOST_ROWS_AT_ONCE)
     # A chunk is inflated whole, whichever of its rows are read.
     read_rows = max(rows, min(max(map(_chunk_rows, columns.values())), _MOST_CHUNK_BYTES // row_bytes))
@@ -105,6 +109,14 @@ def _count_rows(columns: Mapping[str, Any]) -> int:
             f"The arrays differ in their number of records: {listed}. Give each one value for a record."
         )
     return max(counts.values(), default=0)
+
+
+def _check_stored(dataset: Any) -> None:
+    """h5py gives zeros for values that its file lacks."""
+    try:
+        check_readable(dataset, dataset.file.filename)
+    except MissingValues as error:
+        raise DataError(f"{error} To store the fill value, give dataset[:].") from None
 
 
 def _row_bytes(values: Any, count: int) -> int:
