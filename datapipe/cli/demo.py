@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 
 import datapipe
+from datapipe._core.terminal import printable
 from datapipe.errors import UsageError
 
 _RECORDS = 5000
@@ -36,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
         source = args.keep or os.path.join(folder, "reads.h5")
         dataset = os.path.join(folder, "dataset")
         write_synthetic_reads(source)
-        print(f"1. Wrote {_RECORDS:,} synthetic reads (random bases, log-normal lengths) to {source}.\n")
+        print(
+            f"1. Wrote {_RECORDS:,} synthetic reads (random bases, log-normal lengths) to {printable(source)}.\n"
+        )
         print("2. Converting them with Beam.", flush=True)
         datapipe.convert(source, dataset, ["sequence=sequence,dna", "label=label"])
         _read_an_epoch(dataset)

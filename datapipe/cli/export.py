@@ -54,4 +54,5 @@ def _export_dataset(args: argparse.Namespace) -> None:
     if args.json:
         print_json({"files": files})
     else:
-        print(f"Wrote {' and '.join(files)}. Read the dataset with tfds.builder_from_directory({folder!r}).")
+        use = f"Read the dataset with tfds.builder_from_directory({folder!r})."
+        print(printable(f"Wrote {' and '.join(files)}. {use}"))

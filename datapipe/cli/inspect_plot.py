@@ -14,8 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from datapipe._core.base_ids import BASES
-from datapipe._core.terminal import printable
-from datapipe.cli.figures import save_figure
+from datapipe.cli.figures import drawable, save_figure
 from datapipe.dataset.field_summary import FieldSummary
 from datapipe.dataset.report import DatasetReport, SplitSummary
 from datapipe.format.schema import Field
@@ -57,7 +56,7 @@ def draw(path: str, report: DatasetReport) -> None:
             _draw_records(grid[histogram_rows:], shown, first_name, first)
         sizes = ", ".join(f"{len(split.records):,} records in {name}" for name, split in splits.items())
         note = "; only the first fields are drawn" if left_out else ""
-        figure.suptitle(printable(f"{report.folder}: {sizes}{note}"), x=0.005, ha="left", fontsize=10)
+        figure.suptitle(drawable(f"{report.folder}: {sizes}{note}"), x=0.005, ha="left", fontsize=10)
         if len(splits) > 1:
             lines = [grid[0, 0].plot([], [], color=f"C{number}")[0] for number in range(len(splits))]
             figure.legend(lines, list(splits), loc="outside upper right", ncols=len(splits), frameon=False)
@@ -94,7 +93,7 @@ def _title(summaries: list[FieldSummary], channel: int) -> str:
         for key, word in (("nan", "NaN"), ("infinite", "infinite")):
             count = sum(of_split.get(key, 0) for of_split in found)
             title += f" ({count:,} {word})" if count else ""
-    return printable(title)
+    return drawable(title)
 
 
 def _draw_values(title: str, by_split: list[np.ndarray], axes: Axes) -> None:
@@ -136,7 +135,7 @@ def _draw_classes(summaries: list[FieldSummary], axes: Axes) -> None:
     for number, classes in enumerate(by_split):
         shares = np.array([classes.get(name, 0) for name in names]) / max(sum(classes.values()), 1)
         axes.bar(np.arange(len(names)) + (number + 0.5) * width - 0.4, shares, width, color=f"C{number}")
-    labels = [printable(name[:16]) for name in names]
+    labels = [drawable(name[:16]) for name in names]
     axes.set_xticks(range(len(names)), labels, rotation=90 if sum(map(len, labels)) > 30 else 0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_title(title)
@@ -154,7 +153,7 @@ def _draw_records(grid: np.ndarray, fields: list[Field], split_name: str, split:
         ]
         for axes, field in zip(grid[:, column], fields):
             _draw_value(axes, field, record[field.name])
-            axes.set_title(printable(f"{field.name} of {', '.join(heading)}"))
+            axes.set_title(drawable(f"{field.name} of {', '.join(heading)}"))
     for axes in grid[:, len(ids) :].flat:
         axes.set_axis_off()
 
@@ -176,7 +175,7 @@ def _draw_value(axes: Axes, field: Field, value: np.ndarray) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if value.ndim == 2 and value.shape[1] > 1:
             names = field.tracks or range(value.shape[1])
-            axes.legend([printable(str(name)[:24]) for name in names], fontsize=6, framealpha=0.5)
+            axes.legend([drawable(str(name)[:24]) for name in names], fontsize=6, framealpha=0.5)
     elif value.ndim == 2 and has_positions:
         _draw_image(axes, value.T, origin="lower", aspect="auto")
     else:
@@ -209,6 +208,13 @@ def _draw_letters(axes: Axes, field: Field, ids: np.ndarray) -> None:
     axes.imshow(grid * (field.kind == "dna"), _BASE_COLORS, vmin=0, vmax=5, aspect="auto")
     letters = field.alphabet or BASES
     for line, column in np.argwhere(grid):
-        axes.text(column, line, letters[grid[line, column] - 1], ha="center", va="center", family="monospace")
+        axes.text(
+            column,
+            line,
+            drawable(letters[grid[line, column] - 1]),
+            ha="center",
+            va="center",
+            family="monospace",
+        )
     axes.set(xticks=[], yticks=[], xlabel=f"the first {min(len(ids), grid.size)} of {len(ids):,}")
     axes.spines[:].set_visible(False)

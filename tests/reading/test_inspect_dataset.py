@@ -1,11 +1,14 @@
 """`datapipe inspect DIR`."""
 
 import json
+import os
 import re
+from xml.dom import minidom
 
 import numpy as np
 import pytest
 
+import datapipe
 from datapipe import Field
 from datapipe.dataset import report
 from tests.reading.small_datasets import stored, stored_arrays, stored_images
@@ -125,6 +128,17 @@ def test_the_picture_has_histograms_and_records_of_any_field(cli, odd, windows, 
         assert status == 0 and "arning" not in text
         picture = (tmp_path / "a.svg").read_text()
         assert [title for title in titles if title not in picture] == []
+
+
+@pytest.mark.slow
+def test_odd_names_are_escaped_in_a_picture_and_in_the_report_of_an_export(cli, tmp_path):
+    folder = tmp_path / "a\x1b[31mb"
+    datapipe.write({"kind": ["a\ufffeb", "c"] * 4}, folder, quiet=True)
+    status, text = cli("export", folder, "--to", "tfds")
+    assert (status, "\x1b" in text) == (0, False)
+    latin = folder.rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    assert cli("inspect", latin, "--json", "--plot", tmp_path / "a.svg")[0] == 0
+    assert "a\\ufffeb" in minidom.parse(str(tmp_path / "a.svg")).toxml()
 
 
 def test_a_source_file_cannot_be_drawn(cli, tmp_path):
