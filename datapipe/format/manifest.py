@@ -11,7 +11,7 @@ from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema, check_name
-from datapipe.format.stored_file import REMEDY, StoredFile
+from datapipe.format.stored_file import REMEDY, StoredFile, read_present
 from datapipe.storage import join, store_for
 
 FORMAT_VERSION = 3  # the one that this release writes, and the newest that it reads
@@ -265,7 +265,7 @@ def read_manifest(folder: str) -> Manifest:
         )
     if stat.size > _MAX_MANIFEST_BYTES:
         raise DataError(f"{path} is damaged: no manifest has {stat.size:,} bytes. {REMEDY}")
-    return Manifest.decode(store.read(path), path)
+    return Manifest.decode(read_present(path), path)
 
 
 class SourceEntry(NamedTuple):

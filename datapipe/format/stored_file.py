@@ -57,10 +57,24 @@ class StoredFile:
         """The whole file, checked."""
         self.check_size(folder)
         path = join(folder, self.name)
-        data = store_for(path).read(path, 0, self.size)
+        data = read_present(path, 0, self.size)
         if crc32c(data) != self.crc32c:
             raise DamageError(altered(path))
         return data
+
+
+def read_present(path: str, start: int = 0, size: int | None = None) -> bytes:
+    """Reads a file that was there a moment ago."""
+    try:
+        return store_for(path).read(path, start, size)
+    except FileNotFoundError:
+        raise vanished(path) from None
+
+
+def vanished(path: str) -> DataError:
+    return DataError(
+        f"{path} has just vanished: it is being replaced or removed. Try again once that has ended."
+    )
 
 
 def altered(path: str) -> str:
@@ -71,5 +85,5 @@ def checksum_of(path: str, size: int) -> int:
     """The CRC-32C of a file's first `size` bytes."""
     checksum = 0
     for start in range(0, size, _READ_BYTES):
-        checksum = crc32c(store_for(path).read(path, start, min(_READ_BYTES, size - start)), checksum)
+        checksum = crc32c(read_present(path, start, min(_READ_BYTES, size - start)), checksum)
     return checksum

@@ -53,7 +53,9 @@ class S3Store(ObjectStore):
         return {"Bucket": bucket, "Key": key, **self._payer}
 
     def _status(self, error: Exception) -> int | None:
-        if _code_of(error) == "SlowDown":
+        # The answer to a HEAD has no body that could say SlowDown.
+        is_head = getattr(error, "operation_name", None) == "HeadObject"
+        if _code_of(error) == ("503" if is_head else "SlowDown"):
             return 429
         response = getattr(error, "response", None) or {}
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")

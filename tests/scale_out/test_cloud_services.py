@@ -5,12 +5,15 @@ import json
 import os
 import threading
 import time
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
+import datapipe
 from datapipe.storage import store_for
 from datapipe.storage.store import CONNECTIONS
-from tests.support import serving
+from tests.support import ROOT, serving
 
 pytestmark = pytest.mark.slow
 
@@ -100,6 +103,9 @@ def test_gcs_renames_within_a_bucket_and_leaves_no_deleted_copy(gs):
     store.move(f"{gs.url}/a", f"{gs.url}/d/b")
     (request,) = gs.requests
     assert (request.method, "/o/a/moveTo/o/d%2Fb" in request.path) == ("POST", True)
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["gcp"]
+    (client,) = [need for need in map(Requirement, extra) if need.name == "google-cloud-storage"]
+    assert "3.6.0" not in client.specifier  # the last that sends the target's name unquoted
 
 
 def test_a_slow_upload_to_gcs_goes_in_chunks_and_repeats_only_the_one_that_timed_out(
@@ -171,6 +177,23 @@ def test_a_bucket_that_throttles_is_given_a_quarter_of_an_hour(cloud, fast_clock
     with pytest.raises(OSError, match="use fewer workers"):
         store.read(f"{cloud.url}/a")
     assert 300 + 800 < sum(fast_clock) < 300 + 1400
+
+
+def test_s3_throttles_a_head_without_saying_why(s3, fast_clock):
+    store = fill(s3, "abc")
+    s3.intercept = lambda request: sum(fast_clock) < 300 and (503, b"")
+    assert store.stat(f"{s3.url}/abc").size == 3
+    assert sum(fast_clock) >= 300
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "train.index.npy", "train-00000-of-00001.tfrecord"])
+def test_a_file_that_an_overwrite_removes_between_two_requests_is_explained(s3, name):
+    datapipe.write({"y": [1, 2]}, f"{s3.url}/out", quiet=True)
+    s3.intercept = lambda request: (
+        request.method == "GET" and request.path.endswith(name) and s3_error(404, "NoSuchKey")
+    )
+    with pytest.raises(datapipe.DataError, match=name):
+        datapipe.open_records(f"{s3.url}/out")[0]
 
 
 @pytest.fixture

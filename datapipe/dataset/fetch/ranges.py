@@ -15,7 +15,7 @@ from datapipe._core.recycling import aligned_bytes
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.open_shards import Handle, open_shards
 from datapipe.format.manifest import Split
-from datapipe.format.stored_file import DamageError
+from datapipe.format.stored_file import DamageError, vanished
 from datapipe.storage import join, store_for
 
 REQUEST_BYTES = 8 << 20
@@ -96,7 +96,7 @@ class RemoteReader:
             done = store_for(self._folder).read_into(join(self._folder, file.name), start, target)
         except FileNotFoundError:
             file.check_size(self._folder)
-            raise
+            raise vanished(join(self._folder, file.name)) from None
         target[done:] = 0
 
 
