@@ -25,7 +25,8 @@ def test_an_installed_copy_does_the_main_job_without_any_framework(tmp_path, rea
     programs = clean_environment(tmp_path / "environment", wheel)
 
     assert list(tmp_path.glob("environment/lib/*/site-packages/datapipe/py.typed"))
-    assert "5,000 records" in run(programs / "datapipe", "demo").stdout
+    demo = run(programs / "datapipe", "demo")
+    assert ("5,000 records" in demo.stdout, "bigquery" in demo.stderr.lower()) == (True, False)
     converted = run(programs / "datapipe-gen", reads[0].with_name("reads.h5"), "-o", "out", "--workers", "2")
     assert "600 written" in converted.stdout, converted.stderr
     manual = python("help(datapipe)")

@@ -11,9 +11,11 @@ from importlib import metadata
 import h5py
 import numpy as np
 import pytest
+from packaging import markers
 
 from datapipe import DataError, DatapipeError, UsageError
 from datapipe.beam_jobs.job_options import Limits, RunOptions
+from datapipe.beam_jobs.runners.wheel import build_wheel
 from datapipe.storage import store_for
 from tests.converting.jobs import run_job, values_in
 from tests.environments import clean_environment
@@ -75,7 +77,9 @@ def test_the_staged_package_runs_the_staged_graph_in_a_clean_environment(gs, ser
         with zipfile.ZipFile(io.BytesIO(wheel)) as archive:
             (path,) = [path for path in archive.namelist() if path.endswith("METADATA")]
             needs.extend(archive.read(path).decode().splitlines())
-        programs = clean_environment(tmp_path / "worker", tmp_path / name, also=["google-cloud-storage"])
+        programs = clean_environment(
+            tmp_path / "worker", tmp_path / name, also=["google-cloud-storage", "boto3"]
+        )
         command = [programs / "python", "-I", dataflow_mock.__file__]
         done = subprocess.run(command, input=staged(job, "pipeline.pb")[1], capture_output=True)
         job.log("ERROR", done.stderr.decode())
@@ -90,6 +94,16 @@ def test_the_staged_package_runs_the_staged_graph_in_a_clean_environment(gs, ser
     for name in ("h5py", "numpy", "apache-beam"):
         assert f"Requires-Dist: {name}=={metadata.version(name)}" in needs
     assert not any("tensorflow" in line for line in needs)
+
+
+def test_workers_get_pybigtools_on_a_python_where_only_an_extra_brings_it(tmp_path, monkeypatch):
+    newer = markers.default_environment() | {"python_version": "3.14", "python_full_version": "3.14.0"}
+    monkeypatch.setattr(markers, "default_environment", lambda: dict(newer))
+    with zipfile.ZipFile(build_wheel(tmp_path)) as wheel:
+        (path,) = [path for path in wheel.namelist() if path.endswith("METADATA")]
+        needs = wheel.read(path).decode().splitlines()
+    for name in ("pybigtools", "google-cloud-storage", "boto3", "apache-beam"):
+        assert needs.count(f"Requires-Dist: {name}=={metadata.version(name)}") == 1
 
 
 def test_a_job_has_counters_billing_settings_and_its_warnings_shown(gs, service, submit, capsys, monkeypatch):

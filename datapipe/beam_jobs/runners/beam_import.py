@@ -13,7 +13,7 @@ _imported: set[str] = set()
 
 
 def import_quietly(module: str) -> None:
-    """Imports a part of Beam, which warns of its own dependencies and adds warning filters as it loads.
+    """Imports a part of Beam, which warns and logs of its optional dependencies, and adds warning filters as it loads.
 
     Only the first call for a module touches the filters, and it puts them back.
     """
@@ -22,14 +22,20 @@ def import_quietly(module: str) -> None:
             return
         collecting = gc.isenabled()
         gc.disable()  # a third of the import's time would go into looking for garbage
+        logging.getLogger().addFilter(_is_not_beams)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 importlib.import_module(module)
         finally:
+            logging.getLogger().removeFilter(_is_not_beams)
             if collecting:
                 gc.enable()
         _imported.add(module)
+
+
+def _is_not_beams(record: logging.LogRecord) -> bool:
+    return "/apache_beam/" not in record.pathname
 
 
 class _StandIn(logging.Handler):

@@ -19,19 +19,23 @@ from datapipe._version import VERSION
 from datapipe.errors import UsageError
 
 _NAME = "datapipe_tfrecord"
+_WORKERS_EXTRAS = ("bigwig", "gcp", "aws")
 
 
 def _pinned(requirements: list[str]) -> Iterator[str]:
-    """The requirements of a plain install, each at the version that is installed here."""
+    """The requirements of a plain install and of the workers' extras, at the versions that are installed here."""
     for text in requirements:
         requirement = Requirement(text)
-        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+        marker = requirement.marker
+        is_plain = not marker or marker.evaluate({"extra": ""})
+        if marker and not is_plain and not any(marker.evaluate({"extra": name}) for name in _WORKERS_EXTRAS):
             continue
         try:
             # A local build such as 1.0+mkl is on no index.
             yield f"{requirement.name}=={Version(metadata.version(requirement.name)).public}"
         except metadata.PackageNotFoundError:
-            yield text
+            if is_plain:
+                yield text
 
 
 def build_wheel(folder: str) -> str:
@@ -49,7 +53,7 @@ def build_wheel(folder: str) -> str:
     }
     info = f"{_NAME}-{VERSION}.dist-info"
     heading = ["Metadata-Version: 2.1", "Name: datapipe-tfrecord", f"Version: {VERSION}"]
-    needs = [f"Requires-Dist: {requirement}" for requirement in _pinned(requirements)]
+    needs = [f"Requires-Dist: {requirement}" for requirement in dict.fromkeys(_pinned(requirements))]
     files[f"{info}/METADATA"] = "\n".join([*heading, *needs, ""]).encode()
     files[f"{info}/WHEEL"] = (
         b"Wheel-Version: 1.0\nGenerator: datapipe\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
