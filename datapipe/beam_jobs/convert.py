@@ -39,7 +39,7 @@ def convert(
     split_by: str | None = None,
     preset: str | None = None,
     base_order: str | None = None,
-    quality_offset: int = 33,
+    quality_offset: int | None = None,
     runner: str = "local",
     beam_options: Sequence[str] = (),
     scratch: str | os.PathLike[str] | None = None,
@@ -55,7 +55,8 @@ def convert(
         output: the dataset's folder.
         fields: what to store, each as `NAME=PATH[,OPTION]...`, such as `"s=reads/sequence,dna"`. By default
             the fields and splits are chosen and the choice is printed; with `append` they are the dataset's.
-        splits: the names that replace `{split}` in inputs and fields. The default is `train` alone.
+        splits: the names that replace `{split}` in inputs and fields. The default is the splits that the
+            files list, or else `train` alone.
         split: the same as `splits`, spelt like the flag.
         num_shards: files for each split. By default each has about 128 MiB.
         workers: local processes, or the most Dataflow machines. By default one process for each core.
@@ -73,7 +74,8 @@ def convert(
         split_by: a field whose value names each record's split.
         preset: a known layout, in place of `fields`: `"gene-expression"`.
         base_order: the order of the one-hot channels for `preset`, such as `"ACGT"`.
-        quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files.
+        quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files. By default
+            33, and a file that looks like 64 stops the job.
         runner: `"local"`, `"dask"`, `"dataflow"` or the name of a Beam runner.
         beam_options: flags for Beam, such as `["--project=mine", "--region=us-central1"]`.
         scratch: a folder for the shuffle's files, which are as large as the dataset.
@@ -129,7 +131,7 @@ def convert(
             base_order=base_order,
             quality_offset=quality_offset,
             output=os.fspath(output),
-            earlier=base.made if base else None,
+            earlier=[part.made for part in base.parts] if base else [],
             progress=conversion.say,
         )
     return conversion.run(source, split_options)

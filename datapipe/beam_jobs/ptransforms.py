@@ -50,7 +50,8 @@ class ReadHDF5(beam.PTransform):
         splits: the names that replace `{split}` in inputs and fields. The default is `train` alone.
         length_field: the field by whose length batches are planned. By default the first of variable length.
         skip_bad_records: leaves bad records out, for `WriteDataset` to list, instead of failing at the first.
-        quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files.
+        quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files. By default
+            33, and a file that looks like 64 stops the job.
 
     Example:
         slabs = pipeline | ReadHDF5("reads.h5", ["s=sequence,dna", "q=mean_quality"])
@@ -65,7 +66,7 @@ class ReadHDF5(beam.PTransform):
         splits: Sequence[str] | None = None,
         length_field: str | None = None,
         skip_bad_records: bool = False,
-        quality_offset: int = 33,
+        quality_offset: int | None = None,
     ) -> None:
         super().__init__()
         self._source = open_files(

@@ -13,8 +13,8 @@ What the values are
   s=seqs,dna                  text, as base ids         s=data/X,dna=CATG[,trim]  one-hot in this order
   p=seqs,protein              amino acids, as ids       t=seqs,alphabet=LETTERS   any letters, as ids
   x=data,shape=16x16x1        reshaped                  x=image,pad=256x256       padded; adds x_shape
-  x=data,dtype=float16        converted, if it fits     x=t2m,physical            scaled, as CF says
-  x=packed,bits=4             unpacked bits
+  x=data,dtype=float16        converted, if it fits     x=t2m,raw                 without its scale_factor
+  x=packed,bits=4             unpacked bits             x=data,fill               with unwritten parts
   y=data/y,follows=s[,bin=N][,crop=N]                   aligned with s
 
 Any further options go to Beam. Exit status: 0, 1 for a problem with the data, 2 for a wrong call.
@@ -32,7 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="files or globs: local, gs:// or s3://")
     add("-f", "--field", action="append", dest="fields", metavar="FIELD", help="a field to store")
-    add("--split", action="append", dest="splits", metavar="NAME", help="replaces {split} (default: train)")
+    add(
+        "--split",
+        action="append",
+        dest="splits",
+        metavar="NAME",
+        help="replaces {split} (default: those that the file lists, or train)",
+    )
     add(
         "--holdout", action="append", metavar="NAME=SHARE", help="move a seeded share of train to a new split"
     )
@@ -41,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split-by", metavar="FIELD", help="the value of FIELD names each record's split")
     add("--preset", metavar="NAME", help="gene-expression: <split>_in, <split>_out and <split>_na")
     add("--base-order", metavar="ORDER", help="the one-hot channel order for --preset, such as ACGT")
-    add("--quality-offset", type=int, choices=(33, 64), default=33, help="of FASTQ (default: 33)")
+    add("--quality-offset", type=int, choices=(33, 64), help="of FASTQ; needed if it looks like 64")
     add("--length-field", metavar="FIELD", help="the field by whose length batches are planned")
     running.add_running_arguments(parser)
 

@@ -1,7 +1,9 @@
 """What the reader of one file format is given, and what it gives."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from datapipe._core.ragged import Column
@@ -9,6 +11,9 @@ from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources.source import SLAB_BYTES
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.findings import Findings
+
+PACKING, UNITS = "packing attributes", "units"  # topics of legends
+_MOST_KEPT_ENTRIES = 16
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,11 @@ class FileOptions:
     """What holds for all files of a source.
 
     Attributes:
-        quality_offset: the ASCII code of a FASTQ quality of 0.
+        quality_offset: the ASCII code of a FASTQ quality of 0. None is 33, for files that do not look like 64.
         marked_splits: whether a split has only the records that its file lists for it.
     """
 
-    quality_offset: int = 33
+    quality_offset: int | None = None
     marked_splits: bool = False
     limits: FileLimits = FileLimits()
 
@@ -61,16 +66,19 @@ class Legend:
         topic: what the entries are, in the plural, such as "genes".
         entries: in order.
         remedy: what to do if they differ, as a sentence without its full stop.
-        must_agree: whether a difference stops the job, or gives a warning.
-        is_packing: whether the option `physical` does away with a difference.
     """
 
     field: str
     topic: str
     entries: tuple[str, ...]
-    remedy: str
-    must_agree: bool = True
-    is_packing: bool = False
+    remedy: str = ""
+
+    def brief(self) -> "Legend":
+        """As a manifest keeps it: a long list becomes its length and its checksum."""
+        if len(self.entries) <= _MOST_KEPT_ENTRIES:
+            return self
+        checksum = hashlib.sha256(json.dumps(self.entries).encode()).hexdigest()[:16]
+        return replace(self, entries=(f"{len(self.entries):,} with the checksum {checksum}",))
 
 
 @dataclass
@@ -86,6 +94,8 @@ class FileInfo:
         linked: other files that hold some of its data.
         legends: what its numbers stand for, each after the path of its dataset.
         marked_runs: the rows of each split that the file lists itself, as `(start, stop)`.
+        parted_groups: a group of records that is named for training, and one that is named as held out.
+        packed: the fields whose values need `physical` and lack it, each with the attributes that say so.
         notices: sentences for the user.
     """
 
@@ -97,6 +107,8 @@ class FileInfo:
     linked: set[str] = field(default_factory=set)
     legends: list[tuple[str, Legend]] = field(default_factory=list)
     marked_runs: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    parted_groups: tuple[str, str] | None = None
+    packed: dict[str, tuple[str, ...]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
 

@@ -10,7 +10,7 @@ from datapipe.errors import UsageError
 from datapipe.format.schema import DTYPES, check_name
 from datapipe.sources.path_patterns import count_wildcards, escape, split_at, unescape
 
-_FLAGS = ("dna", "protein", "trim", "invert", "rows", "whole", "fill", "physical")
+_FLAGS = ("dna", "protein", "trim", "invert", "rows", "whole", "fill", "physical", "raw")
 _VALUES = (
     *("dna", "alphabet", "follows", "bin", "crop", "offsets", "lengths", "column"),
     *("axis", "shape", "pad", "bits", "dtype"),
@@ -40,6 +40,7 @@ class FieldSpec:
     fill: bool = False
     bits: int | None = None
     physical: bool = False
+    raw: bool = False
     shape: tuple[int, ...] | None = None
     dna: bool = False
     order: str | None = None
@@ -93,6 +94,10 @@ class FieldSpec:
             lengths=self.lengths and change(self.lengths),
         )
 
+    def with_option(self, option: str) -> "FieldSpec":
+        """With one more option, such as `raw` or `bits=4`."""
+        return parse_field(f"{self},{option}")
+
     def render(self) -> str:
         """Text that parses to this field."""
         lengths_column = "" if self.lengths_column is None else f"[:,{self.lengths_column}]"
@@ -106,6 +111,7 @@ class FieldSpec:
             "fill": self.fill,
             "bits": self.bits,
             "physical": self.physical,
+            "raw": self.raw,
             "shape": None if self.shape is None else render_shape(self.shape),
             "dna": self.order or self.dna,
             "protein": self.protein,
@@ -169,6 +175,7 @@ def _parse(text: str) -> FieldSpec:
         fill="fill" in given,
         bits=_integer("bits", given["bits"], minimum=1) if "bits" in given else None,
         physical="physical" in given,
+        raw="raw" in given,
         shape=_shape(given["shape"]) if "shape" in given else None,
         dna="dna" in given,
         order=given.get("dna", "").upper() or None,
@@ -216,6 +223,8 @@ def _check_combination(spec: FieldSpec) -> None:
         raise UsageError("Letters are stored as ids; leave out dtype, invert and physical.")
     if spec.has_letters and spec.pad:
         raise UsageError("Letters keep their length, and are padded in batches; leave out pad.")
+    if spec.raw and spec.physical:
+        raise UsageError("Give only one of raw and physical.")
     if spec.bits and spec.physical:
         raise UsageError("Bits have no physical values; leave out physical.")
     if spec.follows and spec.trim:

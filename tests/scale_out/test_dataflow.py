@@ -214,7 +214,7 @@ def test_ctrl_c_cancels_the_job_or_says_that_it_could_not(service, submit):
 
 def test_the_graph_stays_small_for_a_million_slabs(gs, service, tmp_path):
     with h5py.File(tmp_path / "huge.h5", "w") as file:
-        file.create_dataset("y", (10**6, 2**20), "f4", chunks=(1, 2**20))[0] = 1
+        file.create_dataset("y", (10**6, 2**20), "f4", chunks=(1, 2**20), fillvalue=float("nan"))[0] = 1
 
     def refuse(job):
         job.log("ERROR", "out of quota")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from xopen import xopen
 
-from datapipe import DataError, dna
+from datapipe import DataError, dna, open_records
 from datapipe.sources.fastx.fasta_parser import parse_fasta
 from datapipe.sources.fastx.fastq_parser import parse_fastq
 from datapipe.sources.file_reader import FileLimits
@@ -156,7 +156,7 @@ def fastq_of(qualities):
 
 
 @pytest.mark.parametrize(
-    ("qualities", "warns"),
+    ("qualities", "stops"),
     [
         (b"cbbhBB", True),
         (bytes(range(64, 127)), True),
@@ -165,20 +165,41 @@ def fastq_of(qualities):
         (b"KKKAF", False),
     ],
 )
-def test_qualities_that_look_like_phred64_get_a_warning(tmp_path, cli, qualities, warns):
+def test_qualities_that_look_like_phred64_stop_until_the_offset_is_given(tmp_path, cli, qualities, stops):
     path = saved(tmp_path, fastq_of(qualities))
-    records = read(path)
-    assert (
-        ("--quality-offset 64" in records.said) == ("--quality-offset 64" in cli("inspect", path)[1]) == warns
-    )
-    assert records[0]["quality"].tolist() == [code - 33 for code in qualities]
+    assert cli("inspect", path)[1].rstrip().endswith("--quality-offset 64") == stops
+    with pytest.raises(DataError, match="--quality-offset 64") if stops else contextlib.nullcontext():
+        assert read(path)[0]["quality"].tolist() == [code - 33 for code in qualities]
+    assert read(path, quality_offset=33)[0]["quality"].tolist() == [code - 33 for code in qualities]
+    assert len(read(path, "s=sequence")) == 1
+
+
+@pytest.mark.parametrize("start", [b"B" * 50, b"II#I5" * 10], ids=["bad first reads", "joined files"])
+def test_phred64_is_noticed_beyond_the_first_reads(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(open_files, "LIMITS", FileLimits(slab_bytes=50_000))
+    path = saved(tmp_path, fastq_of(start) * 1500 + fastq_of(b"hhfcB" * 10) * 1500)
+    with pytest.raises(DataError, match=r"from line \d+ on: .*Phred\+64"):
+        read(path, skip_bad_records=True)
 
 
 def test_the_quality_offset_is_applied_and_checked(tmp_path):
-    records = read(saved(tmp_path, fastq_of(b"cbb")), quality_offset=64)
-    assert (records[0]["quality"].tolist(), "Warning" in records.said) == ([35, 34, 34], False)
-    with pytest.raises(DataError, match="leave out --quality-offset"):
+    assert read(saved(tmp_path, fastq_of(b"cbb")), quality_offset=64)[0]["quality"].tolist() == [35, 34, 34]
+    with pytest.raises(DataError, match="pass --quality-offset 33"):
         read(saved(tmp_path, fastq_of(b"I#I")), quality_offset=64)
+
+
+def test_an_append_to_old_reads_never_guesses_their_offset(tmp_path, cli):
+    for name, qualities in (("old", b"hhB"), ("poor", b"FDB"), ("new", b"I#5")):
+        (tmp_path / name).write_bytes(fastq_of(qualities))
+    out = ["-o", tmp_path / "out", "--workers", "1"]
+    assert cli("gen", tmp_path / "old", *out, "--quality-offset", "64")[0] == 0
+    assert cli("gen", tmp_path / "new", *out, "--append")[0] == 0
+    status, text = cli("gen", tmp_path / "poor", *out, "--append")
+    assert (status, "--quality-offset 64 or --quality-offset 33" in text) == (1, True)
+    assert cli("gen", tmp_path / "poor", *out, "--append", "--quality-offset", "64")[0] == 0
+    stored = column(open_records(tmp_path / "out"), "quality")
+    assert [scores.tolist() for scores in stored] == [[40, 40, 2], [40, 2, 20], [6, 4, 2]]
+    assert cli("verify", tmp_path / "out", "--source")[0] == 0
 
 
 def test_a_record_above_the_limit_can_be_skipped(tmp_path, monkeypatch):

@@ -44,19 +44,21 @@ def test_different_gene_lists_stop_the_job_at_the_first_difference(write, layout
         read([first, same, write(layout(["g1", "g3", "g2"]), "c.h5")])
 
 
-def test_different_packing_stops_the_job_and_names_the_remedy(write):
+def test_raw_numbers_of_different_packing_stop_the_job_and_name_the_remedy(write):
     sources = [write({"t": [100], "t@scale_factor": scale}, f"{scale}.nc") for scale in (0.5, 0.25)]
     with pytest.raises(
         DataError, match=r"scale_factor=0\.5 and the second scale_factor=0\.25.*-f t=t,physical"
     ):
-        read(sources, "t=t")
+        read(sources, "t=t,raw")
 
 
 def test_a_matrix_by_row_is_not_joined_with_one_by_column(write):
     matrix = {"X/data": [1.0], "X/indices": [1], "X/indptr": [0, 1, 1], "X@shape": [2, 2]}
     sources = [write(matrix | {"X@encoding-type": f"{kind}_matrix"}, f"{kind}.h5") for kind in ("csr", "csc")]
-    with pytest.raises(DataError, match="first has CSR and the second CSC"):
+    with pytest.raises(DataError, match="is stored by column"):
         read(sources)
+    with pytest.raises(DataError, match="first has CSR and the second CSC"):
+        read(sources, "x=X/data,offsets=X/indptr,raw")
 
 
 def test_a_quiet_conversion_returns_the_notices(write, tmp_path):
@@ -64,21 +66,42 @@ def test_a_quiet_conversion_returns_the_notices(write, tmp_path):
     assert "scale_factor" in summary["notices"][0]
 
 
-def test_different_units_get_a_warning(write):
+def test_different_units_stop_the_job_unless_the_user_vouches_for_them(write):
     sources = [
-        write({"time": [0], "time@units": f"days since {year}"}, f"{year}.nc") for year in (2000, 2001)
+        write({"x": np.ones((1, 2)), "time": [0], "time@units": f"days since {year}"}, f"{year}.nc")
+        for year in (2000, 2001)
     ]
-    assert "first has days since 2000 and the second days since 2001" in read(sources, "t=time").said
+    with pytest.raises(DataError, match=r"has days since 2000 and the second days since 2001.*-f t=time,raw"):
+        read(sources, "t=time")
+    assert len(read(sources, "t=time,raw")) == 2
+    with pytest.raises(DataError, match=r"\(without time\):\n.* -f x=x$"):
+        read(sources)
 
 
-def test_an_appended_file_must_mean_the_same_as_the_dataset(write, tmp_path):
+@pytest.mark.parametrize(
+    ("count", "difference"), [(3, "has g0 and the second g2"), (30, "30 with the checksum")]
+)
+def test_an_appended_file_must_mean_the_same_as_the_dataset_whose_inputs_are_gone(
+    write, tmp_path, count, difference
+):
+    genes = [f"g{n}" for n in range(count)]
+    datapipe.convert(write(anndata(genes), "a.h5"), tmp_path / "out", quiet=True)
+    os.remove(tmp_path / "a.h5")
+    with pytest.raises(DataError, match=f"their genes differ.*{difference}"):
+        datapipe.convert(write(anndata(genes[::-1]), "b.h5"), tmp_path / "out", append=True, quiet=True)
+    same = write(anndata(genes) | {"X": np.zeros((2, count))}, "c.h5")
+    assert datapipe.convert(same, tmp_path / "out", append=True, quiet=True)["written"] == 2
+
+
+def test_a_dataset_of_an_earlier_format_is_compared_by_its_first_input(write):
     first, other = write(anndata(["g1", "g2", "g3"]), "a.h5"), write(anndata(["g3", "g2", "g1"]), "b.h5")
-    datapipe.convert(first, tmp_path / "out", quiet=True)
+    earlier = [{"inputs": [[first, "train"]], "fields": ["X=X"]}]
     with pytest.raises(DataError, match="the first has g1 and the second g3"):
-        datapipe.convert(other, tmp_path / "out", append=True, quiet=True)
+        read(other, "X=X", earlier=earlier)
     os.remove(first)
-    said = read(other, "X=X", earlier={"inputs": [[first, "train"]]}).said
-    assert "nothing shows whether the new files have the same genes" in said
+    with pytest.raises(DataError, match="nothing shows whether the new files have the same genes"):
+        read(other, "X=X", earlier=earlier)
+    assert len(read(write({"X": np.ones((2, 3))}), "X=X", earlier=earlier)) == 2
 
 
 @pytest.mark.parametrize("empty", [0, 1])

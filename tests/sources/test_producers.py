@@ -211,23 +211,6 @@ def test_inspect_names_a_missing_filter(tmp_path, cli):
     assert "ptrepack" in json.loads(cli("inspect", tmp_path / "lzo.h5", "--json")[1])["notes"][0]
 
 
-@pytest.mark.parametrize(
-    ("items", "expected"),
-    [
-        ({"g/x@_FillValue": [np.nan], "g/x@conversion": 1.0}, ""),
-        ({"g/x@conversion": 1e-6}, "has the attributes conversion"),
-        ({"g/x@_Unsigned": "true"}, "has the attributes _Unsigned"),
-        ({"g/x@valid_min": 0, "g/x@valid_max": 9}, "has the attributes valid_min, valid_max"),
-        ({"g/x_length": 12}, "12 positions as packed bits"),
-        ({"g/values": FOUR, "g@encoding-type": "nullable-integer"}, "where the mask beside it is true"),
-        (
-            {"g/block0_items": NAMES, "g/block0_values": SQUARE, "g@pandas_type": "frame"},
-            "columns a, b, c, d",
-        ),
-    ],
-)
-def test_values_that_the_producer_would_decode_get_a_notice(write, items, expected):
-    name = next((key for key in items if key.endswith("values")), "g/x")
-    text = notices(write({"g/x": np.ones((4, 2), np.uint8)} | items), f"x={name}")
-    assert expected in text
-    assert bool(text) == bool(expected)
+def test_the_columns_of_a_block_are_named(write):
+    source = write({"g/block0_items": NAMES, "g/block0_values": np.ones((9, 4)), "g@pandas_type": "frame"})
+    assert "columns a, b, c, d" in notices(source, "x=g/block0_values")

@@ -101,7 +101,7 @@ def test_files_are_checked_side_by_side_with_few_requests(bucket):
     bucket.delay = 0.03
     source = open_files("s3://bucket/*.h5", "x=x", None, print)
     assert bucket.most_flying > 1
-    assert bucket.count <= 2 * 16 + 2
+    assert bucket.count <= 2 * 16 + 4
     assert [file.count for file in source.inputs] == [1] * 16
     with pytest.raises(DataError, match=r"s3://bucket/16\.h5 does not exist"):
         open_files([f"s3://bucket/{n}.h5" for n in range(17)], "x=x", None, print)

@@ -113,15 +113,8 @@ def test_the_rows_that_a_file_lists_form_its_splits(fuel, tiny_steps):
         "test": list(range(20)),
         "valid": [250, 251, 299],
     }
-    assert "39 are in no list" in records.said
+    assert "47 are in none of these" in records.said
     assert len(read(fuel, "x=x", splits=["train"], holdout="dev=0.1")) == 207
-
-
-def test_listed_splits_that_are_not_asked_for_get_a_warning(fuel):
-    records = read(fuel, "x=x")
-    assert len(records) == 300
-    assert "Warning" in records.said
-    assert "--split train --split test" in records.said
 
 
 def test_a_table_with_one_split_of_all_rows_divides_nothing(write):

@@ -90,6 +90,8 @@ def _why_not(entry: Entry, fewest: int, data: list[str]) -> str | None:
         return "several in each record"
     if entry.presence <= 0.5:
         return "most groups lack it"
+    if entry.attribute in conventions.CF_ATTRIBUTES:
+        return "it is applied to the values"
     # An attribute counts if it is on a record's data or above it.
     owner = split_at(entry.pattern, "@")[0] + "/"
     if not any(own.startswith(owner) for own in data) or re.fullmatch(_BOOKKEEPING, entry.attribute or ""):

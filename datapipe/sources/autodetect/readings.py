@@ -3,21 +3,20 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import h5py
 
 from datapipe.errors import DataError
 from datapipe.format.schema import collides
+from datapipe.sources import split_words
 from datapipe.sources.autodetect import doubts
 from datapipe.sources.autodetect.candidates import Candidate, Way, candidates
 from datapipe.sources.autodetect.contents import Survey
 from datapipe.sources.hdf5 import marked_splits
 from datapipe.sources.path_patterns import split_at
 from datapipe.sources.syntax import FieldSpec
-
-_SPLIT_WORDS = ("training", "train", "validation", "valid", "val", "dev", "eval", "testing", "test")
 
 
 @dataclass
@@ -29,6 +28,7 @@ class Reading:
     left_out: dict[str, str] = field(default_factory=dict)
     hints: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
     size: int = 0
     result: str = ""
 
@@ -39,7 +39,7 @@ class Reading:
 
     def flags(self) -> list[str]:
         pairs = [*(("-f", str(spec)) for spec in self.fields), *(("--split", split) for split in self.splits)]
-        return list(itertools.chain(*pairs))
+        return list(itertools.chain(*pairs, self.options))
 
     def notes(self) -> Iterator[str]:
         for reason in dict.fromkeys(self.left_out.values()):
@@ -116,26 +116,23 @@ def _heaviest(pool: list[Candidate], key: Callable[[Candidate], object]) -> obje
     return max(weights, key=lambda value: weights[value], default=None)
 
 
-def _split_word(words: Sequence[str]) -> re.Pattern[str]:
-    # `trainxdata`, `xTrain` and `ytest` are a split's, and `values`, `latest` and `interval` are not.
-    begins = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?<=(?<![A-Za-z])[XYxy]))"
-    ends = {word: "" if len(word) > 3 and word != "eval" else "(?![a-z])" for word in words}
-    return re.compile(f"{begins}(?:{'|'.join(f'(?i:{re.escape(word)}){end}' for word, end in ends.items())})")
-
-
 def _template(spec: FieldSpec, split: str | None) -> FieldSpec:
-    return spec if split is None else spec.with_paths(lambda text: _split_word([split]).sub("{split}", text))
+    return (
+        spec
+        if split is None
+        else spec.with_paths(lambda text: split_words.finder([split]).sub("{split}", text))
+    )
 
 
 def _by_split(
     file: h5py.File, path: str, pool: list[Candidate], asked: list[str], reading: Reading
 ) -> dict[str | None, list[Candidate]]:
     """Finds the splits in the file's own lists, or else in the paths."""
-    marked = marked_splits.usual_names(file, _SPLIT_WORDS)
+    marked = marked_splits.usual_names(file)
     if marked:
         reading.splits = asked or marked
         return {None: [candidate for candidate in pool if not marked_splits.is_list(file, candidate.spec)]}
-    expression = _split_word([*sorted(asked, key=len, reverse=True), *_SPLIT_WORDS])
+    expression = split_words.finder([*sorted(asked, key=len, reverse=True), *split_words.WORDS])
     groups: dict[str | None, list[Candidate]] = defaultdict(list)
     for candidate in pool:
         word = expression.search(candidate.entry.pattern)
@@ -150,7 +147,9 @@ def _by_split(
     missing = [split for split in asked if split not in groups]
     if missing:
         raise DataError(f"{path} has no split {missing[0]}. It has {', '.join(filter(None, groups))}.")
-    reading.splits = asked or sorted(filter(None, groups), key=lambda word: _SPLIT_WORDS.index(word.lower()))
+    reading.splits = asked or sorted(
+        filter(None, groups), key=lambda word: split_words.WORDS.index(word.lower())
+    )
     forms = [re.escape(_template(c.spec, reading.splits[0]).render()) for c in groups[reading.splits[0]]]
     sibling = re.compile("|".join(forms).replace(re.escape("{split}"), "[^/]+"))
     for candidate in rest:

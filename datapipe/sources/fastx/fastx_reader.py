@@ -13,7 +13,7 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
 from datapipe.sources.fastx.fasta_parser import parse_fasta
 from datapipe.sources.fastx.fastq_parser import parse_fastq
-from datapipe.sources.fastx.first_records import FirstRecords, SequenceKind, first_records
+from datapipe.sources.fastx.first_records import FirstRecords, SequenceKind, first_records, looks_like_phred64
 from datapipe.sources.fastx.text_records import TextRecords, fragment_of
 from datapipe.sources.file_reader import FileInfo, FileOptions, RawRecords
 from datapipe.sources.syntax import FieldSpec
@@ -26,10 +26,7 @@ from datapipe.storage import store_for
 _PHRED = RawType(np.dtype(np.uint8), (None,))
 _PARTS = {"FASTA": ("sequence", "name", "fragment"), "FASTQ": ("sequence", "name", "fragment", "quality")}
 _RESIDUES = f"{string.ascii_letters}*-.".encode()
-_PHRED64 = (
-    "its qualities look like Phred+64, as Illumina wrote them before 2011, and would be stored 31 too high. If "
-    "they are, pass --quality-offset 64"
-)
+_LEAST_JUDGED_QUALITIES = 10_000  # a few good reads of Phred+33 can look like Phred+64
 
 
 class UsualFields(NamedTuple):
@@ -71,9 +68,27 @@ def first_lines(path: str) -> list[str]:
     return [f"First {part}: {rows[0][:60].decode(errors='replace')}" for part, rows in parts.items() if rows]
 
 
-def doubt_about(path: str) -> str | None:
-    """Why converting with the usual fields may be wrong."""
-    return _PHRED64 if _start_of(path).looks_like_phred64 else None
+def check_phred33(path: str) -> None:
+    """For a file that joins Phred+64 reads with no offset given: its qualities must rule that out."""
+    qualities = b"".join(_start_of(path).records.qualities)
+    if qualities and min(qualities) >= ord("@"):
+        raise DataError(
+            f"{path}: the dataset was made with --quality-offset 64, and these qualities may be Phred+64 or "
+            "Phred+33. Say which, with --quality-offset 64 or --quality-offset 33."
+        )
+
+
+def doubtful_offsets(path: str) -> list[int]:
+    """The offsets that a user must choose from, likeliest first, or none if the file leaves no doubt."""
+    return [64, 33] if looks_like_phred64(_start_of(path).records) else []
+
+
+def _check_not_phred64(place: str, records: TextRecords) -> None:
+    if looks_like_phred64(records):
+        raise DataError(
+            f"{place}: the qualities look like Phred+64, as Illumina wrote them before 2011. If they are, pass "
+            "--quality-offset 64. If they are Phred+33, and all very high, pass --quality-offset 33."
+        )
 
 
 def _raw_type(spec: FieldSpec) -> RawType:
@@ -96,8 +111,8 @@ def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> Fil
             info.fields[spec.name] = field_for(spec, _raw_type(spec))
         except Unsuitable as error:
             raise DataError(f"{path}: {spec.path} {error}.") from None
-    if options.quality_offset == 33 and first.looks_like_phred64 and any(s.path == "quality" for s in specs):
-        info.notices.append(f"Warning: {path}: {_PHRED64}.")
+    if options.quality_offset is None and any(spec.path == "quality" for spec in specs):
+        _check_not_phred64(path, first.records)
     return info
 
 
@@ -142,7 +157,10 @@ def read(
             # Wrong qualities show a damaged record even where they are not stored.
             owner = next((spec for spec in specs if spec.path == "quality"), None)
             offset = options.quality_offset if owner else 33
-            parts["quality"] = _scores(records, offset, raw.findings[(owner or specs[0]).name])
+            # A file may begin with reads that are bad throughout, or be joined from several.
+            if offset is None and sum(map(len, records.qualities)) >= _LEAST_JUDGED_QUALITIES:
+                _check_not_phred64(f"{path}, from line {records.lines[0]} on", records)
+            parts["quality"] = _scores(records, offset or 33, raw.findings[(owner or specs[0]).name])
         for spec in specs:
             findings = raw.findings[spec.name]
             if spec.path == "sequence" and first.format == "FASTA":
@@ -182,9 +200,11 @@ def _scores(records: TextRecords, offset: int, findings: Findings) -> Ragged:
         )
     scores, highest = text.values - np.uint8(offset), ord("~") - offset
     if scores.max(initial=0) > highest:
-        remedy = (
-            "Mend the file" if offset == 33 else "If it is Phred+33 or Solexa, leave out --quality-offset"
-        )
+        remedy = "Mend the file"
+        if offset == 64:
+            remedy = (
+                "If it is Phred+33, pass --quality-offset 33. Solexa scores must be converted to Phred first"
+            )
         for record, position, _ in first_in_each(scores > highest, text.offsets):
             reason = f"the quality at position {position} is not from '{chr(offset)}' to '~'"
             findings.reject(record, reason, remedy, is_rare=offset == 33)

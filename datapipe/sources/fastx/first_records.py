@@ -60,13 +60,13 @@ class FirstRecords:
             return SequenceKind.DNA_OR_PROTEIN
         return SequenceKind.DNA
 
-    @property
-    def looks_like_phred64(self) -> bool:
-        """No quality is below ';', and many are above 'K'. Unlike in PacBio's Phred+33, few are near '~'."""
-        codes = np.frombuffer(b"".join(self.records.qualities), np.uint8)
-        if not len(codes) or codes.min() < ord(";"):
-            return False
-        return bool((codes > ord("K")).mean() > 0.1 and (codes > ord("n")).mean() < 0.3)
+
+def looks_like_phred64(records: TextRecords) -> bool:
+    """No quality is below ';', and many are above 'K'. Unlike in PacBio's Phred+33, few are near '~'."""
+    codes = np.frombuffer(b"".join(records.qualities), np.uint8)
+    if not len(codes) or codes.min() < ord(";"):
+        return False
+    return bool((codes > ord("K")).mean() > 0.1 and (codes > ord("n")).mean() < 0.3)
 
 
 def first_records(path: str) -> FirstRecords | None:

@@ -91,7 +91,12 @@ def describe_file(path: str, split: str, specs: Sequence[FieldSpec], options: Fi
         if runs is None:
             raise DataError(
                 f"{path} lists no split {split} that has these fields. It lists "
-                f"{', '.join(info.marked_runs) or 'none'}. Correct --split, or the fields."
+                f"{', '.join(info.marked_runs) or 'none'}. Choose from those with --split, or take every "
+                "record with --split all."
+            )
+        if runs and runs[-1][1] > count:
+            raise DataError(
+                f"{path} lists rows up to {runs[-1][1]:,} for {split}, and has {count:,}. Mend the file."
             )
         size = size * sum(stop - start for start, stop in runs) // count
         count = None  # a count would say that its rows are numbered from 0, without gaps

@@ -1,5 +1,6 @@
 """What `datapipe inspect` reports of a source file: what it holds, and the command that converts it."""
 
+from dataclasses import replace
 from typing import Any
 
 import h5py
@@ -38,7 +39,14 @@ def inspect_source(pattern: str) -> dict[str, Any]:
         readings, doubt = _tried(choice, given)
     else:
         notes, choice = fastx_reader.first_lines(path), choose(path, [])
-        readings, doubt = choice.readings, choice.doubt or fastx_reader.doubt_about(path)
+        readings, doubt = choice.readings, choice.doubt
+        offsets = fastx_reader.doubtful_offsets(path)
+        if offsets:
+            doubt = "its qualities look like Phred+64, as Illumina wrote them before 2011"
+            readings = [
+                replace(readings[0], result=f"Phred+{offset}", options=["--quality-offset", str(offset)])
+                for offset in offsets
+            ]
     if not readings:
         doubt = doubt or "it has no records"
     commands = [shell_command([*command, *reading.flags()]) for reading in readings]

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from datapipe.format.schema import Schema
 from datapipe.sources import paths
 from datapipe.sources.fastx.first_records import find_mates
-from datapipe.sources.file_reader import FileLimits, FileOptions
+from datapipe.sources.file_reader import FileLimits, FileOptions, Legend
 from datapipe.sources.files.joining import join_files
 from datapipe.sources.files.slab_maker import make_slab
 from datapipe.sources.files.source_file import READERS, SourceFile
@@ -28,6 +28,7 @@ class FileSource(Source):
     Attributes:
         specs: the fields as the user asked for them. The schema has one more for each that has `pad`.
         file_options: what holds for all files.
+        legends: what the fields' numbers stand for. The manifest keeps them, to check appended files by.
     """
 
     kind: ClassVar[str] = "files"
@@ -35,6 +36,7 @@ class FileSource(Source):
     inputs: Sequence[SourceFile]
     specs: Sequence[FieldSpec]
     file_options: FileOptions
+    legends: Sequence[Legend] = ()
 
     @property
     def task_bytes(self) -> int:
@@ -76,25 +78,20 @@ class FileSource(Source):
         )
 
     def options(self) -> dict[str, Any]:
-        """What format 1 lacks is named only where it is used."""
-        options: dict[str, Any] = {
+        return {
             "fields": [str(spec) for spec in self.specs],
             "inputs": [[file.path, file.split] for file in self.inputs],
+            "quality_offset": self.file_options.quality_offset or 33,
+            "marked_splits": self.file_options.marked_splits,
+            "legends": [[legend.field, legend.topic, list(legend.entries)] for legend in self.legends],
         }
-        if self.file_options.quality_offset != FileOptions.quality_offset:
-            options["quality_offset"] = self.file_options.quality_offset
-        if self.file_options.marked_splits:
-            options["marked_splits"] = True
-        return options
 
     @classmethod
     def reopen(cls, options: Mapping[str, Any]) -> Source:
-        specs = [replace(parse_field(text), fill=True) for text in options["fields"]]
-        offset = options.get("quality_offset", FileOptions.quality_offset)
-        file_options = FileOptions(offset, options.get("marked_splits", False))
+        specs, file_options = as_converted(options)
         inputs = [(paths.expand([path])[0], split) for path, split in options["inputs"]]
-        schema, files = join_files(inputs, specs, file_options, say=lambda _: None)
-        return cls(schema, files, specs, file_options)
+        joined = join_files(inputs, specs, file_options)
+        return cls(joined.schema, joined.files, specs, file_options)
 
     def only(self, names: Collection[str]) -> Source:
         """Fields with wildcards stay, since together they decide what the records are."""
@@ -120,3 +117,10 @@ class FileSource(Source):
             f"Warning: {first} and {second} are mates of one fragment, and the holdout puts many such pairs "
             f"into different splits. To keep them together: {fields} -f fragment=fragment --group-by fragment"
         ]
+
+
+def as_converted(made: Mapping[str, Any]) -> tuple[list[FieldSpec], FileOptions]:
+    """The fields and options that read a dataset's inputs as they were read then, with nothing left to decide."""
+    specs = [parse_field(text) for text in made["fields"]]
+    settled = [replace(spec, fill=True, raw=not spec.physical) for spec in specs]
+    return settled, FileOptions(made.get("quality_offset", 33), made.get("marked_splits", False))

@@ -1,100 +1,137 @@
 """Joining files into one source: they must have the same types, and their numbers must mean the same."""
 
 import itertools
-import posixpath
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.manifest import MAX_RECORDS
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.sources.file_reader import FileInfo, FileOptions, Legend
+from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, FileOptions, Legend
 from datapipe.sources.files.describing import describe_files
+from datapipe.sources.files.own_splits import OwnSplits
 from datapipe.sources.files.source_file import SourceFile
 from datapipe.sources.slab import too_large
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.common_field import Mismatch, common_field
+from datapipe.sources.wording import field_flags
 
 _MOST_BYTES = 1 << 50
 _MOST_NOTICES = 30
 
 
-class LegendCheck:
-    """Compares what each file's numbers stand for with the first file that said."""
+class Joined(NamedTuple):
+    """`specs` have `physical` where the files call for it. `legends` are brief, one for each field and topic."""
 
-    def __init__(self) -> None:
+    specs: list[FieldSpec]
+    schema: Schema
+    files: list[SourceFile]
+    legends: list[Legend]
+    notices: list[str]
+
+
+class _LegendCheck:
+    """Compares what each file's numbers stand for with the dataset's legends, or the first file that said."""
+
+    def __init__(self, specs: Sequence[FieldSpec], of_dataset: Sequence[Legend]) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        self._of_dataset = {(legend.field, legend.topic): legend for legend in of_dataset}
         self._first: dict[tuple[str, str], tuple[str, Legend]] = {}
-        self.warnings: dict[str, str] = {}  # the first of each field
-        self._settled: set[tuple[str, str]] = set()
-
-    def settle(self) -> None:
-        """Says that the files so far are those of the dataset that the next are appended to."""
-        self._settled = set(self._first)
 
     @property
-    def unchecked(self) -> list[str]:
-        """The topics on which the new files could not be compared with the dataset."""
-        stated = [key for key, (_, legend) in self._first.items() if legend.entries and legend.must_agree]
-        return sorted({topic for field, topic in stated if (field, topic) not in self._settled})
+    def legends(self) -> list[Legend]:
+        return [legend.brief() for _, legend in self._first.values()]
 
     def add(self, path: str, info: FileInfo) -> None:
         for dataset, legend in info.legends:
-            place = f"{path} {dataset}"
-            first_place, first = self._first.setdefault((legend.field, legend.topic), (place, legend))
-            if legend.entries == first.entries:
-                continue
-            pairs = enumerate(itertools.zip_longest(first.entries, legend.entries, fillvalue="nothing"))
-            number, (ours, theirs) = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
-            position = f"At position {number:,}, the" if len(first.entries) > 1 else "The"
-            message = (
-                f"The values of {legend.field} mean different things in {first_place} and {place}: their "
-                f"{legend.topic} differ. {position} first has {ours} and the second {theirs}. {legend.remedy}."
-            )
-            if legend.is_packing:
-                raise Mismatch(message, legend.field, physical=True)
-            if legend.must_agree:
-                raise DataError(message)
-            self.warnings.setdefault(legend.field, f"Warning: {message}")
+            key, place, spec = (legend.field, legend.topic), f"{path} {dataset}", self._specs[legend.field]
+            if legend.topic == UNITS and spec.raw:
+                continue  # one unit has many spellings, so the user can vouch for them
+            first_place, first = self._first.setdefault(key, (place, legend))
+            if legend.entries != first.entries:
+                mended = {PACKING: [replace(spec, raw=False, physical=True, as_typed=None)], UNITS: []}
+                message = f"{_difference(first_place, first, place, legend)} {legend.remedy}."
+                raise Mismatch(message, spec.name, mended.get(legend.topic, [spec]))
+            stored = self._of_dataset.get(key)
+            if first is legend and stored and stored.entries != legend.brief().entries:
+                remedy = legend.remedy
+                if legend.topic == PACKING and stored.entries:
+                    raw = field_flags(replace(spec, raw=True, physical=False).render())
+                    remedy = (
+                        "The dataset holds the numbers as they were stored. Convert all inputs anew, or, if the "
+                        f"new files have the same attributes, give all fields with -f and this one as {raw}"
+                    )
+                raise DataError(f"{_difference('the dataset', stored, place, legend.brief())} {remedy}.")
+
+
+def _difference(first_place: str, first: Legend, place: str, legend: Legend) -> str:
+    pairs = enumerate(itertools.zip_longest(first.entries, legend.entries, fillvalue="nothing"))
+    number, (ours, theirs) = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
+    position = f"At position {number:,}, the" if len(first.entries) > 1 else "The"
+    return (
+        f"The values of {legend.field} mean different things in {first_place} and {place}: their "
+        f"{legend.topic} differ. {position} first has {ours} and the second {theirs}."
+    )
 
 
 def join_files(
     inputs: Sequence[tuple[str, str]],
     specs: Sequence[FieldSpec],
     options: FileOptions,
-    say: Callable[[str], None],
+    *,
+    own_splits: OwnSplits | None = None,
     length_field: str | None = None,
-    legends: LegendCheck | None = None,
+    of_dataset: Sequence[Legend] = (),
     progress: Callable[[str], None] | None = None,
-) -> tuple[Schema, list[SourceFile]]:
-    """Opens each `(path, split)`, and raises for whatever can be known to be wrong. Notices go to `say`."""
+) -> Joined:
+    """Opens each `(path, split)`, and raises for whatever can be known to be wrong.
+
+    If any file calls for `physical`, all are opened again with it, since it decides a field's type.
+    """
     files: list[SourceFile] = []
-    legends = legends or LegendCheck()
+    legends = _LegendCheck(specs, of_dataset)
     types: dict[str, dict[Field, str]] = {spec.name: {} for spec in specs}
     notices: dict[str, None] = {}
+    packed: dict[str, tuple[str, ...]] = {}
     for described in describe_files(inputs, specs, options, progress):
         file, info = described.file, described.info
         files.append(file)
+        packed = info.packed | packed
+        if own_splits:
+            own_splits.add(described)
         if file.runs == []:
             notices[f"{file.path} has no records for the split {file.split}."] = None
-            continue
-        legends.add(file.path, info)
-        for name, field in info.fields.items():
-            types[name].setdefault(field, f"{file.path} ({file.split})")
-        notices.update(dict.fromkeys(info.notices))
+        elif not packed:
+            legends.add(file.path, info)
+            for name, field in info.fields.items():
+                types[name].setdefault(field, f"{file.path} ({file.split})")
+            notices.update(dict.fromkeys(info.notices))
+    if packed:
+        joined = join_files(
+            inputs,
+            [spec.with_option("physical") if spec.name in packed else spec for spec in specs],
+            options,
+            own_splits=own_splits,
+            length_field=length_field,
+            of_dataset=of_dataset,
+            progress=progress,
+        )
+        joined.notices[:0] = [
+            f"{name} is decoded by its attributes {', '.join(attributes)}. The option raw keeps the stored numbers."
+            for name, attributes in packed.items()
+        ]
+        return joined
     for split in dict.fromkeys(split for _, split in inputs):
-        of_split = [file for file in files if file.split == split]
-        _check_amount(split, of_split)
-        if _names_suggest_splits(of_split):
-            say(f"All inputs go into the split {split}. To keep them apart, write {{split}} in their names.")
+        _check_amount(split, [file for file in files if file.split == split])
+    said = [*notices, *(own_splits.finish() if own_splits else ())]
+    if len(said) > _MOST_NOTICES:
+        said[_MOST_NOTICES:] = [f"{len(said) - _MOST_NOTICES:,} more such notices are not shown."]
     fields = [common_field(spec, [(at, field) for field, at in types[spec.name].items()]) for spec in specs]
-    schema = _schema(specs, fields, length_field, files[0].path)
-    for notice in [*legends.warnings.values(), *itertools.islice(notices, _MOST_NOTICES)]:
-        say(notice)
-    if len(notices) > _MOST_NOTICES:
-        say(f"{len(notices) - _MOST_NOTICES:,} more such notices are not shown.")
-    return schema, files
+    return Joined(
+        list(specs), _schema(specs, fields, length_field, files[0].path), files, legends.legends, said
+    )
 
 
 def _check_amount(split: str, files: list[SourceFile]) -> None:
@@ -113,12 +150,6 @@ def _check_amount(split: str, files: list[SourceFile]) -> None:
             f"{split} would have {size:,} bytes, above the limit of {_MOST_BYTES:,} for a split. Check the "
             f"shapes that {largest.path} declares, with `datapipe inspect`."
         )
-
-
-def _names_suggest_splits(files: list[SourceFile]) -> bool:
-    names = " ".join(posixpath.basename(file.path).lower() for file in files)
-    words = set(re.findall("train|valid|test", names))
-    return len(files) > 1 and "train" in words and len(words) > 1
 
 
 def _schema(specs: Sequence[FieldSpec], fields: list[Field], length_field: str | None, path: str) -> Schema:

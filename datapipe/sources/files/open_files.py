@@ -1,6 +1,5 @@
 """From the inputs and fields that a user names to a source."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,15 +9,18 @@ from datapipe.format.schema import check_name
 from datapipe.sources import paths
 from datapipe.sources.autodetect.choice import choose_for_files
 from datapipe.sources.autodetect.readings import Reading
-from datapipe.sources.file_reader import FileLimits, FileOptions
+from datapipe.sources.fastx.fastx_reader import check_phred33
+from datapipe.sources.file_reader import PACKING, FileLimits, FileOptions, Legend
 from datapipe.sources.files.describing import describe_file
-from datapipe.sources.files.file_source import FileSource
-from datapipe.sources.files.joining import LegendCheck, join_files
+from datapipe.sources.files.file_source import FileSource, as_converted
+from datapipe.sources.files.joining import Joined, join_files
 from datapipe.sources.files.known_layouts import apply_preset
 from datapipe.sources.files.named_inputs import NamedInputs
+from datapipe.sources.files.own_splits import OwnSplits, check_names
 from datapipe.sources.files.suggestions import offers, that_work
+from datapipe.sources.hdf5.packing import with_carried_packing
 from datapipe.sources.paths import Inputs, as_list
-from datapipe.sources.syntax import FieldSpec, parse_field
+from datapipe.sources.syntax import parse_field
 from datapipe.sources.values.common_field import Mismatch
 
 LIMITS = FileLimits()
@@ -33,9 +35,9 @@ def open_files(
     length_field: str | None = None,
     preset: str | None = None,
     base_order: str | None = None,
-    quality_offset: int = 33,
+    quality_offset: int | None = None,
     output: str = "dataset",
-    earlier: Mapping[str, Any] | None = None,
+    earlier: Sequence[Mapping[str, Any]] = (),
     progress: Callable[[str], None] | None = None,
 ) -> FileSource:
     """Opens every input, and raises for whatever can be known to be wrong.
@@ -43,14 +45,14 @@ def open_files(
     Args:
         inputs: paths, URLs or globs, which may hold `{split}`.
         fields: in the field syntax. Without any they are chosen, if the choice is beyond doubt.
-        splits: those to read. The default is what the choice finds, or else `train`.
+        splits: those to read. The default is what the files list or the choice finds, or else `train`.
         say: takes each notice.
         length_field: the field that batches are planned by.
         preset: a known layout, whose fields come before `fields`.
         base_order: the channel order of the preset's one-hot DNA.
-        quality_offset: the ASCII code of a FASTQ quality of 0.
+        quality_offset: the ASCII code of a FASTQ quality of 0. By default 33, with a stop where it may be 64.
         output: the folder to name in suggested commands.
-        earlier: when appending, the `made` of the dataset. The new files must mean the same as its first.
+        earlier: when appending, the `made` of each part of the dataset. The new files must mean the same.
         progress: takes a line every few seconds while many files are checked.
     """
     patterns, texts, splits = paths.input_patterns(inputs), as_list(fields), as_list(splits)
@@ -68,24 +70,43 @@ def open_files(
         say(f"Taking {shell_command(reading.flags())}")
         for note in reading.notes():
             say(note)
+    specs, splits = with_carried_packing(specs), splits or given.listed_splits(specs)
+    if not splits:
+        check_names(given.first_files)
     options = FileOptions(quality_offset, given.are_marked(specs, splits), LIMITS)
     named = [(path, split) for split in splits or ["train"] for path in given.files_of(split)]
-    legends = _legends_of(earlier, specs, options) if earlier else None
+    legends, lost = _legends_of(earlier)
     try:
-        schema, files = join_files(named, specs, options, say, length_field, legends, progress)
+        joined = join_files(
+            named,
+            specs,
+            options,
+            own_splits=OwnSplits(options.marked_splits, bool(splits)),
+            length_field=length_field,
+            of_dataset=legends,
+            progress=progress,
+        )
     except Mismatch as error:
         mended = that_work([reading], given) if reading else []
         raise DataError("\n".join([str(error), *offers(mended, command)])) from None
-    if earlier and legends and legends.unchecked:
-        say(
-            f"Warning: the dataset's first input cannot be opened, so nothing shows whether the new files have "
-            f"the same {' and '.join(legends.unchecked)}. Check that they do."
-        )
-    return FileSource(schema, files, specs, options)
+    if lost:
+        _check_needs_no_legends(joined, lost)
+    follows_phred64 = quality_offset is None and any(made.get("quality_offset") == 64 for made in earlier)
+    if follows_phred64 and any(spec.path == "quality" for spec in specs):
+        for file in joined.files:
+            if file.format == "FASTQ":
+                check_phred33(file.path)
+    for notice in joined.notices:
+        say(notice)
+    return FileSource(joined.schema, joined.files, joined.specs, options, joined.legends)
 
 
 def _check_call(
-    patterns: list[str], splits: list[str], preset: str | None, base_order: str | None, quality_offset: int
+    patterns: list[str],
+    splits: list[str],
+    preset: str | None,
+    base_order: str | None,
+    quality_offset: int | None,
 ) -> None:
     for split in splits:
         check_name("split", split)
@@ -93,7 +114,7 @@ def _check_call(
         raise UsageError("Name at least one input file, and each split only once.")
     if base_order and not preset:
         raise UsageError(f"--base-order belongs to --preset. In a field, write dna={base_order}.")
-    if quality_offset not in (33, 64):
+    if quality_offset not in (None, 33, 64):
         raise UsageError(f"--quality-offset is 33 or 64, not {quality_offset!r}.")
 
 
@@ -107,11 +128,29 @@ def _evident_reading(given: NamedInputs, command: list[str]) -> Reading:
     raise DataError("\n".join([f"{choice.path}: the choice of fields is ambiguous: {choice.doubt}.", *lines]))
 
 
-def _legends_of(made: Mapping[str, Any], specs: Sequence[FieldSpec], options: FileOptions) -> LegendCheck:
-    """A dataset keeps no list of genes, so its first input is asked, if that is still there."""
-    legends = LegendCheck()
-    for path, split in made.get("inputs", [])[:1]:
-        with contextlib.suppress(DataError, OSError):
-            legends.add(path, describe_file(path, split, specs, options).info)
-    legends.settle()
-    return legends
+def _legends_of(earlier: Sequence[Mapping[str, Any]]) -> tuple[list[Legend], Mapping[str, Any] | None]:
+    """A dataset's legends. Formats 1 and 2 kept none, so the first input is asked; if it is gone, its `made`."""
+    kept = [entry for made in earlier for entry in made.get("legends", ())]
+    legends = [Legend(field, topic, tuple(entries)) for field, topic, entries in kept]
+    made = next((made for made in earlier if "inputs" in made), None)
+    if made is None or "legends" in made:
+        return legends, None
+    specs, options = as_converted(made)
+    path, split = made["inputs"][0]
+    try:
+        described = describe_file(path, split, specs, options)
+    except (DataError, OSError):
+        return legends, made
+    return [legend.brief() for _, legend in described.info.legends] + legends, None
+
+
+def _check_needs_no_legends(joined: Joined, made: Mapping[str, Any]) -> None:
+    topics = {legend.topic for legend in joined.legends if legend.entries}
+    raw = {spec.name for spec in as_converted(made)[0] if spec.raw}
+    if any(spec.physical and spec.name in raw for spec in joined.specs):
+        topics.add(PACKING)
+    if topics:
+        raise DataError(
+            f"The dataset's first input, {made['inputs'][0][0]}, cannot be opened, so nothing shows whether the "
+            f"new files have the same {' and '.join(sorted(topics))}. Restore it, or convert all inputs anew."
+        )

@@ -9,7 +9,7 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
 from datapipe.sources.autodetect.readings import Reading
 from datapipe.sources.file_reader import FileOptions
-from datapipe.sources.files.joining import join_files
+from datapipe.sources.files.joining import Joined, join_files
 from datapipe.sources.files.named_inputs import NamedInputs
 from datapipe.sources.files.source_file import READERS, SourceFile
 from datapipe.sources.syntax import FieldSpec
@@ -55,17 +55,22 @@ def tried(reading: Reading, inputs: NamedInputs) -> Reading:
     options = FileOptions(marked_splits=inputs.are_marked(reading.fields, splits))
     every = [(path, split) for split in splits or ["train"] for path in inputs.files_of(split)]
     sample = [(path, split) for split in splits or ["train"] for path in _sample(inputs.files_of(split))]
-    specs, schema, files = _joined(sample, reading.fields, options)
+    specs, joined = _joined(sample, reading.fields, options)
+    schema, files = joined.schema, joined.files
     if reading.doubts and any(spec.axis == -1 and spec.pad for spec in specs):
         raise DataError("The axis that would be padded is likelier that of the records.")
     for split in splits or ["train"]:
         filled = [file for file in files if file.split == split and file.runs]
         for file in filled[:: max(len(filled) - 1, 1)]:  # the first and the last
-            _read_first_records(file, specs, schema, options)
+            _read_first_records(file, joined.specs, schema, options)
     result = f"{_count(files, name_splits=bool(splits))} of {_fields(specs, schema)}"
     if len(sample) < len(every):
         result += f", from a sample of {len(sample):,} of the {len(every):,} files"
-    return replace(reading, fields=specs, splits=splits, result=result)
+    names = {spec.name for spec in specs}
+    differing = {
+        spec.path: "its units differ between the files" for spec in reading.fields if spec.name not in names
+    }
+    return replace(reading, fields=specs, splits=splits, result=result, left_out=reading.left_out | differing)
 
 
 def _sample(files: list[str]) -> list[str]:
@@ -74,13 +79,13 @@ def _sample(files: list[str]) -> list[str]:
 
 def _joined(
     named: list[tuple[str, str]], specs: list[FieldSpec], options: FileOptions
-) -> tuple[list[FieldSpec], Schema, list[SourceFile]]:
+) -> tuple[list[FieldSpec], Joined]:
     while True:
         try:
-            return specs, *join_files(named, specs, options, say=lambda _: None)
+            return specs, join_files(named, specs, options)
         except Mismatch as error:
-            mended = [error.mend(spec) for spec in specs]
-            if mended == specs:
+            mended = error.mend(specs)
+            if mended == specs or not mended:
                 raise
             specs = mended
 

@@ -3,6 +3,7 @@
 Some producers keep pickles in attributes. Those are never decoded.
 """
 
+import math
 import posixpath
 import re
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ from datapipe.sources.values.numbers import Calibration
 _SCALES = ("scale_factor", "slope", "conversion")
 _OFFSETS = ("add_offset", "intercept", "offset")
 _FILLS = ("_FillValue", "missing_value")
-_VALID_RANGE = ("valid_range", "valid_min", "valid_max")
+CF_ATTRIBUTES = ("scale_factor", "add_offset", *_FILLS, "_Unsigned")
+PACKING_ATTRIBUTES = (*CF_ATTRIBUTES, "slope", "intercept", "conversion")
 
 
 def text_of(node: Any, attribute: str) -> str:
@@ -80,14 +82,17 @@ def check_type(dataset: h5py.Dataset) -> None:
 def packing_of(dataset: h5py.Dataset) -> dict[str, tuple[Any, ...]]:
     """The values of those attributes that make a dataset's stored numbers differ from its physical ones."""
     attributes = dataset.attrs
+    if not len(attributes):
+        return {}
     neutral = dict.fromkeys(_SCALES, 1.0) | dict.fromkeys(_OFFSETS, 0.0) | dict.fromkeys(_FILLS, np.nan)
-    if "conversion" not in attributes:
+    if "conversion" not in attributes or text_of(dataset, "conversion"):
         del neutral["offset"]  # only NWB means this by so common a word
     packing: dict[str, tuple[Any, ...]] = {}
     for name in neutral.keys() & set(attributes):
         value = np.ravel(attributes[name])
         if value.dtype.kind not in "iuf":
-            packing[name] = texts(value)
+            if name in CF_ATTRIBUTES:  # the others are ordinary words too
+                packing[name] = texts(value)
         elif not np.array_equal(value, [neutral[name]], equal_nan=True):
             packing[name] = tuple(value.tolist())
     if text_of(dataset, "_Unsigned").lower() == "true":
@@ -114,9 +119,37 @@ def calibration_of(dataset: h5py.Dataset) -> Calibration:
     ):
         raise Unsuitable(
             f"has the attributes {', '.join(packing)}, which are not one scale, one offset and fill values",
-            "Leave out physical, and apply them in a transform",
+            "Keep the stored numbers with the option raw, and apply them in a transform",
         )
     return Calibration(scales[0] if scales else 1.0, offsets[0] if offsets else 0.0, tuple(fills), unsigned)
+
+
+def valid_range_of(dataset: h5py.Dataset) -> tuple[float, float]:
+    """The least and the greatest stored number that means anything.
+
+    CF gives the limits in the dataset's own type. Some packed files have them in physical units instead, and
+    so in another type. Those are not taken.
+    """
+    limits = [-math.inf, math.inf]
+    for name, places in (("valid_range", [0, 1]), ("valid_min", [0]), ("valid_max", [1])):
+        values = np.ravel(dataset.attrs[name]) if name in dataset.attrs else np.empty(0)
+        is_comparable = values.dtype.kind in "iuf" and (values.dtype.kind == "f") == (
+            dataset.dtype.kind == "f"
+        )
+        if len(values) == len(places) and is_comparable and "_Unsigned" not in dataset.attrs:
+            for place, value in zip(places, values.tolist()):
+                limits[place] = value
+    return limits[0], limits[1]
+
+
+def mask_of(dataset: h5py.Dataset) -> h5py.Dataset | None:
+    """Where the values of one of AnnData's nullable columns are missing."""
+    if not name_of(dataset).endswith("/values") or not text_of(dataset.parent, "encoding-type").startswith(
+        "nullable"
+    ):
+        return None
+    mask = dataset.parent.get("mask")
+    return mask if isinstance(mask, h5py.Dataset) else None
 
 
 def categories_of(dataset: h5py.Dataset) -> h5py.Dataset | None:
@@ -155,17 +188,8 @@ def column_names_of(dataset: h5py.Dataset) -> tuple[str, Any] | None:
     return None
 
 
-def caveats(dataset: h5py.Dataset, is_physical: bool, is_unpacked: bool) -> Iterator[str]:
-    """Where stored values are not what their producer would give back. Each follows the dataset's path."""
-    packing = packing_of(dataset)
-    if packing and not is_physical:
-        yield (
-            f"has the attributes {', '.join(packing)}: its stored values are kept as they are. The option "
-            "physical applies them"
-        )
-    limits = [name for name in _VALID_RANGE if name in dataset.attrs]
-    if limits:
-        yield f"has the attributes {', '.join(limits)}: values beyond them mean nothing, and are kept"
+def remarks(dataset: h5py.Dataset) -> Iterator[str]:
+    """What the stored values stand for, where their producer says. Each follows the dataset's path."""
     if text_of(dataset, "MATLAB_class") == "char":
         yield "is a MATLAB char array, stored as its character codes"
     if text_of(dataset, "PSEUDOATOM") in ("vlstring", "vlunicode"):
@@ -176,21 +200,18 @@ def caveats(dataset: h5py.Dataset, is_physical: bool, is_unpacked: bool) -> Iter
     # Multi-read and single-read FAST5 files keep the calibration in different places.
     if name == "Signal" and ("channel_id" in home.parent or "UniqueGlobalKey/channel_id" in dataset.file):
         yield "is in digitiser units; channel_id@offset, @range and @digitisation give pA"
-    if name == "values" and text_of(home, "encoding-type").startswith("nullable"):
-        yield "is missing, whatever it holds, where the mask beside it is true"
     categories = categories_of(dataset)
     if categories is not None:
         yield f"holds positions in {categories.name}, and -1 where a value is missing"
-    bits = packed_bits(dataset)
-    if bits and not is_unpacked:
-        yield f"seems to hold {bits:,} positions as packed bits, as Selene writes them. bits={bits} unpacks them"
 
 
 def packed_bits(dataset: h5py.Dataset) -> int:
     """How many bits each run of bytes holds, if a length beside the dataset says so as Selene's does. Or else 0."""
+    if dataset.dtype != np.uint8:
+        return 0
     length = dataset.file.get(f"{name_of(dataset)}_length")
     is_stated = isinstance(length, h5py.Dataset) and length.shape == () and length.dtype.kind in "iu"
-    if not is_stated or dataset.dtype != np.uint8:
+    if not is_stated:
         return 0
     bits = int(length[()])
     return bits if bits > 1 and dataset.shape[1:2] == (-(-bits // 8),) else 0

@@ -144,6 +144,7 @@ class FileFields:
             blocks.describe(self._file, self._path, self._specs, self._limits, info)
         if self._listing:
             info.notices += self._listing.notices
+            info.parted_groups = self._listing.matches.parted()
         info.marked_runs = self._marked_runs()
         return info
 
@@ -171,6 +172,8 @@ class FileFields:
             opened = open_block(
                 self._file, self._path, self._block_specs, blocks.matches, number, self._limits
             )
+            for field in opened:
+                field.check()  # only a sample of the blocks is described
             fields = [(field, 0) for field in self._rows] + [(field, begin) for field in opened]
             repeated = shared + [RepeatedValue(field, number, schema) for field in self._per_block]
             for records in self._read_rows(
@@ -240,10 +243,7 @@ def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> Fil
     with open_hdf5(path) as file:
         if _has_no_rows(file, path, specs):
             return FileInfo(count=0)
-        info = FileFields(file, path, specs, options.limits).describe()
-    if info.marked_runs:
-        info.notices += marked_splits.notices(path, info, options.marked_splits)
-    return info
+        return FileFields(file, path, specs, options.limits).describe()
 
 
 def read(

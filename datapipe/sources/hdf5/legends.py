@@ -1,12 +1,12 @@
 """What must be said of a dataset before it is read: notices for the user, and what its numbers stand for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import h5py
 
-from datapipe.errors import DataError
-from datapipe.sources.file_reader import FileInfo, Legend
-from datapipe.sources.hdf5 import access, conventions
+from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, Legend
+from datapipe.sources.hdf5 import access, conventions, packing
 from datapipe.sources.hdf5.readable import MissingValues, check_readable
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.findings import Unsuitable
@@ -21,8 +21,8 @@ def check_field(dataset: h5py.Dataset, path: str, spec: FieldSpec) -> set[str]:
     try:
         return check_readable(dataset, path, fill=spec.fill)
     except MissingValues as error:
-        remedy = f"If that is meant, write {field_flags(f'{spec},fill')}. Or else write the missing values"
-        raise Unsuitable(error.reason, remedy) from None
+        flags = field_flags(str(spec.with_option("fill")))
+        raise Unsuitable(error.reason, f"Write the missing values, or accept those with {flags}") from None
 
 
 def describe_dataset(
@@ -30,14 +30,9 @@ def describe_dataset(
 ) -> None:
     """Adds to `info` for the field `spec`, which is one of `specs`. Raises Unsuitable as `check_field` does."""
     info.linked |= check_field(dataset, path, spec)
-    bits = conventions.packed_bits(dataset) if spec.order and not spec.bits else 0
-    if bits:
-        raise DataError(
-            f"{path}: {spec.place} holds {bits:,} positions as packed bits. "
-            f"Write {field_flags(f'{spec},bits={bits}')}"
-        )
-    caveats = conventions.caveats(dataset, spec.physical, bool(spec.bits))
-    info.notices += [f"{spec.place} {caveat}." for caveat in caveats]
+    if packing.check_meaning(dataset, path, spec, specs):
+        info.packed[spec.name] = tuple(conventions.packing_of(dataset))
+    info.notices += [f"{spec.place} {remark}." for remark in conventions.remarks(dataset)]
     legends = [_packing(dataset, spec, specs), _units(dataset, spec)]
     if conventions.name_of(dataset):
         legends += [
@@ -48,24 +43,26 @@ def describe_dataset(
     info.legends += [(conventions.name_of(dataset), legend) for legend in legends if legend]
 
 
-def _packing(dataset: h5py.Dataset, spec: FieldSpec, specs: Sequence[FieldSpec]) -> Legend | None:
-    if spec.physical:
-        return None
+def _packing(dataset: h5py.Dataset, spec: FieldSpec, specs: Sequence[FieldSpec]) -> Legend:
+    """The attributes that are neither applied nor stored as fields."""
     carried = {other.attribute for other in specs if other.path == spec.path}
     entries = [
         f"{name}={', '.join(map(str, values))}"
         for name, values in conventions.packing_of(dataset).items()
-        if name not in carried
+        if name not in carried and not spec.physical
     ]
-    remedy = f"Apply each one's own with {field_flags(f'{spec},physical')}"
-    return Legend(spec.name, "packing attributes", tuple(entries), remedy, is_packing=True)
+    physical = replace(spec, raw=False, physical=True).render()
+    return Legend(spec.name, PACKING, tuple(entries), f"Apply each one's own with {field_flags(physical)}")
 
 
 def _units(dataset: h5py.Dataset, spec: FieldSpec) -> Legend | None:
-    """One unit has many spellings, so a difference is only a warning."""
     units = conventions.text_of(dataset, "units") or conventions.text_of(dataset, "unit")
-    remedy = "Leave the field out unless they mean the same"
-    return Legend(spec.name, "units", (units,), remedy, must_agree=False) if units else None
+    if not units:
+        return None
+    remedy = "Leave the field out, or save both with the same units"
+    if not spec.physical and not spec.raw:
+        remedy += f". If the two mean the same, write {field_flags(str(spec.with_option('raw')))}"
+    return Legend(spec.name, UNITS, (" ".join(units.split()),), remedy)
 
 
 def _sparse(dataset: h5py.Dataset, spec: FieldSpec) -> Legend | None:

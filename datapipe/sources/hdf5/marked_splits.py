@@ -6,16 +6,14 @@ from collections.abc import Sequence
 import h5py
 import numpy as np
 
-from datapipe.errors import DataError
-from datapipe.sources.file_reader import FileInfo
+from datapipe.sources import split_words
 from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.access import open_hdf5
-from datapipe.sources.hdf5.readable import load_filters
+from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.path_patterns import unescape
 from datapipe.sources.syntax import FieldSpec
 
 _TABLE_COLUMNS = {"split", "source", "start", "stop"}
-_MOST_SHOWN = 8
 
 Runs = list[tuple[int, int]]
 """Rows as `(start, stop)`, rising."""
@@ -42,13 +40,15 @@ def split_names(file: h5py.File) -> list[str]:
     return list(_name_lists(file))
 
 
-def usual_names(file: h5py.File, words: Sequence[str]) -> list[str]:
-    """The splits to take unasked. Only `words` count of lists of names, which may be overlapping subsets.
+def usual_names(file: h5py.File) -> list[str]:
+    """The splits to take unasked. Only the usual words count of lists of names, which may be overlapping subsets.
 
     The same holds for a table with one split, such as `all`, which divides nothing.
     """
     names = split_names(file)
-    return names if _table(file) is not None and len(names) > 1 else [word for word in words if word in names]
+    if _table(file) is not None and len(names) > 1:
+        return names
+    return [name for word in split_words.WORDS for name in names if name.lower() == word]
 
 
 def is_list(file: h5py.File, spec: FieldSpec) -> bool:
@@ -56,9 +56,10 @@ def is_list(file: h5py.File, spec: FieldSpec) -> bool:
     return spec.path.startswith("mask/") and bool(_name_lists(file))
 
 
-def split_names_of(path: str) -> list[str]:
+def names_of(path: str) -> tuple[list[str], list[str]]:
+    """All the splits that a file lists, and those to take unasked."""
     with open_hdf5(path) as file:
-        return split_names(file)
+        return split_names(file), usual_names(file)
 
 
 def rows_in_table(file: h5py.File, specs: Sequence[FieldSpec]) -> dict[str, Runs]:
@@ -87,35 +88,12 @@ def rows_in_lists(file: h5py.File, path: str, groups: Sequence[str], starts: np.
     owners = [posixpath.relpath(f"/{group}", "/data").partition("/")[0] for group in groups]
     found = {}
     for split, dataset in _name_lists(file).items():
-        load_filters(dataset, path)
+        check_readable(dataset, path)
         members = set(conventions.texts(dataset[()]))
         listed = runs_of(np.flatnonzero([owner in members for owner in owners]))
         if listed:
             found[split] = [(int(starts[first]), int(starts[end])) for first, end in listed]
     return found
-
-
-def notices(path: str, info: FileInfo, are_applied: bool) -> list[str]:
-    """For a file that lists splits."""
-    if not are_applied and list(info.marked_runs.values()) == [[(0, info.count)]]:
-        return []
-    if not are_applied:
-        flags = " ".join(f"--split {split}" for split in list(info.marked_runs)[:_MOST_SHOWN])
-        return [
-            f"Warning: {path} lists splits of its own, which are mixed here. To keep them apart, "
-            f"choose from: {flags}"
-        ]
-    listed, reached = 0, 0
-    for start, stop in sorted(run for runs in info.marked_runs.values() for run in runs):
-        listed += max(stop - max(start, reached), 0)
-        reached = max(reached, stop)
-    if reached > (info.count or 0):
-        raise DataError(
-            f"{path} lists rows up to {reached:,} in its splits, and has {info.count:,}. Mend the file."
-        )
-    unlisted = (info.count or 0) - listed
-    notice = f"Each split has the records that {path} lists for it."
-    return [f"{notice} {unlisted:,} are in no list, and are left out." if unlisted else notice]
 
 
 def runs_of(rows: np.ndarray) -> Runs:

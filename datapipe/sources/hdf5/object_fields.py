@@ -15,7 +15,7 @@ from datapipe._core.ragged import Ragged
 from datapipe.errors import DataError
 from datapipe.format.schema import Field, Schema
 from datapipe.sources.file_reader import FileInfo, FileLimits, RawRecords
-from datapipe.sources.hdf5 import access, conventions, types
+from datapipe.sources.hdf5 import access, conventions, packing, types
 from datapipe.sources.hdf5.legends import check_field, describe_dataset
 from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.hdf5.wildcards import match
@@ -132,6 +132,7 @@ class ObjectField(ABC):
         data, calibration = self.open(number), Calibration()
         if isinstance(data, h5py.Dataset):
             self.linked |= check_field(data, self._path, self.spec)
+            packing.check_not_packed(data, self.spec)
             if self.spec.physical:
                 calibration = conventions.calibration_of(data)
         if data.nbytes > self._limits.record_bytes:

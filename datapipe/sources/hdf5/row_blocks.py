@@ -93,10 +93,7 @@ def open_block(
     file: h5py.File, path: str, specs: Sequence[FieldSpec], matches: Matches, number: int, limits: FileLimits
 ) -> list[RowField]:
     readers: SharedReaders = {}
-    fields = [RowField(file, path, spec, limits, readers, matches.keys[number]) for spec in specs]
-    for field in fields:
-        field.check()  # only a sample of the blocks is described
-    return fields
+    return [RowField(file, path, spec, limits, readers, matches.keys[number]) for spec in specs]
 
 
 def check_counts(path: str, counts: dict[str, int]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from datapipe._core.ragged import Column, Ragged, offsets_of
 from datapipe.errors import DataError
 from datapipe.sources.file_reader import FileInfo, FileLimits, RawRecords
-from datapipe.sources.hdf5 import access, conventions, types
+from datapipe.sources.hdf5 import access, conventions, packing, types
 from datapipe.sources.hdf5.by_column import TransposedValues
 from datapipe.sources.hdf5.chunks import RowReader
 from datapipe.sources.hdf5.legends import category_names, check_field, describe_dataset
@@ -136,9 +136,10 @@ class RowField:
 
     def _open_offsets(self) -> h5py.Dataset | np.ndarray:
         offsets = self._checked_offsets(self.reader.count)
-        if conventions.is_stored_by_column(offsets.parent):
-            self._notices.append(
-                f"{self.place} is stored by column (CSC), so its runs are not the observations. axis=1 gives those."
+        if conventions.is_stored_by_column(offsets.parent) and not self.spec.raw:
+            raise Unsuitable(
+                "is stored by column (CSC), so its runs are not the matrix's rows",
+                "Add axis=1 to each of its fields for the rows, or raw for the columns",
             )
         if not holds_only_ends(offsets):
             return offsets
@@ -211,6 +212,7 @@ class RowField:
         if isinstance(self._data, h5py.Dataset):
             try:
                 check_field(self._data, self._path, self.spec)
+                packing.check_not_packed(self._data, self.spec)
             except Unsuitable as error:
                 raise DataError(f"{self._path}: {self.place} {error}.") from None
 

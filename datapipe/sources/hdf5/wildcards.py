@@ -7,6 +7,7 @@ import h5py
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
+from datapipe.sources import split_words
 from datapipe.sources.hdf5.access import lookup, names_in, stored
 from datapipe.sources.path_patterns import (
     ANY_DEPTH,
@@ -30,6 +31,12 @@ class Matches(NamedTuple):
 
     def name(self, number: int) -> str:
         return fill(self.stem, self.keys[number])
+
+    def parted(self) -> tuple[str, str] | None:
+        """A match that is named for training and one that is named as held out, if there are both."""
+        key_of = {"/".join(key): key for key in self.keys}
+        pair = split_words.parted(list(key_of))
+        return pair and (fill(self.stem, key_of[pair[0]]), fill(self.stem, key_of[pair[1]]))
 
 
 def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:

@@ -11,18 +11,14 @@ from datapipe.sources.wording import field_flags
 
 
 class Mismatch(DataError):
-    """Files or blocks differ in `field`. They agree if it gets this `pad`, or `physical`, where one is given."""
+    """Files or blocks differ. They agree once `field` gives way to `mended`, which may be nothing."""
 
-    def __init__(
-        self, message: str, field: str = "", pad: tuple[int, ...] | None = None, physical: bool = False
-    ) -> None:
+    def __init__(self, message: str, field: str = "", mended: Sequence[FieldSpec] = ()) -> None:
         super().__init__(message)
-        self.field, self.pad, self.physical = field, pad, physical
+        self.field, self.mended = field, mended
 
-    def mend(self, spec: FieldSpec) -> FieldSpec:
-        if spec.name != self.field:
-            return spec
-        return replace(spec, pad=self.pad or spec.pad, physical=self.physical or spec.physical)
+    def mend(self, specs: Sequence[FieldSpec]) -> list[FieldSpec]:
+        return [new for spec in specs for new in (self.mended if spec.name == self.field else [spec])]
 
 
 def common_field(spec: FieldSpec, found: Sequence[tuple[str, Field]]) -> Field:
@@ -47,11 +43,12 @@ def common_field(spec: FieldSpec, found: Sequence[tuple[str, Field]]) -> Field:
                 "apart."
             )
         if field != first:
+            pad = None if spec.has_letters else pad_for([field.shape for field in fields])
             raise Mismatch(
                 f"{spec.name} is {first.describe()} in {places[0]} but {field.describe()} in {place}. "
                 f"{_remedy(spec, fields)}, or convert them apart.",
                 spec.name,
-                pad=None if spec.has_letters else pad_for([field.shape for field in fields]),
+                [replace(spec, pad=pad, as_typed=None) if pad else spec],
             )
     return first
 

@@ -21,18 +21,24 @@ class Calibration:
     fill_values: tuple[float, ...] = ()
     unsigned: bool = False
 
-    def apply(self, values: np.ndarray) -> np.ndarray:
+    def _unsigned(self, values: np.ndarray) -> np.ndarray:
+        return values.view(f"u{values.itemsize}") if self.unsigned and values.dtype.kind == "i" else values
+
+    def is_missing(self, values: np.ndarray) -> np.ndarray:
         missing = np.zeros(values.shape, bool)
-        readings = [values]
-        if self.unsigned and values.dtype.kind == "i":
-            readings.append(values.view(f"u{values.itemsize}"))
         with np.errstate(over="ignore"):
             for fill in self.fill_values:
-                for reading in readings:
-                    # A float32 dataset may have its fill value as a float64, which it cannot equal.
-                    missing |= reading == (values.dtype.type(fill) if values.dtype.kind == "f" else fill)
-            physical = readings[-1].astype(np.float64) * self.scale + self.offset
-            physical[missing] = np.nan
+                # A float32 dataset may have its fill value as a float64, which it cannot equal.
+                stored = values.dtype.type(fill) if values.dtype.kind == "f" else fill
+                missing |= values == stored
+                if self.unsigned:
+                    missing |= self._unsigned(values) == stored
+        return missing
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            physical = self._unsigned(values).astype(np.float64) * self.scale + self.offset
+            physical[self.is_missing(values)] = np.nan
             return physical.astype(physical_dtype(values.dtype))
 
 
