@@ -84,7 +84,7 @@ def with_tracks(layout: BasenjiLayout, path: str) -> BasenjiLayout:
             "they were made from, or move it away to read the tracks without names and strand pairs."
         )
     names = tuple(row.text("identifier") or row.label for row in rows)
-    is_in_doubt = not any("strand_pair" in row.cells for row in rows) and lookalike_strands(names)
+    is_in_doubt = not any(row.text("strand_pair") for row in rows) and lookalike_strands(names)
     pairs = None if is_in_doubt else strand_pairs_of(rows)
     return replace(layout, tracks=names, strand_pairs=pairs, scaling=_scaling_of(rows, layout.bin))
 

@@ -173,6 +173,8 @@ def test_intervals_that_are_not_on_the_genome_are_refused_or_listed(make, refusa
         ("--tracks", "a.bed", "chr1\t5\t9\t1\n", "Convert it with bedGraphToBigWig"),
         ("--tracks", "a.bed", "track type=bedGraph\nchr1 5 9 -2e-3\n", "Convert it with bedGraphToBigWig"),
         ("--tracks", "a.bed", "track name=a\nfixedStep chrom=chr1 start=1\n1\n", "with wigToBigWig"),
+        ("--intervals", "a.bb", "\x04\x00\x07\x00", "Convert a bigBed file with bigBedToBed"),
+        ("--intervals", "a.bed", "chr1\t5\t9\t4\t-\tgene\n", "line 1 seems to be on the minus strand"),
         ("--tracks", "a.bw", "", "a.bw is empty"),
         ("--intervals", "a.bed", "chr1\t5\t9\tg\t0\t-1\n", "line 1 seems to be on the minus strand"),
         ("--intervals", "a.bed", "chr1\t5\t9\t+\nchr1\t5\t9\t-\n", "line 2 seems to be on the minus strand"),
@@ -336,6 +338,14 @@ def test_what_hdf5_would_fill_in_is_not_stored_unasked(make, refusal, genome, tm
         assert make(*flags, "--missing-as-zero").records()[0]["targets"].sum() == 100
     else:
         refusal(*flags, "--missing-as-zero")
+
+
+def test_an_hdf5_tracks_packed_values_are_unpacked(make, genome, tmp_path):
+    with h5py.File(tmp_path / "t.h5", "w") as file:
+        file["chrM"] = np.resize(np.array([3, -999, 10], np.int16), 901)
+        file["chrM"].attrs.update({"scale_factor": 0.5, "_FillValue": -999})
+    (record,) = make(genome.fasta, "--length", 900, "--tracks", tmp_path / "t.h5").records()
+    assert record["targets"][:3, 0].tolist() == [1.5, 0, 5]
 
 
 def run_capped(folder, *arguments):

@@ -60,6 +60,10 @@ def plan_centred(
         raise DataError(f"{path} has no intervals. Check the file, or tile the genome with --stride.")
     bad = find_bad_intervals(bed, assembly, options.skip_bad_records)
     windows = np.delete(centre_windows(bed, assembly, options.shape), [interval.row for interval in bad])
+    counts = np.bincount(windows["chromosome"], minlength=len(assembly.names))
+    tracks.report_missing(counts, options.missing_as_zero, say)
+    if not options.missing_as_zero:
+        windows = windows[tracks.in_all[windows["chromosome"]]]
     on_summits = np.count_nonzero(bed.summits[windows["row"]] >= 0)
     if on_summits:
         say(
@@ -71,10 +75,6 @@ def plan_centred(
             f"Reverse-complemented {on_minus:,} of {counted(len(windows), 'window')}, for their minus strand in "
             "the sixth column. --ignore-strand stores all forward."
         )
-    counts = np.bincount(windows["chromosome"], minlength=len(assembly.names))
-    tracks.report_missing(counts, options.missing_as_zero, say)
-    if not options.missing_as_zero:
-        windows = windows[tracks.in_all[windows["chromosome"]]]
     if scheme.by_name:
         windows["split"] = bed.names.codes[windows["row"]]
         return WindowPlan(windows, split_names_of(bed), bad)

@@ -16,7 +16,7 @@ _MAX_POSITION = 1 << 40
 # R writes 100000 as 1e+05, and pandas as 100000.0. A spreadsheet's 1.23E+08 has lost digits, so it is refused.
 _EXACT_FLOAT = re.compile(r"-?\d+\.0*|\d(\.\d+)?e\+\d\d")
 _START_HEADINGS = ("start", "chromstart", "chrom_start", "begin", "v2")
-_STRANDS = {"+": 1, "-": -1}
+_STRANDS = {"+": 1, "-": -1, ".": 0}
 _OTHER_MINUS = ("-1", "\u2212", "\u2013", "minus", "rev", "reverse")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)|na|\.", re.IGNORECASE)
 
@@ -167,9 +167,10 @@ def _has_summit(cells: list[str]) -> bool:
 
 def _strand(cells: list[str], path: str, line: int) -> int:
     """A sixth column may also hold something else, which is no strand."""
-    if len(cells) >= 6 and cells[5].lower() not in _OTHER_MINUS:
-        return _STRANDS.get(cells[5], 0)
-    if len(cells) >= 6 or "-" in cells[3:]:
+    sixth = cells[5].lower() if len(cells) > 5 else ""
+    if sixth in _STRANDS:
+        return _STRANDS[sixth]
+    if sixth in _OTHER_MINUS or "-" in cells[3:5]:
         raise DataError(
             f"{path} line {line} seems to be on the minus strand, which BED writes as '-' in the sixth column. "
             "Write the strands so, or pass --ignore-strand to store all windows forward."
@@ -183,6 +184,11 @@ def _rows(path: str) -> Iterator[tuple[int, list[str]]]:
         text = text.replace('"', "").strip()
         if text.startswith("##fileformat=VCF"):
             raise _other_format(path, "VCF")
+        if "\0" in text:
+            raise DataError(
+                f"{path} is not text, so it is not BED. Convert a bigBed file with bigBedToBed; a bigWig belongs in "
+                "--tracks."
+            )
         if not text or text[0] == "#":
             continue
         # Where tabs separate the cells, a name may hold spaces.

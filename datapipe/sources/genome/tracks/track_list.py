@@ -67,7 +67,7 @@ def _shared_folder(paths: Sequence[str]) -> str:
 
 
 def table_names_pairs(path: str) -> bool:
-    return any("strand_pair" in row.cells for row in parse_table(path, text_lines(path)))
+    return any(row.text("strand_pair") for row in parse_table(path, text_lines(path)))
 
 
 def tracks_of_table(path: str, directory: str) -> list[Track]:
