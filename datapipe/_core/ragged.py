@@ -155,8 +155,8 @@ class Ragged:
         return [self.values[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def byte_rows(self) -> list[bytes]:
-        data = self.values.tobytes()
-        return [data[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+        data, edges = self.values.tobytes(), self.offsets * self.values[:1].nbytes
+        return [data[start:stop] for start, stop in itertools.pairwise(edges.tolist())]
 
     def __getitem__(self, rows: np.ndarray) -> "Ragged":
         """The rows chosen by an index or mask array."""

@@ -125,15 +125,6 @@ def count_overlaps(windows: Spans, others: Spans) -> Overlaps:
     )
 
 
-def count_self_overlaps(windows: Spans) -> int:
-    """How many of the windows have an input that overlaps another's."""
-    starts, ends = windows.inputs[np.argsort(windows.inputs[:, 0])].T
-    overlaps = np.zeros(len(windows), bool)
-    overlaps[1:] = np.maximum.accumulate(ends)[:-1] > starts[1:]
-    overlaps[:-1] |= ends[:-1] > starts[1:]
-    return int(np.count_nonzero(overlaps))
-
-
 def count_touching(spans: np.ndarray, others: np.ndarray) -> int:
     """How many of `spans` share a base with one of `others`. Both are `[count, 2]`.
 

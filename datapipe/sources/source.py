@@ -125,10 +125,6 @@ class Source(ABC):
         """The same records with at least these fields. A source that reads faster without the rest drops them."""
         return self
 
-    def holdout_warnings(self, group_by: str | None) -> list[str]:
-        """Sentences about related records that a holdout with this grouping would put into different splits."""
-        return []
-
 
 def stamp_of(path: str) -> Stamp:
     stat = store_for(path).stat(path)

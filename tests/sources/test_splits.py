@@ -82,15 +82,9 @@ def test_a_single_value_of_each_file_can_be_the_group(write):
     assert rows_of(records) == {"train": [0, 0, 1, 1], "test": [2, 2, 3, 3]}
 
 
-@pytest.mark.parametrize("name", ["f{n}/{mate}", "f{n} {mate}:N:0"])
-def test_mates_get_a_warning_whose_remedy_keeps_them_together(tmp_path, name):
-    for mate in (1, 2):
-        reads = [f"@{name.format(n=n, mate=mate)}\nACGT\n+\n!!!!\n" for n in range(40)]
-        (tmp_path / f"R{mate}.fq").write_text("".join(reads))
-    assert "-f fragment=fragment --group-by fragment" in read(tmp_path / "R?.fq", holdout="valid=0.25").said
-    records = read(tmp_path / "R?.fq", "fragment=fragment", group_by="fragment", holdout="valid=0.25")
-    assert (len(records), len(set(column(records, "fragment")))) == (60, 30)
-    assert "mates" not in records.said + read(tmp_path / "R1.fq", holdout="valid=0.25").said
+def test_a_group_that_the_inputs_own_splits_part_is_refused(windows):
+    with pytest.raises(DataError, match="The chrom chr8 is in both train and test"):
+        read(windows, split_by="split", group_by="chrom", holdout="valid=0.3")
 
 
 @pytest.fixture

@@ -1,10 +1,9 @@
-"""What the start of a FASTA or FASTQ file tells: its format, its kind of sequence, its qualities and its mates."""
+"""What the start of a FASTA or FASTQ file tells: its format, its kind of sequence and its qualities."""
 
 import contextlib
 import enum
 import re
 import string
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from datapipe.errors import DataError
 from datapipe.format.schema import MAX_RECORD_BYTES
 from datapipe.sources.fastx.fasta_parser import parse_fasta
 from datapipe.sources.fastx.fastq_parser import parse_fastq
-from datapipe.sources.fastx.text_records import TextRecords, first_word, fragment_of
+from datapipe.sources.fastx.text_records import TextRecords
 from datapipe.sources.text import text_blocks
 
 _BLOCK_BYTES, _MOST_BLOCKS = 30 << 10, 4
@@ -104,17 +103,3 @@ def _joined(parts: list[TextRecords]) -> TextRecords:
         joined.sequences += part.sequences
         joined.qualities += part.qualities
     return joined
-
-
-def find_mates(paths: Sequence[str]) -> tuple[bytes, bytes] | None:
-    """The names of two reads of one fragment among the first of these files, in two files or side by side."""
-    name_of: dict[bytes, bytes] = {}
-    for path in paths:
-        first = first_records(path)
-        for name in first.records.names[:2] if first else ():
-            if first and first.format == "FASTA" and fragment_of(name) == first_word(name):
-                continue  # two genomes may both begin with chr1
-            if fragment_of(name) in name_of:
-                return name_of[fragment_of(name)], name
-            name_of[fragment_of(name)] = name
-    return None

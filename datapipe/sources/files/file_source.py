@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 from datapipe.format.schema import Schema
 from datapipe.sources import paths
-from datapipe.sources.fastx.first_records import find_mates
 from datapipe.sources.file_reader import FileLimits, FileOptions, Legend
 from datapipe.sources.files.joining import join_files
 from datapipe.sources.files.slab_maker import make_slab
@@ -16,9 +15,6 @@ from datapipe.sources.files.tasks import FileTasks
 from datapipe.sources.slab import Slab
 from datapipe.sources.source import Source, check_unchanged
 from datapipe.sources.syntax import FieldSpec, parse_field
-from datapipe.sources.wording import field_flags
-
-_FILES_SEARCHED_FOR_MATES = 256
 
 
 @dataclass(frozen=True)
@@ -104,19 +100,6 @@ class FileSource(Source):
         specs = [spec for spec in self.specs if spec.name in needed]
         needed |= {spec.shape_field for spec in specs if spec.pad}
         return replace(self, schema=Schema.of([f for f in self.schema if f.name in needed]), specs=specs)
-
-    def holdout_warnings(self, group_by: str | None) -> list[str]:
-        reads = [file.path for file in self.inputs if file.format != "HDF5"]
-        grouped = [spec.path for spec in self.specs if spec.name == group_by]
-        mates = find_mates(reads[:_FILES_SEARCHED_FOR_MATES])
-        if mates is None or grouped == ["fragment"] or (grouped == ["name"] and mates[0] == mates[1]):
-            return []
-        first, second = (name.decode(errors="replace") for name in mates)
-        fields = field_flags(*(str(spec) for spec in self.specs if spec.path != "fragment"))
-        return [
-            f"Warning: {first} and {second} are mates of one fragment, and the holdout puts many such pairs "
-            f"into different splits. To keep them together: {fields} -f fragment=fragment --group-by fragment"
-        ]
 
 
 def as_converted(made: Mapping[str, Any]) -> tuple[list[FieldSpec], FileOptions]:

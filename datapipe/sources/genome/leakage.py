@@ -5,19 +5,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from datapipe.dataset.overlaps import (
-    PLACE_FIELDS,
     Overlaps,
     Places,
     Spans,
     count_overlaps,
-    count_self_overlaps,
     has_coordinates,
 )
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
 from datapipe.format.manifest import Manifest
 from datapipe.format.places import GenomeSettings, genome_settings, is_same_genome
-from datapipe.sources.source import Source
 
 OTHER_SPLITS = "all others"
 
@@ -68,24 +65,3 @@ def _compare(spans: dict[str, Spans]) -> Iterator[Leakage]:
             others[OTHER_SPLITS] = Spans.joined(list(others.values()))
         for other, other_windows in others.items():
             yield Leakage(split, other, len(windows), count_overlaps(windows, other_windows))
-
-
-def overlap_warnings(source: Source, split: str, group_by: str | None) -> list[str]:
-    """A warning if a holdout would draw from windows of `split` that overlap."""
-    if group_by == "chrom" or not has_coordinates(source.schema):
-        return []
-    coordinates = source.only(PLACE_FIELDS)
-    places = Places()
-    parts = [
-        places.of_columns(source.schema, *(slab[name] for name in PLACE_FIELDS))
-        for task in range(coordinates.task_count)
-        for slab in coordinates.read(task, skip_bad_records=True)
-        if slab.split == split and len(slab)
-    ]
-    count = count_self_overlaps(Spans.joined(parts)) if parts else 0
-    if not count:
-        return []
-    return [
-        f"Warning: {count:,} windows of {split} overlap another, so a random holdout leaks bases between the "
-        "splits. Hold out whole chromosomes with --group-by chrom. datapipe verify --leakage counts the overlaps."
-    ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from datapipe import dna
 from datapipe._core.hashing import derive, digest, scramble
-from datapipe._core.ragged import Column, Ragged, bytes_of
+from datapipe._core.ragged import Column, Ragged
 from datapipe.format.schema import Field
 from datapipe.sources.path_patterns import natural_key
 
@@ -14,12 +14,17 @@ _MOST_LISTED = 30
 
 
 def group_keys(column: Column) -> list[bytes]:
-    """The key of each record."""
+    """The key of each record. Numbers that are equal have one key, and so has every NaN."""
     if not len(column):
         return []
     if not isinstance(column, Ragged):
-        column = Ragged.of_matrix(bytes_of(column).reshape(len(column), -1))
-    return column.byte_rows()
+        column = Ragged.of_matrix(column.reshape(len(column), -1))
+    values = column.values
+    if values.dtype.kind in "fc":
+        values = np.where(
+            np.isnan(values), values.dtype.type(np.nan), values + values.dtype.type(0)
+        )  # no -0.0
+    return Ragged(values, column.offsets).byte_rows()
 
 
 def group_name(field: Field, key: bytes) -> str:

@@ -1,18 +1,24 @@
-"""From the options that divide records to a rule. It reads the fields that it needs before the job starts."""
+"""From the options that divide records to a rule. It reads the fields that it needs before the job starts.
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+Records that must stay together share a draw: the groups of `--group-by`, or else mates, or else chains of
+overlapping windows. A draw that the dataset has already stays in its split, and a holdout divides the others.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from datapipe._core.checks import did_you_mean
+from datapipe.dataset.overlaps import PLACE_FIELDS, Places, has_coordinates
+from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import DataError, UsageError
+from datapipe.format.parts import NextPart
 from datapipe.format.schema import check_name
-from datapipe.sources.genome.leakage import overlap_warnings
 from datapipe.sources.path_patterns import natural_key
 from datapipe.sources.slab import Slab, origins
 from datapipe.sources.source import Source
+from datapipe.sources.splits.earlier import EarlierDataset
 from datapipe.sources.splits.group_keys import (
     draws_for_groups,
     draws_for_records,
@@ -20,8 +26,10 @@ from datapipe.sources.splits.group_keys import (
     group_name,
     listed,
 )
+from datapipe.sources.splits.relatives import chains_of, find_mates
 from datapipe.sources.splits.rule import SplitRule
 from datapipe.sources.splits.split_options import SplitOptions
+from datapipe.sources.wording import counted
 
 # Up to here the draws are counted first, so that shares are exact. Beyond, chance is as good.
 _COUNTED_RECORDS = 1 << 22
@@ -29,6 +37,7 @@ _COUNTED_TEXT_BYTES = 16 << 20
 _MOST_SPLITS = 1000
 _MOST_NAMED_GROUPS = 100_000
 _WIDE_MISS = 1.5  # a split has this many times its share, or as much too little
+_NO_DRAWS = np.zeros(0, np.uint64)
 
 
 def plan_splits(
@@ -36,8 +45,7 @@ def plan_splits(
     options: SplitOptions,
     seed: int,
     say: Callable[[str], None],
-    known: Mapping[bytes, str] | None = None,
-    first_file: int = 0,
+    earlier: EarlierDataset | None = None,
 ) -> SplitRule:
     """The rule for a source. Without options it leaves every slab as it is.
 
@@ -46,32 +54,58 @@ def plan_splits(
         options: how to divide them.
         seed: of the holdout.
         say: takes a line of progress.
-        known: when appending, the split of each group that the dataset has. These groups stay there.
-        first_file: when appending, the number that the source's first input gets. A split may then get no
-            new record.
+        earlier: the dataset that the records join. A split may then get no new record.
     """
-    field = options.split_by or options.group_by
-    if field:
-        say(f"Reading the values of {field}, to divide the records.")
-    return _Planner(source, options, seed, known or {}, first_file).plan()
+    name = options.split_by or options.group_by
+    if name:
+        say(f"Reading the values of {name}, to divide the records.")
+    return _Planner(source, options, seed, earlier).plan()
 
 
 @dataclass
-class _Draws:
-    """The distinct draws of the records that a holdout divides, rising, and how many records have each."""
+class _Groups:
+    """The records of the parent split, by the draws that they share.
 
-    values: np.ndarray
+    Attributes:
+        noun: what the groups are, in the plural.
+        draws: of the groups, rising.
+        counts: the records in each.
+        stored: the draws that each split of the earlier dataset has.
+        keys: the value of each draw, for as many as there is room to name.
+    """
+
+    noun: str
+    draws: np.ndarray
     counts: np.ndarray
-    keys: set[bytes] | None = None  # the groups, unless there are too many to name
+    stored: dict[str, np.ndarray] = field(default_factory=dict)
+    keys: dict[int, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, noun: str, draws: np.ndarray) -> "_Groups":
+        """From the draw of each record."""
+        return cls(noun, *np.unique(draws, return_counts=True))
+
+    @classmethod
+    def joined(cls, noun: str, parts: list["_Groups"]) -> "_Groups":
+        draws, which = np.unique(
+            np.concatenate([_NO_DRAWS, *(part.draws for part in parts)]), return_inverse=True
+        )
+        counts = np.zeros(len(draws), np.int64)
+        np.add.at(counts, which, np.concatenate([counts[:0], *(part.counts for part in parts)]))
+        return cls(noun, draws, counts)
+
+    def among(self, draws: Collection[int]) -> np.ndarray:
+        """Whether each group has one of these draws."""
+        return np.isin(self.draws, np.fromiter(draws, np.uint64, len(draws)))
 
 
-@dataclass
 class _Planner:
-    source: Source
-    options: SplitOptions
-    seed: int
-    known: Mapping[bytes, str]
-    first_file: int
+    def __init__(
+        self, source: Source, options: SplitOptions, seed: int, earlier: EarlierDataset | None
+    ) -> None:
+        self.source, self.options, self.seed, self.earlier = source, options, seed, earlier
+        self.first_file = NextPart.after(earlier.manifest if earlier else None).first_file
+        self.stored_splits = list(earlier.manifest.splits) if earlier else []
 
     def plan(self) -> SplitRule:
         options = self.options
@@ -81,31 +115,32 @@ class _Planner:
         for name in (*options.assign, *options.holdout):
             if name in rule.splits and (name != rule.parent or name in options.holdout):
                 raise UsageError(f"There is a split {name} already. Give the held-out records another name.")
-        splits = [*rule.splits, *options.assign, *options.holdout, *self.known.values()]
+        splits = [*rule.splits, *options.assign, *options.holdout, *self.stored_splits]
         rule = replace(rule, splits=list(dict.fromkeys(splits)))
-        if options.group_by:
-            rule = replace(
-                rule, group_by=self.source.schema[options.group_by].name, split_of_group=self.known
-            )
-        if options.assign:
-            rule = self._assign(rule)
+        rule, groups = self._find_groups(rule)
+        if groups is not None:
+            rule = self._keep_stored(rule, groups)
+        if groups is not None and options.assign:
+            rule = self._assign(rule, groups)
         if options.holdout:
-            rule = self._hold_out(rule)
+            rule = self._hold_out(rule, groups)
+        if groups is not None and options.group_by:
+            self._check_windows(rule)
+            rule = rule.saying(*self._name_groups(rule, groups))
         if "split" in self.source.schema and len(self.source.splits) == 1 and not options.split_by:
-            hint = "The field split is stored like any other. To divide the records by it, pass --split-by split."
-            rule = replace(rule, summary=[*rule.summary, hint])
-        return rule
+            rule = rule.saying(
+                "The field split is stored like any other. To divide the records by it, pass --split-by split."
+            )
+        return rule.with_fewest_placed()
 
-    def _scan(self, name: str, rule: SplitRule) -> Iterator[Slab]:
-        """The parent split under `rule`, with at least the field `name`."""
-        source = self.source.only([field for field in (name, rule.split_by) if field])
-        by_value = replace(rule, split_of_group={}, group_by=None)
+    def _scan(self, names: Collection[str], rule: SplitRule) -> Iterator[Slab]:
+        """The records with at least these fields, in the splits that the source or `split_by` gives them."""
+        source = self.source.only([*names, *filter(None, [rule.split_by])])
+        by_value = replace(rule, placed={}, limits={})
         for task in range(source.task_count):
             for slab in source.read(task, skip_bad_records=True):
                 slab = replace(slab, file_number=slab.file_number + self.first_file)
-                for piece in by_value.divide(slab):
-                    if piece.split == rule.parent and len(piece):
-                        yield piece
+                yield from filter(len, by_value.divide(slab))
 
     def _split_by(self, rule: SplitRule, name: str) -> SplitRule:
         field = self.source.schema[name]
@@ -114,7 +149,7 @@ class _Planner:
                 f"--split-by makes the splits, and there are {listed(rule.splits)}. Leave it out."
             )
         split_of: dict[bytes, str] = {}
-        for slab in self._scan(name, rule):
+        for slab in self._scan([name], rule):
             for key in set(group_keys(slab.columns[name])) - split_of.keys():
                 split_of[key] = group_name(field, key)
             if len(split_of) > _MOST_SPLITS:
@@ -132,17 +167,171 @@ class _Planner:
                 ) from None
         if not splits:
             return rule
+        parent = _parent([*self.stored_splits, *splits])  # although an append may have no record for it
         split_of = dict(sorted(split_of.items()))
-        return replace(rule, splits=splits, parent=_parent(splits), split_by=name, split_of_value=split_of)
+        return replace(rule, splits=splits, parent=parent, split_by=name, split_of_value=split_of)
 
-    def _assign(self, rule: SplitRule) -> SplitRule:
+    def _drawn_splits(self, rule: SplitRule) -> list[str]:
+        """The splits among which a holdout, this one or an earlier one, divides records like the parent's."""
+        splits = list(self.options.holdout)
+        if self.earlier:
+            stored_parent = _parent(self.stored_splits)
+            if splits or (self.earlier.held_out and rule.parent == stored_parent):
+                splits += [stored_parent, *self.earlier.held_out]
+        return list(dict.fromkeys([rule.parent, *splits])) if splits else []
+
+    def _find_groups(self, rule: SplitRule) -> tuple[SplitRule, _Groups | None]:
+        """The rule with its way to draw. The groups are None if it needs none counted."""
+        group_by, drawn = self.options.group_by, self._drawn_splits(rule)
+        mates = find_mates(self.source, self.earlier, bool(self.options.holdout)) if drawn else None
+        if group_by:
+            rule = replace(rule, group_by=self.source.schema[group_by].name)
+            if mates and group_by != mates.field:
+                raise DataError(
+                    f"{mates.first} and {mates.second} are mates, and grouping by {group_by} would put such pairs "
+                    "into different splits. Leave out --group-by, which keeps them together."
+                )
+        if mates:
+            rule = replace(rule, group_by=mates.field, by_fragment=True)
+            rule = rule.saying(f"Mates, such as {mates.first} and {mates.second}, stay in one split.")
+            if not group_by and not self.earlier and self._is_large(rule):
+                return rule, None
+        if rule.group_by:
+            return rule, self._groups_of_field(rule, self.stored_splits if group_by else drawn)
+        if drawn and has_coordinates(self.source.schema):
+            return self._groups_of_windows(rule)
+        return rule, self._single_records(rule) if self.options.holdout else None
+
+    def _is_large(self, rule: SplitRule) -> bool:
+        inputs = [file for file in self.source.inputs if rule.split_by or file.split == rule.parent]
+        text_bytes = sum(file.size for file in inputs if file.count is None)
+        return sum(file.count or 0 for file in inputs) > _COUNTED_RECORDS or text_bytes > _COUNTED_TEXT_BYTES
+
+    def _single_records(self, rule: SplitRule) -> _Groups | None:
+        if self._is_large(rule):
+            return None
+        numbered = enumerate(self.source.inputs, self.first_file)
+        counts = {number: file.count for number, file in numbered if file.split == rule.parent}
+        if rule.split_by or None in counts.values():
+            slabs = self._scan(self.source.schema.names[:1], rule)
+            places = [slab.origins() for slab in slabs if slab.split == rule.parent]
+        else:
+            places = [origins(number, np.arange(count or 0)) for number, count in counts.items()]
+        return _Groups.of("records", draws_for_records(np.concatenate([_NO_DRAWS, *places]), self.seed))
+
+    def _groups_of_field(self, rule: SplitRule, splits: list[str]) -> _Groups:
+        """`splits` are those of the earlier dataset whose groups count."""
+        assert rule.group_by
+        name, keys = rule.group_by, dict[int, bytes]()
+
+        def draws_of(own_keys: list[bytes]) -> np.ndarray:
+            draws = draws_for_groups(own_keys, self.seed)
+            if self.options.assign or len(keys) <= _MOST_NAMED_GROUPS:
+                keys.update(zip(draws.tolist(), own_keys))
+            return draws
+
+        noun = "fragments" if rule.by_fragment else f"values of {name}"
+        parts: dict[str, list[_Groups]] = {rule.parent: []}
+        for slab in self._scan([name], rule):
+            if slab.split == rule.parent or self.options.group_by:
+                draws = draws_of(rule.keys_of(slab.columns[name]))
+                parts.setdefault(slab.split, []).append(_Groups.of(noun, draws))
+        new = {split: _Groups.joined(noun, own) for split, own in parts.items()}
+        groups = replace(new[rule.parent], keys=keys)
+        for split in splits:
+            if self.earlier and split in self.stored_splits:
+                groups.stored[split] = np.unique(draws_of(rule.keys_of(self.earlier.column(split, name))))
+        self._check_given_splits(rule, groups, {split: own.draws for split, own in new.items()})
+        return groups
+
+    def _check_given_splits(self, rule: SplitRule, groups: _Groups, new: Mapping[str, np.ndarray]) -> None:
+        """No record leaves a split that the inputs give it, other than the parent. So none may part a group."""
+        for split, draws in new.items():
+            for other, other_draws in (*new.items(), *groups.stored.items()):
+                if split not in (rule.parent, other) and len(shared := np.intersect1d(draws, other_draws)):
+                    raise DataError(
+                        f"{self._a_group(rule, groups, shared)} is in both {other} and {split}, and a group is never "
+                        f"in two splits. Give {split} a dataset of its own, or read all records as one split."
+                    )
+
+    def _a_group(self, rule: SplitRule, groups: _Groups, draws: np.ndarray) -> str:
+        key = next((groups.keys[draw] for draw in draws.tolist() if draw in groups.keys), None)
+        if key is None or not rule.group_by:
+            return f"One of the {groups.noun}"
+        return f"The {rule.group_by} {group_name(self.source.schema[rule.group_by], key)}"
+
+    def _chains(self, rule: SplitRule) -> tuple[list[Slab], np.ndarray, dict[str, np.ndarray]]:
+        """The parent's windows, the chain of each, and the chains in each split of the earlier dataset."""
+        places, slabs, spans = Places(), [], []
+        for slab in self._scan([*PLACE_FIELDS, *filter(None, [rule.group_by])], rule):
+            if slab.split == rule.parent:
+                spans.append(
+                    places.of_columns(self.source.schema, *(slab[name] for name in PLACE_FIELDS)).inputs
+                )
+                slabs.append(
+                    replace(slab, columns={n: c for n, c in slab.columns.items() if n == rule.group_by})
+                )
+        parts = {"": np.concatenate([np.zeros((0, 2), np.int64), *spans])}
+        for split in self._drawn_splits(rule):
+            if self.earlier and split in self.stored_splits:
+                stored = StoredSplit(self.earlier.folder, split, self.earlier.manifest)
+                parts[split] = places.of_split(stored).inputs
+        ends = np.cumsum([len(part) for part in parts.values()])
+        chains = dict(zip(parts, np.split(chains_of(np.concatenate(list(parts.values()))), ends)))
+        return slabs, chains.pop(""), chains
+
+    def _groups_of_windows(self, rule: SplitRule) -> tuple[SplitRule, _Groups]:
+        slabs, chains, stored = self._chains(rule)
+        places = np.concatenate([_NO_DRAWS, *(slab.origins() for slab in slabs)])
+        distinct = np.unique(chains)
+        if len(distinct) == len(chains) and not any(np.isin(distinct, own).any() for own in stored.values()):
+            return rule, _Groups.of("records", draws_for_records(places, self.seed))
+        draws = draws_for_records(chains, self.seed)
+        groups = _Groups.of("chains of overlapping windows", draws)
+        groups.stored = {split: np.unique(draws_for_records(own, self.seed)) for split, own in stored.items()}
+        note = f"Windows that overlap stay in one split. They form {counted(len(distinct), 'chain')}."
+        return rule.with_draws(places, draws).saying(note), groups
+
+    def _check_windows(self, rule: SplitRule) -> None:
+        """Raises if the holdout, with the groups that the user chose, parts windows that overlap."""
+        drawn = self._drawn_splits(rule)
+        if not drawn or rule.group_by == "chrom" or not has_coordinates(self.source.schema):
+            return
+        slabs, chains, stored = self._chains(rule)
+        numbers = np.concatenate(
+            [np.zeros(0, np.int64), *(rule.numbers_for(rule.draws_of(s)) for s in slabs)]
+        )
+        new = {split: chains[numbers == rule.splits.index(split)] for split in drawn if split in rule.splits}
+        for split, own in new.items():
+            for other, other_chains in (*new.items(), *stored.items()):
+                if other != split and np.isin(own, other_chains).any():
+                    raise DataError(
+                        f"Grouping by {rule.group_by} puts windows that overlap into {split} and {other}. Leave out "
+                        f"--group-by, which keeps them together. If each {rule.group_by} has a genome of its own, "
+                        "give the field chrom another name."
+                    )
+
+    def _keep_stored(self, rule: SplitRule, groups: _Groups) -> SplitRule:
+        placed: dict[int, str] = {}
+        for split, draws in groups.stored.items():
+            for draw in np.intersect1d(groups.draws, draws).tolist():
+                if placed.setdefault(draw, split) != split:
+                    raise DataError(
+                        f"{self._a_group(rule, groups, np.array([draw], np.uint64))} that the new records belong to "
+                        f"is in both {placed[draw]} and {split} of the dataset, so they would leak in either. "
+                        "Convert all inputs anew."
+                    )
+        if placed:
+            joining = counted(int(groups.counts[groups.among(placed)].sum()), "new record")
+            rule = rule.saying(f"The dataset's own {groups.noun} settle the split of {joining}.")
+        return replace(rule, placed=placed)
+
+    def _assign(self, rule: SplitRule, groups: _Groups) -> SplitRule:
         assert rule.group_by
         field = self.source.schema[rule.group_by]
-        keys: set[bytes] = set()
-        for slab in self._scan(field.name, rule):
-            keys.update(group_keys(slab.columns[field.name]))
-        name_of = {key: group_name(field, key) for key in keys | self.known.keys()}
-        split_of_name = {group: split for split, groups in self.options.assign.items() for group in groups}
+        known = np.concatenate([groups.draws, *groups.stored.values()]).tolist()
+        name_of = {draw: group_name(field, groups.keys[draw]) for draw in known}
+        split_of_name = {group: split for split, names in self.options.assign.items() for group in names}
         names = set(name_of.values())
         for group in split_of_name:
             if group not in names:
@@ -150,131 +339,100 @@ class _Planner:
                     f"No record of {rule.parent} has the {field.name} {group}.{did_you_mean(group, names)} "
                     f"Its values are {listed(names)}."
                 )
-        placed = dict(self.known)
-        for key, group in sorted(name_of.items()):
-            if (
-                group in split_of_name
-                and placed.setdefault(key, split_of_name[group]) != split_of_name[group]
-            ):
-                raise UsageError(
-                    f"{group} is in the dataset's split {placed[key]} already, and a group is never in two. "
-                    "Assign it there, or convert all inputs anew."
-                )
-        staying = [name_of[key] for key in keys if placed.get(key, rule.parent) == rule.parent]
-        if not staying and not self.first_file:
+        assigned = {draw: split_of_name[group] for draw, group in name_of.items() if group in split_of_name}
+        for split, draws in groups.stored.items():
+            for draw in draws.tolist():
+                if assigned.get(draw, split) != split:
+                    raise UsageError(
+                        f"{name_of[draw]} is in the dataset's split {split} already, and a group is never in two. "
+                        "Assign it there, or convert all inputs anew."
+                    )
+        if not self.earlier and all(assigned.get(draw, rule.parent) != rule.parent for draw in known):
             raise DataError(
                 f"Every value of {field.name} is assigned, so {rule.parent} would be empty. Leave some out of "
                 "--assign."
             )
-        groups = {split: list(groups) for split, groups in self.options.assign.items()}
-        if staying and not self.options.holdout:
-            groups[rule.parent] = staying
-        summary = [_groups_line(split, field.name, members) for split, members in groups.items()]
-        return replace(rule, split_of_group=placed, summary=summary)
+        return replace(rule, placed={**rule.placed, **assigned})
 
-    def _hold_out(self, rule: SplitRule) -> SplitRule:
+    def _hold_out(self, rule: SplitRule, groups: _Groups | None) -> SplitRule:
         shares = self.options.holdout
-        draws = self._group_draws(rule) if rule.group_by else self._record_draws(rule)
-        summary = [*rule.summary, *self.source.holdout_warnings(rule.group_by)]
-        summary += overlap_warnings(self.source, rule.parent, rule.group_by)
-        too_few = draws is not None and len(draws.values) <= len(shares)
-        if draws is not None and too_few and not self.first_file:
-            raise _too_few(rule, len(draws.values), len(shares))
-        if draws is None or too_few:
-            ends = np.cumsum(list(shares.values()))
-            rule = replace(rule, limits={name: int(end * 2**64) for name, end in zip(shares, ends)})
-        else:
-            rule = replace(rule, limits=_nearest_limits(draws, shares))
-            summary += self._describe(rule, draws)
         basis = f"the values of {rule.group_by}" if rule.group_by else "the inputs and their order"
-        summary.append(
+        rule = rule.saying(
             f"The holdout depends on the seed and on {basis}. To add inputs and move no record, use --append."
         )
-        return replace(rule, summary=summary)
+        if groups is None:
+            reached = zip(shares, np.cumsum(list(shares.values())))
+            return replace(rule, limits={name: int(share * 2**64) for name, share in reached})
+        is_free = ~groups.among(rule.placed)
+        draws, counts = groups.draws[is_free], groups.counts[is_free]
+        if not self.earlier and len(draws) <= len(shares):
+            remedy = "Hold out fewer splits" + (
+                ", or group by another field" if self.options.group_by else ""
+            )
+            if rule.draws_from:
+                remedy = "For a tiled genome use datapipe genome, or give each split's windows as a split"
+            raise DataError(
+                f"{rule.parent} has only {len(draws)} {groups.noun}, too few for {len(shares) + 1} splits. {remedy}."
+            )
+        # Records that join a stored group count for its split, and those that are assigned for none.
+        joining = {
+            split: int(groups.counts[np.isin(groups.draws, groups.stored.get(split, _NO_DRAWS))].sum())
+            for split in (*shares, rule.parent)
+        }
+        total = int(counts.sum()) + sum(joining.values())
+        owed = self.earlier.owed if self.earlier else {}
+        wanted = {name: owed.get(name, 0) + share * total - joining[name] for name, share in shares.items()}
+        ends = _nearest_ends(counts, list(wanted.values()), least=0 if self.earlier else 1)
+        taken = dict(zip(shares, (int(part.sum()) for part in np.split(counts, ends))))
+        rule = replace(
+            rule,
+            limits={
+                name: int(draws[end]) if end < len(draws) else 2**64 - 1 for name, end in zip(shares, ends)
+            },
+            owed={name: round(wanted[name] - taken[name], 6) for name in shares},
+        )
+        if self.earlier or groups.noun == "records":
+            return rule
+        return rule.saying(
+            *self._wide_misses(rule, groups, {**taken, rule.parent: total - sum(taken.values())})
+        )
 
-    def _record_draws(self, rule: SplitRule) -> _Draws | None:
-        """None if there are too many records for counting to matter."""
-        inputs = list(enumerate(self.source.inputs, self.first_file))
-        if not rule.split_by:
-            inputs = [(number, file) for number, file in inputs if file.split == rule.parent]
-        uncounted = [file for _, file in inputs if file.count is None]
-        if sum(file.count or 0 for _, file in inputs) > _COUNTED_RECORDS:
-            return None
-        if sum(file.size for file in uncounted) > _COUNTED_TEXT_BYTES:
-            return None
-        counted = {number: file.count for number, file in inputs if file.count is not None}
-        if rule.split_by:
-            counted = {}
-        places = [origins(number, np.arange(count)) for number, count in counted.items()]
-        if len(counted) < len(inputs):
-            slabs = self._scan(self.source.schema.names[0], rule)
-            places += [slab.origins() for slab in slabs if slab.file_number not in counted]
-        values = np.sort(draws_for_records(np.concatenate([np.zeros(0, np.uint64), *places]), self.seed))
-        return _Draws(values, np.ones(len(values), np.int64))
-
-    def _group_draws(self, rule: SplitRule) -> _Draws:
-        assert rule.group_by
-        values, counts = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)]
-        keys: set[bytes] | None = set()
-        for slab in self._scan(rule.group_by, rule):
-            sizes = Counter(group_keys(slab.columns[rule.group_by]))
-            free = [key for key in sizes if key not in rule.split_of_group]
-            values.append(draws_for_groups(free, self.seed))
-            counts.append(np.array([sizes[key] for key in free], np.int64))
-            if keys is not None:
-                keys.update(free)
-                keys = keys if len(keys) <= _MOST_NAMED_GROUPS else None
-        distinct, which = np.unique(np.concatenate(values), return_inverse=True)
-        return _Draws(distinct, np.bincount(which, np.concatenate(counts)), keys)
-
-    def _describe(self, rule: SplitRule, draws: _Draws) -> Iterator[str]:
-        """The groups of each split, and a warning for each share that whole groups cannot come near."""
-        if not rule.group_by:
-            return
-        splits = [*rule.limits, rule.parent]
-        limits = np.array(list(rule.limits.values()), np.uint64)
-        if draws.keys is not None:
-            field, keys = self.source.schema[rule.group_by], list(draws.keys)
-            numbers = limits.searchsorted(draws_for_groups(keys, self.seed)).tolist()
-            for number, split in enumerate(splits):
-                names = [group_name(field, key) for key, found in zip(keys, numbers) if found == number]
-                yield _groups_line(split, field.name, names)
-        reached = np.bincount(limits.searchsorted(draws.values), draws.counts) / draws.counts.sum()
-        asked = [*self.options.holdout.values(), 1 - sum(self.options.holdout.values())]
+    def _wide_misses(self, rule: SplitRule, groups: _Groups, sizes: Mapping[str, int]) -> Iterator[str]:
+        asked = {**self.options.holdout, rule.parent: 1 - sum(self.options.holdout.values())}
+        reached = {split: size / sum(sizes.values()) for split, size in sizes.items()}
         missed = [
-            f"{split} has {share:.1%} of the records instead of {wanted:.1%}"
-            for split, share, wanted in zip(splits, reached, asked)
-            if not 1 / _WIDE_MISS <= share / wanted <= _WIDE_MISS
+            f"{split} has {share:.1%} of the records instead of {asked[split]:.1%}"
+            for split, share in reached.items()
+            if not 1 / _WIDE_MISS <= share / asked[split] <= _WIDE_MISS
         ]
         if missed:
             yield (
-                f"Warning: {', and '.join(missed)}, since the {len(draws.values):,} groups of {rule.group_by} "
-                "stay whole. Choose the groups with --assign, or try another --seed."
+                f"Warning: {', and '.join(missed)}, since the {len(groups.draws):,} {groups.noun} stay whole. "
+                "Choose the groups with --group-by and --assign, or try another --seed."
             )
+
+    def _name_groups(self, rule: SplitRule, groups: _Groups) -> Iterator[str]:
+        assert rule.group_by
+        if not (self.options.holdout or self.options.assign) or not groups.among(groups.keys).all():
+            return
+        field, numbers = self.source.schema[rule.group_by], rule.numbers_for(groups.draws)
+        for number, split in enumerate(rule.splits):
+            names = [
+                group_name(field, groups.keys[draw]) for draw in groups.draws[numbers == number].tolist()
+            ]
+            if names:
+                yield f"{split} {'gets' if self.earlier else 'has'} the {field.name} {listed(names)}."
 
 
 def _parent(splits: list[str]) -> str:
     return "train" if "train" in splits else splits[0]
 
 
-def _groups_line(split: str, field: str, names: list[str]) -> str:
-    return f"{split} has the {field} {listed(names)}."
-
-
-def _too_few(rule: SplitRule, count: int, held_out: int) -> DataError:
-    if rule.group_by:
-        what, remedy = f"values of {rule.group_by}", "Hold out fewer splits, or group by another field"
-    else:
-        what, remedy = "records", "Hold out fewer splits"
-    return DataError(f"{rule.parent} has only {count} {what}, too few for {held_out + 1} splits. {remedy}.")
-
-
-def _nearest_limits(draws: _Draws, shares: Mapping[str, float]) -> dict[str, int]:
-    """Each split comes as near its share as whole groups can, and every split gets at least one."""
-    reached = np.cumsum(draws.counts) / draws.counts.sum()
-    limits, last = {}, -1
-    for number, (name, end) in enumerate(zip(shares, np.cumsum(list(shares.values())))):
-        latest = len(draws.values) - 1 - len(shares) + number
-        last = int(np.clip(np.abs(reached - end).argmin(), last + 1, latest))
-        limits[name] = int(draws.values[last])
-    return limits
+def _nearest_ends(counts: np.ndarray, wanted: list[float], least: int) -> list[int]:
+    """Cuts groups of these sizes into runs as near the wanted sizes as can be. Each, and the rest, gets `least`."""
+    reached = np.concatenate([[0], np.cumsum(counts)])
+    ends = [0]
+    for number, size in enumerate(np.cumsum(np.maximum(wanted, 0))):
+        latest = len(counts) - least * (len(wanted) - number)
+        ends.append(int(np.clip(np.abs(reached - size).argmin(), ends[-1] + least, latest)))
+    return ends[1:]

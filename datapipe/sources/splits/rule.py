@@ -1,33 +1,39 @@
 """The rule by which a worker puts any record into its split, knowing no other record.
 
-For a holdout, every record has a 64-bit draw, made from the seed and its place or its group. Each held-out
-split takes the draws up to a limit.
+Every record has a 64-bit draw, made from the seed and its place or its group. Each held-out split takes the draws
+below a limit.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from datapipe._core.ragged import Column
+from datapipe.sources.fastx.text_records import fragment_of
 from datapipe.sources.slab import Slab
 from datapipe.sources.splits.group_keys import draws_for_groups, draws_for_records, group_keys
 
-_UNDECIDED = -1
+_AS_PAIRS = ("draws_from", "placed", "limits")  # in JSON, whose keys are texts without an order
 
 
 @dataclass(frozen=True)
 class SplitRule:
-    """Divides slabs in three steps: by `split_by`, then by `split_of_group`, then by `limits`.
+    """Divides slabs in three steps: by `split_by`, then by `placed`, then by `limits`.
 
     Attributes:
         splits: all splits of the dataset, in order.
         parent: the split that assigned and held-out records are taken from.
         split_by: the field whose value names the split, with `split_of_value` for each of its keys.
-        group_by: the field whose equal values stay together. `split_of_group` has the groups that are placed
-            already, by assignment or by an earlier part of the dataset.
+        group_by: the field whose equal values have one draw. With `by_fragment` it holds the names of reads, and
+            mates have one draw.
+        draws_from: in place of a field, the draw that records have from each of these origins on, rising.
         seed: of the draws.
-        limits: the highest draw of each held-out split, rising.
+        placed: the split of each draw that is assigned, or that an earlier part of the dataset has.
+        limits: the first draw that each held-out split does not take, rising.
+        owed: how many records each held-out split still lacks of its share. The next append makes up for them.
         summary: sentences about the result, for the user.
     """
 
@@ -36,57 +42,82 @@ class SplitRule:
     split_by: str | None = None
     split_of_value: Mapping[bytes, str] = field(default_factory=dict)
     group_by: str | None = None
-    split_of_group: Mapping[bytes, str] = field(default_factory=dict)
+    by_fragment: bool = False
+    draws_from: Mapping[int, int] = field(default_factory=dict)
     seed: int = 0
+    placed: Mapping[int, str] = field(default_factory=dict)
     limits: Mapping[str, int] = field(default_factory=dict)
+    owed: Mapping[str, float] = field(default_factory=dict)
     summary: list[str] = field(default_factory=list)
+
+    def saying(self, *lines: str) -> "SplitRule":
+        return replace(self, summary=[*self.summary, *lines])
+
+    def with_draws(self, origins: np.ndarray, draws: np.ndarray) -> "SplitRule":
+        """Gives each of the parent's records its draw."""
+        order = np.argsort(origins)
+        origins, draws = origins[order], draws[order]
+        changes = np.flatnonzero(np.append(True, draws[1:] != draws[:-1]))
+        return replace(self, draws_from=dict(zip(origins[changes].tolist(), draws[changes].tolist())))
+
+    def with_fewest_placed(self) -> "SplitRule":
+        """Without the placed draws that the limits put into the same split. Every worker reads the rule."""
+        drawn = replace(self, placed={}).numbers_for(np.array(list(self.placed), np.uint64)).tolist()
+        pairs = zip(self.placed.items(), drawn)
+        return replace(self, placed={draw: split for (draw, split), at in pairs if self.splits[at] != split})
 
     def divide(self, slab: Slab) -> Iterator[Slab]:
         """The slab's records by split. Each piece has the whole slab's notes."""
-        if not len(slab) or not (self.split_by or self.split_of_group or self.limits):
+        if not len(slab) or not (self.split_by or self.placed or self.limits):
             yield slab
             return
-        numbers = self._split_numbers(slab)
-        for number in np.unique(numbers).tolist():
-            yield slab.select(numbers == number).in_split(self.splits[number])
-
-    def _split_numbers(self, slab: Slab) -> np.ndarray:
-        """Each record's place in `splits`."""
         if self.split_by:
-            numbers = self._look_up(group_keys(slab.columns[self.split_by]), self.split_of_value)
-            numbers[numbers == _UNDECIDED] = self.splits.index(self.parent)
+            number_of = {key: self.splits.index(split) for key, split in self.split_of_value.items()}
+            numbers = np.array([number_of[key] for key in group_keys(slab.columns[self.split_by])])
         else:
             numbers = np.full(len(slab), self.splits.index(slab.split))
         in_parent = numbers == self.splits.index(self.parent)
-        if not in_parent.any():
-            return numbers
+        if in_parent.any() and (self.placed or self.limits):
+            numbers = np.where(in_parent, self.numbers_for(self.draws_of(slab)), numbers)
+        for number in np.unique(numbers).tolist():
+            yield slab.select(numbers == number).in_split(self.splits[number])
+
+    def keys_of(self, column: Column) -> list[bytes]:
+        """The group of each value of the field `group_by`."""
+        keys = group_keys(column)
+        return list(map(fragment_of, keys)) if self.by_fragment else keys
+
+    def draws_of(self, slab: Slab) -> np.ndarray:
         if self.group_by:
-            keys = group_keys(slab.columns[self.group_by])
-            placed = self._look_up(keys, self.split_of_group)
-            moved = np.where(placed == _UNDECIDED, self._drawn(draws_for_groups(keys, self.seed)), placed)
-        else:
-            moved = self._drawn(draws_for_records(slab.origins(), self.seed))
-        return np.where(in_parent, moved, numbers)
+            return draws_for_groups(self.keys_of(slab.columns[self.group_by]), self.seed)
+        if self.draws_from:
+            origins, draws = self._draws_from
+            return draws[origins.searchsorted(slab.origins(), side="right") - 1]
+        return draws_for_records(slab.origins(), self.seed)
 
-    def _look_up(self, keys: list[bytes], split_of: Mapping[bytes, str]) -> np.ndarray:
-        number_of = {split: number for number, split in enumerate(self.splits)}
-        return np.array([number_of[split_of[key]] if key in split_of else _UNDECIDED for key in keys])
+    @cached_property
+    def _draws_from(self) -> np.ndarray:
+        return np.array([list(self.draws_from), list(self.draws_from.values())], np.uint64)
 
-    def _drawn(self, draws: np.ndarray) -> np.ndarray:
-        numbers = np.array([self.splits.index(split) for split in (*self.limits, self.parent)])
-        return numbers[np.array(list(self.limits.values()), np.uint64).searchsorted(draws)]
+    def numbers_for(self, draws: np.ndarray) -> np.ndarray:
+        """The place in `splits` of the parent's records with these draws."""
+        choices = np.array([self.splits.index(split) for split in (*self.limits, self.parent)])
+        numbers = choices[np.array(list(self.limits.values()), np.uint64).searchsorted(draws, side="right")]
+        if self.placed:
+            for at, draw in enumerate(draws.tolist()):
+                if draw in self.placed:
+                    numbers[at] = self.splits.index(self.placed[draw])
+        return numbers
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        for name in ("split_of_value", "split_of_group"):
-            data[name] = {key.hex(): split for key, split in data[name].items()}
-        data["limits"] = list(self.limits.items())  # their order matters
-        return data
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        data["split_of_value"] = {key.hex(): split for key, split in self.split_of_value.items()}
+        return data | {name: list(data[name].items()) for name in _AS_PAIRS}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "SplitRule":
-        values = dict(data)
-        for name in ("split_of_value", "split_of_group"):
-            values[name] = {bytes.fromhex(key): split for key, split in data[name].items()}
-        values["limits"] = dict(data["limits"])
+        values = {**data, **{name: dict(data[name]) for name in _AS_PAIRS}}
+        values["split_of_value"] = {
+            bytes.fromhex(key): split for key, split in data["split_of_value"].items()
+        }
         return cls(**values)
