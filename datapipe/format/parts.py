@@ -20,7 +20,7 @@ from datapipe.format.manifest import (
     name_in_part,
     shard_name,
 )
-from datapipe.format.schema import Schema
+from datapipe.format.schema import Field, Schema
 from datapipe.format.stored_file import StoredFile
 
 
@@ -95,6 +95,18 @@ class NextPart:
     def from_json(cls, data: dict[str, Any]) -> "NextPart":
         ends = {name: _SplitEnd(**end) for name, end in data["ends"].items()}
         return cls(data["number"], data["first_file"], ends)
+
+
+def as_stored(new: Field, stored: Field) -> Field:
+    """A field of new records as a dataset would keep it. They can join the dataset if that equals `stored`."""
+    # How a value was stored in its source, or is stored here, does not change what it means.
+    new = replace(new, compressed=stored.compressed, base_order=stored.base_order)
+    if stored.scaling is None:  # format 2 has none, and takes tracks for unstranded where that is in doubt
+        new = replace(new, scaling=None, strand_pairs=new.strand_pairs or stored.strand_pairs)
+    if new.shape and stored.shape and (new.variable or stored.variable):
+        # The new values may happen to have one length, or be too few to show it. Each is checked as it is stored.
+        new = replace(new, shape=(stored.shape[0], *new.shape[1:]))
+    return new
 
 
 def append_part(

@@ -228,6 +228,25 @@ def origins(file_number: int, rows: np.ndarray) -> np.ndarray:
     return rows.astype(np.uint64) | np.uint64(file_number << 32)
 
 
+def columns_for(schema: Schema, slab: Slab) -> dict[str, Column]:
+    """The slab's columns as a dataset stores them, whichever of the two lets a field's length vary."""
+    columns = dict(slab.columns)
+    for stored in schema:
+        column = columns[stored.name]
+        if stored.variable and not isinstance(column, Ragged):
+            columns[stored.name] = Ragged.of_matrix(column)
+        elif not stored.variable and isinstance(column, Ragged):
+            wrong = np.flatnonzero(column.lengths != stored.shape[0])
+            if len(wrong):
+                raise DataError(
+                    f"{slab.file} row {slab.rows[wrong[0]]}: {stored.name} has the length "
+                    f"{column.lengths[wrong[0]]:,}, and is {stored.describe()} in the dataset. Convert all inputs "
+                    "anew together, which lets its length vary."
+                )
+            columns[stored.name] = column.values.reshape(len(column), *stored.unit_shape)
+    return columns
+
+
 def values_of(column: Column) -> np.ndarray:
     """All values of a column, as one array."""
     return column.values if isinstance(column, Ragged) else column

@@ -144,6 +144,15 @@ def test_values_of_one_length_join_a_field_of_variable_length(tmp_path):
     assert records.source(2)["group"].endswith("read_2")
 
 
+def test_a_lone_record_joins_a_field_of_fixed_size_if_it_has_that_size(tmp_path):
+    out = tmp_path / "out"
+    gen(write_h5(tmp_path / "two.h5", {"a/y": [1, 2], "b/y": [3, 4]}), out, ["y=*/y"])
+    with pytest.raises(DataError, match=r"long\.h5 row 0: y has the length 3, and is int64 \[2\]"):
+        gen(write_h5(tmp_path / "long.h5", {"c/y": [5, 6, 7]}), out, append=True)
+    gen(write_h5(tmp_path / "one.h5", {"c/y": [5, 6]}), out, append=True)
+    assert values_in(out) == [[1, 2], [3, 4], [5, 6]]
+
+
 def test_skipped_records_are_listed_for_each_part(tmp_path, cli):
     for number in range(2):
         source = write_h5(tmp_path / f"{number}.h5", {"s": [b"AC"] * (number + 1) + [b"!"]})
@@ -221,3 +230,39 @@ def test_wherever_an_append_stops_the_dataset_is_whole_and_no_record_comes_twice
             assert (states[-1], "already in" in str(error)) == (new, True)
         assert contents(out) == contents(unbroken)
     assert [state for state, _ in itertools.groupby(states)] == [old, new]
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_file_that_was_moved_is_known_by_its_records(tmp_path, compress):
+    values, out = np.zeros((50, 1000)), tmp_path / "out"
+    gen(write_h5(tmp_path / "a.h5", {"y": values}), out, ["y=y"], compress=compress, holdout="valid=0.1")
+    moved = (tmp_path / "a.h5").rename(tmp_path / "moved.h5")
+    with pytest.raises(UsageError, match=r"moved\.h5 is a copy of .*a\.h5"):
+        gen(moved, out, append=True)
+    with h5py.File(moved, "r+") as file:
+        file["y"][25, 0] = 1  # its size and its ends stay
+    assert gen(moved, out, append=True)["written"] == 50
+
+
+def test_verify_takes_fields_in_another_order_and_an_empty_last_input(tmp_path, cli):
+    first, empty, second = (
+        write_h5(tmp_path / f"{count}.h5", {"x": np.arange(count), "y": np.ones(count)})
+        for count in (10, 0, 7)
+    )
+    gen([first, empty], tmp_path / "out", ["x=x", "y=y"])
+    gen(second, tmp_path / "out", ["y=y", "x=x"], append=True)
+    assert cli("verify", tmp_path / "out", "--source")[0] == 0
+    shutil.copy(second, empty)
+    status, text = cli("verify", tmp_path / "out", "--source")
+    assert (status, text.count("/0.h5 row"), "/7.h5" in text) == (1, 7, False)
+
+
+def test_verify_compares_values_and_not_the_compressors_bytes(tmp_path, cli, monkeypatch):
+    values = {"x": np.arange(20_000).reshape(20, -1) % 37, "name": [b"ab" * 500] * 20}
+    gen(write_h5(tmp_path / "a.h5", values), tmp_path / "out", compress=True, holdout="valid=0.5")
+    monkeypatch.setattr("datapipe.format.compression._LEVEL", 0)
+    assert cli("verify", tmp_path / "out", "--source")[0] == 0
+    values["x"][13, 5] = -1
+    write_h5(tmp_path / "a.h5", values)
+    status, text = cli("verify", tmp_path / "out", "--source")
+    assert (status, text.count("differs"), "row 13 differs" in text) == (1, 1, True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from datapipe._core.hashing import derive, scramble
-from datapipe._core.ragged import Column, Ragged, offsets_of
+from datapipe._core.ragged import offsets_of
 from datapipe.beam_jobs.job.job_plan import JobPlan
 from datapipe.beam_jobs.job.state import Job, StepCounts, exists, save
 from datapipe.beam_jobs.job_options import WriteOptions
@@ -25,7 +25,7 @@ from datapipe.beam_jobs.stages.spill_notes import (
 from datapipe.format.compression import compress_columns
 from datapipe.format.framing import Framing, StoredColumn, crc32c
 from datapipe.format.schema import Schema, check_name
-from datapipe.sources.slab import Slab, SlabNotes
+from datapipe.sources.slab import Slab, SlabNotes, columns_for
 from datapipe.sources.source import stamp_of
 from datapipe.sources.tally import Tally
 
@@ -132,7 +132,7 @@ class _SpillWriter:
         self._tally += Tally.of(slab)
         size = 0
         for piece in filter(len, pieces):
-            columns = compress_columns(self._schema, self._with_stored_shapes(piece))
+            columns = compress_columns(self._schema, columns_for(self._schema, piece))
             lengths = self._framing.lengths(columns)
             # A key depends on where a record is in the source alone, and so the order on nothing else.
             keys = scramble(piece.origins(), derive(self._options.seed, piece.split))
@@ -142,15 +142,6 @@ class _SpillWriter:
             size += int(self._framing.sizes(lengths).sum())
         self.size += size + _SKIPPED_RECORD_BYTES * (len(slab.notes.skipped) + 1)
         return size
-
-    def _with_stored_shapes(self, slab: Slab) -> dict[str, Column]:
-        """Appended values of one length may join a field of variable length."""
-        columns = dict(slab.columns)
-        for field in self._schema.variable_fields:
-            column = columns[field.name]
-            if not isinstance(column, Ragged):
-                columns[field.name] = Ragged.of_matrix(column)
-        return columns
 
     def write(self, job: Job, unique_name: bool = False) -> str:
         """Writes the runs and then the note, and returns the spill's name."""
