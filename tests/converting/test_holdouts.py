@@ -64,6 +64,13 @@ def test_an_append_without_training_records_holds_none_out_of_another_split(tmp_
     }
 
 
+def test_an_append_of_records_that_are_marked_as_held_out_does_not_join_the_training_ones(tmp_path):
+    add({"k": ["train"] * 2}, tmp_path)
+    with pytest.raises(DataError, match="--split-by k"):
+        add({"k": ["test"]}, tmp_path)
+    assert sizes_of(add({"k": ["test"]}, tmp_path, split_by="k")) == {"train": 2, "test": 1}
+
+
 def test_an_append_that_would_part_a_group_or_finds_it_parted_is_refused(tmp_path):
     add({"g": [1, 2], "h": [0, 1], "k": ["train"] * 2}, tmp_path / "a", group_by="g", assign="test=2")
     with pytest.raises(UsageError, match="Pass --group-by g"):

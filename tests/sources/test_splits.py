@@ -18,8 +18,14 @@ def rows_of(records, name="row"):
 
 @pytest.fixture
 def windows(write):
-    part = ["train"] * 90 + ["test"] * 10
-    return write({"row": np.arange(100), "chrom": CHROMS, "split": part, "fold": np.arange(100.0) % 3})
+    return write({"row": np.arange(100), "chrom": CHROMS, "fold": np.arange(100.0) % 3})
+
+
+@pytest.fixture
+def marked(write):
+    return write(
+        {"row": np.arange(100), "chrom": CHROMS, "split": ["train"] * 90 + ["test"] * 10}, "marked.h5"
+    )
 
 
 def test_assigned_groups_form_their_split_and_are_named(windows):
@@ -51,19 +57,38 @@ def test_a_wrong_division_is_explained(windows, options, error, message):
         read(windows, **options)
 
 
-def test_the_value_of_a_field_names_the_split(windows):
-    assert rows_of(read(windows, split_by="split")) == {
+def test_the_value_of_a_field_names_the_split(windows, marked):
+    assert rows_of(read(marked, split_by="split")) == {
         "train": list(range(90)),
         "test": list(range(90, 100)),
     }
     assert rows_of(read(windows, split_by="fold")) == {str(n): list(range(n, 100, 3)) for n in range(3)}
-    assert "--split-by split" in read(windows).said
 
 
-def test_a_holdout_is_exact_within_the_split_that_a_field_names(windows):
+@pytest.mark.parametrize("name", ["split", "subset"])
+@pytest.mark.parametrize("as_enum", [False, True])
+def test_records_that_a_field_marks_as_held_out_never_go_to_training_unasked(
+    write, tiny_steps, name, as_enum
+):
+    codes = np.array([0] * 90 + [1] * 10, h5py.enum_dtype({"Training": 0, "Testing": 1}, "u1"))
+    source = write({"row": np.arange(100), name: codes if as_enum else ["Training"] * 90 + ["Testing"] * 10})
+    with pytest.raises(DataError, match=f"marks some records as Testing.* --split-by {name}.* --split all"):
+        read(source, holdout="valid=0.1")
+    sizes = {
+        split: len(rows) for split, rows in rows_of(read(source, split_by=name, holdout="valid=0.1")).items()
+    }
+    assert sizes == {"Testing": 10, "Training": 81, "valid": 9}
+    assert len(read(source, splits=["all"], split="all")) == 100
+
+
+def test_a_class_that_is_called_like_a_split_is_no_split(write):
+    assert len(read(write({"vehicle": ["train", "car"], "arm": ["test", "control"]}))) == 2
+
+
+def test_a_holdout_is_exact_within_the_split_that_a_field_names(marked):
     sizes = {
         split: len(rows)
-        for split, rows in rows_of(read(windows, split_by="split", holdout="valid=0.1")).items()
+        for split, rows in rows_of(read(marked, split_by="split", holdout="valid=0.1")).items()
     }
     assert sizes == {"train": 81, "test": 10, "valid": 9}
 
@@ -82,9 +107,9 @@ def test_a_single_value_of_each_file_can_be_the_group(write):
     assert rows_of(records) == {"train": [0, 0, 1, 1], "test": [2, 2, 3, 3]}
 
 
-def test_a_group_that_the_inputs_own_splits_part_is_refused(windows):
+def test_a_group_that_the_inputs_own_splits_part_is_refused(marked):
     with pytest.raises(DataError, match="The chrom chr8 is in both train and test"):
-        read(windows, split_by="split", group_by="chrom", holdout="valid=0.3")
+        read(marked, split_by="split", group_by="chrom", holdout="valid=0.3")
 
 
 @pytest.fixture

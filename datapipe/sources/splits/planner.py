@@ -4,20 +4,23 @@ Records that must stay together share a draw: the groups of `--group-by`, or els
 overlapping windows. A draw that the dataset has already stays in its split, and a holdout divides the others.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from datapipe._core.checks import did_you_mean
+from datapipe._core.ragged import Column
 from datapipe.dataset.overlaps import PLACE_FIELDS, Places, has_coordinates
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import DataError, UsageError
 from datapipe.format.parts import NextPart
-from datapipe.format.schema import check_name
+from datapipe.format.schema import Field, check_name
 from datapipe.sources.path_patterns import natural_key
 from datapipe.sources.slab import Slab, origins
 from datapipe.sources.source import Source
+from datapipe.sources.split_words import HELD_OUT, TRAINING, WORDS
 from datapipe.sources.splits.earlier import EarlierDataset
 from datapipe.sources.splits.group_keys import (
     draws_for_groups,
@@ -35,6 +38,7 @@ from datapipe.sources.wording import counted
 _COUNTED_RECORDS = 1 << 22
 _COUNTED_TEXT_BYTES = 16 << 20
 _MOST_SPLITS = 1000
+_MOST_OWN_SPLITS = 16
 _MOST_NAMED_GROUPS = 100_000
 _WIDE_MISS = 1.5  # a split has this many times its share, or as much too little
 _NO_DRAWS = np.zeros(0, np.uint64)
@@ -77,8 +81,8 @@ class _Groups:
     noun: str
     draws: np.ndarray
     counts: np.ndarray
-    stored: dict[str, np.ndarray] = field(default_factory=dict)
-    keys: dict[int, bytes] = field(default_factory=dict)
+    stored: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    keys: dict[int, bytes] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, noun: str, draws: np.ndarray) -> "_Groups":
@@ -112,6 +116,8 @@ class _Planner:
         rule = SplitRule(self.source.splits, _parent(self.source.splits), seed=self.seed)
         if options.split_by:
             rule = self._split_by(rule, options.split_by)
+        elif len(rule.splits) == 1 and rule.parent.lower() in TRAINING:
+            self._check_own_splits(rule)
         for name in (*options.assign, *options.holdout):
             if name in rule.splits and (name != rule.parent or name in options.holdout):
                 raise UsageError(f"There is a split {name} already. Give the held-out records another name.")
@@ -127,10 +133,6 @@ class _Planner:
         if groups is not None and options.group_by:
             self._check_windows(rule)
             rule = rule.saying(*self._name_groups(rule, groups))
-        if "split" in self.source.schema and len(self.source.splits) == 1 and not options.split_by:
-            rule = rule.saying(
-                "The field split is stored like any other. To divide the records by it, pass --split-by split."
-            )
         return rule.with_fewest_placed()
 
     def _scan(self, names: Collection[str], rule: SplitRule) -> Iterator[Slab]:
@@ -170,6 +172,31 @@ class _Planner:
         parent = _parent([*self.stored_splits, *splits])  # although an append may have no record for it
         split_of = dict(sorted(split_of.items()))
         return replace(rule, splits=splits, parent=parent, split_by=name, split_of_value=split_of)
+
+    def _check_own_splits(self, rule: SplitRule) -> None:
+        """Raises if a field's values say that some of the records which would go to training are held out."""
+        fields = [
+            field
+            for field in self.source.schema
+            if (field.kind == "text" or (field.enum and not field.shape))
+            and field.name not in (self.options.group_by, *PLACE_FIELDS)
+        ]
+        first = next(self._scan([field.name for field in fields], rule), None) if fields else None
+        if first is None:
+            return
+        for field in fields:
+            values = _few_values(field, [first.columns[field.name]])
+            if field.name != "split" and not values.keys() & WORDS:
+                continue
+            values = _few_values(field, (slab.columns[field.name] for slab in self._scan([field.name], rule)))
+            held_out = [values[word] for word in HELD_OUT if word in values]
+            if held_out and self.earlier and rule.parent in self.stored_splits:
+                values |= _few_values(field, [self.earlier.column(rule.parent, field.name)])
+            if held_out and values.keys() & TRAINING:
+                raise DataError(
+                    f"The field {field.name} marks some records as {held_out[0]}, and they would go to {rule.parent}. "
+                    f"To keep these splits, pass --split-by {field.name}. To join them, pass --split all."
+                )
 
     def _drawn_splits(self, rule: SplitRule) -> list[str]:
         """The splits among which a holdout, this one or an earlier one, divides records like the parent's."""
@@ -425,7 +452,18 @@ class _Planner:
 
 
 def _parent(splits: list[str]) -> str:
-    return "train" if "train" in splits else splits[0]
+    training = [split for split in splits if split.lower() in TRAINING]
+    return "train" if "train" in splits else (training or splits)[0]
+
+
+def _few_values(field: Field, columns: Iterable[Column]) -> dict[str, str]:
+    """A field's values by their lower case, or none if they are too many to be the names of splits."""
+    keys: set[bytes] = set()
+    for column in columns:
+        keys.update(group_keys(column))
+        if len(keys) > _MOST_OWN_SPLITS:
+            return {}
+    return {name.lower(): name for name in sorted(group_name(field, key) for key in keys)}
 
 
 def _nearest_ends(counts: np.ndarray, wanted: list[float], least: int) -> list[int]:
