@@ -56,6 +56,8 @@ def test_an_arrow_table_keeps_its_types_whole_or_in_batches(tmp_path):
         np.testing.assert_array_equal(records.column("nested.x"), [0.5, np.nan, 2.0])
         assert records.column("day").tolist() == [0, 1, 4]
         assert records.column("image").reshape(-1).tolist() == list(range(12))
+    with pytest.raises(DataError, match="field m: it is a dict"):
+        write(pa.table({"m": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))}), tmp_path / "map")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +111,9 @@ def test_a_dataframe_keeps_its_types_its_order_and_an_index_that_holds_values(tm
         assert column(records, "kind") == [b"b", b"a", b"b"]
     assert write(frame.rename_axis("cell"), tmp_path / "named").column("cell").tolist() == [9, 4, 7]
     assert column(write(frame.set_axis(list("xyz")), tmp_path / "texts"), "index") == [b"x", b"y", b"z"]
+    assert write({"x": pd.Series(pd.arrays.SparseArray([0, 3]))}, tmp_path / "sparse").column(
+        "x"
+    ).tolist() == [0, 3]
     with pytest.raises(UsageError, match="Two columns are named f"):
         write(frame[["f", "f"]], tmp_path / "twice")
 

@@ -259,8 +259,10 @@ def _is_exactly(field: Field, array: Any) -> bool:
     """Whether each row of an array is a sound value of a field, as it stands."""
     if not isinstance(array, np.ndarray) or np.ma.isMaskedArray(array) or field.alphabet:
         return False
-    if array.dtype != field.dtype or array.shape[1:] != field.shape:
+    if array.dtype != (field.time_dtype or field.dtype) or array.shape[1:] != field.shape:
         return False
+    if field.time_dtype:
+        return not np.isnat(array).any()
     return field.kind != "dna" or _are_ids(array, len(BASES))
 
 

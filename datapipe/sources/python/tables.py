@@ -143,7 +143,7 @@ def _from_pandas(values: Any) -> Any:
     """Arrow keeps the dtype of a nullable column, where pandas's own way to NumPy would make floats of it."""
     if not _is_a(values, "pandas", "Series", "Index"):
         return values
-    if isinstance(values.dtype, np.dtype):
+    if isinstance(values.dtype, np.dtype) or _is_a(values.dtype, "pandas", "SparseDtype"):
         return values.to_numpy()
     if hasattr(values.dtype, "tz"):
         return values.array.tz_convert(None).to_numpy()  # in UTC
@@ -162,6 +162,8 @@ def _from_arrow(array: Any) -> Any:
         return array.to_numpy_ndarray()
     if isinstance(array, pa.ExtensionArray):
         return _from_arrow(array.storage)
+    if pa.types.is_map(array.type):
+        return [None if pairs is None else dict(pairs) for pairs in array.to_pylist()]
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         values = _from_arrow(array.flatten())
         if (
