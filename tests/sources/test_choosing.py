@@ -47,7 +47,7 @@ def test_what_describes_the_targets_is_left_out_and_said_so(auto):
     ],
 )
 def test_splits_are_found_in_paths(auto, pattern, expected):
-    counts = {"train": 9, "valid": 2, "test": 3}
+    counts = {"trn" if "/" in pattern else "train": 9, "valid": 2, "test": 3}
     datasets = {pattern.format(split=s, name=name): np.arange(n) for s, n in counts.items() for name in "xy"}
     assert auto(datasets)[0] == expected
     assert {split: len(records) for split, records in auto.records.splits.items()} == counts
@@ -66,20 +66,32 @@ def test_splits_are_found_in_paths(auto, pattern, expected):
             {f"P{name}": np.zeros(16) for name in map("".join, itertools.product("ABCDEFG", repeat=2))},
             "fields, or records",
         ),
-        ({f"{name}/x": np.zeros(9) for name in ("alice", "bob", "carol")}, "may be records (*/x)"),
+        (
+            {f"{name}/x": np.zeros(9) for name in ("alice", "bob", "carol")},
+            "like groups, which may be records",
+        ),
         (
             {f"{kind}/{n}.jpg": np.zeros((2, 2)) for kind in ("cat", "dog") for n in range(9)},
             "or different records",
         ),
         ({f"cat_{n}/x": [1] for n in range(99)} | {"dog_0/x": [1], "dog_1/x": [1]}, "but dog_*/x has 2"),
-        ({"run0/x": [1], "run1/x": [1], "run_latest/x": [1]}, "run* also matches run_latest"),
+        ({"run0/x": [1], "run1/x": [1, 2], "run_latest/x": [1]}, "run* also matches run_latest"),
         (
-            {f"g{n}/{k}": np.ones((n + 1,) * d) for n in range(3) for k, d in (("image", 2), ("y", 0))},
+            {f"g{n}/y": 1 for n in range(3)} | {"g0/image": np.ones((9, 9))},
             "most of the data",
         ),
         (
             {"x": np.ones((99, 9)), "train_rows": np.arange(9), "test_rows": np.arange(9)},
-            "seem to list splits",
+            "seems to list a split",
+        ),
+        ({"x": np.ones((9, 2)), "y": np.arange(9), "xTest": np.ones((9, 2))}, "xTest seems to be of a split"),
+        (
+            {f"{a}{b}/x": np.ones(3) for a in "abcdef" for b in "abcdef"} | {"y": np.arange(36)},
+            "ambiguous",
+        ),
+        (
+            {f"g/{a}{b}/x": np.ones(3) for a in "abcdef" for b in "abcdef"} | {"y": np.arange(36)},
+            "nothing says which row of y goes with which of g/*/x",
         ),
         ({"train/x": np.zeros(99), "test/x": np.zeros(9), "extra/x": np.zeros(9)}, "further split"),
     ],
@@ -99,11 +111,6 @@ DOUBTFUL = {
         {name: np.ones((9 + n, 8)) for n, name in enumerate(IDS)},
         {"train": 4},
         {"data": (None, 8)},
-    ),
-    "ids with ranges": (
-        {f"{name}/{n}-9{name}": np.ones(8) for n, name in enumerate(IDS)},
-        {"train": 4},
-        {"data": (8,)},
     ),
     "two blocks": (
         {f"d/bucket{n}": np.ones((10, 3, 5)) for n in range(2)},
@@ -155,10 +162,10 @@ DOUBTFUL = {
         {"train": 1},
         {"image": (24, 20, 3), "mask": (24, 20)},
     ),
-    "an array for each class": (
-        {name: np.ones((30, 8, 8)) for name in ("cat", "dog", "bird")},
-        {"train": 3},
-        {"data": (30, 8, 8)},
+    "groups that also agree on their last axis": (
+        {f"{name}/images": np.ones((count, 8, 8)) for name, count in (("cat", 5), ("dog", 6))},
+        {"train": 2},
+        {"images": (None, 8, 8)},
     ),
     "two patients": (
         {f"{name}/ecg": np.ones((50, 12)) for name in ("ann", "bob")},
@@ -222,7 +229,7 @@ def test_readings_count_all_files_and_keep_the_split(write, tmp_path):
     for n in range(3):
         write({"image": np.ones((24, 24 + n)), "mask": np.ones((24, 24 + n), "u1")}, f"slice_{n}.h5")
     readings = list(offered(tmp_path / "slice_*.h5", splits=["test"]))
-    assert [len(records) for _, records in readings] == [3, 72, 75]
+    assert [len(records) for _, records in readings] == [3, 72]
     assert all(f" {len(records)} test records of" in claim for claim, records in readings)
     assert [shape.tolist() for shape in column(readings[0][1], "mask_shape")] == [[24], [25], [26]]
 
@@ -253,9 +260,77 @@ def test_no_reading_is_offered_twice(write):
 def test_a_huge_file_is_not_scanned_to_try_its_last_axis(tmp_path, cli):
     with h5py.File(tmp_path / "huge.h5", "w") as file:
         file.create_dataset("x", (10**8, 10**4), "f2", chunks=(64, 10**4), fillvalue=np.nan)
-        file.create_dataset("y", (10**8 - 1,), "f2", chunks=True, fillvalue=np.nan)
+        file.create_dataset("y", (10**7, 10**4), "f2", chunks=(64, 10**4), fillvalue=np.nan)
     readings = json.loads(cli("inspect", tmp_path / "huge.h5", "--json")[1])["readings"]
-    assert [reading["gives"].split()[0] for reading in readings] == ["100,000,000", "10,000"]
+    assert [reading["gives"].split()[0] for reading in readings] == ["10,000", "100,000,000"]
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        {"signal/values": np.arange(500.0), "about/station": "X1", "quality/flags": np.ones(4)},
+        {"tokens": np.arange(500, dtype="u2")[:, None]},
+        {"train": np.arange(500), "val": np.arange(200)},
+        {"bases": np.array(list("ACGT" * 125), "S1")},
+    ],
+    ids=["signal", "column of tokens", "tokens by split", "letters"],
+)
+def test_a_lone_long_vector_is_offered_whole_and_as_rows(write, items):
+    with pytest.raises(DataError, match=r"ambiguous: .* is one long vector"):
+        read(write(items))
+    assert [len(records) for _, records in offered(write(items))] == [1, 500]
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_datasets_that_agree_on_their_rows_are_fields_whatever_their_groups_are_called(write, count):
+    labels = {f"targets/t{n}/b": np.arange(50) + n for n in range(count)}
+    records = read(write(labels | {"inputs/pt": np.ones((50, 8), "f4")}))
+    assert sorted(list(records[7].values())[1:]) == [7 + n for n in range(count)]
+
+
+@pytest.mark.parametrize(("count", "expected"), [(3, [50, 3]), (20, [20, 50])])
+def test_a_vector_as_long_as_numbered_siblings_may_be_their_axis(write, count, expected):
+    source = write({f"trial_{n}/x": np.ones((50, 2)) for n in range(count)} | {"time": np.arange(50)})
+    assert [len(records) for _, records in offered(source)] == expected
+
+
+def test_like_groups_are_records_at_every_level(write):
+    tests = ["north/a", "north/b", "north/c", "south/a", "south/d"]
+    source = write({f"{test}/x": np.ones(n + 2) for n, test in enumerate(tests)})
+    _, records = next(offered(source))
+    assert [len(x) for x in column(records, "x")] == [2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        {name: np.ones((30, 8, 8)) for name in ("cat", "dog", "bird")},
+        {"x": np.ones((20, 3)), "dogs": np.ones((10, 5)), "centres": np.ones((4, 9))},
+        {"x": np.ones((20, 3)), "x_test": np.ones((20, 3)), "names": ["a"] * 7},
+        {f"{name}/{n}-9{name}": np.ones(8) for n, name in enumerate(IDS)},
+        {"x": np.ones((200, 3)), "test_idx": np.arange(5)},
+        {"x": np.ones((20, 3)), "is_test": np.arange(20) > 15},
+    ],
+    ids=["classes or fields", "unlike tables", "a test split", "slashes in keys", "test rows", "test mask"],
+)
+def test_where_no_rule_gives_a_reading_the_stop_shows_the_tree_and_no_command(write, items):
+    with pytest.raises(DataError, match="ambiguous") as error:
+        read(write(items))
+    assert "datapipe-gen" not in str(error.value)
+    assert all(f"  /{name}: " in str(error.value) for name in items)
+
+
+def test_folds_are_not_joined(write):
+    source = write({f"fold{n}/{split}/x": np.ones((4, 2)) for n in range(3) for split in ("train", "test")})
+    with pytest.raises(DataError, match="may be a fold"):
+        read(source)
+    assert not list(offered(source))
+
+
+def test_a_group_with_a_second_name_is_taken_once(write):
+    with h5py.File(source := write({"data/x": np.ones((5, 2)), "data/y": np.arange(5)}), "a") as file:
+        file["latest"] = h5py.SoftLink("/data")
+    assert read(source).fields == ["x=data/x", "y=data/y"]
 
 
 def test_a_reading_says_what_it_leaves_out(write):
@@ -317,16 +392,25 @@ def test_a_field_that_only_a_later_file_has_is_not_dropped(auto, tmp_path):
             ["a=t0_fields/a", "b=t1_fields/b"],
             4,
         ),
-        ({f"p{n}{'/2-50' * (n == 7)}": np.ones(8) for n in range(40)}, ["data=**"], 40),
         ({"x1": np.ones((9, 2)), "x2": np.ones((9, 2)), "y": np.ones(9)}, ["x1=x1", "x2=x2", "y=y"], 9),
         ({f"g{n}/s": np.array(list("CCCCCCNCCCCS"), "S1") for n in range(3)}, ["s=g*/s"], 3),
         ({f"g{n}/s": np.array(list("ACGTTGCAACGN"), "S1") for n in range(3)}, ["s=g*/s,dna"], 3),
+        ({"in/x": np.ones((9, 2)), "out/x": np.ones((9, 3))}, ["in_x=in/x", "out_x=out/x"], 9),
+        ({"y": np.packbits(np.ones((3, 11), bool), axis=1), "y_length": 11}, ["y=y,bits=11"], 3),
         ({b"temp\xe9rature": [1, 2]}, ["temp_rature=temp\udce9rature"], 2),
     ],
     ids=[
         *("loom", "nwb", "categorical", "masks", "empty record", "lengths", "lengths of targets"),
         "as many values as rows",
-        *("numbered unlike groups", "slash in a key", "numbered columns", "elements", "bases", "latin-1"),
+        *(
+            "numbered unlike groups",
+            "numbered columns",
+            "elements",
+            "bases",
+            "unlike groups",
+            "packed bits",
+            "latin-1",
+        ),
     ],
 )
 def test_layouts_of_other_producers_are_recognised(auto, datasets, expected, count):

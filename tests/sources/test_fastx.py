@@ -61,7 +61,9 @@ def parsed(path, is_fasta, block_bytes=1 << 20):
     """Each record's line, name, sequence and qualities."""
     blocks = text_blocks(str(path), block_bytes)
     found = []
-    for part in parse_fasta(blocks, 1 << 20) if is_fasta else parse_fastq(blocks, 1 << 20, str(path)):
+    for part in (
+        parse_fasta(blocks, 1 << 20, str(path)) if is_fasta else parse_fastq(blocks, 1 << 20, str(path))
+    ):
         qualities = [b""] * len(part.names) if is_fasta else part.qualities
         found += zip(part.lines, part.names, part.sequences, qualities, strict=True)
     return found

@@ -98,6 +98,15 @@ LAYOUTS = {
         },
         ["a=table,column=a"],
     ),
+    "octave": (
+        {
+            f"v{n}/{part}": data
+            for n in (1, 2)
+            for part, data in (("type", "matrix"), ("value", np.ones((n, 9))))
+        }
+        | {f"v{n}@OCTAVE_NEW_FORMAT": 1 for n in (1, 2)},
+        ["v1_value=v1/value,axis=-1", "v2_value=v2/value,axis=-1"],
+    ),
     "pytables earray": ({"e": np.ones((3, 9, 2)), "e@EXTDIM": 1}, ["e=e,axis=1"]),
     "matlab row vector and string": (
         matlab(x=np.ones((9, 4)), y=np.ones((1, 9)), title=np.ones((1, 5), np.uint16)),
@@ -110,6 +119,18 @@ LAYOUTS = {
 def test_only_what_is_per_record_is_chosen(write, layout):
     items, expected = LAYOUTS[layout]
     assert sorted(chosen(write(items))) == sorted(expected)
+
+
+def test_the_bookkeeping_of_tables_in_groups_is_no_field(write):
+    items = {}
+    for name in ("meter1", "meter2"):
+        items[f"{name}/table"] = np.zeros(4, [("index", "i8"), ("power", "f4")])
+        items |= {f"{name}@pandas_type": "frame_table", f"{name}/table@FIELD_0_NAME": "index"}
+    by_row, by_table = choose(write(items), []).readings
+    assert list(map(str, by_row.fields)) == [
+        f"{name}=meter*/table,column={name},rows" for name in ("index", "power")
+    ]
+    assert [spec.name for spec in by_table.fields] == ["index", "power"]
 
 
 def test_a_sparse_matrix_keeps_its_indices_aligned(write):

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 import posixpath
 import re
 from collections.abc import Iterator
@@ -10,31 +11,31 @@ from dataclasses import dataclass, replace
 import h5py
 import numpy as np
 
+from datapipe._core.ragged import Column, Ragged
 from datapipe.sources.autodetect.contents import Entry, Survey
-from datapipe.sources.hdf5 import access, conventions, peeking, readable, types
+from datapipe.sources.hdf5 import access, conventions, readable, types
 from datapipe.sources.hdf5.object_fields import holds_cells, pad_of_matches
 from datapipe.sources.hdf5.row_fields import holds_only_ends
 from datapipe.sources.path_patterns import count_wildcards, split_at, stem
+from datapipe.sources.slab import values_of
 from datapipe.sources.syntax import FieldSpec, parse_field
-from datapipe.sources.values.field_options import field_for
-from datapipe.sources.values.findings import Unsuitable
+from datapipe.sources.values.field_options import apply_options, field_for
+from datapipe.sources.values.findings import Findings, Unsuitable
+from datapipe.sources.values.letters import looks_like_dna
 
 _BOOKKEEPING = "CLASS|VERSION|TITLE|FLAVOR|FILTERS|EXTDIM|NROWS|DIMENSION_LIST|MATLAB_class"
 _SPARSE_PARTS = ("data", "indices", "values", "ir")
 _OFFSET_NAMES, _LENGTH_NAMES = "ptr|offset|splits|^jc$", "len|size|count|num|^n_"
 _LIST_SHAPES = ((), (1,), (2,), (3,), (4,))  # of a list, or of a table with a list in its first column
-_MOST_LENGTHS = 1 << 24
+_MOST_LENGTHS, _PEEK_BYTES, _LARGEST_CHUNK_BYTES = 1 << 24, 1 << 20, 256 << 20
 
 
 class Way(enum.Enum):
     """What is taken for a record."""
 
     FIRST_AXIS = "a row, a group, or a run that offsets or lengths cut"
-    UNCUT = "a row, even where lengths could cut runs"
     LAST_AXIS = "a step along the last axis"
     BLOCKS = "a row of any dataset that a wildcard matches"
-    PADDED = "a group, with its arrays padded to one size"
-    WHOLE = "the file"
 
 
 @dataclass
@@ -51,11 +52,9 @@ class Candidate:
     dimension: object = None
 
 
-def candidates(
-    file: h5py.File, path: str, found: Survey, way: Way, left_out: dict[str, str]
-) -> list[Candidate]:
+def candidates(found: Survey, way: Way, left_out: dict[str, str]) -> list[Candidate]:
     """What cannot be a field goes into `left_out`, with the reason."""
-    cuts = _cuts(file, path, found.entries, way)
+    file, path, cuts = found.file, found.path, _cuts(found)
     in_groups = [entry for entry in found.entries if entry.members and not entry.attribute]
     fewest = min((count_wildcards(entry.pattern) for entry in in_groups), default=1)
     block = max(in_groups, key=lambda entry: entry.size, default=None) if way is Way.BLOCKS else None
@@ -108,18 +107,18 @@ def _columns(dtype: np.dtype, prefix: str = "") -> Iterator[str | None]:
         yield from _columns(dtype[name], f"{prefix}{name}.")
 
 
-def _cuts(file: h5py.File, path: str, entries: list[Entry], way: Way) -> dict[str, Candidate]:
+def _cuts(found: Survey) -> dict[str, Candidate]:
     """The datasets that a sibling's offsets, or lengths beside or above them, cut into runs, by pattern."""
     cuts: dict[str, Candidate] = {}
-    plain = [e for e in entries if e.shape and not (e.members or e.attribute or e.aside or e.problem)]
+    plain = [entry for entry in found.arrays if not (entry.members or entry.problem)]
     lists = [e for e in plain if e.dtype.kind in "iu" and e.shape[0] > 1 and e.shape[1:] in _LIST_SHAPES]
-    for cutter in lists if way is not Way.WHOLE else ():
+    for cutter in lists:
         home, name = posixpath.split(cutter.example)
         owners = [entry for entry in plain if f"{entry.example}_index" == cutter.example]  # as in NWB
         if not owners and not re.search(f"{_OFFSET_NAMES}|{_LENGTH_NAMES}", name.lower()):
             continue
-        dataset = access.find(file, path, cutter.example)
-        readable.check_readable(dataset, path)
+        dataset = access.find(found.file, found.path, cutter.example)
+        readable.check_readable(dataset, found.path, fill=True)
         sizes = conventions.matrix_shape(dataset.parent)
         if dataset.ndim == 1 and (owners or (re.search(_OFFSET_NAMES, name.lower()) and dataset[0] == 0)):
             cut, count = (
@@ -130,7 +129,7 @@ def _cuts(file: h5py.File, path: str, entries: list[Entry], way: Way) -> dict[st
                 cut, count = replace(cut, axis=1), sizes[0] if sizes else 0
             by_total = {dataset[-1]: cut}
             near = owners or [entry for entry in plain if posixpath.dirname(entry.example) == home]
-        elif way is Way.FIRST_AXIS and len(dataset) <= _MOST_LENGTHS:
+        elif len(dataset) <= _MOST_LENGTHS:
             totals, count = dataset[()].reshape(len(dataset), -1).sum(axis=0), len(dataset)
             by_total = {
                 total: FieldSpec(
@@ -162,15 +161,13 @@ def _placed(file: h5py.File, path: str, entry: Entry, way: Way, block: Entry | N
         inner = shape[axis + 1 :]
         squeezed = tuple(size or -1 for size in inner) if axis else None
         return Candidate(entry, replace(spec, rows=True, axis=axis, shape=squeezed), entry.members, inner)
-    if entry.members and None in shape[1:] and way is Way.PADDED:
+    if entry.members and shape.count(None) > 1:
         pad = pad_of_matches(file, path, spec) or ()
         return Candidate(entry, replace(spec, pad=pad), entry.members, shape[: len(shape) - len(pad)] + pad)
     if entry.members:
         axis = shape.index(None) if shape.count(None) == 1 else 0
         moved = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
         return Candidate(entry, replace(spec, axis=axis), entry.members, moved)
-    if way is Way.WHOLE:
-        return Candidate(entry, replace(spec, whole=True), 1, shape)
     last = len(shape) - 1
     axis = entry.axis if entry.axis is not None else last if way is Way.LAST_AXIS else 0
     inner = shape[:axis] + shape[axis + 1 :]
@@ -194,13 +191,36 @@ def _typed(file: h5py.File, path: str, candidate: Candidate) -> Candidate:
     if not entry.members and h5py.check_ref_dtype(entry.dtype) and holds_cells(file, path, spec):
         return replace(candidate, spec=replace(spec, axis=0), count=max(entry.shape), inner=(), variable=True)
     shape = candidate.inner[: len(entry.shape)]
-    if None in shape[1:] and not spec.rows:  # blocks get their pad when the reading is tried
-        raise Unsuitable("varies along several axes", "Pad it")
+    if not entry.members and entry.dtype == np.uint8 and spec.axis == 0:
+        spec = replace(spec, bits=conventions.packed_bits(access.find(file, path, entry.example)) or None)
     raw = types.raw_type(entry.dtype, (*shape[:1], *(size or 1 for size in shape[1:])), spec.column)
     field_for(FieldSpec(spec.name, spec.path), raw)
-    candidate = replace(candidate, variable=raw.variable, is_text=raw.text)
+    candidate = replace(candidate, spec=spec, variable=raw.variable, is_text=raw.text)
     with contextlib.suppress(Unsuitable, ValueError, *access.READ_ERRORS):
-        if raw.text and peeking.holds_dna_letters(file, path, entry.example, spec):
-            candidate.spec = replace(spec, dna=True)
-        candidate.is_one_hot = not raw.text and peeking.holds_one_hots(file, path, entry.example, spec, raw)
+        if raw.text:
+            text = _first_values(file, path, entry, spec)
+            candidate.spec = replace(spec, dna=isinstance(text, Ragged) and looks_like_dna(text))
+        else:
+            as_dna, findings = FieldSpec(spec.name, spec.path, dna=True, order="ACGT"), Findings()
+            field_for(as_dna, raw)  # raises for most shapes
+            column = _first_values(file, path, entry, spec)
+            apply_options(as_dna, raw, column, findings)
+            candidate.is_one_hot = not findings.bad and bool(values_of(column).any())
     return candidate
+
+
+def _first_values(file: h5py.File, path: str, entry: Entry, spec: FieldSpec) -> Column:
+    """Those of the first few records, or the start of the first if its rows are positions."""
+    dataset = access.find(file, path, entry.example)
+    if entry.attribute or not dataset.shape:
+        value = types.read_attribute(dataset, entry.attribute) if entry.attribute else dataset[...]
+        return types.to_column(value[None], spec.column)
+    axis = spec.axis % dataset.ndim
+    row_bytes = max(dataset.nbytes // max(dataset.shape[axis], 1), 1)
+    if max(row_bytes, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize) > _LARGEST_CHUNK_BYTES:
+        raise Unsuitable("is too large to look at", "Name its options")
+    count = 16 if dataset.dtype.hasobject else min(max(_PEEK_BYTES // row_bytes, 1), 256)
+    rows = np.moveaxis(dataset[(slice(None),) * axis + (slice(count),)], axis, 0)
+    return types.to_column(
+        rows[None] if spec.cut_by or (entry.members and not spec.rows) else rows, spec.column
+    )

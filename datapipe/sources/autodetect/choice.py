@@ -1,26 +1,74 @@
-"""Choosing the fields and the splits when the user names none: the one evident reading, or the plausible ones."""
+"""Choosing the fields and the splits when the user names none: the one evident reading, or a few plausible ones."""
 
 import contextlib
+import itertools
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import h5py
 
 from datapipe.errors import DataError
-from datapipe.sources.autodetect.candidates import Way
-from datapipe.sources.autodetect.contents import Survey, survey
-from datapipe.sources.autodetect.folding import Fold
-from datapipe.sources.autodetect.readings import Reading, read_as
+from datapipe.format.schema import collides
+from datapipe.sources import split_words
+from datapipe.sources.autodetect import doubts
+from datapipe.sources.autodetect.candidates import Candidate, Way, candidates
+from datapipe.sources.autodetect.contents import FEW, Entry, Fold, Survey
 from datapipe.sources.fastx import fastx_reader
 from datapipe.sources.file_formats import format_of
+from datapipe.sources.hdf5 import marked_splits
 from datapipe.sources.hdf5.access import open_hdf5
+from datapipe.sources.path_patterns import split_at
+from datapipe.sources.syntax import FieldSpec
 
 _COMPARED_FILES = 4
-_OTHER_READINGS = {
-    Fold.EVIDENT: (Way.UNCUT, Way.BLOCKS, Way.PADDED, Way.WHOLE),
-    Fold.NUMBERED: (Way.FIRST_AXIS, Way.BLOCKS, Way.PADDED),
-    Fold.ALL: (Way.FIRST_AXIS, Way.BLOCKS, Way.PADDED),
-    Fold.DEEP: (Way.FIRST_AXIS, Way.PADDED),
-}
+_LIST = re.compile("idx|ind|ids|rows|mask|set|is_|(^|/)(train|test|val|valid)$", re.IGNORECASE)
+
+
+@dataclass
+class Reading:
+    """One way to convert a file.
+
+    Attributes:
+        left_out: the reason for each pattern that gives no field.
+        share: how much it keeps of the data that may hold records.
+        may_be_whole: whether the same datasets may be one record.
+        has_like_fields: whether its fields may be records instead.
+        may_leak: whether it may put held-out records into training. It is then never offered.
+        options: further flags.
+        result: what it gives, once it has been tried.
+    """
+
+    fields: list[FieldSpec] = field(default_factory=list)
+    splits: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    hints: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    share: float = 1.0
+    may_be_whole: bool = False
+    has_like_fields: bool = False
+    may_leak: bool = False
+    options: list[str] = field(default_factory=list)
+    result: str = ""
+
+    @property
+    def is_fit(self) -> bool:
+        """Whether it may be offered. One that drops most of the file is not."""
+        return bool(self.fields) and self.share > 0.5 and not self.may_leak
+
+    def flags(self) -> list[str]:
+        pairs = [*(("-f", str(spec)) for spec in self.fields), *(("--split", split) for split in self.splits)]
+        return list(itertools.chain(*pairs, self.options))
+
+    def notes(self) -> Iterator[str]:
+        for reason in dict.fromkeys(self.left_out.values()):
+            patterns = [pattern for pattern, own in self.left_out.items() if own == reason]
+            more = f" and {len(patterns) - 6} more" if len(patterns) > 6 else ""
+            yield f"Leaving out {', '.join(patterns[:6])}{more}: {reason}."
+        yield from self.hints
 
 
 class Choice(NamedTuple):
@@ -28,7 +76,9 @@ class Choice(NamedTuple):
 
     path: str
     readings: list[Reading]
-    doubt: str | None = None
+    doubt: str | None
+    entries: list[Entry]
+    remarks: list[str]
 
 
 def choose_for_files(files: list[str], splits: list[str]) -> Choice:
@@ -52,40 +102,233 @@ def choose_for_files(files: list[str], splits: list[str]) -> Choice:
 
 
 def choose(path: str, splits: list[str], several_files: bool = False) -> Choice:
-    if format_of(path) == "HDF5":
-        with open_hdf5(path) as file:
-            return choose_among(file, path, survey(file, path), splits, several_files)
-    options, doubt = fastx_reader.usual_fields(path)
-    return Choice(path, [Reading(fields, hints=hints, result=what) for what, fields, hints in options], doubt)
+    if format_of(path) != "HDF5":
+        options, doubt = fastx_reader.usual_fields(path)
+        readings = [Reading(fields, hints=hints, result=what) for what, fields, hints in options]
+        return Choice(path, readings, doubt, [], fastx_reader.first_lines(path))
+    with open_hdf5(path) as file:
+        found = Survey(file, path)
+        readings, doubt = _readings(found, lambda survey, way: _read(survey, way, splits, several_files))
+    return Choice(path, readings, doubt, found.entries, list(found.remarks))
 
 
-def choose_among(file: h5py.File, path: str, found: Survey, splits: list[str], several_files: bool) -> Choice:
-    usual = [read_as(Way.FIRST_AXIS, file, path, found, splits, several_files)]
+def _readings(found: Survey, read: Callable[[Survey, Way], Reading]) -> tuple[list[Reading], str | None]:
+    usual, others = read(found, Way.FIRST_AXIS), []
     shapes = [entry.shape for entry in found.entries if not entry.attribute]
-    seems_empty = not shapes or any(shape[:1] == (0,) for shape in shapes)
-    if seems_empty and not usual[0].fields and not found.remarks:
-        return Choice(path, [])
-    if usual[0].doubts or found.matlab:
-        turned = read_as(Way.LAST_AXIS, file, path, found, splits, several_files)
-        usual.insert(0 if found.matlab else 1, turned)  # MATLAB transposes all that it stores
-    sure = [reading for reading in (usual if found.matlab else usual[:1]) if not reading.doubts]
-    if sure and sure[0].fields == sure[-1].fields:
-        return Choice(path, sure[:1])
-    doubt = "records may lie along the last axis (axis=-1), or the first" if sure else usual[0].doubts[0]
-    readings = usual
-    for mode, ways in _OTHER_READINGS.items():
-        refolded = found if mode is Fold.EVIDENT else survey(file, path, mode)
-        for way in ways:
-            with contextlib.suppress(DataError):
-                reading = read_as(way, file, path, refolded, splits, several_files)
-                is_new = all(reading.fields != other.fields for other in readings)
-                if is_new and (way is not Way.WHOLE or several_files or not reading.doubts):
-                    readings.append(reading)
-    # Those that take nearly all the data come first, and of them the least doubtful.
-    most = max(reading.size for reading in readings)
-    total = 0 if splits else sum(e.size for e in found.entries if not (e.attribute or e.aside))
-    readings = [
-        reading for reading in readings if reading.fields and reading.size >= max(most / 2, total / 10)
-    ]
-    readings.sort(key=lambda reading: (reading.size < 0.9 * most, reading.doubt_count))
-    return Choice(path, readings, doubt)
+    if not (usual.fields or found.remarks or found.doubts) and (
+        not shapes or (0,) in {s[:1] for s in shapes}
+    ):
+        return [], None
+    if found.transposed:  # the axis on which all agree is that of the records, and the last is likelier
+        usual, *others = sorted([read(found, Way.LAST_AXIS), usual], key=lambda reading: bool(reading.doubts))
+        if not others[0].doubts and others[0].fields != usual.fields:
+            usual = replace(usual, doubts=["records may lie along the last axis (axis=-1), or the first"])
+            others[0].doubts = usual.doubts
+    # Numbered siblings with as many rows as the datasets beside them are fields, unless those may be mere axes.
+    plain = [entry for entry in found.arrays if not entry.members]
+    most = max((entry.members or 0 for entry in found.arrays), default=0)
+    rows = {entry.shape[:1] for entry in found.arrays}
+    if plain and most and len(rows) == 1 and rows != {(most,)}:
+        flat = read(Survey(found.file, found.path, Fold.NONE), Way.FIRST_AXIS)
+        if flat.doubts:
+            usual.doubts += flat.doubts
+        elif any(len(entry.shape) > 1 for entry in plain):
+            return [flat], None
+        else:
+            pair = [flat, usual] if most <= FEW else [usual, flat]
+            return [r for r in pair if r.is_fit], f"{plain[0].pattern} may describe an axis, or be a field"
+    if not usual.doubts:
+        return [usual], None
+    if usual.may_be_whole:
+        whole = replace(usual, fields=[replace(spec, whole=True, axis=0) for spec in usual.fields])
+        return [whole, usual] if usual.is_fit else [], usual.doubts[0]
+    alike = Survey(found.file, found.path, Fold.ALL)
+    for survey, way in [
+        (found, Way.BLOCKS),
+        (alike, Way.FIRST_AXIS),
+        (alike, Way.BLOCKS),
+        (found, Way.LAST_AXIS),
+    ]:
+        with contextlib.suppress(DataError):
+            reading = read(survey, way)
+            is_guess = way is Way.LAST_AXIS and (reading.doubts or reading.share < 1)
+            if reading.fields and not is_guess and all(reading.fields != o.fields for o in [usual, *others]):
+                others.append(reading)
+
+    offered = [reading for reading in [usual, *others] if reading.is_fit]
+    if usual.has_like_fields and offered == [usual]:
+        offered = []  # alone it would seem to be the answer
+    return sorted(offered, key=lambda reading: (reading.share < 0.9, len(reading.doubts))), usual.doubts[0]
+
+
+def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> Reading:
+    """The likeliest fields if records are what `way` says, with the reasons to doubt them."""
+    reading = Reading(hints=list(found.remarks), doubts=list(found.doubts))
+    pool = candidates(found, way, reading.left_out)
+    of_splits: dict[str | None, dict[FieldSpec, Candidate]] = {}
+    for split, own in _by_split(found, pool, asked, reading).items():
+        taken = _agreeing(own, found.transposed, reading)
+        if why := doubts.why_whole(taken, several_files):
+            reading.doubts.insert(0, why)
+            reading.may_be_whole = True
+        of_splits[split] = {_template(candidate.spec, split): candidate for candidate in taken}
+    for (split, ours), (other, theirs) in itertools.permutations(of_splits.items(), 2):
+        lacking = [theirs[spec].entry.pattern for spec in theirs if spec not in ours]
+        reading.doubts += [f"{pattern} of {other} has no counterpart in {split}" for pattern in lacking]
+        reading.left_out |= dict.fromkeys(lacking, "not in every split")
+    first = next(iter(of_splits.values()))
+    common = {spec: c for spec, c in first.items() if all(spec in ours for ours in of_splits.values())}
+    if not common:
+        why = "".join(f"; {pattern}: {reason}" for pattern, reason in list(reading.left_out.items())[:3])
+        reading.doubts.append(f"nothing in it has one value for each record{why}")
+    _weigh(found, [ours[spec] for ours in of_splits.values() for spec in common], reading)
+    leaders: dict[object, str] = {}
+    for (spec, candidate), name in zip(common.items(), _names(common, reading)):
+        # What the same offsets cut is aligned, and must stay so when a record is cropped.
+        cut = spec.cut_by, spec.lengths_column
+        leader = leaders.setdefault(cut, name) if spec.cut_by and not candidate.is_text else name
+        reading.fields.append(replace(spec, name=name, follows=None if leader == name else leader))
+        if candidate.is_one_hot:
+            hint = (
+                "looks like one-hot DNA, and stays a plain array until you give its order, such as ,dna=ACGT."
+            )
+            reading.hints.append(f"{name} {hint}")
+    return reading
+
+
+def _agreeing(own: list[Candidate], are_transposed: bool, reading: Reading) -> list[Candidate]:
+    """Those of one split that have the record count of most data. The doubts about them go into `reading`."""
+    count = _heaviest(own, lambda candidate: candidate.count)
+    # Where axes have names, equal lengths alone do not make them the same.
+    named = [candidate for candidate in own if candidate.count == count and candidate.dimension]
+    dimensions = (None, _heaviest(named, lambda candidate: candidate.dimension))
+    taken = [c for c in own if c.count == count and c.dimension in dimensions]
+    rivals = [c for c in own if c.count != count or c.dimension not in dimensions]
+    reading.left_out |= {rival.entry.pattern: "not one for each record" for rival in rivals}
+    rivals = [rival for rival in rivals if not h5py.check_ref_dtype(rival.entry.dtype)]  # cells of names
+    if taken:
+        alike = list(doubts.about_siblings(taken))
+        reading.doubts += [*doubts.about_rivals(taken, rivals), *alike, *doubts.about_records(taken)]
+        reading.has_like_fields |= bool(alike)
+    if are_transposed and (rivals or count == 1):
+        reading.doubts.append(
+            "its arrays agree on a record count along neither their first nor their last axis"
+        )
+    return taken
+
+
+def _heaviest(pool: list[Candidate], key: Callable[[Candidate], object]) -> object:
+    weights: Counter[object] = Counter()
+    for candidate in pool:
+        weights[key(candidate)] += candidate.entry.size
+    return max(weights, key=lambda value: weights[value], default=None)
+
+
+def _weigh(found: Survey, kept: list[Candidate], reading: Reading) -> None:
+    """What is left out should not outweigh what is kept, unless it cuts that or lists one of its axes."""
+    size = sum({candidate.entry.pattern: candidate.entry.size for candidate in kept}.values())
+    explained = {c.spec.cut_by for c in kept} | {(size,) for c in kept for size in c.inner if size}
+    lost = [e for e in found.arrays if e.pattern in reading.left_out and e.pattern not in explained]
+    lost = [entry for entry in lost if entry.members or entry.shape not in explained]
+    reading.share = (size + 1) / (size + 1 + sum(entry.size for entry in lost))
+    if reading.share < 0.5:
+        largest = max(lost, key=lambda entry: entry.size).pattern
+        reading.doubts.append(
+            f"most of the data would be left out, such as {largest}: {reading.left_out[largest]}"
+        )
+
+
+def _template(spec: FieldSpec, split: str | None) -> FieldSpec:
+    return (
+        spec
+        if split is None
+        else spec.with_paths(lambda text: split_words.finder([split]).sub("{split}", text))
+    )
+
+
+def _by_split(
+    found: Survey, pool: list[Candidate], asked: list[str], reading: Reading
+) -> dict[str | None, list[Candidate]]:
+    """Finds the splits in the file's own lists, or else in the paths."""
+    marked = marked_splits.usual_names(found.file)
+    if marked:
+        reading.splits = asked or marked
+        return {None: [c for c in pool if not marked_splits.is_list(found.file, c.spec)]}
+    expression = split_words.finder([*sorted(asked, key=len, reverse=True), *split_words.WORDS])
+    groups: dict[str | None, list[Candidate]] = defaultdict(list)
+    for candidate in pool:
+        word = expression.search(candidate.entry.pattern)
+        groups[word and word[0]].append(candidate)
+    rest = groups.pop(None, [])
+    is_lighter = sum(c.entry.size for own in groups.values() for c in own) < sum(c.entry.size for c in rest)
+    if not groups.keys() & asked and (len(groups) < 2 or is_lighter):
+        return {None: _undivided(pool, expression, reading)}
+    missing = [split for split in asked if split not in groups]
+    if missing:
+        raise DataError(f"{found.path} has no split {missing[0]}. It has {', '.join(filter(None, groups))}.")
+    reading.splits = asked or sorted(
+        filter(None, groups), key=lambda word: split_words.WORDS.index(word.lower())
+    )
+    below = next(
+        (c.entry for c in groups[reading.splits[0]] if "*" in expression.split(c.entry.pattern)[0]), None
+    )
+    if below:
+        reading.doubts.append(f"each group of {below.pattern} has splits of its own, and may be a fold")
+        reading.may_leak = True
+    forms = [re.escape(_template(c.spec, reading.splits[0]).render()) for c in groups[reading.splits[0]]]
+    sibling = re.compile("|".join(forms).replace(re.escape("{split}"), "[^/]+"))
+    for candidate in rest:
+        reading.left_out[candidate.entry.pattern] = "of no split"
+        if not asked and sibling.fullmatch(candidate.spec.render()):
+            reading.doubts.append(
+                f"{candidate.entry.pattern} may be of a further split; name all with --split"
+            )
+    return {split: groups[split] for split in reading.splits}
+
+
+def _undivided(pool: list[Candidate], expression: re.Pattern[str], reading: Reading) -> list[Candidate]:
+    """Where the paths give no splits, a name such as `x_test` or `test_rows` still tells of one."""
+    names = {_letters(candidate.entry.pattern) for candidate in pool}
+    kept = []
+    for candidate in pool:
+        pattern, word = (
+            candidate.entry.pattern,
+            expression.search(posixpath.basename(candidate.entry.pattern)),
+        )
+        if word and _letters(expression.sub("", pattern)) in names:
+            reading.doubts.append(f"{pattern} seems to be of a split of its own")
+            reading.left_out[pattern] = "of another split"
+            continue
+        kept.append(candidate)
+        if word and candidate.entry.dtype.kind in "biu" and not candidate.inner and _LIST.search(pattern):
+            reading.doubts.append(f"{pattern} seems to list a split, which would be ignored")
+            reading.may_leak = True
+    return kept
+
+
+def _letters(pattern: str) -> str:
+    return re.sub(r"[\W_]", "", pattern).lower()
+
+
+def _names(fields: dict[FieldSpec, Candidate], reading: Reading) -> list[str]:
+    """The last part of each path, and as many parts before it as tell the fields apart."""
+    words = []
+    for spec in fields:
+        parts = [*split_at(spec.path.replace("{split}", ""), "/"), spec.attribute or "", spec.column or ""]
+        cleaned = (re.sub(r"[^A-Za-z0-9]+", "_", part).strip("_")[:40] for part in parts)
+        words.append(tuple(filter(None, cleaned)) or ("data",))
+    endings = Counter(own[start:] for own in words for start in range(len(own)))
+    wanted = []
+    for own in words:
+        start = max((start for start in range(len(own)) if endings[own[start:]] == 1), default=0)
+        wanted.append("_".join(own[start:])[-90:])
+    variable = [name for name, candidate in zip(wanted, fields.values()) if candidate.variable]
+    names: list[str] = []
+    for first_choice, candidate in zip(wanted, fields.values()):
+        name = first_choice
+        while collides(name, variable) or name in names:
+            name += "_"
+        names.append(name)
+        if name != first_choice:
+            reading.hints.append(f"{candidate.entry.pattern} is named {name}, since {first_choice} is taken.")
+    return names

@@ -1,5 +1,7 @@
-"""A quick look at what a file holds. It reads structure and a few values, and folds repeated groups."""
+"""A quick look at what a file holds. It reads only structure, and folds like siblings into one pattern."""
 
+import enum
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -10,15 +12,25 @@ import h5py
 import numpy as np
 
 from datapipe.errors import DataError
+from datapipe.sources import split_words
 from datapipe.sources.autodetect import producers
-from datapipe.sources.autodetect.folding import Fold, fold
 from datapipe.sources.hdf5 import access, conventions, readable
 from datapipe.sources.hdf5.object_fields import CellField
-from datapipe.sources.path_patterns import count_wildcards, escape, expression_of
+from datapipe.sources.path_patterns import count_wildcards, escape, expression_of, natural_key
 from datapipe.sources.values.findings import Unsuitable
 
+FEW, MANY, _MOST_COLUMNS = 7, 32, 1000  # siblings
 _SAMPLES = 24  # of a folded pattern's members, this many are opened
 _MOST_OBJECTS, _MOST_DEPTH = 20_000, 16
+_NUMBER = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|[0-9]+")
+
+
+class Fold(enum.Enum):
+    """Which like siblings are taken for records."""
+
+    NONE = "none"
+    EVIDENT = "numbered groups, many siblings, or numbered datasets of differing lengths"
+    ALL = "also any groups, and any datasets whose names hold numbers"
 
 
 @dataclass
@@ -40,11 +52,11 @@ class Entry:
 
     pattern: str
     example: str
-    dtype: np.dtype
     shapes: list[tuple[int, ...]]
     members: int | None
     presence: float
-    attribute: str | None = None
+    attribute: str | None
+    dtype: np.dtype = field(default_factory=lambda: np.dtype("V1"))
     size: int = 0
     storage: str = ""
     problem: str | None = None
@@ -58,142 +70,156 @@ class Entry:
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*self.shapes))
 
 
-@dataclass
 class Survey:
-    entries: list[Entry] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    matlab: bool = False
+    """The entries of an open file. `transposed` says that its producer stores every array so, as MATLAB does."""
 
+    def __init__(self, file: h5py.File, path: str, fold: Fold = Fold.EVIDENT) -> None:
+        self.file, self.path, self._fold = file, path, fold
+        self.entries: list[Entry] = []
+        self.remarks: dict[str, None] = {}
+        self.doubts: list[str] = []
+        self.transposed = False
+        self._opened = 0
+        self._groups: set[Any] = set()
+        self._tables = producers.Tables()
+        self._visit("", [("", file)], None, 1)
 
-def survey(file: h5py.File, path: str, mode: Fold = Fold.EVIDENT) -> Survey:
-    walker = _Walker(file, path, mode)
-    walker.visit("", [("", file)], None, 1, ())
-    return walker.result
+    @property
+    def arrays(self) -> list[Entry]:
+        """The datasets that may hold records."""
+        return [e for e in self.entries if (e.shape or e.members) and not (e.attribute or e.aside)]
 
-
-@dataclass
-class _Walker:
-    file: h5py.File
-    path: str
-    mode: Fold
-    result: Survey = field(default_factory=Survey)
-    visited: int = 0
-    layouts: dict[str, producers.Layout] = field(default_factory=dict)  # by a group's pattern and a slash
-
-    def visit(
-        self,
-        pattern: str,
-        nodes: list[tuple[str, Any]],
-        members: int | None,
-        sampled: int,
-        above: tuple[Any, ...],
-    ) -> None:
+    def _visit(self, pattern: str, nodes: list[tuple[str, Any]], members: int | None, sampled: int) -> None:
         """`nodes` are the objects at `pattern`, with their paths, in `sampled` of the `members` places."""
-        self.visited += len(nodes)
-        if self.visited > _MOST_OBJECTS:
-            self.result.doubts[:1] = ["it holds too many objects to look at them all"]
-            return
         name, first = nodes[0]
+        if self._opened > _MOST_OBJECTS or name.count("/") >= _MOST_DEPTH:
+            self.doubts[:1] = ["its objects are too many, or lie too deep, to look at them all"]
+            return
         nodes = [(own, node) for own, node in nodes if type(node) is type(first)]
-        if isinstance(first, h5py.Dataset):
-            entry = self._add(pattern, name, [node for _, node in nodes], members, sampled)
-            self._add_marks(entry, first)
+        if isinstance(first, h5py.Group):
+            if self._groups.issuperset(node.id for _, node in nodes):
+                self.remarks[f"/{name} is another name of a group that is shown already."] = None
+                return
+            self._groups.update(node.id for _, node in nodes)
+            self._tables.add(pattern, first)
+        elif isinstance(first, h5py.Dataset):
+            self._add_marks(self._add(pattern, name, [node for _, node in nodes], members, sampled), first)
         for attribute in dict.fromkeys(key for _, node in nodes for key in access.names_in(node.attrs)):
             key = access.stored(attribute)
             found = [node.attrs.get_id(key) for _, node in nodes if key in node.attrs]
-            self._add(f"{pattern}@{escape(attribute)}", name, found, members, sampled).attribute = attribute
+            entry = self._add(f"{pattern}@{escape(attribute)}", name, found, members, sampled, attribute)
+            entry.aside = "its producer's bookkeeping" if self._tables.holds(pattern) else None
         if not isinstance(first, h5py.Group) or producers.is_hidden(first):
             return
-        if first.id in above or len(above) >= _MOST_DEPTH:
-            self.result.remarks.append(f"/{name} leads back to a group above it, or too deep; not followed.")
-            return
-        layout = producers.layout_of(first)
-        if layout:
-            self.layouts[f"{pattern}/".lstrip("/")] = layout
         children: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         counts: Counter[str] = Counter()
         for own, group in nodes:
-            for part, names in self._parts(pattern, own, group, members).items():
+            for part, names in self._parts(pattern, own, list(access.names_in(group))).items():
                 counts[part] += len(names)
-                places = np.unique(np.linspace(0, len(names) - 1, max(_SAMPLES // len(nodes), 1)).astype(int))
-                opened = [(f"{own}/{names[i]}".lstrip("/"), self._open(own, names[i])) for i in places]
-                children[part] += [(child, node) for child, node in opened if node is not None]
+                children[part] += self._sample(own, names, max(_SAMPLES // len(nodes), 1))
         for part, found in children.items():
-            inner, below = f"{pattern}/{part}".lstrip("/"), (*above, first.id)
+            inner = f"{pattern}/{part}".lstrip("/")
             if found and count_wildcards(part):
-                self.visit(inner, found, (members or 1) * counts[part] // len(nodes), len(found), below)
+                self._visit(inner, found, (members or 1) * counts[part] // len(nodes), len(found))
             elif found:
-                self.visit(inner, found, members, sampled, below)
+                self._visit(inner, found, members, sampled)
 
-    def _parts(self, pattern: str, name: str, group: h5py.Group, members: int | None) -> dict[str, list[str]]:
-        """A group's children by the pattern that stands for them."""
-        names = list(access.names_in(group))
-        if self._layouts_of(f"{pattern}/") and not self._aside(pattern):
-            return {escape(child): [child] for child in names}
-        parts = fold(names, lambda child: self._open(name, child), Fold.EVIDENT if members else self.mode)
-        for part in filter(count_wildcards, parts):
-            for other in parts:
-                if not count_wildcards(other) and expression_of(part).fullmatch(parts[other][0]):
-                    self.result.doubts.append(f"{part} also matches {other}, which is unlike the others")
-        return parts
-
-    def _layouts_of(self, pattern: str) -> list[tuple[producers.Layout, str]]:
-        """Those of the groups above, each with the rest of the pattern."""
-        homes = [home for home in self.layouts if pattern.startswith(home)]
-        return [(self.layouts[home], pattern.removeprefix(home)) for home in homes]
-
-    def _aside(self, pattern: str) -> str | None:
-        for layout, rest in self._layouts_of(pattern):
-            for members, reason in layout.asides.items():
-                if _is_under(rest, members):
-                    return reason
-        return None
-
-    def _open(self, parent: str, child: str) -> Any:
-        try:
-            return access.find(self.file, self.path, f"{parent}/{child}".lstrip("/"))
-        except DataError as error:
-            self._remark(error)
-            return None
+    def _sample(self, home: str, names: list[str], count: int) -> list[tuple[str, Any]]:
+        """Some of a group's children, from the first to the last, with their paths."""
+        opened = []
+        for place in np.unique(np.linspace(0, len(names) - 1, min(count, len(names))).astype(int)):
+            self._opened += 1
+            name = f"{home}/{names[place]}".lstrip("/")
+            try:
+                opened.append((name, access.find(self.file, self.path, name)))
+            except DataError as error:
+                self._remark(error)
+        return opened
 
     def _remark(self, error: DataError) -> None:
         """Damage stops the choice, since nobody can tell what is lost. A link that leads nowhere does not."""
         remark = str(error).removeprefix(f"{self.path}: ")
-        if remark not in self.result.remarks:
-            self.result.remarks.append(remark)
-            if isinstance(error, access.DamagedFile):
-                self.result.doubts.insert(0, remark.rstrip("."))
+        self.remarks[remark] = None
+        if isinstance(error, access.DamagedFile):
+            self.doubts.insert(0, remark.rstrip("."))
 
-    def _add(self, pattern: str, example: str, found: list[Any], members: int | None, sampled: int) -> Entry:
-        """`found` are datasets, or the ids of attributes."""
+    def _parts(self, pattern: str, home: str, names: list[str]) -> dict[str, list[str]]:
+        """A group's children by the pattern that stands for them."""
+        if self._fold is Fold.NONE or (self._tables.holds(pattern) and not self._tables.why_aside(pattern)):
+            return {escape(name): [name] for name in names}
+        families: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(names, key=natural_key):
+            families[_NUMBER.sub("\0", name)].append(name)
+        any_names = len(families) > (1 if self._fold is Fold.ALL else MANY) and not split_words.parted(names)
+        if any_names and self._are_records(home, names, any_names=True):
+            return {"*": names}
+        parts = {}
+        for members in families.values():
+            is_fast5_read = _NUMBER.search(members[0]) and members[0].lower().startswith("read_")
+            if (len(members) > 1 or is_fast5_read) and self._are_records(home, members):
+                parts[_pattern_of(members)] = members
+            else:
+                parts |= {escape(member): [member] for member in members}
+        for part, other in itertools.product(filter(count_wildcards, parts), parts):
+            if not count_wildcards(other) and expression_of(part).fullmatch(parts[other][0]):
+                self.doubts.append(f"{part} also matches {other}, which is unlike the others")
+        return parts
+
+    def _are_records(self, home: str, names: list[str], any_names: bool = False) -> bool:
+        """Whether siblings are alike, and so many or so named that they are no fields."""
+        nodes = [node for _, node in self._sample(home, names, 8)]
+        is_bold = self._fold is Fold.ALL
+        if nodes and all(isinstance(node, h5py.Group) and not producers.is_variable(node) for node in nodes):
+            contents = [
+                frozenset(_NUMBER.sub("\0", str(name)) for name in node or node.attrs) for node in nodes
+            ]
+            shared = max(Counter(name for own in contents for name in own).values(), default=len(nodes))
+            return is_bold or (2 * shared > len(nodes) and (not any_names or len(set(contents)) <= 2))
+        if not all(isinstance(node, h5py.Dataset) and node.shape is not None for node in nodes):
+            return False
+        if len({(node.id.get_type().get_class(), node.ndim) for node in nodes}) != 1:
+            return False
+        if len({producers.dimensions(node) for node in nodes} - {()}) == 1 and nodes[0].ndim:
+            return False  # variables on the same axes
+        are_vectors, lengths = nodes[0].ndim == 1, {node.shape[:1] for node in nodes}
+        if is_bold:
+            return len(names) > MANY or all(map(_NUMBER.search, names))
+        if any_names:
+            return len(names) > _MOST_COLUMNS or not are_vectors or len(lengths) > 1
+        return len(names) > (MANY if are_vectors else FEW) or (len(names) > 2 and len(lengths) > 1)
+
+    def _add(
+        self,
+        pattern: str,
+        example: str,
+        found: list[Any],
+        members: int | None,
+        sampled: int,
+        attribute: Any = None,
+    ) -> Entry:
+        """`found` are datasets, or the ids of an attribute."""
         valued = [item for item in found if item.shape is not None]
         filled = next((item.shape for item in valued if 0 not in item.shape), None)
         # A record saved from `[]` has one axis, whatever the others have.
-        shapes = [
-            (0, *filled[1:]) if filled is not None and 0 in item.shape else item.shape for item in valued
-        ]
+        shapes = [(0, *filled[1:]) if filled and 0 in item.shape else item.shape for item in valued]
         shapes = [shape for shape in shapes if len(shape) == len(shapes[0])]
-        entry = Entry(pattern, example, np.dtype("V1"), shapes, members, len(found) / sampled)
-        entry.aside = self._aside(pattern)
+        entry = Entry(pattern, example, shapes, members, len(found) / sampled, attribute)
         try:
             entry.dtype = found[0].dtype
             entry.size = sum(map(math.prod, shapes)) * entry.dtype.itemsize // len(found) * (members or 1)
         except (TypeError, ValueError) as error:
             entry.problem = f"its type cannot be read ({error})"
-        classes = {
-            (item.id if isinstance(item, h5py.Dataset) else item).get_type().get_class() for item in valued
-        }
+        classes = {(item if attribute else item.id).get_type().get_class() for item in valued}
         if not shapes:
             entry.problem = "it has no value"
         elif h5py.h5t.STRING in classes and len(classes) > 1:
             entry.problem = "it is text in some groups, and numbers in others"
-        self.result.entries.append(entry)
+        self.entries.append(entry)
         return entry
 
     def _add_marks(self, entry: Entry, dataset: h5py.Dataset) -> None:
         """What only a dataset has."""
-        self.result.matlab |= "MATLAB_class" in dataset.attrs
+        self.transposed |= "MATLAB_class" in dataset.attrs
         try:
             conventions.check_type(dataset)
             readable.load_filters(dataset, self.path)
@@ -203,14 +229,18 @@ class _Walker:
             entry.problem = f"it {error}"
         except DataError as error:
             self._remark(error)
-        layouts = self._layouts_of(entry.pattern)
-        entry.aside = entry.aside or producers.why_aside(dataset)
-        entry.axis, entry.dimensions = producers.record_axis(dataset), producers.dimensions(dataset)
-        entry.is_column = bool(layouts or entry.dimensions)
-        if any(layout.transposed and _is_under(rest, layout.transposed) for layout, rest in layouts):
-            entry.axis = len(entry.shape) - 1
+        entry.aside = self._tables.why_aside(entry.pattern) or producers.why_aside(dataset)
+        entry.axis = (
+            dataset.ndim - 1 if self._tables.is_transposed(entry.pattern) else producers.record_axis(dataset)
+        )
+        entry.dimensions = producers.dimensions(dataset)
+        entry.is_column = self._tables.holds(entry.pattern) or bool(entry.dimensions)
         entry.storage = readable.describe_storage(dataset)
 
 
-def _is_under(pattern: str, expression: str) -> bool:
-    return bool(re.match(f"({expression})($|[/@])", pattern))
+def _pattern_of(names: list[str]) -> str:
+    """Of names that differ only in their numbers. One that all of several share stays as it is."""
+    first, *literals = map(escape, _NUMBER.split(names[0]))
+    numbers = zip(*map(_NUMBER.findall, names))
+    fixed = (own[0] if len(own) > 1 and len(set(own)) == 1 else "*" for own in numbers)
+    return first + "".join(number + literal for number, literal in zip(fixed, literals))

@@ -1,53 +1,73 @@
 """What the marks of well-known producers say about which datasets are per record, and along which axis."""
 
 import posixpath
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 import h5py
 import numpy as np
 
 from datapipe.sources.hdf5.conventions import name_of, text_of
 
-
-class Layout(NamedTuple):
-    """A group whose members are the columns of one table, however alike their names are.
-
-    Attributes:
-        asides: expressions for the members that are not per record, each with the reason.
-        transposed: an expression for the members whose records lie along the last axis.
-    """
-
-    asides: dict[str, str]
-    transposed: str | None = None
-
-
-_NAMES, _GENES, _PAIRS = (
-    "the names of the codes beside it",
-    "it describes the genes",
-    "it relates pairs of records",
-)
+_NAMES = "the names of the codes beside it"
+_GENES = "it describes the genes"
+_PAIRS = "it relates pairs of records"
 _ANNDATA = {r"(raw[/.])?var(m|p|map)?": _GENES, "obsp": _PAIRS, "uns": "it describes the whole file"}
 
 
-def layout_of(group: h5py.Group) -> Layout | None:
-    if "pandas_type" in group.attrs:
-        return Layout(
-            {
+class Tables:
+    """The groups whose members are the columns of one table, however alike their names are."""
+
+    def __init__(self) -> None:
+        # Each group's pattern and a slash, with expressions for its members that are not per record and for
+        # those whose records lie along the last axis.
+        self._found: list[tuple[str, dict[str, str], str]] = []
+
+    def add(self, pattern: str, group: h5py.Group) -> None:
+        """Notes a group, if it has the marks of such a table."""
+        var = group.get("var") if "obs" in group else None
+        is_compound = isinstance(var, h5py.Dataset) and var.id.get_type().get_class() == h5py.h5t.COMPOUND
+        transposed = ""
+        if "pandas_type" in group.attrs:
+            asides = {
                 r"axis0\w*|block\d+_items\w*": "the names of the columns",
                 r"meta|(axis1|index)_level\d+": _NAMES,
             }
-        )
-    if "codes" in group and "categories" in group:
-        return Layout({"categories": _NAMES})
-    if "col_attrs" in group and "matrix" in group:  # loom
-        return Layout({"row_(attrs|graphs|edges)": _GENES, "col_(graphs|edges)": _PAIRS}, "matrix|layers")
-    if "barcodes" in group and "indptr" in group:  # 10x Genomics
-        return Layout({"features|genes|gene_names": _GENES, "shape": "it describes the matrix"})
-    var = group.get("var") if "obs" in group else None
-    is_table = isinstance(var, h5py.Dataset) and var.id.get_type().get_class() == h5py.h5t.COMPOUND
-    if var is not None and (is_table or "_index" in var.attrs):
-        return Layout(_ANNDATA | {"obs/__categories": _NAMES})
-    return None
+        elif is_variable(group):
+            asides, transposed = {"type": "the type of the value beside it"}, "value"
+        elif "codes" in group and "categories" in group:
+            asides = {"categories": _NAMES}
+        elif "col_attrs" in group and "matrix" in group:  # loom
+            asides, transposed = (
+                {"row_(attrs|graphs|edges)": _GENES, "col_(graphs|edges)": _PAIRS},
+                "matrix|layers",
+            )
+        elif "barcodes" in group and "indptr" in group:  # 10x Genomics
+            asides = {"features|genes|gene_names": _GENES, "shape": "it describes the matrix"}
+        elif var is not None and (is_compound or "_index" in var.attrs):
+            asides = _ANNDATA | {"obs/__categories": _NAMES}
+        else:
+            return
+        self._found.append((f"{pattern}/".lstrip("/"), asides, transposed))
+
+    def holds(self, pattern: str) -> bool:
+        return any(f"{pattern}/".startswith(home) for home, _, _ in self._found)
+
+    def why_aside(self, pattern: str) -> str | None:
+        found = ((home, *aside) for home, asides, _ in self._found for aside in asides.items())
+        return next((reason for home, members, reason in found if _is_under(pattern, home, members)), None)
+
+    def is_transposed(self, pattern: str) -> bool:
+        return any(members and _is_under(pattern, home, members) for home, _, members in self._found)
+
+
+def _is_under(pattern: str, home: str, members: str) -> bool:
+    return pattern.startswith(home) and bool(re.match(f"({members})($|/)", pattern.removeprefix(home)))
+
+
+def is_variable(group: h5py.Group) -> bool:
+    """Whether a group is one of Octave's variables, and so a field whatever its name."""
+    return "OCTAVE_NEW_FORMAT" in group.attrs
 
 
 def is_hidden(group: h5py.Group) -> bool:

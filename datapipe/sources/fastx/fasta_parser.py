@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 
 from datapipe.sources.fastx.text_records import TextRecords, without_spaces
+from datapipe.sources.text import MAX_LINE_BYTES, line_too_long
 
 _INDENTED_HEADER = re.compile(rb"\n[ \t]+>")
 _LONGEST_OVERSIZE_NAME = 1000
 
 
-def parse_fasta(blocks: Iterable[bytes], record_bytes: int) -> Iterator[TextRecords]:
+def parse_fasta(blocks: Iterable[bytes], record_bytes: int, path: str) -> Iterator[TextRecords]:
     """The records that end in each block. One with more than `record_bytes` of text is not held."""
     pending = _PendingText(record_bytes)
     pending.add(b"\n")  # so that every header follows a line end
-    for block in blocks:
+    for block in _with_short_headers(blocks, path):
         if b">" not in block:
             pending.add(block)
             continue
@@ -32,6 +33,21 @@ def parse_fasta(blocks: Iterable[bytes], record_bytes: int) -> Iterator[TextReco
     records = pending.finish(b"")
     if records.names:
         yield records
+
+
+def _with_short_headers(blocks: Iterable[bytes], path: str) -> Iterator[bytes]:
+    """The same blocks. Only a line of letters may have any length, since it can hold a whole chromosome."""
+    line, start, size = 1, b"", 0  # of the line that the last block ended in
+    for block in blocks:
+        end = block.find(b"\n")
+        start = start or block[: len(block) if end < 0 else end].lstrip()[:1]
+        size += len(block) if end < 0 else end
+        if size > MAX_LINE_BYTES and start in (b"", b">", b";"):
+            raise line_too_long(path, line)
+        if end >= 0:
+            rest = block[block.rfind(b"\n") + 1 :]
+            line, start, size = line + block.count(b"\n"), rest.lstrip()[:1], len(rest)
+        yield block
 
 
 class _PendingText:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from datapipe.errors import DataError
 from datapipe.sources.fastx.text_records import SPACE, TextRecords, first_word, without_spaces
+from datapipe.sources.text import MAX_LINE_BYTES, line_too_long
 
 
 def parse_fastq(blocks: Iterable[bytes], record_bytes: int, path: str) -> Iterator[TextRecords]:
@@ -20,8 +21,12 @@ def parse_fastq(blocks: Iterable[bytes], record_bytes: int, path: str) -> Iterat
         *lines, rest = b"".join(pending).split(b"\n")
         records, used = _four_line_records(path, lines, line) or _any_records(path, lines, line, is_last)
         line += used
+        _check_names(path, records)
         pending = [b"\n".join([*lines[used:], rest])]
         size = tried = len(pending[0])
+        # Qualities may begin with @ or + too, but are no longer than the bases before them.
+        if len(rest) > MAX_LINE_BYTES + size - len(rest) and rest.lstrip()[:1] in (b"", b"@", b"+"):
+            raise line_too_long(path, line + len(lines) - used)
         if size > record_bytes:
             raise DataError(
                 f"{path}: the record at line {line} has not ended after {size:,} bytes, which is above the limit "
@@ -29,6 +34,12 @@ def parse_fastq(blocks: Iterable[bytes], record_bytes: int, path: str) -> Iterat
             )
         if records.names:
             yield records
+
+
+def _check_names(path: str, records: TextRecords) -> None:
+    if max(map(len, records.names), default=0) > MAX_LINE_BYTES:
+        sizes = list(map(len, records.names))
+        raise line_too_long(path, records.lines[sizes.index(max(sizes))])
 
 
 def _four_line_records(path: str, lines: list[bytes], line: int) -> tuple[TextRecords, int] | None:

@@ -145,7 +145,7 @@ def read(
     if first.format == "FASTQ":
         parsed = parse_fastq(blocks, limits.record_bytes, path)
     else:
-        parsed = parse_fasta(blocks, limits.record_bytes)
+        parsed = parse_fasta(blocks, limits.record_bytes, path)
     start = 0
     for records in parsed:
         raw = RawRecords.blank(start, len(records.names), specs)

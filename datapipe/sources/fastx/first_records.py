@@ -86,7 +86,7 @@ def first_records(path: str) -> FirstRecords | None:
             "sed '/^>/{n;d}' FILE > sequences.fa"
         )
     if first[1].startswith(b">"):
-        return FirstRecords("FASTA", _joined(list(parse_fasta([text], MAX_RECORD_BYTES))))
+        return FirstRecords("FASTA", _joined(list(parse_fasta([text], MAX_RECORD_BYTES, path))))
     found = []
     with contextlib.suppress(
         DataError

@@ -3,21 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-import h5py
-import numpy as np
-
 from datapipe._core.terminal import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.sources import paths
-from datapipe.sources.autodetect.choice import Choice, choose, choose_among
-from datapipe.sources.autodetect.contents import Entry, survey
-from datapipe.sources.autodetect.readings import Reading
+from datapipe.sources.autodetect.choice import Choice, Reading, choose
+from datapipe.sources.autodetect.contents import Entry
 from datapipe.sources.fastx import fastx_reader
 from datapipe.sources.file_formats import format_of
 from datapipe.sources.files.named_inputs import NamedInputs
 from datapipe.sources.files.suggestions import that_work, tried
-from datapipe.sources.hdf5.access import open_hdf5
-from datapipe.sources.hdf5.types import is_opaque
+from datapipe.sources.hdf5.types import name_of_type
 
 _MOST_NOTES = 20
 
@@ -28,18 +23,10 @@ def inspect_source(pattern: str) -> dict[str, Any]:
     `ambiguous` says why `command` is doubtful, if it is. `readings` has it and the other plausible ones.
     """
     given, command = NamedInputs([pattern], []), paths.gen_command([pattern], "dataset")
-    path, several_files = given.first_files[0], len(given.first_files) > 1
-    file_format = format_of(path)
-    entries: list[Entry] = []
-    if file_format == "HDF5":
-        with open_hdf5(path) as file:
-            found = survey(file, path)
-            entries, notes = found.entries, found.remarks
-            choice = choose_among(file, path, found, [], several_files)
-        readings, doubt = _tried(choice, given)
-    else:
-        notes, choice = fastx_reader.first_lines(path), choose(path, [])
-        readings, doubt = choice.readings, choice.doubt
+    path = given.first_files[0]
+    file_format, choice = format_of(path), choose(path, [], len(given.first_files) > 1)
+    readings, doubt = _tried(choice, given)
+    if file_format == "FASTQ":
         offsets = fastx_reader.doubtful_offsets(path)
         if offsets:
             doubt = "its qualities look like Phred+64, as Illumina wrote them before 2011"
@@ -53,9 +40,11 @@ def inspect_source(pattern: str) -> dict[str, Any]:
     return {
         "path": path,
         "format": file_format,
-        "entries": [_entry(entry) for entry in entries],
+        "entries": [_entry(entry) for entry in choice.entries],
         "ambiguous": doubt,
-        "notes": list(dict.fromkeys([*notes[:_MOST_NOTES], *(readings[0].notes() if readings else ())])),
+        "notes": list(
+            dict.fromkeys([*choice.remarks[:_MOST_NOTES], *(readings[0].notes() if readings else ())])
+        ),
         "readings": [{"gives": reading.result, "command": line} for reading, line in zip(readings, commands)],
         "command": commands[0] if commands else shell_command([*command, "-f", "NAME=PATH"]),
     }
@@ -75,25 +64,8 @@ def _entry(entry: Entry) -> dict[str, Any]:
     return {
         "path": entry.pattern,
         "attribute": entry.attribute is not None,
-        "type": _type(entry.dtype),
+        "type": name_of_type(entry.dtype),
         "shape": list(entry.shape),
         "members": entry.members,
         "storage": entry.storage,
     }
-
-
-def _type(dtype: np.dtype) -> str:
-    if dtype.shape:
-        return f"{_type(dtype.base)}{list(dtype.shape)}"
-    if h5py.check_string_dtype(dtype):
-        return "text"
-    if h5py.check_ref_dtype(dtype):
-        return "reference"
-    element = h5py.check_vlen_dtype(dtype)
-    if element is not None:
-        return f"variable-length {_type(np.dtype(element))}"
-    if dtype.names:
-        return "table of " + ", ".join(f"{name} {_type(dtype[name])}" for name in dtype.names)
-    if is_opaque(dtype):
-        return "bytes"
-    return "enum" if h5py.check_enum_dtype(dtype) else dtype.name

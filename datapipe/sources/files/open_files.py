@@ -7,8 +7,7 @@ from datapipe._core.terminal import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
 from datapipe.sources import paths
-from datapipe.sources.autodetect.choice import choose_for_files
-from datapipe.sources.autodetect.readings import Reading
+from datapipe.sources.autodetect.choice import Reading, choose_for_files
 from datapipe.sources.fastx.fastx_reader import check_phred33
 from datapipe.sources.file_reader import PACKING, FileLimits, FileOptions, Legend
 from datapipe.sources.files.describing import describe_file
@@ -17,7 +16,7 @@ from datapipe.sources.files.joining import Joined, join_files
 from datapipe.sources.files.known_layouts import apply_preset
 from datapipe.sources.files.named_inputs import NamedInputs
 from datapipe.sources.files.own_splits import OwnSplits, check_names
-from datapipe.sources.files.suggestions import offers, that_work
+from datapipe.sources.files.suggestions import offers, that_work, tree
 from datapipe.sources.hdf5.packing import with_carried_packing
 from datapipe.sources.paths import Inputs, as_list
 from datapipe.sources.syntax import parse_field
@@ -124,8 +123,12 @@ def _evident_reading(given: NamedInputs, command: list[str]) -> Reading:
         return choice.readings[0]
     lines = offers(that_work(choice.readings, given), command)
     lead = "Run one with your other options, or name" if lines else "Name"
-    lines.append(f"{lead} the fields with -f; `datapipe inspect` shows what there is.")
-    raise DataError("\n".join([f"{choice.path}: the choice of fields is ambiguous: {choice.doubt}.", *lines]))
+    lines.append(f"{lead} the fields with -f; `datapipe inspect` shows more.")
+    raise DataError(
+        "\n".join(
+            [f"{choice.path}: the choice of fields is ambiguous: {choice.doubt}.", *tree(choice), *lines]
+        )
+    )
 
 
 def _legends_of(earlier: Sequence[Mapping[str, Any]]) -> tuple[list[Legend], Mapping[str, Any] | None]:

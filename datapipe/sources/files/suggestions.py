@@ -7,18 +7,20 @@ from dataclasses import replace
 from datapipe._core.terminal import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
-from datapipe.sources.autodetect.readings import Reading
+from datapipe.sources.autodetect.choice import Choice, Reading
 from datapipe.sources.file_reader import FileOptions
 from datapipe.sources.files.joining import Joined, join_files
 from datapipe.sources.files.named_inputs import NamedInputs
+from datapipe.sources.files.own_splits import check_names
 from datapipe.sources.files.source_file import READERS, SourceFile
+from datapipe.sources.hdf5.types import name_of_type
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.common_field import Mismatch
 from datapipe.sources.wording import counted
 
 _TRIED_FILES, _TRIED_RECORDS, _MOST_SCANNED_BYTES = 1000, 64, 256 << 20
 _MOST_FIELDS = 100  # of a reading that is not the likeliest; nobody would paste more
-_SHOWN_READINGS, _SHOWN_FIELDS, _SHOWN_LOSSES = 3, 5, 4
+_SHOWN_READINGS, _SHOWN_FIELDS, _SHOWN_LOSSES, _SHOWN_DATASETS = 3, 5, 4, 20
 
 
 def that_work(readings: list[Reading], inputs: NamedInputs) -> list[Reading]:
@@ -47,18 +49,30 @@ def offers(readings: list[Reading], command: list[str]) -> list[str]:
     return lines
 
 
+def tree(choice: Choice) -> list[str]:
+    """Lines that show a file's datasets. Of many, they are the largest."""
+    datasets = [entry for entry in choice.entries if not entry.attribute]
+    shown = sorted(datasets, key=lambda entry: -entry.size)[:_SHOWN_DATASETS]
+    lines = ["It holds:"] if shown else []
+    for entry in sorted(shown, key=datasets.index):
+        shape = ", ".join("*" if size is None else str(size) for size in entry.shape)
+        matches = f" ({counted(entry.members, 'time')})" if entry.members else ""
+        lines.append(f"  /{entry.pattern}: {name_of_type(entry.dtype)[:80]} [{shape}]{matches}")
+    return lines + [f"  and {len(datasets) - len(shown):,} more"] * (len(datasets) > len(shown))
+
+
 def tried(reading: Reading, inputs: NamedInputs) -> Reading:
     """The reading with its result, and with the options that make its files agree. Raises if it fails."""
     splits = inputs.splits or reading.splits
     if reading.result:
         return replace(reading, splits=splits)
+    if not splits:
+        check_names(inputs.first_files)
     options = FileOptions(marked_splits=inputs.are_marked(reading.fields, splits))
     every = [(path, split) for split in splits or ["train"] for path in inputs.files_of(split)]
     sample = [(path, split) for split in splits or ["train"] for path in _sample(inputs.files_of(split))]
     specs, joined = _joined(sample, reading.fields, options)
     schema, files = joined.schema, joined.files
-    if reading.doubts and any(spec.axis == -1 and spec.pad for spec in specs):
-        raise DataError("The axis that would be padded is likelier that of the records.")
     for split in splits or ["train"]:
         filled = [file for file in files if file.split == split and file.runs]
         for file in filled[:: max(len(filled) - 1, 1)]:  # the first and the last
@@ -93,8 +107,10 @@ def _joined(
 def _read_first_records(
     file: SourceFile, specs: list[FieldSpec], schema: Schema, options: FileOptions
 ) -> None:
-    if file.size > _MOST_SCANNED_BYTES and any(spec.axis and not spec.wildcards for spec in specs):
-        return  # a record along another axis may be spread over the whole file
+    if file.size > _MOST_SCANNED_BYTES and any(
+        spec.whole or (spec.axis and not spec.wildcards) for spec in specs
+    ):
+        return  # such a record may be spread over the whole file
     rows = [range(start, stop)[:_TRIED_RECORDS] for start, stop in (file.runs or [])[:1]]
     own = [spec.in_split(file.split) for spec in specs]
     for records in READERS[file.format].read(file.path, own, schema, rows, options):

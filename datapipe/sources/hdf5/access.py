@@ -17,6 +17,7 @@ from datapipe.sources.watched_file import WatchedFile
 from datapipe.storage import is_remote
 
 READ_ERRORS = (OSError, RuntimeError, KeyError)  # what h5py makes of the library's failures
+DEEPEST = 32  # how many groups down a search goes
 _CACHE_BYTES = 16 << 20
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is Lustre's and NFS's ENOTSUPP
 _BAD_ADDRESS = (errno.EINVAL, errno.EOVERFLOW)  # the system's answers to an address from a damaged file
@@ -165,5 +166,9 @@ def _all_names(file: h5py.File, path: str) -> Iterator[str]:
         for name in islice(names_in(group), 1000):
             yield prefix + name
             is_hard = isinstance(_link_in(group, name), h5py.HardLink)
-            if is_hard and isinstance(lookup(file, path, prefix + name), h5py.Group):
+            if (
+                is_hard
+                and prefix.count("/") < DEEPEST
+                and isinstance(lookup(file, path, prefix + name), h5py.Group)
+            ):
                 queue.append(f"{prefix}{name}/")

@@ -73,6 +73,24 @@ def is_opaque(dtype: np.dtype) -> bool:
     return dtype.kind == "V" and not dtype.names and not dtype.shape
 
 
+def name_of_type(dtype: np.dtype) -> str:
+    """For a person."""
+    if dtype.shape:
+        return f"{name_of_type(dtype.base)}{list(dtype.shape)}"
+    if h5py.check_string_dtype(dtype):
+        return "text"
+    if h5py.check_ref_dtype(dtype):
+        return "reference"
+    element = h5py.check_vlen_dtype(dtype)
+    if element is not None:
+        return f"variable-length {name_of_type(np.dtype(element))}"
+    if dtype.names:
+        return "table of " + ", ".join(f"{name} {name_of_type(dtype[name])}" for name in dtype.names)
+    if is_opaque(dtype):
+        return "bytes"
+    return "enum" if h5py.check_enum_dtype(dtype) else dtype.name
+
+
 def to_column(rows: Column, column: str | None) -> Column:
     """What h5py read, as the values that `raw_type` describes."""
     array = rows.values if isinstance(rows, Ragged) else rows

@@ -8,7 +8,7 @@ import h5py
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
 from datapipe.sources import split_words
-from datapipe.sources.hdf5.access import lookup, names_in, stored
+from datapipe.sources.hdf5.access import DEEPEST, lookup, names_in, stored
 from datapipe.sources.path_patterns import (
     ANY_DEPTH,
     Key,
@@ -21,7 +21,7 @@ from datapipe.sources.path_patterns import (
 )
 from datapipe.sources.syntax import FieldSpec
 
-_DEEPEST = 32  # links may lead in a circle
+_MOST_REPEATED = 10_000
 
 
 class Matches(NamedTuple):
@@ -52,7 +52,7 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
             for other in path_of_stem
             if other != pattern and expression_of(pattern).fullmatch(unescape(other))
         ]
-        for key in _expand(file, path, whole_path):
+        for key in Walk(file, path).expand(whole_path):
             if not any(other.fullmatch(fill(pattern, key)) for other in narrower):
                 keys.add(key)
     first_stem = stem(deciding[0].path)
@@ -61,55 +61,72 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
     return Matches(ordered, sorted(fill(first_stem, key) for key in strangers), first_stem)
 
 
-def _expand(file: h5py.File, path: str, pattern: str) -> list[Key]:
-    found: list[tuple[str, Key]] = [("", ())]
-    parts = pattern.split("/")
-    for number, part in enumerate(stem(pattern).split("/")):
-        if len(literals(part)) == 1:
-            found = [(f"{prefix}{unescape(part)}/", key) for prefix, key in found]
-            continue
-        expression, matched, seen = expression_of(part), [], []
-        for prefix, key in found:
-            if part == ANY_DEPTH:
-                names = _descendants(file, path, prefix, parts[number + 1 :])
-                matched += [(f"{prefix}{name}/", (*key, name)) for name in names]
+class Walk:
+    """Lists the groups of one file. Links can make a small file endless, so it limits what it meets again."""
+
+    def __init__(self, file: h5py.File, path: str) -> None:
+        self._file, self._path = file, path
+        self._listed: set[object] = set()
+        self._repeated = 0
+
+    def expand(self, pattern: str) -> list[Key]:
+        found: list[tuple[str, Key]] = [("", ())]
+        parts = pattern.split("/")
+        for number, part in enumerate(stem(pattern).split("/")):
+            if len(literals(part)) == 1:
+                found = [(f"{prefix}{unescape(part)}/", key) for prefix, key in found]
                 continue
-            for name in _children(file, path, prefix):
-                seen.append(name)
-                wildcards = expression.fullmatch(name)
-                if wildcards:
-                    matched.append((f"{prefix}{name}/", key + wildcards.groups()))
-        if not matched:
-            hint = did_you_mean("".join(literals(part)), seen[:1000])
+            expression, matched, seen = expression_of(part), [], []
+            for prefix, key in found:
+                if part == ANY_DEPTH:
+                    names = self.descendants(prefix, parts[number + 1 :])
+                    matched += [(f"{prefix}{name}/", (*key, name)) for name in names]
+                    continue
+                for name in self._children(prefix):
+                    seen.append(name)
+                    wildcards = expression.fullmatch(name)
+                    if wildcards:
+                        matched.append((f"{prefix}{name}/", key + wildcards.groups()))
+            if not matched:
+                hint = did_you_mean("".join(literals(part)), seen[:1000])
+                raise DataError(
+                    f"{self._path}: nothing matches /{stem(pattern)}.{hint} `datapipe inspect` shows what it holds."
+                )
+            found = matched
+        return [key for _, key in found]
+
+    def descendants(self, prefix: str, rest: Sequence[str] = ()) -> Iterator[str]:
+        """What `**` stands for: each dataset if nothing follows, or else each topmost group that holds `rest`."""
+        if prefix.count("/") > DEEPEST:
             raise DataError(
-                f"{path}: nothing matches /{stem(pattern)}.{hint} `datapipe inspect` shows what it holds."
+                f"{self._path}: /{prefix} lies more than {DEEPEST} groups deep, or leads in a circle. Narrow the "
+                "wildcard."
             )
-        found = matched
-    return [key for _, key in found]
-
-
-def _children(file: h5py.File, path: str, prefix: str) -> list[str]:
-    group = lookup(file, path, prefix.rstrip("/"))
-    return list(names_in(group)) if isinstance(group, h5py.Group) else []
-
-
-def _descendants(file: h5py.File, path: str, prefix: str, rest: list[str]) -> Iterator[str]:
-    """What `**` stands for: each dataset if nothing follows, or else each topmost group that holds what follows."""
-    if prefix.count("/") > _DEEPEST:
-        raise DataError(f"{path}: /{prefix} lies too deep for **, or leads in a circle. Narrow the wildcard.")
-    for name in _children(file, path, prefix):
-        node = lookup(file, path, prefix + name)
-        if not isinstance(node, h5py.Group):
-            if not rest or node is None:
+        for name in self._children(prefix):
+            node = lookup(self._file, self._path, prefix + name)
+            if not isinstance(node, h5py.Group):
+                if not rest or node is None:
+                    yield name
+            elif rest and any(map(expression_of(rest[0]).fullmatch, names_in(node))):
                 yield name
-            continue
-        if rest and any(map(expression_of(rest[0]).fullmatch, names_in(node))):
-            yield name
-            continue
-        below = [f"{name}/{inner}" for inner in _descendants(file, path, f"{prefix}{name}/", rest)]
-        yield from below
-        if rest and not below:
-            yield name  # a record that lacks the field
+            else:
+                below = [f"{name}/{inner}" for inner in self.descendants(f"{prefix}{name}/", rest)]
+                yield from below or ([name] if rest else [])  # the latter is a record that lacks the field
+
+    def _children(self, prefix: str) -> list[str]:
+        group = lookup(self._file, self._path, prefix.rstrip("/"))
+        if not isinstance(group, h5py.Group):
+            return []
+        names, place = list(names_in(group)), h5py.h5g.get_objinfo(group.id)
+        if (place.fileno, place.objno) in self._listed:
+            self._repeated += len(names)
+        self._listed.add((place.fileno, place.objno))
+        if self._repeated > _MOST_REPEATED:
+            raise DataError(
+                f"{self._path}: links lead to the same groups again and again, such as /{prefix.rstrip('/')}. The "
+                f"limit is {_MOST_REPEATED:,} repeated members. Narrow the wildcard."
+            )
+        return names
 
 
 def _strangers(file: h5py.File, path: str, specs: Sequence[FieldSpec], keys: set[Key]) -> set[Key]:
