@@ -10,7 +10,14 @@ from numpy.typing import ArrayLike
 from datapipe._core.checks import check_int
 from datapipe._core.ragged import round_up
 from datapipe.errors import UsageError
-from datapipe.planning.bucket_fit import cheapest_buckets, refit_for_top_up
+from datapipe.planning.bucket_fit import (
+    USUAL_TOKENS,
+    cheapest_buckets,
+    filler_share,
+    least_tokens,
+    refit_for_top_up,
+    tokens_for_few_records,
+)
 from datapipe.planning.long_records import Pieces, check_mode
 from datapipe.planning.shapes import Shapes
 
@@ -95,37 +102,39 @@ class Buckets:
         cls,
         lengths: ArrayLike,
         max_shapes: int = 8,
-        tokens_per_batch: int = 65536,
+        tokens_per_batch: int | None = None,
         batch_multiple: int = 1,
         length_multiple: int = 8,
         max_length: int | None = None,
         too_long: str = "error",
         *,
-        top_up: bool = False,
+        top_up: bool = True,
         quadratic_length: int | None = None,
     ) -> "Buckets":
-        """The buckets that pad these lengths to exactly the fewest positions.
+        """The buckets that pad these lengths to the fewest positions.
 
         Args:
             lengths: of the records, such as `records.lengths`. Join those of all splits that share the buckets.
             max_shapes: the most buckets. Each costs one XLA compilation.
-            tokens_per_batch: the most positions in a global batch. It sets each bucket's batch size.
+            tokens_per_batch: the most positions in a global batch. It sets each bucket's batch size. By default
+                65,536, or less if the records are so few that over a quarter of an epoch would be filler.
             batch_multiple: batch sizes are multiples of this, such as the number of replicas.
             length_multiple: bucket lengths are multiples of this.
             max_length: records above this are treated as `too_long` says. It does not add a bucket: if all of
                 `lengths` are shorter, the last bucket fits the longest of them, and other records are cut there.
             too_long: "error", "drop", "truncate", "crop" or "split"; see `Buckets`.
             top_up: fill each bucket's last batch with shorter records. The boundaries then move to where whole
-                batches have fewer positions.
+                batches have fewer positions. Without it they are exactly those that pad least.
             quadratic_length: for attention. A row of length `n` counts as `n + n * n / quadratic_length`
                 positions, in the fit and against `tokens_per_batch`. Give the length at which attention costs as
                 much as the rest of the model.
 
         Example:
             records = datapipe.open_records("reads")
-            buckets = datapipe.Buckets.fit(records.lengths, max_shapes=4, top_up=True)
+            buckets = datapipe.Buckets.fit(records.lengths, max_shapes=4)
         """
         check_int("max_shapes", max_shapes)
+        check_int("batch_multiple", batch_multiple)
         check_int("length_multiple", length_multiple)
         check_mode(too_long)
         lengths = np.asarray(lengths)
@@ -143,14 +152,24 @@ class Buckets:
         if quadratic_length is not None:
             quadratic_length = check_int("quadratic_length, unless it is None,", quadratic_length)
             row_costs = candidates + candidates * (candidates / quadratic_length)
-        sizes = _batch_sizes(candidates.tolist(), tokens_per_batch, batch_multiple, quadratic_length)
-        chosen = cheapest_buckets(row_costs, counts, max_shapes)
-        if top_up:
-            chosen = refit_for_top_up(chosen, row_costs, counts, np.array(sizes))
+        exact = cheapest_buckets(row_costs, counts, max_shapes)
+
+        def fitted(tokens: int) -> tuple[list[int], np.ndarray]:
+            sizes = np.array(_batch_sizes(candidates.tolist(), tokens, batch_multiple, quadratic_length))
+            return refit_for_top_up(exact, row_costs, counts, sizes) if top_up else exact, sizes
+
+        def filler_at(tokens: int) -> float:
+            chosen, sizes = fitted(tokens)
+            return filler_share(chosen, candidates, counts, sizes, top_up)
+
+        if tokens_per_batch is None:
+            least = least_tokens(int(candidates[-1]), batch_multiple, quadratic_length)
+            tokens_per_batch = tokens_for_few_records(USUAL_TOKENS, least, filler_at)
+        chosen, sizes = fitted(tokens_per_batch)
         longest = int(candidates[-1])
         buckets = cls(
             lengths=candidates[chosen].tolist(),
-            batch_sizes=[sizes[index] for index in chosen],
+            batch_sizes=sizes[chosen].tolist(),
             max_length=min(max_length or longest, longest),
             too_long=too_long,
             top_up=top_up,
@@ -198,7 +217,7 @@ def _batch_sizes(lengths: list[int], tokens: int, multiple: int, quadratic: int 
     # Costs are counted in 1 / scale of a position, so that they are whole numbers.
     scale = quadratic or 1
     costs = lengths if quadratic is None else [length * (quadratic + length) for length in lengths]
-    needed = round_up(costs[-1] * multiple, scale) // scale
+    needed = least_tokens(lengths[-1], multiple, quadratic)
     if tokens < needed:
         counted = "" if quadratic is None else f" with quadratic_length={quadratic}"
         raise UsageError(

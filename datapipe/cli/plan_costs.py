@@ -119,8 +119,8 @@ def alternatives(lengths: np.ndarray, options: FitOptions) -> dict[str, Buckets 
         row = max(row, roomy // options.length_multiple * options.length_multiple)
     rows = options.tokens_per_batch // row // options.batch_multiple * options.batch_multiple
     return {
-        "fitted": fitted,
         "topped_up": replace(options, top_up=True).fit(lengths),
+        "fitted": fitted,
         "one_shape": single,
         "geometric": replace(geometric, max_length=fitted.max_length, too_long=fitted.too_long),
         "packing": Packing(row, rows, too_long=options.too_long),

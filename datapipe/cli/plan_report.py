@@ -13,18 +13,16 @@ from datapipe.cli.plan_costs import Cost, FitOptions, alternatives, cost_of
 from datapipe.dataset.records import Records
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
+from datapipe.planning.bucket_fit import NOTABLE_FILLER, USUAL_TOKENS, least_tokens, tokens_for_few_records
 
-_TOKENS_PER_REPLICA = 65536
 # The multiples of rows (for each replica) and of positions that fill an accelerator's tiles.
 _TILES = {"tpu": (8, 128), "gpu": (8, 8), None: (1, 8)}
 # A suggested batch of fixed-size records has at most these rows, and leaves an epoch at least these steps.
 _MOST_ROWS_PER_REPLICA = 256
 _LEAST_STEPS = 16
-_NOTABLE_GAIN = 0.005
-_NOTABLE_FILLER = 0.25
 _NAMES = {
-    "fitted": "fitted buckets",
-    "topped_up": "with top_up=True",
+    "topped_up": "fitted buckets",
+    "fitted": "with top_up=False",
     "one_shape": "one padded shape",
     "geometric": "geometric buckets",
 }
@@ -34,9 +32,7 @@ def report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
     asked = _fit_options(lengths, args)
     options = _lowered_for_few_records(lengths, asked) if args.tokens_per_batch is None else asked
     costs = {name: cost_of(lengths, batching) for name, batching in alternatives(lengths, options).items()}
-    top_up = costs["topped_up"].useful > costs["fitted"].useful + _NOTABLE_GAIN
-    recommended = replace(options, top_up=top_up)
-    cost = costs["topped_up" if top_up else "fitted"]
+    recommended, cost = replace(options, top_up=True), costs["topped_up"]
     if args.plot:
         from datapipe.cli.plan_plot import draw
 
@@ -50,16 +46,11 @@ def report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
             f"\nThe dataset is small, so batches have {options.tokens_per_batch:,} positions: with "
             f"{asked.tokens_per_batch:,}, much of an epoch would be filler rows."
         )
-    if cost.filler > _NOTABLE_FILLER:
+    if cost.filler > NOTABLE_FILLER:
         can_lower = options.tokens_per_batch > _least_tokens(lengths, options)
         remedy = "a lower --tokens-per-batch" if can_lower else "fewer replicas or a lower --batch-multiple"
         print(f"\n{cost.filler:.0%} of an epoch is filler rows, since the records are few. Use {remedy}.")
-    if top_up:
-        print(
-            f"\nUse top_up=True: it raises the real positions from {costs['fitted'].useful:.0%} to "
-            f"{cost.useful:.0%}. The first table shows its shapes."
-        )
-    given = {key: value for key, value in asdict(recommended).items() if value not in (None, False, "error")}
+    given = {key: value for key, value in asdict(options).items() if value not in (None, False, "error")}
     arguments = ", ".join(f"{key}={value!r}" for key, value in given.items())
     print(f"\nbuckets = datapipe.Buckets.fit(records.lengths, {arguments})")
 
@@ -120,7 +111,7 @@ def _fit_options(lengths: np.ndarray, args: argparse.Namespace) -> FitOptions:
     rows, positions = _TILES[args.preset]
     options = FitOptions(
         max_shapes=args.max_shapes,
-        tokens_per_batch=_TOKENS_PER_REPLICA * args.replicas,
+        tokens_per_batch=USUAL_TOKENS * args.replicas,
         batch_multiple=args.batch_multiple or rows * args.replicas,
         length_multiple=args.length_multiple or positions,
         max_length=args.max_length,
@@ -135,21 +126,15 @@ def _least_tokens(lengths: np.ndarray, options: FitOptions) -> int:
     """What the smallest batch of the longest bucket costs."""
     longest = max(int(lengths.max()), 1)
     longest = round_up(min(longest, options.max_length or longest), options.length_multiple)
-    positions = options.batch_multiple * longest
-    quadratic = options.quadratic_length
-    if quadratic is None:
-        return positions
-    return positions + round_up(positions * longest, quadratic) // quadratic
+    return least_tokens(longest, options.batch_multiple, options.quadratic_length)
 
 
 def _lowered_for_few_records(lengths: np.ndarray, options: FitOptions) -> FitOptions:
-    """Batches are halved for as long as the records would leave much of an epoch empty."""
-    least = _least_tokens(lengths, options)
-    while options.tokens_per_batch > least:
-        if cost_of(lengths, replace(options, top_up=True).fit(lengths)).filler <= _NOTABLE_FILLER:
-            break
-        options = replace(options, tokens_per_batch=max(options.tokens_per_batch // 2, least))
-    return options
+    def filler_at(tokens: int) -> float:
+        return cost_of(lengths, replace(options, tokens_per_batch=tokens, top_up=True).fit(lengths)).filler
+
+    tokens = tokens_for_few_records(options.tokens_per_batch, _least_tokens(lengths, options), filler_at)
+    return replace(options, tokens_per_batch=tokens)
 
 
 def _power_of_two_within(limit: int) -> int:

@@ -1,9 +1,14 @@
-"""The choice of bucket lengths. Both searches take rising candidate lengths, and give indices into them."""
+"""The choice of bucket lengths and batch sizes. The searches give indices into rising candidate lengths."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from datapipe._core.ragged import offsets_of
+from datapipe._core.ragged import offsets_of, round_up
 from datapipe.planning.quotas import topped_up_batches
+
+USUAL_TOKENS = 65536
+NOTABLE_FILLER = 0.25
 
 
 def cheapest_buckets(row_costs: np.ndarray, counts: np.ndarray, most_buckets: int) -> list[int]:
@@ -90,3 +95,32 @@ def refit_for_top_up(
                 best, best_cost = trials[:, costs.argmin()], costs.min()
                 moved = True
     return list(best[batches_of(best) > 0].tolist())
+
+
+def filler_share(
+    buckets: list[int], lengths: np.ndarray, counts: np.ndarray, batch_sizes: np.ndarray, top_up: bool
+) -> float:
+    """The share of an epoch's positions that is in filler rows."""
+    rows, sizes = np.diff(np.cumsum(counts)[buckets], prepend=0), batch_sizes[buckets]
+    if top_up:
+        room = topped_up_batches(rows, sizes) * sizes
+        rows = np.diff(np.minimum(np.cumsum(room[::-1]), rows.sum()), prepend=0)[::-1]
+    else:
+        room = round_up(rows, sizes)
+    return float(1 - rows @ lengths[buckets] / (room @ lengths[buckets]))
+
+
+def least_tokens(length: int, rows: int, quadratic_length: int | None) -> int:
+    """What so many rows of this length cost."""
+    positions = rows * length
+    if quadratic_length is None:
+        return positions
+    return positions + round_up(positions * length, quadratic_length) // quadratic_length
+
+
+def tokens_for_few_records(usual: int, least: int, filler_at: Callable[[int], float]) -> int:
+    """Batches are halved for as long as the records would leave much of an epoch empty."""
+    tokens = max(usual, least)
+    while tokens > least and filler_at(tokens) > NOTABLE_FILLER:
+        tokens = max(tokens // 2, least)
+    return tokens

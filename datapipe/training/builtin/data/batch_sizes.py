@@ -85,6 +85,7 @@ def _fit_shapes(records: Records, field: str, limit: int | None, most: int, too_
         length_multiple=8 if records.schema[field].variable else 1,
         max_length=limit,
         too_long="error" if limit is None else too_long,
+        top_up=False,
     )
 
 
