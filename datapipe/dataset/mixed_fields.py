@@ -1,5 +1,6 @@
 """Which fields the parts of a mixture have in common, and which parts can share a batch."""
 
+import itertools
 from collections.abc import Sequence
 
 from datapipe.dataset.stored_split import StoredSplit
@@ -20,11 +21,48 @@ def why_not_joinable(parts: Sequence[StoredSplit], name: str) -> str | None:
         other_classes = first.enum and field.enum and set(first.enum) != set(field.enum)
         if _meaning(field) != _meaning(first) or other_classes:
             return f"{name} is {first.describe()} in {parts[0]}, but {field.describe()} in {part}"
+    # Each kind of part is compared with each other one: two may have the same tracks, and the first have others.
+    kinds = {(part.schema[name], _scaling_option(part)): part for part in parts}
+    for one, other in itertools.combinations(kinds.values(), 2):
+        if reason := _why_tracks_disagree(one, other, name):
+            return reason
     return None if first.follows is None else why_not_joinable(parts, first.follows)
 
 
+def _why_tracks_disagree(one: StoredSplit, other: StoredSplit, name: str) -> str | None:
+    """Parts with the same tracks train one head, so each channel must hold the same track in the same units."""
+    ours, theirs = one.schema[name], other.schema[name]
+    if not ours.tracks or not theirs.tracks or sorted(ours.tracks) != sorted(theirs.tracks):
+        return None
+    for channel, (track, their_track) in enumerate(zip(ours.tracks, theirs.tracks)):
+        if track != their_track:
+            return f"channel {channel} of {name} is the track {track} in {one}, but {their_track} in {other}"
+    if ours.scaling and theirs.scaling:
+        scalings = list(zip(ours.tracks, ours.scaling, theirs.scaling))
+    else:
+        scalings = [(ours.tracks[0], _scaling_option(one), _scaling_option(other))]
+    for track, scaling, their_scaling in scalings:
+        if scaling and their_scaling and scaling != their_scaling:
+            return f"the track {track} of {name} is scaled as {scaling!r} in {one}, but as {their_scaling!r} in {other}"
+    return None
+
+
+def _scaling_option(part: StoredSplit) -> str:
+    """All that a dataset of format 2 says of its scaling. "exact" has the formulas of "baskerville"."""
+    settings = genome_settings(part.manifest)
+    return settings[0]["scaling"].replace("exact", "baskerville") if settings else ""
+
+
 def _meaning(field: Field) -> tuple[object, ...]:
-    return field.kind, field.dtype, field.variable, len(field.shape), field.follows, field.alphabet
+    return (
+        field.kind,
+        field.dtype,
+        field.variable,
+        len(field.shape),
+        field.follows,
+        field.alphabet,
+        field.sizes,
+    )
 
 
 def common_schema(parts: Sequence[StoredSplit]) -> Schema:
@@ -70,6 +108,9 @@ def fields_without_strand(parts: Sequence[StoredSplit]) -> tuple[str, ...] | Non
 
 
 def batch_layout(part: StoredSplit, names: Sequence[str]) -> tuple[object, ...]:
-    """Rows of two parts can share a batch if this is equal: their arrays and their transforms are then alike."""
+    """Rows of two parts can share a batch if this is equal: their arrays, tracks and transforms are then alike."""
     fields = [part.schema[name] for name in names]
-    return tuple((field.shape, field.bin, field.crop, field.margin, field.strand_pairs) for field in fields)
+    return tuple(
+        (field.shape, field.bin, field.crop, field.margin, field.strand_pairs, field.tracks)
+        for field in fields
+    )
