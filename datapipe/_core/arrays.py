@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,6 +47,10 @@ class _NumPy:
     equal = staticmethod(np.equal)
     ones_like = staticmethod(np.ones_like)
     count_nonzero = staticmethod(np.count_nonzero)
+    argmax = staticmethod(np.argmax)
+
+    def cond(self, holds: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        return if_true() if holds else if_false()
 
     def array(self, x: Any) -> Array:
         return np.asarray(x)
@@ -88,6 +92,8 @@ class _TensorFlow:
         self.equal = tf.equal  # in an estimator's graph, `==` compares tensors by identity
         self.ones_like = tf.ones_like
         self.count_nonzero = tf.math.count_nonzero
+        self.argmax = tf.argmax
+        self.cond = tf.cond
         self.cast = tf.cast
         self.array = tf.convert_to_tensor
 

@@ -44,6 +44,20 @@ class KmerNumbers:
             tokens = tokens + xp.take(steps, ids[:, depth::k])
         return tokens + xp.cast(tokens >= self.delimiter_id, "int32")
 
+    def has_n(self, tokens: Array) -> Array:
+        """Whether each token's word has an N."""
+        xp = backend_of(tokens)
+        is_word = (tokens >= _RESERVED) & ~xp.equal(tokens, self.delimiter_id)
+        remaining = (tokens - 1 - xp.cast(tokens > self.delimiter_id, tokens.dtype)) * xp.cast(
+            is_word, tokens.dtype
+        )
+        found = remaining < 0
+        for size in self._subtree_sizes:
+            unfinished = remaining > 0
+            found = found | (unfinished & xp.equal((remaining - 1) // size, _LETTERS.index("N")))
+            remaining = (remaining - 1) % size * xp.cast(unfinished, tokens.dtype)
+        return found
+
     def text(self, tokens: np.ndarray) -> str:
         """The letters of a row of valid tokens, without padding and end marks."""
         tokens = tokens[tokens >= _RESERVED].astype(np.int64)

@@ -155,15 +155,16 @@ class Records:
             return text_column(column.byte_rows())
         return np.fromiter(column.rows(), object, len(column))
 
-    def statistics(self, field: str) -> Statistics:
+    def statistics(self, field: str, axis: int = -1) -> Statistics:
         """The `mean`, `std`, `min`, `max` and `non_finite` count of a field, for each channel, without padding.
 
-        The channels are the last axis, unless that is the variable one. Each record counts once.
+        Each record counts once. A field without an axis of fixed size gives single numbers.
 
         Args:
             field: the name of a field of real numbers.
+            axis: that of the channels, counted within one record: 0 for `[channels, height, width]`.
         """
-        return statistics_of(self._set, field)
+        return statistics_of(self._set, field, axis)
 
     def select(self, ids_or_mask: ArrayLike) -> "Records":
         """A view of some of these records. Each comes once in an epoch, or as often as it already does.

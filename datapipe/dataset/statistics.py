@@ -34,7 +34,7 @@ class Statistics:
     non_finite: np.ndarray
 
 
-def statistics_of(records: RecordSet, name: str) -> Statistics:
+def statistics_of(records: RecordSet, name: str, axis: int = -1) -> Statistics:
     """Each record counts once, whatever its weight."""
     records.check_field(name)
     field = records.schema[name]
@@ -43,7 +43,8 @@ def statistics_of(records: RecordSet, name: str) -> Statistics:
             f"{name} is {field.describe()}, and statistics need real numbers. Work on the values that "
             f'records.column("{name}") gives.'
         )
-    channel_shapes = sorted({part.schema[name].unit_shape[-1:] for part in records.used_parts})
+    axis = field.channel_axis(axis)
+    channel_shapes = sorted({part.schema[name].unit_shape[axis:][:1] for part in records.used_parts})
     if len(channel_shapes) > 1:
         raise UsageError(
             f"{name} has {channel_shapes[0][0]} channels in one part and {channel_shapes[1][0]} in another. "
@@ -54,7 +55,8 @@ def statistics_of(records: RecordSet, name: str) -> Statistics:
         stored = part.schema[name]
         sizes = part.schema.sizes_of(stored)
         for _, found in part.fetcher.scan([name] if sizes is None else [name, sizes.name], ids):
-            moments.add(*values_and_mask(stored, part.schema, found))
+            values, real = values_and_mask(stored, part.schema, found)
+            moments.add(np.moveaxis(values, axis, -1), None if real is None else np.moveaxis(real, axis, -1))
     return moments.result()
 
 
@@ -73,6 +75,7 @@ class Moments:
 
     def add(self, values: np.ndarray, real: np.ndarray | None) -> None:
         values = values.reshape(-1, self._channels)
+        real = None if real is None else real.reshape(values.shape)
         step = max(_CHUNK_VALUES // self._channels, 1)
         for start in range(0, len(values), step):
             # With channels first, NumPy reduces along contiguous rows, which is many times faster.
@@ -80,7 +83,7 @@ class Moments:
             counted = np.isfinite(chunk)
             self._non_finite += chunk.shape[1] - counted.sum(axis=1)
             if real is not None:
-                counted &= real.reshape(-1, self._channels)[start : start + step].T
+                counted &= real[start : start + step].T
             self._add_chunk(chunk, counted)
 
     def _add_chunk(self, chunk: np.ndarray, counted: np.ndarray) -> None:

@@ -1,6 +1,6 @@
 """One split of a dataset on disk or in an object store, opened for the readers."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import numpy as np
 from datapipe._core.hashing import derive
 from datapipe.dataset.fetch.fetcher import Fetcher
 from datapipe.errors import DataError
-from datapipe.format.manifest import Manifest, SourceEntry, read_manifest, read_sources
+from datapipe.format.manifest import MANIFEST, Manifest, SourceEntry, read_manifest, read_sources
+from datapipe.storage import Stat, join, store_for
 
 
 class StoredSplit:
@@ -53,6 +54,11 @@ class StoredSplit:
         return size // len(self)
 
     @property
+    def is_shuffled(self) -> bool:
+        """Whether converting has put the records in random order."""
+        return all(part.made.get("shuffle", True) for part in self.manifest.parts)
+
+    @property
     def fingerprint(self) -> str:
         checksums = [file.crc32c for file in (*self.files.indexes, *self.files.shards)]
         return f"{derive(*checksums):016x}"
@@ -71,9 +77,16 @@ class StoredSplit:
         return origin
 
 
+@lru_cache(maxsize=4)
+def _manifest_with(folder: str, stat: Stat | None) -> Manifest:
+    """Cached, since the splits of one folder are unpickled one by one."""
+    return read_manifest(folder)
+
+
 def _reopen(folder: str, name: str, manifest: Manifest) -> StoredSplit:
     then = manifest.split(name)
-    now = read_manifest(folder).splits.get(name)
+    path = join(folder, MANIFEST)
+    now = _manifest_with(folder, store_for(path).stat(path)).splits.get(name)
     if now is None or now.index != then.index or now.shards[: len(then.shards)] != then.shards:
         raise DataError(
             f"The split {name} of {folder} has changed since it was opened, so its ids and batches would differ. "

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from datapipe._core.notices import warn
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.held_out import check_held_out
 from datapipe.dataset.mixed_fields import common_schema
@@ -62,8 +61,8 @@ def weighted(records: RecordSet, times: ArrayLike) -> RecordSet:
     weights = _weights_of(records)
     view = _checked(replace(records, weights=Weights(weights.times * factors, weights.groups)))
     if len(view) > _FEW_RECORDS and math.isclose(view.epoch_size, 1, rel_tol=1e-4):
-        warn(
-            f"The weights add up to 1, so an epoch has one of these {len(view):,} records. {_NO_PROBABILITY}"
+        raise UsageError(
+            f"The weights add up to 1, so an epoch would have one of these {len(view):,} records. {_NO_PROBABILITY}"
         )
     return view
 

@@ -190,6 +190,20 @@ class Field:
         """The bytes of `unit_shape`, uncompressed."""
         return math.prod(self.unit_shape) * np.dtype(self.dtype).itemsize
 
+    def channel_axis(self, axis: int) -> int:
+        """Checks an axis of channels, and counts it from the end. -1 serves also where no axis is fixed.
+
+        Args:
+            axis: counted within one record's value, from either end.
+        """
+        from_end = axis - len(self.shape) if isinstance(axis, int) and axis >= 0 else axis
+        if axis != -1 and from_end not in range(-len(self.unit_shape), 0):
+            raise UsageError(
+                f"{self.name} is {self.describe()}, so axis={axis!r} cannot hold its channels. Name an axis of "
+                "fixed size, counted within one record."
+            )
+        return from_end
+
     def describe(self) -> str:
         """The field in a few words, as `datapipe inspect` prints it."""
         parts = [self._describe_values()]

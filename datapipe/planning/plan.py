@@ -1,7 +1,4 @@
-"""The plan: seed and step fix the shape and the records of every global batch.
-
-The order that this module gives is part of the interface, since checkpoints resume on it.
-"""
+"""The plan: seed and step fix the shape and the records of every global batch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +15,9 @@ from datapipe.planning.quotas import quotas_for
 from datapipe.planning.rows import PackedRows, PaddedRows
 from datapipe.planning.sampler import Weights
 from datapipe.planning.shapes import Shapes
+
+PLAN_VERSION = 2
+"""Saved positions hold this. Raise it with any change to which records a step has, or to their random draws."""
 
 _JITTER_BITS = 24
 

@@ -33,6 +33,11 @@ class Shapes:
     gap: int = 0
     slots: int | None = None
 
+    @property
+    def cuts(self) -> bool:
+        """Whether a row may hold only a part of a long record."""
+        return self.too_long in ("truncate", "crop", "split")
+
     def bucket_of(self, lengths: np.ndarray) -> np.ndarray:
         """The shortest bucket that holds each length."""
         buckets = np.zeros(len(lengths), np.min_scalar_type(len(self.lengths)))

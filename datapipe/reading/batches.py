@@ -1,5 +1,6 @@
 """`Batches[step]`: the batch of any step, read by the index. Each framework's reader is an adapter of it."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,9 +15,10 @@ from datapipe.dataset.mixed_fields import batch_layout, check_joinable, fields_w
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import UsageError
+from datapipe.reading.labels import features_of_first_row
 from datapipe.reading.options import ReadOptions
 from datapipe.reading.planned_reader import PlannedReader
-from datapipe.reading.postprocess import KnownStatistics, Postprocessor
+from datapipe.reading.postprocess import KnownStatistics, Postprocessor, possible_folds
 from datapipe.storage import is_remote
 
 # Large records are copied and checked outside the GIL, so more threads help. With small ones they hinder.
@@ -25,6 +27,7 @@ _MOST_THREADS = 4
 # Small batches are read many at a time, since NumPy and tf.data both have a high cost for each call.
 _GROUP_BYTES = 12 << 20
 _MOST_GROUP_STEPS = 128
+_REMOTE_WINDOW = 4
 
 
 class StepGroup(NamedTuple):
@@ -61,13 +64,17 @@ class Batches:
         record_set = record_set_of(records)
         if options.fields is None and (fields := fields_without_strand(record_set.used_parts)):
             options = replace(options, fields=fields)
+        if options.shuffle_window == "auto":
+            # A window would take unshuffled records out of the order of their ids, and mix sorted ones too little.
+            suits = options.shuffle and all(part.is_shuffled for part in record_set.used_parts)
+            options = replace(options, shuffle_window=window_for_store(records) if suits else None)
         self._members = _sharing_batches(record_set, options)
         sets = [record_set if members is None else record_set.take(members) for members in self._members]
         self._readers = _open_readers(sets, options)
         self.specs = [reader.spec for reader in self._readers]
         self.spec = self.specs[0]
-        folders = _folders(sets)
-        self.postprocessors = [Postprocessor(spec, folders, self._statistics) for spec in self.specs]
+        folders, folds = _folders(sets), functools.partial(possible_folds, record_set)
+        self.postprocessors = [Postprocessor(spec, folders, self._statistics, folds) for spec in self.specs]
         self.buckets = [(spec, bucket) for spec in self.specs for bucket in range(len(spec.rows))]
         self._reader_of_step, self._step_in_reader = _take_turns([r.steps_per_epoch for r in self._readers])
         self.steps_per_epoch = len(self._reader_of_step)
@@ -81,13 +88,18 @@ class Batches:
         if remote and options.shuffle_window is None:
             warn(
                 f"{remote[0]} is read with one request for every record, which is slow and costly. "
-                "Pass shuffle_window, such as shuffle_window=4."
+                "If they may come in about the order in which they are stored, pass shuffle_window=4."
             )
             self.threads = 1
             self.group_steps = 1  # so that nothing is requested long before it is needed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.records, self.spec.options, self._statistics)
+
+    def on_host(self, index: int, count: int) -> "Batches":
+        """Another host's share of the same global batches."""
+        options = replace(self.spec.options, host_index=index, host_count=count)
+        return Batches(self.records, options, self._statistics)
 
     def _choose_group_steps(self) -> int:
         read_bytes = max(reader.step_bytes for reader in self._readers)
@@ -108,8 +120,22 @@ class Batches:
             bucket: self.postprocessors[bucket // len(self.spec.rows)].batches_of(stack, group.epoch)
             for bucket, stack in group.stacks.items()
         }
-        for bucket in group.buckets:
-            yield next(finished[bucket])
+        for step, bucket in zip(steps, group.buckets):
+            batch = next(finished[bucket])
+            yield self._with_real_features(batch, step) if self.spec.options.labels else batch
+
+    def _with_real_features(self, batch: Any, step: int) -> Any:
+        """On a host that has only filler beside a label, the rows repeat the features of another host's record."""
+        features, *labels_and_weights = batch
+        if self.spec.options.host_count == 1 or features["record_id"].max() >= 0:
+            return batch
+        epoch, within = divmod(step, self.steps_per_epoch)
+        number = self._reader_of_step[within]
+        stack = self._readers[number].read_any_row(epoch, self._step_in_reader[within])
+        if stack is None:
+            return batch
+        real_features, _, _ = next(self.postprocessors[number].batches_of(stack, epoch))
+        return features_of_first_row(features, real_features, self.spec.options), *labels_and_weights
 
     def read_group(self, steps: range) -> StepGroup:
         """Some steps of one epoch, which may have a stride, in as few fetches as can be."""
@@ -140,6 +166,13 @@ class Batches:
         indices = self._readers[number].indices(epoch, self._step_in_reader[within])
         members = self._members[number]
         return indices if members is None else np.where(indices >= 0, members[indices], -1)
+
+
+def window_for_store(records: Records) -> int | None:
+    """The `shuffle_window` that reads remote records in large blocks, and not with a request for each."""
+    return (
+        _REMOTE_WINDOW if any(is_remote(part.folder) for part in record_set_of(records).used_parts) else None
+    )
 
 
 def _sharing_batches(records: RecordSet, options: ReadOptions) -> list[np.ndarray | None]:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from datapipe._core.arrays import Array, backend_of, spread
+from datapipe._core.base_ids import N
 from datapipe.errors import UsageError
 from datapipe.format.schema import BATCH_KEYS, Field, Schema
 from datapipe.reading.options import ReadOptions
-from datapipe.transforms.batch_fields import Batch, BatchFields, entry
+from datapipe.transforms.batch_fields import LABEL_MASK, LABELS, Batch, BatchFields, entry
 from datapipe.transforms.chain import calls_user_code, keys_added_by
 from datapipe.transforms.masks import real_values
 from datapipe.transforms.positions import Positions
@@ -37,10 +38,66 @@ def split_labels(batch: Batch, fields: BatchFields, options: ReadOptions) -> tup
         xp = backend_of(ids)
         labels["dataset_id"] = xp.where(xp.equal(ids, -1), xp.scalar(0, ids), ids)
     weights = {name: _weight(batch, name, fields, options.weight) for name in labels}
-    features = {key: values for key, values in batch.items() if key not in options.set_apart}
+    features = _harmless_filler(
+        {key: batch[key] for key in batch if key not in options.set_apart}, fields, options
+    )
     if isinstance(options.label, str):
         return features, labels[options.label], weights[options.label]
     return features, labels, weights
+
+
+def _harmless_filler(features: Batch, fields: BatchFields, options: ReadOptions) -> Batch:
+    """Filler rows repeat the first real row. Of an empty row a layer may make NaN, which no weight removes.
+
+    Where no row is real, they are all ones, at their full length.
+    """
+    ids = features["record_id"]
+    xp = backend_of(ids)
+    is_real = (ids[:, 0] if fields.packed else ids) >= 0
+    count, rows = xp.count_nonzero(is_real), xp.size(ids, 0)
+    keys = _keys_to_repeat(features, options)
+
+    def repeated() -> Batch:
+        sources = xp.where(is_real, xp.arange(rows), xp.cast(xp.argmax(xp.cast(is_real, "int32")), "int32"))
+        return features | {key: xp.take(features[key], sources) for key in keys}
+
+    def ones() -> Batch:
+        changed = {key: xp.ones_like(features[key]) for key in keys if not _is_text(key, fields)}
+        for field in fields.read:
+            if (
+                field.name in changed
+                and f"{field.name}_length" in changed
+                and len(changed[field.name].shape) > 1
+            ):
+                changed[f"{field.name}_length"] *= xp.size(changed[field.name], 1)
+        return features | changed
+
+    return xp.cond(
+        xp.cast(count, "int32") < rows, lambda: xp.cond(count > 0, repeated, ones), lambda: features
+    )
+
+
+def features_of_first_row(filler: Batch, real: Batch, options: ReadOptions) -> Batch:
+    """NumPy features whose rows are all filler, with those of another batch's first row in each."""
+    rows = len(filler["record_id"])
+    return filler | {key: real[key][:1].repeat(rows, axis=0) for key in _keys_to_repeat(filler, options)}
+
+
+def _keys_to_repeat(features: Batch, options: ReadOptions) -> list[str]:
+    """Those with a value for each row, but for the keys that mark filler or belong to a label."""
+    kept = {"record_id", "row_mask", "dataset_id"} | ({LABEL_MASK} if LABELS in options.labels else set())
+    kept |= {f"{name}_{suffix}" for name in options.labels for suffix in ("length", "mask", "is_real")}
+    rows = features["record_id"].shape[0]
+    with_rows = [
+        key
+        for key, values in features.items()
+        if tuple(getattr(values, "shape", ()))[:1] in [(rows,), (None,)]
+    ]
+    return [key for key in with_rows if key not in kept]
+
+
+def _is_text(key: str, fields: BatchFields) -> bool:
+    return key in fields.by_name and fields.by_name[key].kind == "text"
 
 
 def _weight(batch: Batch, name: str, fields: BatchFields, weight_key: str | None) -> Array:
@@ -50,6 +107,8 @@ def _weight(batch: Batch, name: str, fields: BatchFields, weight_key: str | None
     real = real_values(batch, name, fields)
     axes = _loss_axes(name, label, real, fields)
     real = _leading_axes(real, axes)
+    if name in fields.by_name and fields.by_name[name].kind == "dna" and len(label.shape) == axes:
+        real = spread(real, label) & ~xp.equal(label, N)  # a gap, or what Shift has filled in
     if "row_mask" in batch:
         real = real & spread(xp.cast(batch["row_mask"], "bool"), real)
     if len(real.shape) < axes or real.shape != label.shape[:axes]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from datapipe._core.checks import check_int
 from datapipe.batching import Buckets, Packing
@@ -13,6 +13,7 @@ from datapipe.transforms.base import Transform
 Batching = Buckets | Packing | int
 Label = str | Sequence[str] | None
 Transforms = Sequence[Transform]
+Window = int | Literal["auto"] | None
 
 
 @dataclass(frozen=True)
@@ -25,22 +26,25 @@ class ReadOptions:
     weight: str | None = None
     transforms: Transforms = ()
     shuffle: bool = True
-    shuffle_window: int | None = None
+    shuffle_window: Window = "auto"
     seed: int = 0
     epochs: int | None = 1
     start_step: int = 0
     drop_remainder: bool = False
     host_index: int = 0
     host_count: int = 1
+    static_shapes: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.batching, Buckets | Packing):
             check_int("batching, unless it is Buckets or Packing,", self.batching)
         for name, minimum in (("seed", 0), ("start_step", 0), ("host_index", 0), ("host_count", 1)):
             object.__setattr__(self, name, check_int(name, getattr(self, name), minimum))
-        for name in ("epochs", "shuffle_window"):
-            if getattr(self, name) is not None:
-                check_int(f"{name}, unless it is None,", getattr(self, name))
+        if self.epochs is not None:
+            check_int("epochs, unless it is None,", self.epochs)
+        if self.shuffle_window not in (None, "auto"):
+            window = check_int('shuffle_window, unless it is None or "auto",', self.shuffle_window)
+            object.__setattr__(self, "shuffle_window", window)
         if self.host_index >= self.host_count:
             raise UsageError(f"host_index={self.host_index} must be below host_count={self.host_count}.")
         self._check_labels()
@@ -65,6 +69,11 @@ class ReadOptions:
             )
         if self.weight is not None and label is None:
             raise UsageError(f"weight={self.weight!r} weighs a label, and there is none. Pass label too.")
+
+    @property
+    def window(self) -> int | None:
+        """`shuffle_window` if that is a number. `Batches` puts one in place of "auto" where it suits."""
+        return self.shuffle_window if isinstance(self.shuffle_window, int) else None
 
     @cached_property
     def labels(self) -> tuple[str, ...]:

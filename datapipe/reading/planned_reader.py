@@ -14,7 +14,7 @@ from datapipe.planning.long_records import Pieces, crop_starts
 from datapipe.planning.plan import Plan, PlannedSteps
 from datapipe.reading.collate import Collator, PlacedPieces
 from datapipe.reading.options import ReadOptions
-from datapipe.reading.spec import BatchRules, BatchSpec, warn_of_losses
+from datapipe.reading.spec import BatchRules, BatchSpec, check_losses
 
 
 class PlannedReader:
@@ -43,7 +43,7 @@ class PlannedReader:
         )
         self.steps_per_epoch = self._plan.steps_per_epoch
         self.spec = BatchSpec.measure(rules, records, pieces, self._plan.slots)
-        warn_of_losses(pieces, self._plan.quotas, shapes)
+        check_losses(pieces, self._plan.quotas, shapes)
         self._collator = Collator(self.spec)
         self._names = [field.name for field in self.spec.fields]
         self._dataset_ids = np.array(records.dataset_ids or [0])
@@ -54,20 +54,18 @@ class PlannedReader:
 
     def _choose_lanes(self, pieces: Pieces, rules: BatchRules) -> Lanes | None:
         records, options = self._records, self._options
-        if options.shuffle_window is None:
+        if options.window is None:
             return None
         parts = [
             StoredPart([s.records for s in part.files.shards], part.files.size) for part in records.parts
         ]
-        # A whole split of whole records keeps its lanes by record count, on which checkpoints resume.
+        # Lanes of equally many records keep their rows, and so fetch no block twice. The others lose no row.
         loads = None
-        if records.is_view or pieces.splits_records or rules.shapes.top_up:
+        if records.is_view or pieces.splits_records or rules.shapes.top_up or options.drop_remainder:
             loads = pieces.per_record()
         if records.weights is not None:
             loads = pieces.per_record() * records.weights.times
-        lanes = Lanes(
-            parts, records.stored_positions(), rules.shapes.batch_sizes, options.shuffle_window, loads
-        )
+        lanes = Lanes(parts, records.stored_positions(), rules.shapes.batch_sizes, options.window, loads)
         if lanes.count % options.host_count:
             warn(why_hosts_share_lanes(parts, rules.shapes.batch_sizes, options.host_count))
         return lanes
@@ -96,10 +94,26 @@ class PlannedReader:
     def read(self, epoch: int, steps: np.ndarray) -> tuple[list[int], dict[int, dict[str, np.ndarray]]]:
         """The bucket of each step, and each bucket's batches stacked in order. It fetches once from each part."""
         buckets, tables = self._planned(epoch, steps)
+        return buckets, self._read_tables(epoch, tables, self._lanes)
+
+    def read_any_row(self, epoch: int, step: int) -> dict[str, np.ndarray] | None:
+        """A stack of one batch with one row of that step, on whichever host it is. None if the step has none."""
+        ((bucket, (rows,)),) = self._plan.steps(epoch, np.array([step])).tables.items()
+        real = np.flatnonzero(rows.reshape(len(rows), -1)[:, 0] >= 0)
+        if not len(real):
+            return None
+        table = np.full((1, self.spec.rows[bucket], *rows.shape[1:]), -1)
+        table[0, 0] = rows[real[0]]
+        return self._read_tables(epoch, {bucket: table}, lanes=None)[bucket]
+
+    def _read_tables(
+        self, epoch: int, tables: dict[int, np.ndarray], lanes: Lanes | None
+    ) -> dict[int, dict[str, np.ndarray]]:
+        """With `lanes` the records come from their blocks, and without them one by one."""
         places = [np.flatnonzero(table >= 0) for table in tables.values()]
         visits = np.concatenate([table.take(real) for table, real in zip(tables.values(), places)])
         parts, pieces = self._locate(epoch, visits, np.concatenate(places))
-        values = self._fetch(epoch, parts, pieces)
+        values = self._fetch(epoch, parts, pieces, lanes)
         stacks = {}
         first = 0
         for (bucket, table), real in zip(tables.items(), places):
@@ -107,7 +121,7 @@ class PlannedReader:
             in_bucket = {name: found.part(span) for name, found in values.items()}
             stacks[bucket] = self._collator.collate(bucket, len(table), pieces.part(span), in_bucket)
             first = span.stop
-        return buckets, stacks
+        return stacks
 
     def _locate(self, epoch: int, visits: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, PlacedPieces]:
         """The part that each visit is read from, and its piece."""
@@ -131,17 +145,19 @@ class PlannedReader:
             lengths=lengths,
         )
 
-    def _fetch(self, epoch: int, parts: np.ndarray, pieces: PlacedPieces) -> dict[str, Values]:
+    def _fetch(
+        self, epoch: int, parts: np.ndarray, pieces: PlacedPieces, lanes: Lanes | None
+    ) -> dict[str, Values]:
         windows = self._windows(pieces)
         if len(self._records.used_parts) == 1 or not len(parts):
             part = int(self._records.part_sizes.argmax())
-            return self._fetch_part(epoch, part, pieces.record_ids, windows)
+            return self._fetch_part(epoch, part, pieces.record_ids, windows, lanes)
         members, fetched = [], []
         for part, places in enumerate(group_by(parts, len(self._records.parts))):
             if len(places):
                 part_windows = {name: window.part(places) for name, window in windows.items()}
                 members.append(places)
-                fetched.append(self._fetch_part(epoch, part, pieces.record_ids[places], part_windows))
+                fetched.append(self._fetch_part(epoch, part, pieces.record_ids[places], part_windows, lanes))
         return _merge(members, fetched)
 
     def _windows(self, pieces: PlacedPieces) -> dict[str, Window]:
@@ -160,16 +176,12 @@ class PlannedReader:
         }
 
     def _fetch_part(
-        self, epoch: int, part: int, ids: np.ndarray, windows: Mapping[str, Window]
+        self, epoch: int, part: int, ids: np.ndarray, windows: Mapping[str, Window], lanes: Lanes | None
     ) -> dict[str, Values]:
-        if self._lanes is not None:
-            order = self._block_order(self._lanes, epoch)[part]
-            return self._block_fetchers[part].read(ids, self._names, windows, order)
-        fetcher = self._records.parts[part].fetcher
-        values = fetcher.read(ids, self._names, windows)
-        if self._options.shuffle:
-            fetcher.warn_if_slow()
-        return values
+        if lanes is None:
+            return self._records.parts[part].fetcher.read(ids, self._names, windows)
+        order = self._block_order(lanes, epoch)[part]
+        return self._block_fetchers[part].read(ids, self._names, windows, order)
 
     def _block_order(self, lanes: Lanes, epoch: int) -> list[BlockOrder]:
         """How this host goes through each part's blocks in an epoch."""

@@ -2,19 +2,21 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from datapipe._core.arrays import Array
 from datapipe._core.hashing import REPEAT_KEY
+from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import open_records
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.reading.labels import split_labels
 from datapipe.reading.spec import ArraySpec, BatchSpec
-from datapipe.transforms.base import ChannelStatistics, no_statistics
+from datapipe.transforms.base import ChannelStatistics, Setting, no_statistics
 from datapipe.transforms.batch_fields import Batch, BatchFields
 from datapipe.transforms.chain import Chain
 
@@ -23,8 +25,8 @@ from datapipe.transforms.chain import Chain
 _TOGETHER_BYTES = 1 << 19
 _TRAINING_SPLIT = "train"
 
-KnownStatistics: TypeAlias = dict[tuple[str, str], ChannelStatistics]
-"""By folder and field. A pickled reader takes them along, so that each worker need not read the field again."""
+KnownStatistics: TypeAlias = dict[tuple[str, str, int], ChannelStatistics]
+"""By folder, field and axis. A pickled reader takes them along, so that each worker need not read the field again."""
 
 
 class Postprocessor:
@@ -34,6 +36,7 @@ class Postprocessor:
 
     Args:
         folders: the datasets of each `dataset_id`, for the transforms that need its statistics.
+        folds: gives the `possible_folds` of the records.
         statistics: those that are known already. Any that it has to work out are added.
 
     Attributes:
@@ -42,19 +45,28 @@ class Postprocessor:
     """
 
     def __init__(
-        self, spec: BatchSpec, folders: Sequence[list[str]] = (), statistics: KnownStatistics | None = None
+        self,
+        spec: BatchSpec,
+        folders: Sequence[list[str]] = (),
+        statistics: KnownStatistics | None = None,
+        folds: Callable[[], list[str]] = list,
     ) -> None:
         self._spec = spec
         self._options = options = spec.options
-        self._fields = BatchFields(spec.schema, tuple(spec.fields), spec.slots is not None, spec.partial_bins)
+        self._fields = BatchFields(
+            spec.schema,
+            tuple(spec.fields),
+            packed=spec.slots is not None,
+            partial_bins=spec.partial_bins,
+            widths_vary=frozenset(name for name, widths in spec.widths.items() if len(set(widths)) > 1),
+        )
         if options.weight is not None and options.weight in self._fields.by_name:
             self._fields.array(options.weight)
         known = {} if statistics is None else statistics
         find = functools.partial(_training_statistics, folders, known) if folders else no_statistics
         has_windows = spec.batching.too_long == "split"
-        self._chain = Chain(
-            options.transforms, self._fields, find, seed=options.seed, has_windows=has_windows
-        )
+        setting = Setting(self._fields, statistics=find, folds=folds)
+        self._chain = Chain(options.transforms, setting, seed=options.seed, has_windows=has_windows)
         always = bool(options.labels) or REPEAT_KEY in spec.arrays(0)
         self.changes_batches = always or len(self._chain) > 0
         self.needs_completing = always or len(self._chain) > self._chain.rowwise_steps
@@ -74,7 +86,10 @@ class Postprocessor:
             part = {key: values[start : start + together] for key, values in stack.items()}
             part = self._on_stack(part, epoch, moves, steps)
             for arrays in zip(*part.values()):
-                yield self._from_step(steps, dict(zip(part, arrays)), epoch)
+                batch = dict(zip(part, arrays))
+                yield self._from_step(
+                    steps, batch if self._options.static_shapes else _shortened(batch), epoch
+                )
 
     def begin(self, stack: Batch, epoch: int) -> Batch:
         """Runs the leading built-in transforms on a whole stack. NumPy does that faster than TensorFlow."""
@@ -115,14 +130,42 @@ class Postprocessor:
         return split_labels(batch, self._fields, self._options) if self._options.labels else batch
 
 
+def _shortened(batch: Batch) -> Batch:
+    """Without filler rows. A host with no record keeps one, since it must take its step like the others."""
+    is_real = batch["row_mask"]
+    if is_real.all():
+        return batch
+    rows = np.flatnonzero(is_real) if is_real.any() else [0]
+    return {key: values[rows] for key, values in batch.items()}
+
+
+def possible_folds(records: RecordSet) -> list[str]:
+    """The datasets whose split `train` may hold records that are held out from these.
+
+    That is so if these have only some of that split, or if they join other splits and leave that one out.
+    """
+    is_read: dict[str, np.ndarray] = {}  # for each record of a folder's training split
+    other_splits: dict[str, set[str]] = defaultdict(set)
+    for part, indices, ids in records.by_part():
+        if part.name == _TRAINING_SPLIT or len(part.manifest.splits) == 1:
+            coming = ids if records.weights is None else ids[records.weights.times[indices] > 0]
+            is_read.setdefault(part.folder, np.zeros(len(part), bool))[coming] = True
+        else:
+            other_splits[part.folder].add(part.name)
+    partly_read = [folder for folder, mask in is_read.items() if not mask.all()]
+    return partly_read + [f for f, names in other_splits.items() if len(names) > 1 and f not in is_read]
+
+
 def _training_statistics(
-    folders: Sequence[list[str]], known: KnownStatistics, name: str, remedy: str
+    folders: Sequence[list[str]], known: KnownStatistics, name: str, axis: int, remedy: str
 ) -> list[list[ChannelStatistics]]:
     for folder in itertools.chain(*folders):
-        if (folder, name) not in known:
+        if (folder, name, axis) not in known:
             split = _training_split(folder, name, remedy)
-            known[folder, name] = _statistics(folder, split, open_records(folder, split).fingerprint, name)
-    return [[known[folder, name] for folder in of_id] for of_id in folders]
+            known[folder, name, axis] = _statistics(
+                folder, split, open_records(folder, split).fingerprint, name, axis
+            )
+    return [[known[folder, name, axis] for folder in of_id] for of_id in folders]
 
 
 def _training_split(folder: str, name: str, remedy: str) -> str:
@@ -138,6 +181,6 @@ def _training_split(folder: str, name: str, remedy: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _statistics(folder: str, split: str, fingerprint: str, name: str) -> ChannelStatistics:
+def _statistics(folder: str, split: str, fingerprint: str, name: str, axis: int) -> ChannelStatistics:
     """Cached, since a job makes several readers. The fingerprint keeps a rewritten dataset from matching."""
-    return open_records(folder, split).statistics(name)
+    return open_records(folder, split).statistics(name, axis)

@@ -60,7 +60,7 @@ class BatchRules:
                 f"The batch sizes {sizes} are global, and host_count={hosts} does not divide them all. "
                 f"Fit buckets with batch_multiple={hosts}, or choose such sizes."
             )
-        cuts = self.shapes.packed or self.shapes.too_long in ("truncate", "crop", "split")
+        cuts = self.shapes.packed or self.shapes.cuts
         if cuts and self.schema.length_field is None:
             raise UsageError(
                 "Packing and cutting need a variable-length field, and all of this dataset's are of fixed size. "
@@ -76,6 +76,16 @@ class BatchRules:
             raise UsageError(
                 f"A length of {self.limit} would cut through bins of {self.alignment} positions. "
                 f"Use a multiple of {self.alignment}."
+            )
+
+    def check_labels_are_cut(self) -> None:
+        """For readers that have long records. A transcript, say, does not belong to a window of its signal."""
+        whole = [field.name for field in self.independent if field.name in self.options.labels]
+        if self.shapes.cuts and whole:
+            raise UsageError(
+                f"too_long={self.shapes.too_long!r} cuts {self.schema.length_field}, and the label {whole[0]} has a "
+                "length of its own, so it would stay whole beside a part of its record. Allow a greater length, pass "
+                f'too_long="drop", or if the two are aligned, convert it with follows={self.schema.length_field}.'
             )
 
     @cached_property
@@ -143,6 +153,8 @@ class BatchSpec(BatchRules):
     @staticmethod
     def measure(rules: BatchRules, records: RecordSet, pieces: Pieces, slots: int | None) -> "BatchSpec":
         """The spec of batches that hold these pieces of these records."""
+        if pieces.long_records:
+            rules.check_labels_are_cut()
         has_dataset_id = records.dataset_ids is not None
         if has_dataset_id and any(read.name == "dataset_id" for read in rules.fields):
             raise UsageError(
@@ -229,25 +241,25 @@ def _bins_beside(follower: Field, lengths: np.ndarray) -> list[int]:
     return list(np.maximum(bins, 1).tolist())
 
 
-def warn_of_losses(pieces: Pieces, quotas: Quotas, shapes: Shapes) -> None:
-    """Says what epochs leave out, beyond a remainder that is other records in each."""
+def check_losses(pieces: Pieces, quotas: Quotas, shapes: Shapes) -> None:
+    """Refuses to leave out what was not asked to be, and counts what was."""
     loss = pieces.describe_loss()
     if loss and shapes.asked_limit:
-        loss += (
-            f" Buckets.fit was given max_length={shapes.asked_limit}, but it adds no bucket beyond the lengths "
+        raise UsageError(
+            f"{pieces.long_records:,} records are longer than the last bucket, {shapes.limit:,}, and would be cut "
+            f"there. Buckets.fit was given max_length={shapes.asked_limit}, but it adds no bucket beyond the lengths "
             "that it sees. Fit on the lengths of these records too."
+        )
+    if quotas.starved_rows:
+        raise UsageError(
+            f"With drop_remainder=True, {quotas.starved_rows:,} records would never come: their buckets do not fill "
+            "one batch. Keep the remainder, or use smaller batches or fewer shapes."
         )
     if loss:
         warn(loss)
-    if quotas.starved_rows:
-        warn(
-            f"With drop_remainder=True, {quotas.starved_rows:,} records never come: their buckets do not fill one "
-            "batch. Use smaller batches or fewer shapes."
-        )
     if quotas.uneven_rows > _NOTABLE_LOSS * len(pieces):
         warn(
             f"With drop_remainder=True, each epoch leaves out {quotas.uneven_rows:,} rows besides each bucket's "
-            "last, partial batch. Each run of a batch's rows is read from one stretch of the shards, and a bucket "
-            "ends with the stretch that has least of it. Keep the remainder, or read by the plan with top_up=True "
-            "or without shuffle_window."
+            "last, partial batch. Each host streams its own stretch of the shards, and a bucket ends with the "
+            "stretch that has least of it. Keep the remainder, or use load."
         )

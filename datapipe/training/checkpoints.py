@@ -12,9 +12,10 @@ import numpy as np
 
 from datapipe._core.notices import warn
 from datapipe.errors import DataError
+from datapipe.planning.plan import PLAN_VERSION
 from datapipe.storage import join, store_for
 
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 _FILE_NAME = re.compile(r"step-(\d+)\.npz")
 _DAMAGE = (zipfile.BadZipFile, ValueError, EOFError, KeyError, TypeError, OSError)
 
@@ -36,12 +37,14 @@ class Checkpoint:
         arrays: The value of each variable, by the names of `Trainer.state()`.
         paths: The path of each weight, average and optimizer slot, by the same names. Format 1 has none.
         validation_loss: Of these weights, if this is a run's best checkpoint.
+        plan_version: Of the order in which its batches came. Formats 1 and 2 have none.
     """
 
     file: str
     arrays: dict[str, np.ndarray]
     paths: dict[str, str]
     validation_loss: float | None = None
+    plan_version: int | None = None
 
     @property
     def step(self) -> int:
@@ -112,7 +115,7 @@ class Checkpoints:
             arrays["validation_loss"] = np.float64(validation_loss)
         step = int(arrays["step"])
         with self._store.create(self.path(step)) as file:
-            np.savez(file, format=RUN_FORMAT, **arrays)
+            np.savez(file, format=RUN_FORMAT, plan=PLAN_VERSION, **arrays)
         up_to_now = [other for other in self.steps() if other <= step]
         for old in up_to_now[: -self._kept]:
             self._store.delete(self.path(old))
@@ -133,7 +136,9 @@ class Checkpoints:
             check_format(path, version)
             paths = json.loads(arrays.pop("paths").tobytes()) if "paths" in arrays else {}
             loss = float(arrays.pop("validation_loss")) if "validation_loss" in arrays else None
-            return Checkpoint(path, arrays, paths, loss)
+            return Checkpoint(
+                path, arrays, paths, loss, int(arrays.pop("plan")) if "plan" in arrays else None
+            )
         if steps:
             raise DataError(f"Every checkpoint in {self.folder} is damaged. Restore a copy, or train afresh.")
         return None

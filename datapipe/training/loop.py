@@ -12,8 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from datapipe._core.checks import check_int
+from datapipe._core.notices import warn
 from datapipe.dataset.records import PathOrRecords
 from datapipe.errors import DatapipeError, UsageError
+from datapipe.planning.plan import PLAN_VERSION
 from datapipe.reading.tf_data.distribute import distribute
 from datapipe.storage import locate
 from datapipe.training.checkpoints import Checkpoints
@@ -163,6 +165,11 @@ class TrainingLoop:
         checkpoint = self._checkpoints.read()
         if checkpoint is not None:
             checkpoint.restore(self._trainer.state(), self._paths)
+            if checkpoint.plan_version != PLAN_VERSION and checkpoint.step < self._options.steps:
+                warn(
+                    f"{checkpoint.file} was saved under another version of datapipe's plan, whose order may differ. "
+                    "The rest of its epoch may repeat some records and miss others. Later epochs are whole."
+                )
         step = self._trainer.steps_done
         found = sorted({int(value) for value in gather_from_workers(self._trainer.strategy, step)})
         if len(found) > 1:

@@ -31,22 +31,27 @@ class ChannelStatistics(Protocol):
     def max(self) -> np.ndarray: ...
 
 
-TrainingStatistics: TypeAlias = Callable[[str, str], Sequence[Sequence[ChannelStatistics]]]
+TrainingStatistics: TypeAlias = Callable[[str, int, str], Sequence[Sequence[ChannelStatistics]]]
 """Gives a field's statistics in the training split of each dataset that is read, by `dataset_id`. In a mixture of
-mixtures an id has several. The second argument is the remedy to name if there is no such split."""
+mixtures an id has several. It takes the name, the channels' axis, and the remedy to name if there is no such split."""
 
 
-def no_statistics(name: str, remedy: str) -> Sequence[Sequence[ChannelStatistics]]:
+def no_statistics(name: str, axis: int, remedy: str) -> Sequence[Sequence[ChannelStatistics]]:
     raise UsageError(f"There is no stored training split to take the statistics of {name} from. {remedy}")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """Where a transform will run: on which fields, and after which other transforms."""
+    """Where a transform will run: on which fields, and after which other transforms.
+
+    Attributes:
+        folds: gives the datasets whose training split may hold records that are held out from those being read.
+    """
 
     fields: BatchFields
     earlier: tuple[Transform, ...] = ()
     statistics: TrainingStatistics = no_statistics
+    folds: Callable[[], list[str]] = list
 
 
 class BuiltIn:

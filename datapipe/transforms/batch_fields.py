@@ -1,5 +1,6 @@
 """What a transform must know of a batch and cannot see in its arrays."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -16,6 +17,13 @@ Batch: TypeAlias = dict[str, Array]
 # The keys that `MaskTokens` and `NextToken` add.
 LABELS = "labels"
 LABEL_MASK = "label_mask"
+# The key that `ReverseComplement` adds.
+FLIPPED = "record_flipped"
+
+
+def is_real_key(name: str) -> str:
+    """The key that `Shift` adds for a field. It is false on what was filled in, and on padding."""
+    return f"{name}_is_real"
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,8 @@ class BatchFields:
         read: the fields of `schema` that batches hold.
         packed: whether a row holds several records.
         partial_bins: the binned fields whose last bin is not always whole.
+        widths_vary: the fields that the buckets pad to different lengths.
+        made_by_position: for each array that a transform has made, whether it was as wide as a padded field.
         in_place: whether the arrays are contiguous and nobody else has them, so that transforms may change them.
     """
 
@@ -33,6 +43,8 @@ class BatchFields:
     read: tuple[Field, ...]
     packed: bool = False
     partial_bins: frozenset[str] = frozenset()
+    widths_vary: frozenset[str] = frozenset()
+    made_by_position: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
     in_place: bool = False
 
     @cached_property
@@ -57,6 +69,14 @@ class BatchFields:
         if name not in (self.by_name if batch is None else batch) or field.kind == "text":
             raise UsageError(f"{name} is not among the batch's arrays. List it in fields.")
         return field
+
+    def check_free(self, user: object, *keys: str) -> None:
+        """Refuses to let a transform put these keys in the place of fields."""
+        for key in keys:
+            if key in self.by_name:
+                raise UsageError(
+                    f"{type(user).__name__} adds {key}, and a field has that name. Leave it out of fields."
+                )
 
     def dna(self, user: object, name: str | None) -> Field:
         """The DNA field of that name. Without one: the length field if it is DNA, or else the first that is."""
@@ -99,7 +119,8 @@ def guess_fields(batch: Batch) -> BatchFields:
     for name, values in batch.items():
         dtype = numpy_dtype(values.dtype).name
         is_length = name.endswith("_length") and name.removesuffix("_length") in batch
-        if name in BATCH_KEYS or is_length or dtype not in DTYPES:
+        is_added = name == FLIPPED or name in map(is_real_key, batch)
+        if name in BATCH_KEYS or is_added or is_length or dtype not in DTYPES:
             continue
         if f"{name}_length" in batch:
             is_aligned = not packed or values.shape[1] == batch["segment_ids"].shape[1]

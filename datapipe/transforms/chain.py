@@ -8,8 +8,8 @@ from dataclasses import replace
 from datapipe._core.arrays import Array
 from datapipe._core.hashing import REPEAT_KEY, derive, draw
 from datapipe.errors import UsageError
-from datapipe.transforms.base import BuiltIn, Setting, TrainingStatistics, Transform
-from datapipe.transforms.batch_fields import Batch, BatchFields, entry
+from datapipe.transforms.base import BuiltIn, Setting, Transform
+from datapipe.transforms.batch_fields import Batch, entry
 from datapipe.transforms.jitter import CutMargins, Jitter
 
 
@@ -29,13 +29,12 @@ class Chain:
     def __init__(
         self,
         transforms: Sequence[Transform],
-        fields: BatchFields,
-        statistics: TrainingStatistics,
+        setting: Setting,
         *,
         seed: int,
         has_windows: bool,
     ) -> None:
-        self._fields = fields
+        self._fields = fields = setting.fields
         self._fields_in_place = replace(fields, in_place=True)
         self._has_windows = has_windows
         self._steps: list[Transform] = []
@@ -44,8 +43,8 @@ class Chain:
         if not has_jitter and any(field.margin for field in fields.read):
             self._steps.append(CutMargins())
             self._keys.append(0)
-        for number, transform in enumerate(transforms):
-            self._steps.append(_prepared(transform, Setting(fields, tuple(self._steps), statistics)))
+        for number, transform in _with_jitter_first(transforms):
+            self._steps.append(_prepared(transform, replace(setting, earlier=tuple(self._steps))))
             self._keys.append(derive(seed, "transform", number))
         self.rowwise_steps = self._count_leading(lambda step: step._rowwise)
         self.compact_steps = self._count_leading(lambda step: step._rowwise and not step._expands)
@@ -82,6 +81,16 @@ class Chain:
     def _draw(self, batch: Batch, epoch: Array, key: int, repeat: Array | None) -> Array:
         window = entry(batch, "record_offset", "A random transform") if self._has_windows else None
         return draw(batch["record_id"], epoch, key, window, repeat)
+
+
+def _with_jitter_first(transforms: Sequence[Transform]) -> list[tuple[int, Transform]]:
+    """Numbered. `Jitter` goes before the others that move positions, so that its offset counts in the stored record."""
+    numbered = list(enumerate(transforms))
+    movers = [number for number, step in numbered if isinstance(step, BuiltIn) and step._moves]
+    for number in movers:
+        if isinstance(transforms[number], Jitter):
+            numbered.insert(movers[0], numbered.pop(number))
+    return numbered
 
 
 def keys_added_by(transforms: Sequence[Transform]) -> set[str]:

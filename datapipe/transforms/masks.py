@@ -1,8 +1,9 @@
 """Which values of a batch's array are real, and which are padding or filler."""
 
 from datapipe._core.arrays import Array, backend_of, spread
+from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.transforms.batch_fields import LABEL_MASK, LABELS, Batch, BatchFields
+from datapipe.transforms.batch_fields import LABEL_MASK, LABELS, Batch, BatchFields, is_real_key
 from datapipe.transforms.positions import Positions
 
 
@@ -17,6 +18,13 @@ def real_values(batch: Batch, key: str, fields: BatchFields) -> Array:
     outer_axes = 1 if fields.is_aligned(field) else fields.record_axes
     if field.variable and len(batch[key].shape) > outer_axes:
         real = Positions(batch, field, fields).real
+    shifted = is_real_key(key)
+    if (
+        shifted in batch
+        and shifted not in fields.by_name
+        and len(batch[key].shape) >= len(batch[shifted].shape)
+    ):
+        real = batch[shifted]
     sizes = fields.schema.sizes_of(field)
     if sizes is not None and sizes.name in batch and not fields.packed:
         real = _within_true_sizes(real, batch[key], field, batch[sizes.name])
@@ -59,6 +67,16 @@ def _real_in_made(batch: Batch, key: str, fields: BatchFields) -> Array:
     alike.sort(key=lambda field: not fields.is_aligned(field))
     if alike and width is None:
         return _real_of_equal_width(batch, key, alike)
+    # One size that matches shows nothing. But a packed row has only slots and positions, and buckets differ.
+    is_telling = (
+        width != records.shape[1] if fields.packed else any(f.name in fields.widths_vary for f in alike)
+    )
+    if (alike and not is_telling) or fields.made_by_position.setdefault(key, bool(alike)) != bool(alike):
+        raise UsageError(
+            f"A transform has made {key}, and its second axis is as long as a padded field in some batch, which may "
+            f'be chance. Have the transform add "{key}_mask" too: true on the real positions if it has positions, '
+            'and otherwise batch["record_id"] >= 0.'
+        )
     if alike:
         return Positions(batch, alike[0], fields).real
     if not fields.packed:

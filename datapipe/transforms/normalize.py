@@ -1,12 +1,15 @@
 """`Normalize`: values with mean 0 and standard deviation 1 in each channel."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from datapipe._core.arrays import Array, backend_of, numpy_dtype
 from datapipe.errors import UsageError
+from datapipe.format.schema import Field
 from datapipe.transforms.base import BuiltIn, Draw, Setting
 from datapipe.transforms.batch_fields import Batch, BatchFields, entry
 from datapipe.transforms.masks import fill_padding
@@ -23,11 +26,15 @@ class Normalize(BuiltIn):
     read, so that evaluation sees what training saw. In a mixture each dataset has its own. Finding them reads
     that field once, when the reader is made. A constant channel is only centred. float64 stays float64.
 
+    A view of only a part of that split needs `mean` and `std`, since the rest may be a held-out fold.
+
     Args:
         field: the name of a field of numbers.
-        mean: one number, or one for each channel of the last axis. Give it with `std` for folds, for data too
+        mean: one number, or one for each channel. Give it with `std` for folds, for data too
             large to read at each start, and after a transform of your own has changed the field.
         std: likewise.
+        axis: that of the channels, counted within one record: 0 for `[channels, height, width]`. By default the
+            last. It is needed if the first fixed axis is the shorter one, unless the schema names the tracks.
 
     Example:
         batches = datapipe.numpy_batches("jets", "test", batching=32, transforms=[Normalize("particles")])
@@ -37,6 +44,7 @@ class Normalize(BuiltIn):
     _: KW_ONLY
     mean: ArrayLike | None = None
     std: ArrayLike | None = None
+    axis: int | None = None
 
     def __post_init__(self) -> None:
         if self.mean is not None and not np.isfinite(self.mean).all():
@@ -48,7 +56,7 @@ class Normalize(BuiltIn):
         fields = setting.fields
         is_given = self.mean is not None and self.std is not None
         if is_given and self.field not in fields.schema:
-            return _Standardize(self.field, np.array([self.mean]), np.array([self.std]))
+            return _Standardize(self.field, [self.mean], [self.std], -1 if self.axis is None else self.axis)
         field = fields.array(self.field)
         if field.kind == "dna" or field.alphabet or field.dtype.startswith("complex"):
             raise UsageError(f"Normalize needs real numbers, and {field.name} is {field.describe()}.")
@@ -57,31 +65,53 @@ class Normalize(BuiltIn):
             raise UsageError(
                 f"Normalize needs {sizes.name} to find the padding of {field.name}. List it in fields."
             )
+        axis = self._axis_of(field)
         means, stds = [self.mean], [self.std]
         if not is_given:
-            by_id = setting.statistics(field.name, _REMEDY)
+            if folds := setting.folds():
+                raise UsageError(
+                    f"Normalize would take the statistics of {field.name} from the whole training split of {folds[0]}, "
+                    "which may hold records that this view holds out. Pass mean= and std=, from "
+                    f'view.statistics("{field.name}") of the records that you train on.'
+                )
+            by_id = setting.statistics(field.name, axis, _REMEDY)
             if any(len(of_id) > 1 for of_id in by_id):
                 raise UsageError(
                     f"Normalize scales {field.name} by each dataset's own statistics, and in this mixture of "
                     "mixtures several datasets have one dataset_id. List them all in one mix, or pass mean= and std=."
                 )
             # A dataset with other channels shares no batch with these rows, so its numbers only hold its place.
-            channels = field.unit_shape[-1:]
+            channels = field.unit_shape[axis:][:1]
             means = [
                 np.resize(found.mean, channels) if self.mean is None else self.mean for (found,) in by_id
             ]
             stds = [np.resize(found.std, channels) if self.std is None else self.std for (found,) in by_id]
-        return _Standardize(field.name, np.array(means), np.array(stds))
+        return _Standardize(field.name, means, stds, axis)
+
+    def _axis_of(self, field: Field) -> int:
+        if self.axis is not None:
+            return field.channel_axis(self.axis)
+        sizes = field.unit_shape
+        is_by_channel = any(
+            given is None or (np.ndim(given) == 1 and np.size(given) > 1) for given in (self.mean, self.std)
+        )
+        if is_by_channel and len(sizes) > 1 and sizes[0] < sizes[-1] and not field.tracks:
+            raise UsageError(
+                f"{field.name} is {field.describe()}, so its channels may come first. Pass axis={int(field.variable)} "
+                f"to Normalize if it has {sizes[0]:,} channels, or axis=-1 if it has {sizes[-1]:,}."
+            )
+        return -1
 
 
 class _Standardize(BuiltIn):
     """`Normalize` once its numbers are known. They have a first axis for the datasets of a mixture."""
 
-    def __init__(self, name: str, means: np.ndarray, stds: np.ndarray) -> None:
+    def __init__(self, name: str, means: Sequence[Any], stds: Sequence[Any], axis: int) -> None:
         self._name = name
+        self._axis = axis
         # A channel without one finite value has no statistics.
-        self._means = np.nan_to_num(means.astype(np.float64))
-        self._stds = np.where(stds > 0, stds, 1).astype(np.float64)
+        self._means = np.nan_to_num(np.array(means, np.float64))
+        self._stds = np.where(np.array(stds) > 0, stds, 1).astype(np.float64)
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         values = entry(batch, self._name, "Normalize")
@@ -101,14 +131,18 @@ class _Standardize(BuiltIn):
         values = batch[self._name]
         field = fields.by_name.get(self._name)
         outer_axes = 2 if field is not None and field.variable else fields.record_axes
-        channels, inner_shape = numbers.shape[1:], tuple(values.shape[outer_axes:])
+        inner_shape = tuple(values.shape[outer_axes:])
+        if numbers.ndim == 2:  # one for each channel
+            later_axes = -self._axis - 1 if self._axis < 0 else len(inner_shape) - self._axis - 1
+            numbers = numbers[(..., *[None] * later_axes)]
+        channels = numbers.shape[1:]
         if numbers[0].size == 1:
             numbers, channels = numbers.reshape(len(numbers)), ()
         pairs = zip(reversed(channels), reversed(inner_shape))
         if len(channels) > len(inner_shape) or any(size not in (1, wanted) for size, wanted in pairs):
             raise UsageError(
                 f"Normalize has a mean or std of shape {list(channels)}, and the values of {self._name} have "
-                f"the shape {list(inner_shape)}. Give one number, or one for each channel of the last axis."
+                f"the shape {list(inner_shape)}. Give one number, or one for each channel, and name their axis."
             )
         if len(numbers) == 1:
             return numbers[0]

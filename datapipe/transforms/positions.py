@@ -24,9 +24,9 @@ class Positions:
 
     @cached_property
     def _record_lengths(self) -> Array:
-        """A fixed-size field fills its width, unless the dataset has a field with its lengths."""
+        """A fixed-size field fills its width, whatever other fields are called."""
         record_ids = self._batch["record_id"]
-        lengths = self._batch.get(f"{self._field.name}_length")
+        lengths = self._batch.get(f"{self._field.name}_length") if self._field.variable else None
         if lengths is not None and len(lengths.shape) == len(record_ids.shape):
             return self._xp.cast(lengths, "int32")
         return self._xp.cast(record_ids >= 0, "int32") * self._width

@@ -6,12 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from datapipe._core.arrays import Array, backend_of, is_tensor, spread
-from datapipe._core.notices import warn
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.format.targets_table import lookalike_strands
 from datapipe.transforms.base import BuiltIn, Draw, Setting, check_probability, is_below
-from datapipe.transforms.batch_fields import Batch, BatchFields
+from datapipe.transforms.batch_fields import FLIPPED, Batch, BatchFields, is_real_key
 from datapipe.transforms.moves import changeable, reverse_records
 from datapipe.transforms.positions import Positions
 
@@ -24,7 +23,8 @@ class ReverseComplement(BuiltIn):
     """Gives a share of the records as their other strand. Padding stays on the right.
 
     Fields that follow the DNA are reversed with it, cropped ones too, and tracks are swapped with the partners
-    that the schema gives them. A field that seems to have positions and is not reversed gets a warning.
+    that the schema gives them. Any other field that may have positions must be named in `reverse` or `keep`.
+    The batch gains `record_flipped`, which is shaped like `record_id`, and true for the records that are turned.
 
     Args:
         field: the DNA field. By default the length field if it is DNA, or else the first that is.
@@ -63,6 +63,7 @@ class ReverseComplement(BuiltIn):
     def _prepare(self, setting: Setting) -> BuiltIn:
         fields = setting.fields
         leader = fields.dna(self, self.field)
+        fields.check_free(self, FLIPPED)
         kept = [fields.schema[name] for name in self.keep]
         if leader in kept:
             raise UsageError(f"{leader.name} is the DNA that is turned, so it cannot be in keep.")
@@ -91,8 +92,8 @@ class ReverseComplement(BuiltIn):
                 )
         for field in fields.read:
             if field not in (*reversed_fields, *kept) and self._may_lie_along(field, leader):
-                warn(
-                    f"ReverseComplement turns {leader.name} and does not reverse {field.name}, which is "
+                raise UsageError(
+                    f"ReverseComplement turns {leader.name}, and cannot tell what to do with {field.name}, which is "
                     f"{field.describe()}. If it lies along {leader.name}, pass reverse=[{field.name!r}], or "
                     f"convert it with follows={leader.name} (and crop=, if it covers only the middle). If "
                     f"not, pass keep=[{field.name!r}]."
@@ -128,13 +129,16 @@ class ReverseComplement(BuiltIn):
             turned = backend_of(batch["record_id"]).ones_like(batch["record_id"], "bool")
         else:
             turned = is_below(draw(), self.probability)
-        changed = {}
+        flipped = turned & (batch["record_id"] >= 0)
+        changed = {FLIPPED: flipped ^ batch[FLIPPED] if FLIPPED in batch else flipped}
         for field in self._reversed_fields(leader, fields):
             if field.name in batch:
                 at = Positions(batch, field, fields)
                 changed[field.name] = reverse_records(
                     changeable(batch[field.name], fields), at, turned, is_dna=field.kind == "dna"
                 )
+                if (key := is_real_key(field.name)) in batch and key not in fields.by_name:
+                    changed[key] = reverse_records(changeable(batch[key], fields), at, turned, is_dna=False)
         for name, pairs in self._swapped_tracks(leader, fields).items():
             if name in batch:
                 field = fields.by_name[name]

@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from datapipe._core.arrays import Array, backend_of, numpy_dtype
-from datapipe._core.base_ids import MASKED
+from datapipe._core.base_ids import MASKED, N
 from datapipe._core.checks import check_int
 from datapipe._core.hashing import draw as draw_numbers
+from datapipe._core.kmers import KmerNumbers
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.transforms.base import BuiltIn, Draw, Setting, check_probability, is_below
@@ -16,13 +17,31 @@ from datapipe.transforms.encode import Kmers
 from datapipe.transforms.positions import Positions
 
 
+class _TokenLabels(BuiltIn):
+    """What both transforms know once they are prepared: whether the tokens are bases, or k-mers of them."""
+
+    _adds = (LABELS, LABEL_MASK)
+    _kmers: KmerNumbers | None = None
+
+    def _after(self, field: Field, setting: Setting) -> BuiltIn:
+        object.__setattr__(self, "_kmers", _kmers_of(field, setting))
+        return self
+
+    def _is_known(self, tokens: Array, field: Field) -> Array:
+        """False on an N, which stands for a gap or for what `Shift` has filled in, and so is no label."""
+        xp = backend_of(tokens)
+        if field.kind != "dna":
+            return xp.ones_like(tokens, "bool")
+        return ~(xp.equal(tokens, N) if self._kmers is None else self._kmers.has_n(tokens))
+
+
 @dataclass(frozen=True)
-class MaskTokens(BuiltIn):
+class MaskTokens(_TokenLabels):
     """Hides a share of the tokens behind `mask_id`, for a model that learns to restore them.
 
     The batch gains `labels`, the tokens before any was hidden (int32, or int64 for wider tokens), and
-    `label_mask`, which is true where one is. Padding is never hidden. A record has the same positions hidden
-    in any bucket and in any packed row. With `label="labels"`, the weight is `label_mask`.
+    `label_mask`, which is true where one is. Padding and N are never hidden. A record has the same positions
+    hidden in any bucket and in any packed row. With `label="labels"`, the weight is `label_mask`.
 
     Args:
         probability: that a token is hidden.
@@ -41,8 +60,6 @@ class MaskTokens(BuiltIn):
     _: KW_ONLY
     mask_id: int | None = None
 
-    _adds = (LABELS, LABEL_MASK)
-
     def __post_init__(self) -> None:
         check_probability(self.probability)
         if self.mask_id is not None:
@@ -51,14 +68,14 @@ class MaskTokens(BuiltIn):
     def _prepare(self, setting: Setting) -> BuiltIn:
         field = _token_field(self, self.field, setting)
         mask_id = _first_free_id(field, setting) if self.mask_id is None else self.mask_id
-        return replace(self, field=field.name, mask_id=mask_id)
+        return replace(self, field=field.name, mask_id=mask_id)._after(field, setting)
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         field, tokens = _tokens(self, self.field, batch, fields)
         xp, at = backend_of(tokens), Positions(batch, field, fields)
         # A position's number takes the place of the epoch, which the record's draw holds already.
         draws = draw_numbers(at.of_record(draw()), at.numbers, 0)
-        hidden = is_below(draws, self.probability) & at.real
+        hidden = is_below(draws, self.probability) & at.real & self._is_known(tokens, field)
         labels = _as_labels(tokens)
         assert self.mask_id is not None
         if self.mask_id > np.iinfo(numpy_dtype(tokens.dtype)).max:
@@ -68,12 +85,12 @@ class MaskTokens(BuiltIn):
 
 
 @dataclass(frozen=True)
-class NextToken(BuiltIn):
+class NextToken(_TokenLabels):
     """Gives each position the following token as its label, for a model that learns to continue a sequence.
 
     The batch gains `labels` (int32, or int64 for wider tokens) and `label_mask`. A record's last position has no
-    label, so a packed record never predicts its neighbour: there and on padding, `labels` is 0 and `label_mask`
-    is false. The tokens stay as they are. With `label="labels"`, the weight is `label_mask`.
+    label, so a packed record never predicts its neighbour: there, before an N and on padding, `labels` is 0 and
+    `label_mask` is false. The tokens stay as they are. With `label="labels"`, the weight is `label_mask`.
 
     Args:
         field: a field with a row of integers in each record. By default the length field, or else the first of
@@ -85,24 +102,22 @@ class NextToken(BuiltIn):
 
     field: str | None = None
 
-    _adds = (LABELS, LABEL_MASK)
-
     def _prepare(self, setting: Setting) -> BuiltIn:
-        return replace(self, field=_token_field(self, self.field, setting).name)
+        field = _token_field(self, self.field, setting)
+        return replace(self, field=field.name)._after(field, setting)
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         field, tokens = _tokens(self, self.field, batch, fields)
         xp, at = backend_of(tokens), Positions(batch, field, fields)
-        has_next = at.numbers + 1 < at.lengths
         following = xp.pad(_as_labels(tokens)[:, 1:], [[0, 0], [0, 1]])
+        has_next = (at.numbers + 1 < at.lengths) & self._is_known(following, field)
         return batch | {LABELS: xp.where(has_next, following, xp.scalar(0, following)), LABEL_MASK: has_next}
 
 
 def _token_field(user: BuiltIn, name: str | None, setting: Setting) -> Field:
     fields, user_name = setting.fields, type(user).__name__
+    fields.check_free(user, *user._adds)
     for key in user._adds:
-        if key in fields.by_name:
-            raise UsageError(f"{user_name} adds {key}, and a field has that name. Leave it out of fields.")
         if any(isinstance(earlier, BuiltIn) and key in earlier._adds for earlier in setting.earlier):
             raise UsageError(f"{user_name} adds {key}, as an earlier transform does. Use one of them.")
     rows = [field for field in fields.read if _is_row_of_tokens(field, fields)]
@@ -126,15 +141,21 @@ def _is_row_of_tokens(field: Field, fields: BatchFields) -> bool:
     return is_row and (fields.is_aligned(field) or not fields.packed)
 
 
-def _first_free_id(field: Field, setting: Setting) -> int:
+def _kmers_of(field: Field, setting: Setting) -> KmerNumbers | None:
     for earlier in setting.earlier:
         if isinstance(earlier, Kmers) and setting.fields.dna(earlier, earlier.field) is field:
-            return earlier._encoder.vocab_size
+            return KmerNumbers(earlier._encoder.k, earlier._encoder.delimiter)
+    return None
+
+
+def _first_free_id(field: Field, setting: Setting) -> int:
+    if kmers := _kmers_of(field, setting):
+        return kmers.count
     if field.kind == "dna":
         return MASKED
     if field.alphabet:
         return len(field.alphabet) + 1
-    by_id = setting.statistics(field.name, "Pass mask_id= to MaskTokens.")
+    by_id = setting.statistics(field.name, -1, "Pass mask_id= to MaskTokens.")
     return max(int(np.max(found.max)) for of_id in by_id for found in of_id) + 1
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.notices import warn
 from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of, stable_order
 from datapipe.dataset.fetch.frames import FrameReader
 from datapipe.dataset.fetch.long_values import LongRecordReader
@@ -16,9 +15,6 @@ from datapipe.format.index import Index, shared_index
 from datapipe.format.manifest import Split
 from datapipe.format.schema import Field, Schema
 from datapipe.storage import is_remote
-
-_SLOW_BYTES_PER_SECOND = 300e6
-_SLOW_AFTER_SECONDS = 0.5
 
 
 class Fetcher:
@@ -36,7 +32,6 @@ class Fetcher:
         self.reader = RemoteReader(folder, split) if is_remote(folder) else LocalReader(folder, split)
         self._frames = FrameReader(folder, split, framing, index)
         self._long = LongRecordReader(self._frames)
-        self._warned = False
 
     @classmethod
     def open(cls, folder: str, split: Split, schema: Schema) -> "Fetcher":
@@ -134,19 +129,6 @@ class Fetcher:
             buffer, starts, lengths, _ = found[name]
             copy_runs(buffer, starts, bytes_of(rows), offsets[places] * unit, lengths * unit)
         return Ragged(rows, offsets)
-
-    def warn_if_slow(self) -> None:
-        """For those who read in a shuffled order without `shuffle_window`. It warns at most once."""
-        reader = self.reader
-        if self._warned or not isinstance(reader, LocalReader) or reader.cold_seconds < _SLOW_AFTER_SECONDS:
-            return
-        rate = reader.cold_bytes / reader.cold_seconds
-        if rate < _SLOW_BYTES_PER_SECOND:
-            self._warned = True
-            warn(
-                f"{self.folder} is not in the page cache, and its records come from the disk one by one, at "
-                f"{rate / 1e6:,.0f} MB/s. Pass shuffle_window, such as shuffle_window=4, to read it in large blocks."
-            )
 
 
 def _part(windows: Mapping[str, Window], records: np.ndarray) -> dict[str, Window]:

@@ -5,7 +5,6 @@ import os
 import resource
 import weakref
 from itertools import pairwise
-from time import perf_counter
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,7 +20,6 @@ from datapipe.storage import join, store_for
 REQUEST_BYTES = 8 << 20
 _REMOTE_GAP_BYTES = 64 << 10  # fetching this much more is cheaper than another request
 _PAGE_BYTES = 4096
-_SMALL_RANGE_BYTES = 1 << 20
 _COLD_SHARE = 1 / 32  # of a read's pages: if more came from the disk, the next read is announced to it
 _CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")
 
@@ -106,23 +104,16 @@ def _bytes_from_disk() -> int:
 
 
 class LocalReader:
-    """Many small ranges are gathered from maps of the shards. Others get a system call each.
-
-    Attributes:
-        cold_bytes, cold_seconds: the size and duration of all reads of small ranges that had to go to the disk.
-    """
+    """Many small ranges are gathered from maps of the shards. Others get a system call each."""
 
     def __init__(self, folder: str, split: Split) -> None:
         self._folder = folder
         self._split = split
         self._owner = object()
         self._cold = _CAN_ADVISE
-        self.cold_bytes = 0
-        self.cold_seconds = 0.0
         weakref.finalize(self, open_shards.release, self._owner).atexit = False
 
     def read(self, ranges: Ranges) -> np.ndarray:
-        began = perf_counter()
         before = _bytes_from_disk()
         ranges, _ = ranges.merged()
         if self._cold and len(ranges.shards) > 1:
@@ -132,9 +123,6 @@ class LocalReader:
             buffer = self._read_each(ranges)
         touched = len(buffer) + _PAGE_BYTES * len(ranges.shards)
         self._cold = _bytes_from_disk() - before > _COLD_SHARE * touched
-        if self._cold and len(buffer) < _SMALL_RANGE_BYTES * len(ranges.shards):
-            self.cold_bytes += len(buffer)
-            self.cold_seconds += perf_counter() - began
         return buffer
 
     def cache(self, shard: int, start: int, size: int) -> None:

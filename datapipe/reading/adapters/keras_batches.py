@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from packaging.version import Version
+
 from datapipe._core.checks import check_int
 from datapipe._core.extras import require
 from datapipe.dataset.records import PathOrRecords, as_records
 from datapipe.errors import UsageError
 from datapipe.reading.batches import Batches
 from datapipe.reading.labels import fields_without_text
-from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms, Window
 
 if TYPE_CHECKING:
     from datapipe.reading.adapters.keras_dataset import KerasBatches
+
+_LEAST_KERAS = (3, 16)
 
 
 def keras_batches(
@@ -25,16 +29,17 @@ def keras_batches(
     weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
-    shuffle_window: int | None = None,
+    shuffle_window: Window = "auto",
     seed: int = 0,
     initial_epoch: int = 0,
     drop_remainder: bool = False,
     host_index: int = 0,
     host_count: int = 1,
+    static_shapes: bool = False,
 ) -> "KerasBatches":
     """A `keras.utils.PyDataset` for `fit`, `evaluate` and `predict` on the TensorFlow, JAX and PyTorch backends.
 
-    It is one epoch long, and goes on to the next whenever Keras has read it whole. The features are the dict of
+    It is one epoch long, and each loop over it goes on to the next. The features are the dict of
     `numpy_batches`, so name the model's inputs for the fields.
 
     Args:
@@ -46,23 +51,28 @@ def keras_batches(
             are a dict. Batches are then `(features, label, weight)`, with weight 0 on filler rows and padding.
         weight: a field that multiplies the weight: one number for each record, or for each position of the label.
         transforms: from `datapipe.transforms`, or functions from a dict of NumPy arrays to another.
-        shuffle: whether each epoch has an order of its own. Pass False for `evaluate` and `predict`: on one host
-            and without a Keras distribution, batches then have no filler rows.
-        shuffle_window: mix only about this many shards at a time, and read them in large blocks. It needs
-            `fit(..., shuffle=False)`, or Keras shuffles the batches again.
+        shuffle: whether each epoch has an order of its own. If not, every loop gives the same batches, as
+            `evaluate` and `predict` want them.
+        shuffle_window: mix only about this many shards at a time, and read them in large blocks. None mixes all
+            records. "auto" is 4 for a shuffled reading from `gs://` or `s3://`, and otherwise None.
         seed: fixes the order, the crops and the draws of random transforms.
         initial_epoch: the epoch to begin with. To resume, pass the same number to `fit`.
-        drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
+        drop_remainder: leave out each bucket's last, partial batch.
         host_index: which of the hosts this is. It gets that one of `host_count` equal runs of rows.
         host_count: how many hosts share each batch. Give their Keras distribution `auto_shard_dataset=False`.
+        static_shapes: complete a partial batch with filler rows, as under a Keras distribution. Otherwise it is
+            short, which costs a compiled step one more shape, and only a host with no record gets a filler row.
 
     Example:
-        model.fit(datapipe.keras_batches("digits", batching=32, label="label"), epochs=5, shuffle=False)
+        model.fit(datapipe.keras_batches("digits", batching=32, label="label"), epochs=5)
         model.evaluate(datapipe.keras_batches("digits", "test", batching=32, label="label", shuffle=False))
     """
     keras = require("keras", "keras")
-    if not hasattr(keras.utils, "PyDataset"):
-        raise UsageError(f"keras_batches needs Keras 3, and this is {keras.__version__}. Use datapipe.load.")
+    if Version(keras.__version__).release < _LEAST_KERAS:
+        raise UsageError(
+            f"Keras {keras.__version__} would feed a model the values of a batch in sorted order, whatever its inputs "
+            "are called. Upgrade to Keras 3.16 or later."
+        )
     from datapipe.reading.adapters.keras_dataset import KerasBatches
 
     records = as_records(path, split)
@@ -79,5 +89,6 @@ def keras_batches(
         drop_remainder=drop_remainder,
         host_index=host_index,
         host_count=host_count,
+        static_shapes=static_shapes or keras.distribution.distribution() is not None,
     )
     return KerasBatches(Batches(records, options), check_int("initial_epoch", initial_epoch, 0))

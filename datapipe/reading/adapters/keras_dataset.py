@@ -8,15 +8,21 @@ from typing import Any
 import keras
 import numpy as np
 
-from datapipe._core.notices import warn
+from datapipe._core.checks import check_int
 from datapipe._core.threads import ForkSafeLock
 from datapipe.errors import UsageError
 from datapipe.reading.adapters.read_ahead import ReadAhead
 from datapipe.reading.batches import Batches
 
+# To build a model, Keras reads up to this many batches, and then starts again.
+_LOOKED_AT_BY_KERAS = 3
+
 
 class KerasBatches(keras.utils.PyDataset):
     """One epoch's batches by index.
+
+    `fit` shuffles the indices, which would undo reading ahead and in blocks. The batches are shuffled already, so
+    while it runs, each new index gets the next of them.
 
     Attributes:
         epoch: the epoch that they are of.
@@ -27,8 +33,8 @@ class KerasBatches(keras.utils.PyDataset):
         super().__init__()
         self.steps_per_epoch = batches.steps_per_epoch
         self._batches = batches
+        self._goes_on = batches.spec.options.shuffle
         self._lock = ForkSafeLock()
-        options = batches.spec.options
         distribution = keras.distribution.distribution()
         if (
             getattr(distribution, "auto_shard_dataset", False)
@@ -38,10 +44,16 @@ class KerasBatches(keras.utils.PyDataset):
                 "Keras would deal whole batches to the hosts, which would then have different shapes in one step. "
                 "Give the distribution auto_shard_dataset=False, and pass host_index and host_count."
             )
-        on_one_device = options.host_count == 1 and distribution is None
-        self._drops_filler = not options.shuffle and on_one_device
-        self._warns_of_jumps = options.shuffle_window is not None
-        self._begin_epoch(epoch)
+        self._keras_begins = False
+        self.set_epoch(epoch)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (name == "workers" and value > 1) or (name == "use_multiprocessing" and value):
+            raise UsageError(
+                f"With {name}={value}, Keras would read copies of the batches far ahead, and they could not go on "
+                "to the next epoch. Leave it out: keras_batches reads ahead by itself."
+            )
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<the {len(self):,} batches of epoch {self.epoch} of {self._batches.records!r}>"
@@ -50,39 +62,76 @@ class KerasBatches(keras.utils.PyDataset):
         return self.steps_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+        if self._is_begun or len(self._places) > _LOOKED_AT_BY_KERAS:
+            self._go_on()
+        epoch = self.epoch
+        for index in range(len(self)):
+            with self._lock:
+                batch = self._read(epoch * len(self) + self._moved.get(index, index))
+            yield batch
+            self._is_begun |= self.epoch == epoch
+        if self.epoch == epoch:
+            self._go_on()
 
     def __getitem__(self, index: int) -> Any:
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no batch {number}: an epoch has {len(self):,}.")
-        number %= len(self)
         with self._lock:
-            step = self.epoch * len(self) + self._moved.get(number, number)
-            batch = self._read(step)
-            self._note_order(number)
-        if self._drops_filler:
-            indices = self._batches.indices(step)
-            is_real = indices.reshape(len(indices), -1).max(axis=1) >= 0
-            if is_real.any() and not is_real.all():
-                batch = keras.tree.map_structure(lambda values: _rows_of(values, is_real), batch)
-        return batch
+            place = self._place_of(number % len(self))
+            return self._read(self.epoch * len(self) + place)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop give that epoch. Later ones go on from there.
+
+        Args:
+            epoch: from 0.
+        """
+        with self._lock:
+            self.epoch = check_int("The epoch", epoch, 0)
+            self._moved = self._moves_for_tensorflow() if keras.backend.backend() == "tensorflow" else {}
+            self._is_begun = False  # by a `for` loop, which has asked for a second batch
+            self._served: set[int] = set()
+            self._places: dict[int, int] = {}  # in the epoch, of the indices that Keras's loop has asked for
+            self._next_free = 0
+            self._ahead: ReadAhead | None = None
+            self._step_ahead = self._last_step = -1
+
+    def on_epoch_begin(self) -> None:
+        """Keras's epoch begins, which with `steps_per_epoch` may be in the middle of ours."""
+        with self._lock:
+            if self._is_begun:
+                self._go_on()
+            self._served = set(self._places)
+            self._keras_begins = True
 
     def on_epoch_end(self) -> None:
-        """Goes on to the next epoch, unless Keras has only looked at a few batches to build the model."""
+        """Goes on to the next epoch if all batches have been read."""
         with self._lock:
-            if self._is_served.all():
-                self._begin_epoch(self.epoch + 1)
+            self._keras_begins = False
+            if len(self._served) == len(self):
+                self._go_on()
 
-    def _begin_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-        self._is_served = np.zeros(len(self), bool)
-        self._moved = self._moves_for_tensorflow() if keras.backend.backend() == "tensorflow" else {}
-        self._ahead: ReadAhead | None = None
-        self._step_ahead = self._last_step = self._last_index = -1
+    def _go_on(self) -> None:
+        self.set_epoch(self.epoch + bool(self._goes_on))
+
+    def _place_of(self, index: int) -> int:
+        """Within an epoch, an index keeps the place that Keras's loop first got for it."""
+        if self._keras_begins and index in self._places and len(self._places) > _LOOKED_AT_BY_KERAS:
+            self._go_on()  # the last loop was left early, and this is a new one
+        is_of_keras, self._keras_begins = self._keras_begins or bool(self._places), False
+        self._served.add(index)
+        place = self._moved.get(index, index)
+        if not is_of_keras or not self._goes_on:
+            return place
+        if index not in self._places and index not in self._moved:
+            while self._next_free in self._moved:
+                self._next_free += 1
+            place, self._next_free = self._next_free, self._next_free + 1
+        return self._places.setdefault(index, place)
 
     def _read(self, step: int) -> Any:
-        """Reads ahead once Keras asks for steps in order."""
+        """Reads ahead once steps are asked for in order."""
         follows_last = step == self._last_step + 1
         self._last_step = step
         if step != self._step_ahead and not follows_last:
@@ -92,16 +141,6 @@ class KerasBatches(keras.utils.PyDataset):
         batch = next(self._ahead)
         self._step_ahead = step + 1
         return batch
-
-    def _note_order(self, index: int) -> None:
-        if self._warns_of_jumps and index > self._last_index + 1:
-            self._warns_of_jumps = False
-            warn(
-                "Keras asks for the batches out of order, so shuffle_window fetches its blocks many times. "
-                "Pass shuffle=False to fit: the batches are shuffled already."
-            )
-        self._last_index = index
-        self._is_served[index] = True
 
     def _moves_for_tensorflow(self) -> dict[int, int]:
         """Swaps of steps that bring two batches to the front which differ in every size that ever differs.
@@ -134,7 +173,3 @@ class KerasBatches(keras.utils.PyDataset):
         return np.array(
             [size for array in spec.arrays(number).values() for size in array.shape[1:]], np.int64
         )
-
-
-def _rows_of(values: Any, is_real: np.ndarray) -> Any:
-    return values[is_real] if np.shape(values)[:1] == is_real.shape else values

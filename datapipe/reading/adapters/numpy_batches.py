@@ -1,15 +1,17 @@
 """`numpy_batches`: the planned batches, with neither TensorFlow nor Beam."""
 
+import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from datapipe._core.checks import check_int
 from datapipe.dataset.records import PathOrRecords, as_records
-from datapipe.reading.adapters.read_ahead import NO_END, ReadAhead
+from datapipe.reading.adapters.read_ahead import ReadAhead
 from datapipe.reading.batches import Batches
-from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+from datapipe.reading.loops import Loops
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms, Window
 
 
 def numpy_batches(
@@ -22,7 +24,7 @@ def numpy_batches(
     weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
-    shuffle_window: int | None = None,
+    shuffle_window: Window = "auto",
     seed: int = 0,
     epochs: int | None = 1,
     start_step: int = 0,
@@ -34,7 +36,7 @@ def numpy_batches(
 
     A batch is a dict of each field, `<field>_length` for the variable-length ones, `record_id` and `row_mask`.
     A bucket's last batch is completed with filler rows, on which `row_mask` is false and `record_id` is -1.
-    Text is an array of bytes objects. Batches are read ahead in the background.
+    Text is an array of bytes objects. Each `for` loop goes on to the next epoch, and reads ahead in the background.
 
     Args:
         path: the dataset's folder (local, `gs://` or `s3://`), or records or a view from `open_records`.
@@ -42,15 +44,17 @@ def numpy_batches(
         batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
         fields: the names of the fields to read; by default all.
         label: a field to set apart, or a key that a transform adds. Each batch is then `(features, label,
-            weight)`, as Keras takes it. The weight is float32, and 0 on filler rows and padding. For a list of
-            names, `label` and `weight` are dicts.
+            weight)`, as Keras takes it. The weight is float32, and 0 on padding and on filler rows, which then
+            repeat a real row's features. For a list of names, `label` and `weight` are dicts.
         weight: a field that multiplies the weight: one number for each record, or for each position of the label.
         transforms: from `datapipe.transforms`, or functions from a batch's dict to a dict. Applied in order.
-        shuffle: whether each epoch has an order of its own. If not, records come by id within each bucket.
-        shuffle_window: mix only about this many shards at a time, and read them in large blocks. Start with 4
-            for object stores and slow disks. Without `shuffle` the order is then by storage, not by id.
+        shuffle: whether each epoch has an order of its own. If not, records come by id within each bucket, and
+            every loop gives the same batches.
+        shuffle_window: mix only about this many shards at a time, and read them in large blocks, which suits object
+            stores and slow disks. Without `shuffle` the order is then by storage, not by id. None mixes all
+            records. "auto" is 4 for a shuffled reading from `gs://` or `s3://`, and otherwise None.
         seed: fixes the order, the crops and the draws of random transforms.
-        epochs: how many epochs there are, counted from step 0. None has no end.
+        epochs: how many epochs a loop covers; the first loop counts them from step 0. None has no end.
         start_step: the first step. Reading resumes there at once, on any number of hosts.
         drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
         host_index: which of the hosts this is. It gets that one of `host_count` equal runs of rows.
@@ -59,7 +63,7 @@ def numpy_batches(
     Example:
         batches = datapipe.numpy_batches("reads", batching=32, seed=1)
         for epoch in range(3):
-            for batch in batches.epoch(epoch):
+            for batch in batches:
                 print(batch["sequence"].shape)
     """
     options = ReadOptions(
@@ -83,7 +87,7 @@ def numpy_batches(
 class NumpyBatches:
     """What `numpy_batches` gives.
 
-    Each `for` loop starts again from `start_step`, and gives the same batches; `next` goes through them once.
+    Each `for` loop goes on after the last one, or with `shuffle=False` repeats it. `next` goes through one loop.
     `batches[step]` is the batch of that step, counted from step 0 whatever `start_step` is.
 
     Attributes:
@@ -93,9 +97,8 @@ class NumpyBatches:
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self.steps_per_epoch = batches.steps_per_epoch
-        self._start = batches.spec.options.start_step
-        self._stop = None if batches.steps is None else batches.steps.stop
-        self._iterator = iter(self)
+        self._loops = Loops(self.steps_per_epoch, batches.spec.options)
+        self._iterator: Iterator[Any] | None = None
 
     def __repr__(self) -> str:
         spec = self._batches.spec
@@ -103,47 +106,52 @@ class NumpyBatches:
         return f"<{self.steps_per_epoch:,} batches an epoch ({shapes}) of {self._batches.records!r}>"
 
     def __len__(self) -> int:
-        if self._batches.steps is None:
-            raise TypeError("With epochs=None the batches have no end, and so no length.")
-        return len(self._batches.steps)
+        """That of the next loop."""
+        self._loops.whole_length()
+        return len(self._loops.coming)
 
     def __iter__(self) -> Iterator[Any]:
-        return ReadAhead(self._batches, range(self._start, NO_END if self._stop is None else self._stop))
+        steps = self._loops.coming
+        return ReadAhead(self._batches, steps, functools.partial(self._loops.note, steps))
 
     def __next__(self) -> Any:
-        return next(self._iterator)
+        if self._iterator is None:
+            self._iterator = iter(self)
+        return self._iterator.__next__()  # after the built-in next, Ctrl-C could land here and drop the batch
 
     def __getitem__(self, step: int) -> Any:
-        number = operator.index(step)
-        if number < 0 and self._stop is not None:
-            number += self._stop
-        if number < 0:
-            raise IndexError(f"There is no step {step}: steps count from 0.")
-        if self._stop is not None and number >= self._stop:
-            raise IndexError(
-                f"There is no step {step}: the last is {self._stop - 1:,}. Raise epochs, or pass epochs=None."
-            )
-        return self._batches[number]
+        return batch_of_step(self._batches, step)
 
     def epoch(self, number: int) -> "Epoch":
         """The batches of one epoch, whatever `epochs` is. The epoch that holds `start_step` begins there.
 
         Args:
-            number: the epoch, from 0.
+            number: the epoch, from 0. It does not change what the next loop over the reader gives.
         """
-        first = check_int("The epoch", number, 0) * self.steps_per_epoch
-        steps = range(first, first + self.steps_per_epoch)
-        if self._start in steps:
-            steps = range(self._start, steps.stop)
-        return Epoch(self._batches, steps)
+        return Epoch.of(self._batches, number, functools.partial(ReadAhead, self._batches))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `for` loop give that epoch, less any steps before `start_step`. Later ones go on from there.
+
+        Args:
+            epoch: from 0.
+        """
+        self._loops.set_epoch(epoch)
+        self._iterator = None
 
 
 @dataclass(frozen=True)
 class Epoch:
     """The batches of one epoch. It has a length, for progress bars."""
 
-    _batches: Batches
+    _read: Callable[[range], Iterator[Any]]
     _steps: range
+
+    @staticmethod
+    def of(batches: Batches, number: int, read: Callable[[range], Iterator[Any]]) -> "Epoch":
+        first = check_int("The epoch", number, 0) * batches.steps_per_epoch
+        steps, start = range(first, first + batches.steps_per_epoch), batches.spec.options.start_step
+        return Epoch(read, range(start, steps.stop) if start in steps else steps)
 
     def __repr__(self) -> str:
         return f"<the batches of steps {self._steps.start:,} to {self._steps.stop - 1:,}>"
@@ -152,7 +160,21 @@ class Epoch:
         return len(self._steps)
 
     def __iter__(self) -> Iterator[Any]:
-        return ReadAhead(self._batches, self._steps)
+        return self._read(self._steps)
+
+
+def batch_of_step(batches: Batches, step: int) -> Any:
+    """`batches[step]` for a user's index, which like a list's may count from the end of the epochs asked for."""
+    number, stop = operator.index(step), None if batches.steps is None else batches.steps.stop
+    if number < 0 and stop is not None:
+        number += stop
+    if number < 0:
+        raise IndexError(f"There is no step {step}: steps count from 0.")
+    if stop is not None and number >= stop:
+        raise IndexError(
+            f"There is no step {step}: the last is {stop - 1:,}. Raise epochs, or pass epochs=None."
+        )
+    return batches[number]
 
 
 def batches_behind(reader: NumpyBatches) -> Batches:

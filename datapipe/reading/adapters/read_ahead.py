@@ -5,12 +5,12 @@ import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from datapipe._core.threads import ForkSafeLock, in_background
 from datapipe.reading.batches import Batches
 
-NO_END = 2**62
 # Transforms can make batches many times as large as they are stored. A group pauses when it has this much ready.
 _MOST_READY_BYTES = 16 << 20
 _LEAST_READY_BATCHES = 2
@@ -21,10 +21,15 @@ _QUICK_RETURNS = 32
 
 
 class ReadAhead:
-    """An iterator over the batches of some steps. In a forked child or an unpickled copy it goes on from there."""
+    """An iterator over the batches of some steps. In a forked child or an unpickled copy it goes on from there.
 
-    def __init__(self, batches: Batches, steps: range) -> None:
+    Args:
+        on_ask: is told each step that is asked for, and at the end the one after the last.
+    """
+
+    def __init__(self, batches: Batches, steps: range, on_ask: Callable[[int], None] | None = None) -> None:
         self._batches = batches
+        self._on_ask = on_ask
         self._remaining = steps
         self._groups: deque[_Group] = deque()
         self._lock = ForkSafeLock()
@@ -37,10 +42,10 @@ class ReadAhead:
             group.is_wanted = False
         self._groups.clear()
         self._unread = self._remaining
-        self._process = os.getpid()
+        self._reading_in: int | None = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReadAhead, (self._batches, self._remaining)
+        return ReadAhead, (self._batches, self._remaining, self._on_ask)
 
     def __del__(self) -> None:
         for group in self._groups:
@@ -50,27 +55,39 @@ class ReadAhead:
         return self
 
     def __next__(self) -> Any:
-        with self._lock:
-            if not self._remaining:
-                raise StopIteration
-            if self._process != os.getpid():
-                self._forget_reads()  # the threads that were reading are not in this process
-            is_quick = time.perf_counter() - self._left_at < _HAND_OVER_SECONDS
-            self._quick_returns = self._quick_returns + 1 if is_quick else 0
-            if not self._groups:
-                self._start_reads()
-            group = self._groups[0]
-            try:
-                batch = group.take()
-            except BaseException:
-                self._forget_reads()  # so that trying again gives the same step
-                raise
-            self._remaining = self._remaining[1:]
-            if not group.untaken:
-                self._groups.popleft()
-            self._start_reads()
-            self._left_at = time.perf_counter()
+        """After an error or Ctrl-C, wherever it comes, trying again gives the same step."""
+        taken = None
+        try:
+            with self._lock:
+                batch = self._take()
+                taken = self._remaining
+                self._remaining = taken[1:]
             return batch
+        except BaseException:
+            if taken is not None:
+                self._remaining, self._reading_in = taken, None
+            raise
+
+    def _take(self) -> Any:
+        if self._on_ask is not None:
+            self._on_ask(self._remaining.start)
+        if not self._remaining:
+            raise StopIteration
+        if self._reading_in != os.getpid():
+            self._forget_reads()  # their threads are in another process, or the last call did not end
+        process, self._reading_in = self._reading_in, None
+        is_quick = time.perf_counter() - self._left_at < _HAND_OVER_SECONDS
+        self._quick_returns = self._quick_returns + 1 if is_quick else 0
+        if not self._groups:
+            self._start_reads()
+        group = self._groups[0]
+        batch = group.take()
+        if not group.untaken:
+            self._groups.popleft()
+        self._start_reads()
+        self._left_at = time.perf_counter()
+        self._reading_in = process
+        return batch
 
     def _start_reads(self) -> None:
         threads, per_epoch = self._batches.threads, self._batches.steps_per_epoch
@@ -91,7 +108,7 @@ class ReadAhead:
 
     def close(self) -> None:
         """Ends the iteration, as it does a generator's."""
-        self._remaining = range(0)
+        self._remaining, self._on_ask = range(0), None
         self._forget_reads()
 
 

@@ -1,14 +1,11 @@
-"""`torch_batches`: the planned batches for PyTorch's `DataLoader`. PyTorch is imported by the call."""
+"""`torch_batches`: the planned batches as a loader for PyTorch. PyTorch is imported by the call."""
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from datapipe._core.extras import require
 from datapipe.dataset.records import PathOrRecords, as_records
-from datapipe.errors import UsageError
-from datapipe.reading.batches import Batches
-from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms, Window
 
 if TYPE_CHECKING:
     from datapipe.reading.adapters.torch_dataset import TorchBatches
@@ -24,19 +21,21 @@ def torch_batches(
     weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
-    shuffle_window: int | None = None,
+    shuffle_window: Window = "auto",
     seed: int = 0,
     epochs: int | None = 1,
     start_step: int = 0,
     drop_remainder: bool = False,
     host_index: int | None = None,
     host_count: int | None = None,
+    workers: int = 0,
+    pin_memory: bool = False,
+    static_shapes: bool = False,
 ) -> "TorchBatches":
-    """The batches of `numpy_batches` as tensors, for `DataLoader(batches, batch_size=None, num_workers=N)`.
+    """A loader of the batches of `numpy_batches` as tensors. Loop over it, or hand it to Lightning.
 
-    With any number of workers, each record comes once in an epoch and in the planned order. Call `set_epoch(n)`
-    before each epoch; `state_dict()` and `load_state_dict(state)` resume within one. Text stays a NumPy array of
-    bytes objects.
+    Each `for` loop goes on to the next epoch. `state_dict()` and `load_state_dict(state)` resume within one, on any
+    number of ranks and workers. Text stays a NumPy array of bytes objects.
 
     Args:
         path: the dataset's folder (local, `gs://` or `s3://`), or records or a view from `open_records`.
@@ -48,28 +47,31 @@ def torch_batches(
         weight: a field that multiplies the weight: one number for each record, or for each position of the label.
         transforms: from `datapipe.transforms`, or functions from a dict of NumPy arrays to another. Workers that
             are spawned must be able to import them.
-        shuffle: whether each epoch has an order of its own.
+        shuffle: whether each epoch has an order of its own. If not, every loop gives the same batches.
         shuffle_window: mix only about this many shards at a time, and read them in large blocks. Each worker
-            fetches every block, so use few workers with it.
+            fetches every block, so use few workers with it. None mixes all records. "auto" is 4 for a
+            shuffled reading from `gs://` or `s3://`, and otherwise None.
         seed: fixes the order, the crops and the draws of random transforms. Give all ranks the same.
-        epochs: how many epochs one `for` loop covers until `set_epoch` is called. None has no end.
+        epochs: how many epochs one `for` loop covers, until `set_epoch` is called. None has no end.
         start_step: the first step, counted from step 0 of epoch 0.
-        drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
-        host_index: this process's rank. By default that of `torch.distributed`, or 0 without it.
+        drop_remainder: leave out each bucket's last, partial batch.
+        host_index: this process's rank. By default that of `torch.distributed` at the first batch, or 0.
         host_count: the world size, which must divide the batch sizes. By default that of `torch.distributed`, or 1.
+        workers: processes that read and transform. Without any, a thread reads ahead, which is enough unless your
+            own transforms are slow.
+        pin_memory: put the tensors in page-locked memory, from which a GPU copies faster.
+        static_shapes: complete a partial batch with filler rows, for a compiled step. Otherwise it is short, and
+            only a rank with no record gets a filler row.
 
     Example:
         batches = datapipe.torch_batches("reads", batching=32)
-        loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2)
         for epoch in range(3):
-            batches.set_epoch(epoch)
-            for batch in loader:
+            for batch in batches:
                 print(batch["sequence"].shape)
     """
     require("torch", "torch")
     from datapipe.reading.adapters.torch_dataset import TorchBatches
 
-    host_index, host_count = _rank_and_world_size(host_index, host_count)
     options = ReadOptions(
         batching=batching,
         fields=fields,
@@ -79,28 +81,9 @@ def torch_batches(
         shuffle=shuffle,
         shuffle_window=shuffle_window,
         seed=seed,
-        epochs=None,
+        epochs=epochs,
         start_step=start_step,
         drop_remainder=drop_remainder,
-        host_index=host_index,
-        host_count=host_count,
+        static_shapes=static_shapes,
     )
-    return TorchBatches(Batches(as_records(path, split), options), epochs)
-
-
-def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is not None and world_size is not None:
-        return rank, world_size
-    if world_size == 1:
-        return 0, 1
-    distributed = require("torch.distributed", "torch")
-    if distributed.is_available() and distributed.is_initialized():
-        found_rank, found_size = distributed.get_rank(), distributed.get_world_size()
-    elif os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UsageError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']!r} and torch.distributed is not initialized, so every rank "
-            "would read all records. Call init_process_group first, or pass host_index and host_count."
-        )
-    else:
-        found_rank, found_size = 0, 1
-    return found_rank if rank is None else rank, found_size if world_size is None else world_size
+    return TorchBatches(as_records(path, split), options, (host_index, host_count), workers, pin_memory)

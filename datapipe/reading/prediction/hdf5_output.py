@@ -15,6 +15,11 @@ from datapipe.reading.prediction.placement import Placement
 from datapipe.storage import is_remote
 
 _SOURCES_AT_ONCE = 1 << 16
+_COORDINATES = ("chrom", "start", "end", "strand")
+_OTHER_FORMATS = (
+    *(".bw", ".bigwig", ".wig", ".bed", ".bedgraph", ".bg", ".vcf", ".fa", ".fasta"),
+    *(".npy", ".npz", ".pt", ".pkl", ".zarr", ".parquet", ".csv", ".tsv", ".txt", ".json", ".jsonl", ".gz"),
+)
 
 
 @contextlib.contextmanager
@@ -25,6 +30,11 @@ def prediction_file(out: str | os.PathLike[str], records: Records) -> Iterator["
     path = Path(out).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"{out} cannot be written. Name a file in a folder that exists.")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise UsageError(
+            f"predict writes HDF5, and {out} is named as another format. End the name in .h5, or leave out out= and "
+            "save the arrays yourself."
+        )
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with h5py.File(partial, "w") as file:
@@ -33,6 +43,7 @@ def prediction_file(out: str | os.PathLike[str], records: Records) -> Iterator["
             if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in sources):
                 raise UsageError(f"{out} is a source of these records, and would be lost. Name another file.")
             yield output
+            output.write_coordinates(records)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -61,13 +72,31 @@ class PredictionFile:
             files |= {origin["file"] for origin in origins}
         return files
 
+    def write_coordinates(self, records: Records) -> None:
+        """Copies the fields that say where in a genome each record lies, unless a result has taken the name."""
+        for field in records.schema:
+            if (
+                field.name in _COORDINATES
+                and field.name not in self._file
+                and (field.kind == "text" or not field.shape)
+            ):
+                column = records.column(field.name)
+                if field.kind == "text":
+                    column = np.array([bytes(text) for text in column], h5py.string_dtype())
+                self._file[field.name] = column
+
     def create(self, name: str, placement: Placement) -> h5py.Dataset:
         """The empty dataset of one result."""
         names = [name] if placement.offsets is None else [name, f"{name}_offsets"]
-        if not isinstance(name, str) or not name or any(key in self._file for key in names):
+        if not isinstance(name, str) or name in ("", ".") or "/" in name or not name.isprintable():
             raise UsageError(
-                f"A result cannot be stored as {name!r}: the file has {', '.join(self._file)} already, and names "
-                "must be text. Return it under another key."
+                f"A result cannot be stored as {name!r}: HDF5 needs a printable name without '/'. Return it under "
+                "another key."
+            )
+        if any(key in self._file for key in names):
+            raise UsageError(
+                f"A result cannot be stored as {name!r}: the file has {', '.join(self._file)} already. Return it "
+                "under another key."
             )
         if placement.offsets is not None:
             self._file[f"{name}_offsets"] = placement.offsets

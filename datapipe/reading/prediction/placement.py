@@ -1,18 +1,22 @@
 """Where each part of a batch's result belongs among the results of all records."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from datapipe._core.ragged import offsets_of
+from datapipe._core.ragged import offsets_of, ranks_in_runs
 from datapipe.dna import KmerEncoder
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.reading.batches import Batches
 from datapipe.transforms import Kmers
 from datapipe.transforms.batch_fields import Batch, entry
+
+PerPosition = bool | Collection[str] | Mapping[str, str] | None
+# Writing to a file costs about as much for each call as for this many bytes.
+_BYTES_OF_A_WRITE = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -84,11 +88,7 @@ class ByRecord(Placement):
         values, rows = self._checked(step, step.indices.shape)[real], step.indices[real]
         if self.offsets is not None:
             rows = self.offsets[rows] + self._window_starts(step)[real] // self._batches.spec.limit
-        order = np.argsort(rows)  # HDF5 takes only rising rows
-        rows, values = rows[order], values[order]
-        if len(rows):
-            is_one_run = rows[-1] - rows[0] == len(rows) - 1
-            target[slice(rows[0], rows[-1] + 1) if is_one_run else rows] = values
+        _scatter(target, rows, values)
 
 
 class ByPosition(Placement):
@@ -128,9 +128,30 @@ class ByPosition(Placement):
             # Not the bucket's length: its padding would overwrite the next window.
             counts = np.minimum(counts - before, self._batches.spec.limit // self._step)
         columns = _first_columns(step)[real] // self._step if self._is_packed else np.zeros_like(starts)
-        for row, column, start, count in np.stack([np.nonzero(real)[0], columns, starts, counts], 1).tolist():
-            if count:
-                target[start : start + count] = values[row, column : column + count]
+        within = ranks_in_runs(counts)
+        taken = values[np.repeat(np.nonzero(real)[0], counts), np.repeat(columns, counts) + within]
+        _scatter(target, np.repeat(starts, counts) + within, taken)
+
+
+def _scatter(target: Any, rows: np.ndarray, values: np.ndarray) -> None:
+    """`target[rows] = values`. HDF5 is slow to pick rows, so those near each other are written as one stretch."""
+    if isinstance(target, np.ndarray):
+        target[rows] = values
+        return
+    if not len(rows):
+        return
+    order = np.argsort(rows, kind="stable")
+    rows, values = rows[order], values[order]
+    near = max(_BYTES_OF_A_WRITE // max(values[:1].nbytes, 1), 1)
+    edges = np.flatnonzero(np.diff(rows) > near) + 1
+    for some_rows, some_values in zip(np.split(rows, edges), np.split(values, edges)):
+        span = slice(some_rows[0], some_rows[-1] + 1)
+        if len(some_rows) == span.stop - span.start:
+            target[span] = some_values
+        else:
+            stretch = target[span]
+            stretch[some_rows - span.start] = some_values
+            target[span] = stretch
 
 
 def _first_columns(step: StepResults) -> np.ndarray:
@@ -147,24 +168,74 @@ def _width(field: Field, step: StepResults, batches: Batches) -> int:
     return spec.widths[field.name][bucket]
 
 
-def choose_placement(name: str, samples: Sequence[StepResults], batches: Batches) -> Placement:
-    """By position if the result's second axis follows a variable-length field in all samples; else by record."""
+def choose_placements(
+    samples: Sequence[StepResults], batches: Batches, per_position: PerPosition
+) -> dict[str, Placement]:
+    """For each result, given those of the batches in which each padded field is at its shortest and its longest."""
+    names = list(samples[0].arrays)
+    if per_position is None or isinstance(per_position, bool):
+        return {name: _choose(name, samples, batches, per_position) for name in names}
+    if not isinstance(per_position, Mapping):
+        per_position = dict.fromkeys([per_position] if isinstance(per_position, str) else per_position, True)
+    if unknown := [key for key in per_position if key not in names]:
+        raise UsageError(f"per_position names {unknown[0]!r}, and the function's results are {names}.")
+    return {name: _choose(name, samples, batches, per_position.get(name, False)) for name in names}
+
+
+def _choose(
+    name: str, samples: Sequence[StepResults], batches: Batches, along: bool | str | None
+) -> Placement:
+    """`along` is whether the result has positions, or of which field, or None if the shapes are to tell."""
+    first = samples[0]
+    found = [sample.arrays[name].shape[1] for sample in samples if sample.arrays[name].ndim > 1]
+    is_packed = batches.spec.slots is not None
+    # A length that changes with the bucket is no chance. Nor is one that is not the slots of a packed row.
+    has_positions = found != [s.indices.shape[1] for s in samples] if is_packed else len(set(found)) > 1
+    matches = _fields_along(found, samples, batches, may_pool=bool(along) or has_positions)
+    if isinstance(along, str):
+        matches = [(field, stride) for field, stride in matches if field.name == along]
+    if along is False or (along is None and not matches):
+        return ByRecord(name, first, batches)
+    if not matches:
+        raise UsageError(
+            f"per_position says that {name} has positions, and its shape {list(first.arrays[name].shape)} follows no "
+            "variable-length field that is read. Return a value for each padded position, or for each bin of them."
+        )
+    if along is None and not has_positions:
+        raise UsageError(
+            f"The second axis of {name} is {found[0]:,} long, which fits the padded {matches[0][0].name} but may be "
+            "chance. If it has positions, which are cut to each record's length, pass per_position=True, or for "
+            "several results the keys of those that do. If not, pass per_position=False."
+        )
+    field, stride = matches[0]
+    for other, other_stride in matches[1:]:
+        if other_stride == stride and (other.follows or other.name) != (field.follows or field.name):
+            raise UsageError(
+                f"{name} is as long as both {field.name} and {other.name}. Say which it runs along, as in "
+                f"per_position={{{name!r}: {field.name!r}}}."
+            )
+    return ByPosition(name, first, batches, field, stride)
+
+
+def _fields_along(
+    found: list[int], samples: Sequence[StepResults], batches: Batches, may_pool: bool
+) -> list[tuple[Field, int]]:
+    """The padded fields that give these lengths, each with how many of its positions make one. The likeliest first."""
+    if not any(found):
+        return []
     spec = batches.spec
-    if all(sample.arrays[name].ndim > 1 for sample in samples):
-        found = [sample.arrays[name].shape[1] for sample in samples]
-        padded = [field for field in spec.fields if field.variable and field.kind != "text"]
-        fields = [field for field in padded if spec.is_aligned(field)]
-        widths = {field.name: [_width(field, sample, batches) for sample in samples] for field in padded}
-        if spec.slots is None:
-            # A field that is 16 wide in every bucket cannot be told from 16 classes, and padding is the lesser harm.
-            fields += [f for f in spec.independent if len(samples) == 1 or len(set(widths[f.name])) > 1]
-        candidates = [(field, stride) for stride in _known_strides(batches) for field in fields]
-        if len(set(found)) > 1 and max(found):  # it follows some length, perhaps through pooling
-            candidates += [(field, max(round(max(widths[field.name]) / max(found)), 1)) for field in fields]
-        for field, stride in candidates:
-            if found == [-(-width // stride) for width in widths[field.name]]:
-                return ByPosition(name, samples[0], batches, field, stride)
-    return ByRecord(name, samples[0], batches)
+    fields = [field for field in spec.fields if spec.is_aligned(field) and field.kind != "text"]
+    if spec.slots is None:
+        fields += spec.independent
+    widths = {field.name: [_width(field, sample, batches) for sample in samples] for field in fields}
+    candidates = [(field, stride) for stride in _known_strides(batches) for field in fields]
+    if may_pool:
+        candidates += [(field, max(round(max(widths[field.name]) / max(found)), 1)) for field in fields]
+    return [
+        (field, stride)
+        for field, stride in candidates
+        if found == [-(-w // stride) for w in widths[field.name]]
+    ]
 
 
 def _known_strides(batches: Batches) -> list[int]:

@@ -11,10 +11,10 @@ from datapipe.batching import Buckets, Packing
 from datapipe.dataset.records import PathOrRecords, Records, as_records, record_set_of
 from datapipe.errors import UsageError
 from datapipe.reading.adapters.read_ahead import ReadAhead
-from datapipe.reading.batches import Batches
+from datapipe.reading.batches import Batches, window_for_store
 from datapipe.reading.labels import fields_without_text
-from datapipe.reading.options import Batching, ReadOptions, Transforms
-from datapipe.reading.prediction.placement import Placement, StepResults, choose_placement
+from datapipe.reading.options import Batching, ReadOptions, Transforms, Window
+from datapipe.reading.prediction.placement import PerPosition, Placement, StepResults, choose_placements
 from datapipe.transforms.batch_fields import Batch
 
 _DEFAULT_NAME = "prediction"
@@ -29,12 +29,13 @@ def predict(
     out: str | os.PathLike[str] | None = None,
     fields: Sequence[str] | None = None,
     transforms: Transforms = (),
-    shuffle_window: int | None = None,
+    shuffle_window: Window = "auto",
+    per_position: PerPosition = None,
 ) -> Any:
     """Calls `function` on every batch, and gives its results in the records' order, without filler or padding.
 
-    A result with a value for each record becomes an array `[records, ...]`. One whose second axis is as long as
-    the batch's padded length, or as that of its bins, becomes a list of arrays, each as long as its record. With
+    A result with a value for each record becomes an array `[records, ...]`. One with a value for each
+    position, or for each bin of them, becomes a list of arrays, each as long as its record. With
     `too_long="split"` the windows of such a result are joined again, and any other result has a row for each of
     a record's windows.
 
@@ -46,11 +47,16 @@ def predict(
         batching: `Buckets`, `Packing`, or a batch size for one shape that fits the longest record.
         out: a local HDF5 file to write the results to, a batch at a time. It is replaced once all are written.
             Each result is a dataset under its key, or under `prediction`; a list is stored end to end, with
-            `<name>_offsets`. Beside them are `record_id`, `source_file` and `source_row`.
+            `<name>_offsets`. Beside them are `record_id`, `source_file` and `source_row`, and any of the fields
+            `chrom`, `start`, `end` and `strand`.
         fields: the names of the fields to read. By default all but text, which devices cannot hold.
         transforms: as for `numpy_batches`. Positions are given as the function returns them, even if a transform
             has reversed them.
         shuffle_window: read about this many shards at a time in large blocks, for object stores and slow disks.
+            "auto" is 4 for `gs://` and `s3://`, and otherwise None.
+        per_position: which results have positions along their second axis: True, False, or the keys of those that
+            do. It is needed where that axis is as long as a padded field and no second bucket shows why. If several
+            fields are that long, a dict gives the field for each key.
 
     Returns:
         An array, a list of arrays, or a dict of these if `function` returns a dict. None with `out`.
@@ -68,14 +74,14 @@ def predict(
         fields=fields_without_text(records.schema) if fields is None else fields,
         transforms=transforms,
         shuffle=False,
-        shuffle_window=shuffle_window,
+        shuffle_window=window_for_store(records) if shuffle_window == "auto" else shuffle_window,
     )
     batches = Batches(records, options)
     if out is not None:
         from datapipe.reading.prediction.hdf5_output import prediction_file
 
         with prediction_file(out, records) as output:
-            _fill(function, batches, output.create)
+            _fill(function, batches, per_position, output.create)
         return None
     arrays: dict[str, Any] = {}
 
@@ -84,7 +90,7 @@ def predict(
         arrays[name] = array if placement.offsets is None else np.split(array, placement.offsets[1:-1])
         return array
 
-    is_dict = _fill(function, batches, create)
+    is_dict = _fill(function, batches, per_position, create)
     return arrays if is_dict else arrays[_DEFAULT_NAME]
 
 
@@ -101,13 +107,16 @@ def _check_nothing_is_left_out(records: Records, batching: Batching) -> None:
 
 
 def _fill(
-    function: Callable[[Batch], Any], batches: Batches, create: Callable[[str, Placement], Any]
+    function: Callable[[Batch], Any],
+    batches: Batches,
+    per_position: PerPosition,
+    create: Callable[[str, Placement], Any],
 ) -> bool:
     """Writes every result into the array that `create` gives for it. Returns whether results come as a dict."""
     early = _telling_steps(batches)
     results = _results(function, batches, early)
     samples = list(itertools.islice(results, len(early)))
-    placements = {name: choose_placement(name, samples, batches) for name in samples[0].arrays}
+    placements = choose_placements(samples, batches, per_position)
     targets = {name: create(name, placement) for name, placement in placements.items()}
     for step in itertools.chain(samples, results):
         for name, placement in placements.items():

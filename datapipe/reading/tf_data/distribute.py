@@ -11,10 +11,14 @@ from datapipe.dataset.records import PathOrRecords
 from datapipe.errors import UsageError
 from datapipe.reading.tf_data.bucket_folding import Folding
 from datapipe.reading.tf_data.bucket_shapes import BucketShape, bucket_shapes_of, remember_shapes
+from datapipe.reading.tf_data.dataset_loops import taken_ahead_by
 from datapipe.reading.tf_data.infeed import without_text
 from datapipe.reading.tf_data.load import load
 from datapipe.reading.tf_data.stream.pipeline import stream
 from datapipe.reading.tf_data.tensors import Nest, in_pieces, map_batches, tf
+
+# A strategy holds so many batches ready on their way to the devices.
+_STEPS_AHEAD = 2
 
 
 def distribute(
@@ -28,8 +32,9 @@ def distribute(
 ) -> tf.distribute.DistributedDataset:
     """A distributed dataset in which every replica gets the same static shape at each step.
 
-    Replica `r` of `R` gets the `r`-th of `R` equal runs of rows of each global batch. The result has the
-    attribute `steps_per_epoch`. Text is left out under `TPUStrategy` and when folding, with a warning.
+    Replica `r` of `R` gets the `r`-th of `R` equal runs of rows of each global batch. Each loop goes on to the
+    next epoch, and the result has the attributes `steps_per_epoch` and `set_epoch(n)`. Text is left out under
+    `TPUStrategy` and when folding, with a warning.
 
     Args:
         strategy: it decides which host this is, and how many replicas share a batch.
@@ -55,9 +60,14 @@ def distribute(
         prepare = _summable
     else:
         prepare = None
-    inputs = _HostInputs(functools.partial(read, path, split, **options), prepare, fold)
+    inputs = _HostInputs(
+        functools.partial(read, path, split, **options),
+        prepare,
+        fold,
+        0 if _is_default(strategy) else _STEPS_AHEAD,
+    )
     distributed = strategy.distribute_datasets_from_function(inputs.for_host)
-    distributed.steps_per_epoch = inputs.steps_per_epoch
+    distributed.steps_per_epoch, distributed.set_epoch = inputs.steps_per_epoch, inputs.set_epoch
     if fold:
         distributed.folding = inputs.folding
     remember_shapes(distributed, inputs.replica_shapes)
@@ -68,28 +78,44 @@ class _HostInputs:
     """Makes the dataset of each host that the strategy asks for, and keeps what all of them have in common."""
 
     def __init__(
-        self, read: Callable[..., tf.data.Dataset], prepare: Callable[[Nest], Nest] | None, fold: bool
+        self,
+        read: Callable[..., tf.data.Dataset],
+        prepare: Callable[[Nest], Nest] | None,
+        fold: bool,
+        steps_ahead: int,
     ) -> None:
+        self._steps_ahead = steps_ahead
         self._read = read
         self._prepare = prepare
         self._fold = fold
+        self._sources: list[tf.data.Dataset] = []
         self.steps_per_epoch: int | None = None
         self.folding: Folding | None = None
 
     def for_host(self, context: tf.distribute.InputContext) -> tf.data.Dataset:
         hosts = context.num_input_pipelines
         self._pieces = context.num_replicas_in_sync // hosts
-        self._source = dataset = self._read(host_index=context.input_pipeline_id, host_count=hosts)
+        with taken_ahead_by(self._steps_ahead):
+            dataset = self._read(host_index=context.input_pipeline_id, host_count=hosts)
+        self._sources.append(dataset)
         self.steps_per_epoch = dataset.steps_per_epoch
         if self._prepare:
             dataset = map_batches(dataset, self._prepare)
         if self._fold:
             self.folding = Folding([bucket.specs for bucket in self._host_shapes()])
             dataset = map_batches(dataset, functools.partial(self.folding.fold, pieces=self._pieces))
-        return in_pieces(dataset, self._pieces)
+        settings = tf.data.Options()
+        settings.experimental_optimization.map_parallelization = (
+            False  # these maps would take more batches ahead
+        )
+        return in_pieces(dataset, self._pieces).with_options(settings)
+
+    def set_epoch(self, epoch: int) -> None:
+        for dataset in self._sources:
+            dataset.set_epoch(epoch)
 
     def _host_shapes(self) -> list[BucketShape]:
-        buckets = bucket_shapes_of(self._source) or []
+        buckets = bucket_shapes_of(self._sources[-1]) or []
         return [bucket.mapped(self._prepare) if self._prepare else bucket for bucket in buckets]
 
     def replica_shapes(self) -> list[BucketShape]:
@@ -141,10 +167,14 @@ def _is_tpu(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
 
 
+def _is_default(strategy: tf.distribute.Strategy) -> bool:
+    return strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
+
+
 def _is_remote(strategy: tf.distribute.Strategy) -> bool:
     if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return False  # each worker runs the user's program
-    if strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy():
-        return False  # the default strategy has no devices to ask for
+    if _is_default(strategy):
+        return False  # it has no devices to ask for
     jobs = {tf.DeviceSpec.from_string(device).job for device in strategy.extended.worker_devices}
     return bool(jobs - {None, "localhost"})

@@ -55,7 +55,11 @@ def make_input_fn(
     Example:
         estimator.train(datapipe.make_input_fn("reads", label="quality", batching=32), steps=1000)
     """
-    allowed = {field.name for field in dataclasses.fields(ReadOptions)} - {"host_index", "host_count"}
+    allowed = {field.name for field in dataclasses.fields(ReadOptions)} - {
+        "host_index",
+        "host_count",
+        "static_shapes",
+    }
     unknown = sorted(options.keys() - allowed)
     if unknown:
         raise UsageError(f"make_input_fn takes no {', '.join(unknown)}; see datapipe.load for its options.")

@@ -10,11 +10,12 @@ import numpy as np
 
 from datapipe.dataset.records import PathOrRecords, as_records
 from datapipe.reading.batches import Batches
-from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms, Window
 from datapipe.reading.spec import ArraySpec
 from datapipe.reading.tf_data.bucket_shapes import BucketShape, declare_shapes, remember_shapes
+from datapipe.reading.tf_data.dataset_loops import looping
 from datapipe.reading.tf_data.exit_gate import exit_gate
-from datapipe.reading.tf_data.tensors import Nest, counter, no_autograph, tf, with_length
+from datapipe.reading.tf_data.tensors import Nest, no_autograph, tf
 
 _BATCHES_AHEAD = 4
 # One-hots make a batch 16 times as large. The allocator reuses blocks of this size, and maps larger ones anew.
@@ -31,7 +32,7 @@ def load(
     weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
-    shuffle_window: int | None = None,
+    shuffle_window: Window = "auto",
     seed: int = 0,
     epochs: int | None = 1,
     start_step: int = 0,
@@ -43,7 +44,8 @@ def load(
 
     A batch is a dict of each field, `<field>_length` for the variable-length ones, `record_id` and `row_mask`.
     Python reads it inside the pipeline. Where no Python runs, as in the tf.data service, use `stream`.
-    The dataset has the attribute `steps_per_epoch`, which a `map` on it does not pass on.
+    Each loop over the dataset goes on to the next epoch. It has the attributes `steps_per_epoch` and `set_epoch(n)`,
+    which a `map` on it does not pass on.
 
     Args:
         path: the dataset's folder (local, `gs://` or `s3://`), or records or a view from `open_records`.
@@ -55,20 +57,20 @@ def load(
             `metrics`. For a list of names, `label` and `weight` are dicts.
         weight: a field that multiplies the weight: one number for each record, or for each position of the label.
         transforms: from `datapipe.transforms`, or functions from a dict of tensors to a dict. Applied in order.
-        shuffle: whether each epoch has an order of its own. If not, records come by id within each bucket.
-        shuffle_window: mix only about this many shards at a time, and read them in large blocks. Start with 4
-            for object stores and slow disks. Without `shuffle` the order is then by storage, not by id.
+        shuffle: whether each epoch has an order of its own. If not, records come by id within each bucket, and
+            every loop gives the same batches.
+        shuffle_window: mix only about this many shards at a time, and read them in large blocks, which suits object
+            stores and slow disks. Without `shuffle` the order is then by storage, not by id. None mixes all
+            records. "auto" is 4 for a shuffled reading from `gs://` or `s3://`, and otherwise None.
         seed: fixes the order, the crops and the draws of random transforms.
-        epochs: how many epochs there are, counted from step 0. None has no end. Each pass over the dataset gives
-            the same batches, so for Keras's epochs pass None here, and `steps_per_epoch` there.
+        epochs: how many epochs a loop covers; the first loop counts them from step 0. None has no end.
         start_step: the first step. Reading resumes there at once, on any number of hosts.
         drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
         host_index: which of the hosts this is. It gets that one of `host_count` equal runs of rows.
         host_count: how many hosts share each batch. Batch sizes are global, and it must divide them.
 
     Example:
-        dataset = datapipe.load("reads", batching=32, label="quality", epochs=None)
-        model.fit(dataset, epochs=3, steps_per_epoch=dataset.steps_per_epoch)
+        model.fit(datapipe.load("reads", batching=32, label="quality"), epochs=3)
     """
     options = ReadOptions(
         batching=batching,
@@ -114,42 +116,42 @@ class _Loader:
         self._groups_per_epoch = math.ceil(batches.steps_per_epoch / self._group_steps)
 
     def dataset(self) -> tf.data.Dataset:
-        batches = self._batches
-        end = None if batches.steps is None else self._group_of(batches.steps.stop)
-        groups = counter(self._group_of(self._options.start_step), end)
-        dataset = groups.map(no_autograph(self._fetch), batches.threads).flat_map(no_autograph(self._deal))
-        if self._needs_completing:
-            parallel_calls = tf.data.AUTOTUNE if self._options.transforms else None
-            dataset = dataset.map(no_autograph(self._complete), parallel_calls)
-        dataset = with_length(dataset, batches.steps).prefetch(_BATCHES_AHEAD)
-        dataset.steps_per_epoch = batches.steps_per_epoch
+        dataset = looping(self._epochs, self._options, self._batches.steps_per_epoch)
         remember_shapes(dataset, self._final_shapes)
         return dataset
 
-    def _group_of(self, step: int) -> int:
-        epoch, within = divmod(step, self._batches.steps_per_epoch)
-        return epoch * self._groups_per_epoch + within // self._group_steps
+    def _epochs(self, first: tf.Tensor, stop: tf.Tensor, skipped: tf.Tensor) -> tf.data.Dataset:
+        per_epoch, start = self._groups_per_epoch, first * self._batches.steps_per_epoch + skipped
+        groups = tf.data.Dataset.range(first * per_epoch + skipped // self._group_steps, stop * per_epoch)
+        fetched = groups.map(no_autograph(lambda number: self._fetch(number, start)), self._batches.threads)
+        dataset = fetched.flat_map(no_autograph(self._deal))
+        if self._needs_completing:
+            parallel_calls = tf.data.AUTOTUNE if self._options.transforms else None
+            dataset = dataset.map(no_autograph(self._complete), parallel_calls)
+        return dataset.prefetch(_BATCHES_AHEAD)
 
-    def _steps_of(self, group: int) -> range:
+    def _steps_of(self, group: int, start: int) -> range:
         epoch, within = divmod(group, self._groups_per_epoch)
         epoch_start = epoch * self._batches.steps_per_epoch
         first = epoch_start + within * self._group_steps
         end = min(first + self._group_steps, epoch_start + self._batches.steps_per_epoch)
-        return range(max(first, self._options.start_step), end)
+        return range(max(first, start), end)
 
-    def _read(self, number: np.int64) -> list[np.ndarray]:
+    def _read(self, number: np.int64, start: np.int64) -> list[np.ndarray]:
         with exit_gate:
-            group = self._batches.read_group(self._steps_of(int(number)))
+            group = self._batches.read_group(self._steps_of(int(number), int(start)))
             stacks = list(self._empty_stacks)
             for bucket, stack in group.stacks.items():
                 part = bucket // self._buckets_per_spec
                 stacks[bucket] = self._batches.postprocessors[part].begin(stack, group.epoch)
         return [np.array(group.buckets, np.int64), *(stack[key] for stack in stacks for key in self._keys)]
 
-    def _fetch(self, number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tuple[Nest, ...]]:
+    def _fetch(self, number: tf.Tensor, start: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tuple[Nest, ...]]:
         """A group's epoch, the bucket of each step, and the stack of each bucket."""
         dtypes = [shape.specs[key].dtype for shape in self._shapes for key in self._keys]
-        buckets, *tensors = tf.numpy_function(self._read, [number], [tf.int64, *dtypes], stateful=False)
+        buckets, *tensors = tf.numpy_function(
+            self._read, [number, start], [tf.int64, *dtypes], stateful=False
+        )
         buckets.set_shape([None])
         unclaimed = iter(tensors)
         stacks = tuple(

@@ -13,8 +13,6 @@ from datapipe._core.extras import require
 Nest: TypeAlias = Any
 """Tensors or their specs, in dicts and tuples."""
 
-_FAR_AWAY = 2**62
-
 
 class _TensorFlowOnDemand:
     """Lets `help(datapipe)` work without TensorFlow. A call that needs it names the extra to install."""
@@ -43,17 +41,6 @@ def map_batches(dataset: tf.data.Dataset, function: Callable[[Nest], Nest]) -> t
         return function(parts if len(parts) > 1 else parts[0])
 
     return dataset.map(no_autograph(on_parts))
-
-
-def counter(start: int, stop: int | None) -> tf.data.Dataset:
-    """The numbers from `start`, without end if `stop` is None."""
-    return tf.data.Dataset.range(start, _FAR_AWAY if stop is None else stop)
-
-
-def with_length(dataset: tf.data.Dataset, steps: range | None) -> tf.data.Dataset:
-    """Tells TensorFlow how many batches there are. None stands for no end."""
-    count = tf.data.INFINITE_CARDINALITY if steps is None else len(steps)
-    return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
 def checked(value: Nest, condition: tf.Tensor, message: list[Any]) -> Nest:

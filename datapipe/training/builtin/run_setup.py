@@ -11,12 +11,13 @@ import tensorflow as tf
 from datapipe.batching import shapes_of
 from datapipe.dataset.records import Records
 from datapipe.errors import DataError, UsageError
+from datapipe.reading.batches import window_for_store
 from datapipe.training.builtin import model_defaults, model_options
 from datapipe.training.builtin.data.batch_sizes import check_max_length, training_batches
 from datapipe.training.builtin.data.columns import describe_columns
 from datapipe.training.builtin.data.data_spec import IMAGE
 from datapipe.training.builtin.data.data_survey import survey
-from datapipe.training.builtin.data.split_reader import default_window, place_of
+from datapipe.training.builtin.data.split_reader import place_of
 from datapipe.training.builtin.field_roles import check_enough, check_fields
 from datapipe.training.builtin.runs.run_config import RunConfig
 
@@ -45,7 +46,7 @@ def new_config(request: RunRequest, records: Records, replicas: int) -> tuple[Ru
     model, field, given = request.model, request.field, dict(request.options)
     check_enough(model, len(records), model_options.with_defaults(model, given), place_of(records))
     check_max_length(records, field, given.get("max_length"))
-    chosen: dict[str, Any] = {"shuffle_window": default_window(records)}
+    chosen: dict[str, Any] = {"shuffle_window": window_for_store(records) or 0}
     if model != "acgan":
         chosen["max_length"] = given.get("max_length") or model_defaults.default_max_length(records, field)
     spec, examples = survey(records, field, request.label, request.condition, chosen.get("max_length"))

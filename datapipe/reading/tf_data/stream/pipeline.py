@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from datapipe._core.notices import warn
 from datapipe.dataset.records import PathOrRecords, Records, as_records
 from datapipe.errors import UsageError
-from datapipe.reading.options import Batching, Label, ReadOptions, Transforms
+from datapipe.reading.options import Batching, Label, ReadOptions, Transforms, Window
 from datapipe.reading.postprocess import Postprocessor
 from datapipe.reading.tf_data.bucket_shapes import BucketShape, declare_shapes, remember_shapes
+from datapipe.reading.tf_data.dataset_loops import looping
 from datapipe.reading.tf_data.stream.deal import Dealer, RoundSource
 from datapipe.reading.tf_data.stream.foreign.feature import Feature
 from datapipe.reading.tf_data.stream.foreign.foreign_rounds import ForeignRounds
@@ -18,7 +18,7 @@ from datapipe.reading.tf_data.stream.foreign.tfrecord_files import is_foreign
 from datapipe.reading.tf_data.stream.items import Items
 from datapipe.reading.tf_data.stream.stored.stored_rounds import StoredRounds
 from datapipe.reading.tf_data.stream.stored.stream_plan import StreamPlan
-from datapipe.reading.tf_data.tensors import Nest, counter, no_autograph, tf, with_length
+from datapipe.reading.tf_data.tensors import Nest, no_autograph, tf
 
 
 def stream(
@@ -31,7 +31,7 @@ def stream(
     weight: str | None = None,
     transforms: Transforms = (),
     shuffle: bool = True,
-    shuffle_window: int | None = None,
+    shuffle_window: Window = "auto",
     seed: int = 0,
     epochs: int | None = 1,
     start_step: int = 0,
@@ -43,8 +43,8 @@ def stream(
     """Batches of the form of `load`, with no Python in the pipeline: for TPU workers and the tf.data service.
 
     Each record comes once per epoch, and all hosts get the same shapes and step count. Shards are read front
-    to back, so it cannot read a view; store one with `datapipe.write` first. The dataset has the attribute
-    `steps_per_epoch`, which is None for other people's TFRecords.
+    to back, so it cannot read a view; store one with `datapipe.write` first. Each loop goes on to the next epoch.
+    The dataset has the attributes `set_epoch(n)` and `steps_per_epoch`, which is None for other people's TFRecords.
 
     Args:
         path: the dataset's folder (local or `gs://`), which every worker must be able to read.
@@ -55,10 +55,10 @@ def stream(
         weight: a field that multiplies the weight: one number for each record, or for each position of the label.
         transforms: from `datapipe.transforms`, or functions from a dict of tensors to a dict. Applied in order.
         shuffle: whether each epoch has an order of its own. If not, records come in stored order.
-        shuffle_window: how many shards' records are mixed and held in memory at a time. None stands for 1,
-            whereas in `load` it stands for all.
+        shuffle_window: how many shards' records are mixed and held in memory at a time. "auto" and None stand
+            for 1.
         seed: fixes the order, the crops and the draws of random transforms.
-        epochs: how many epochs there are, counted from step 0. None has no end.
+        epochs: how many epochs a loop covers; the first loop counts them from step 0. None has no end.
         start_step: the first step. The earlier part of its epoch is read again, but not decoded.
         drop_remainder: leave out each bucket's last, partial batch instead of completing it with filler rows.
         host_index: which of the hosts this is.
@@ -84,8 +84,6 @@ def stream(
         host_index=host_index,
         host_count=host_count,
     )
-    if getattr(batching, "top_up", False):
-        warn("stream does not top up batches, so each bucket's last one has filler rows. load does.")
     if isinstance(path, Records):
         if schema is not None:
             raise UsageError("Open records have a schema of their own. Leave out schema, or pass a path.")
@@ -106,14 +104,13 @@ def _batches(source: RoundSource, folders: list[list[str]], steps_per_epoch: int
     def final_batch(items: Items, bucket: tf.Tensor, epoch: tf.Tensor) -> Nest:
         return postprocess(declare_shapes(source.decode(items, bucket), buckets), epoch)
 
-    first_epoch, skipped_steps = 0, options.start_step
-    if steps_per_epoch is not None:
-        first_epoch, skipped_steps = divmod(options.start_step, steps_per_epoch)
-    steps = counter(first_epoch, options.epochs).flat_map(no_autograph(dealer.steps)).skip(skipped_steps)
-    dataset = steps.map(no_autograph(final_batch), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
-    if steps_per_epoch is not None:
-        dataset = with_length(dataset, options.steps(steps_per_epoch))
-    dataset = dataset.prefetch(tf.data.AUTOTUNE)
-    dataset.steps_per_epoch = steps_per_epoch
+    def epochs(first: tf.Tensor, stop: tf.Tensor, skipped: tf.Tensor) -> tf.data.Dataset:
+        steps = tf.data.Dataset.range(first, stop).flat_map(no_autograph(dealer.steps)).skip(skipped)
+        batches = steps.map(
+            no_autograph(final_batch), num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
+        )
+        return batches.prefetch(tf.data.AUTOTUNE)
+
+    dataset = looping(epochs, options, steps_per_epoch)
     remember_shapes(dataset, lambda: [shape.mapped(lambda batch: postprocess(batch, 0)) for shape in buckets])
     return dataset

@@ -8,17 +8,10 @@ import numpy as np
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import DataError
 from datapipe.reading.adapters.numpy_batches import numpy_batches
-from datapipe.storage import is_remote
+from datapipe.reading.batches import window_for_store
 from datapipe.training.builtin.data.batch_sizes import reading_batches
 
 Rows = Mapping[str, np.ndarray]
-
-_REMOTE_WINDOW = 4
-
-
-def default_window(records: Records) -> int:
-    """The `shuffle_window` that reads a remote dataset in large blocks, not with a request for each record."""
-    return _REMOTE_WINDOW if is_remote(record_set_of(records).parts[0].folder) else 0
 
 
 def place_of(records: Records) -> str:
@@ -33,7 +26,7 @@ def read_rows(records: Records, fields: Sequence[str], max_length: int | None) -
     The first of `fields` is the one that is learnt. Beyond `max_length` it comes as several windows.
     """
     batching = reading_batches(records, fields[0], max_length)
-    window = default_window(records) or None
+    window = window_for_store(records)
     for batch in numpy_batches(records, batching=batching, fields=fields, shuffle_window=window):
         if batch["row_mask"].any():
             yield {key: value[batch["row_mask"]] for key, value in batch.items()}

@@ -69,7 +69,7 @@ class ForeignRounds:
         order = shuffled_range(len(self._files), seed_for(self.spec, "files", epoch), "int64")
 
         def as_round(turn: tf.Tensor, items: Items) -> Round:
-            ends_window = tf.equal((turn + 1) % (options.shuffle_window or 1), 0)
+            ends_window = tf.equal((turn + 1) % (options.window or 1), 0)
             return Round(items, _Due(full=ends_window, partial=False))
 
         files = tf.data.Dataset.from_tensor_slices(order)
@@ -127,6 +127,7 @@ def _spec_of(features: Mapping[str, Feature], options: ReadOptions) -> BatchSpec
     if not isinstance(batching, Buckets):
         batching = Buckets([1], [batching])
     rules = BatchRules(schema, options, batching)
+    rules.check_labels_are_cut()
     widths = {}
     for field in rules.independent:
         longest = features[field.name].max_length

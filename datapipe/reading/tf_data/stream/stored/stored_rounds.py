@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from datapipe._core.notices import warn
 from datapipe._core.ragged import offsets_of
+from datapipe.errors import UsageError
 from datapipe.reading.tf_data.stream.credentials import warn_of_unusable_credentials
 from datapipe.reading.tf_data.stream.deal import Round
 from datapipe.reading.tf_data.stream.items import EXAMPLE, Items, cut_items, pack_items, seed_for
@@ -37,10 +37,15 @@ class StoredRounds:
         self.value_dtypes = self._windows.value_dtypes if self._windows else {EXAMPLE: tf.string}
         self.reads_ahead = bool(split.lengths.max() < _HUGE_RECORD_POSITIONS)
         warn_of_unusable_credentials(split.folder)
-        if plan.spec.options.shuffle and not split.manifest.made.get("shuffle", True):
-            warn(
-                f"{split.folder} was converted with --no-shuffle, and stream mixes only within shards. "
-                "Use load, or convert it again."
+        options, shards = plan.spec.options, len(split.files.shards)
+        mixes_too_little = (
+            options.shuffle and options.window is None and (shards > 1 or options.host_count > 1)
+        )
+        if mixes_too_little and not split.is_shuffled:
+            raise UsageError(
+                f"{split.folder} was converted with --no-shuffle, and stream mixes only within a window of each "
+                f"host's shards. Use load, or convert it again. Or choose the window: shuffle_window={shards} holds "
+                "all shards in memory, and 1 suits records that were in random order already."
             )
 
     def rounds(self, epoch: tf.Tensor) -> tf.data.Dataset:
@@ -64,7 +69,7 @@ class StoredRounds:
         full_batches = tf.reduce_min(rows_so_far, axis=0) // np.array(self.spec.rows)
         full_before = tf.pad(full_batches, [[1, 0], [0, 0]])
         # With a window of w, batches are given only after every w-th round.
-        window = self.spec.options.shuffle_window or 1
+        window = self.spec.options.window or 1
         given_before = tf.gather(full_before, np.arange(rounds) // window * window)
         given_after = tf.concat([given_before[1:], self._plan.batches[None]], 0)
         return tf.cast(given_after - given_before, tf.int32)

@@ -19,7 +19,7 @@ from datapipe.planning.long_records import Pieces
 from datapipe.planning.packing import Packer
 from datapipe.planning.quotas import RowCounts, quotas_for
 from datapipe.reading.options import ReadOptions
-from datapipe.reading.spec import BatchRules, BatchSpec, warn_of_losses
+from datapipe.reading.spec import BatchRules, BatchSpec, check_losses
 
 _MOST_ROUND_BYTES = 256 << 20
 
@@ -65,7 +65,7 @@ class StreamPlan:
         quotas = quotas_for(
             RowCounts(rows, rows), replace(rules.shapes, top_up=False), options.drop_remainder
         )
-        warn_of_losses(pieces, quotas, rules.shapes)
+        check_losses(pieces, quotas, rules.shapes)
         self.batches = quotas.batches
         self.steps_per_epoch = int(self.batches.sum())
         self.spec = BatchSpec.measure(rules, record_set_of(records), pieces, self._slots)
