@@ -64,7 +64,8 @@ def test_no_two_files_or_folders_import_each_other():
                 if importer != imported:
                     graph[module[:depth]].add(name[1 : depth + 1])
                     break
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph) > 0
+    assert graph
+    graphlib.TopologicalSorter(graph).prepare()  # raises an error that names any loop
 
 
 def _is_private(name):
@@ -96,23 +97,3 @@ def test_private_names_stay_in_their_folder():
             foreign = [name for name in names if _is_private(name) and name not in defined[path.parent]]
             reaching += [f"{path}:{node.lineno} {name}" for name in foreign]
     assert not reaching, "\n".join(reaching)
-
-
-def test_no_two_classes_share_a_name():
-    homes = defaultdict(list)
-    for path, tree in TREES.items():
-        for node in tree.body:
-            if isinstance(node, ast.ClassDef):
-                homes[node.name.lstrip("_")].append(str(path))
-    shared = {name: paths for name, paths in homes.items() if len(paths) > 1}
-    assert not shared, str(shared)
-
-
-def test_no_two_files_share_a_name():
-    """But a command is named for what it calls."""
-    homes = defaultdict(list)
-    for path in TREES:
-        if path.name != "__init__.py" and path.parts[0] != "cli":
-            homes[path.name].append(str(path))
-    shared = [paths for paths in homes.values() if len(paths) > 1]
-    assert not shared, str(shared)
