@@ -9,8 +9,7 @@ from datapipe.beam_jobs.appending import splits_to_repeat
 from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job.failures import explained
 from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
-from datapipe.sources.basenji.basenji_folder import basenji_folder_among
-from datapipe.sources.basenji.basenji_source import BasenjiSource
+from datapipe.sources.basenji import BasenjiSource, basenji_folder_among
 from datapipe.sources.files.open_files import open_files
 from datapipe.sources.paths import Inputs, as_list, input_patterns
 from datapipe.sources.splits.split_options import Assignments, Shares, SplitOptions

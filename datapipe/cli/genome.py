@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from datapipe.cli.running import add_running_arguments, parse, run_conversion
 
 if TYPE_CHECKING:
-    from datapipe.sources.genome.genome_options import GenomeOptions
+    from datapipe.sources.genome.options import GenomeOptions
 
 __all__ = ["add_arguments", "parse", "run"]
 
@@ -91,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.appending import dataset_in
-    from datapipe.sources.genome.genome_source import GenomeSource
+    from datapipe.sources.genome.source import GenomeSource
     from datapipe.storage import locate
 
     options = _options_of(args)
@@ -104,9 +104,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _options_of(args: argparse.Namespace) -> "GenomeOptions":
-    from datapipe.sources.genome.genome_options import GenomeOptions
-    from datapipe.sources.genome.windows.shape import WindowShape
-    from datapipe.sources.genome.windows.split_scheme import SplitScheme
+    from datapipe.sources.genome.options import GenomeOptions, WindowShape
+    from datapipe.sources.genome.splits import SplitScheme
     from datapipe.sources.splits.split_options import parse_assignments, parse_shares
     from datapipe.storage import locate
 

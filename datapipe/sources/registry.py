@@ -10,8 +10,8 @@ from datapipe.sources.source import Source
 # Each is imported only when it is needed. A manifest can name no class but these.
 _CLASSES = {
     "files": ("datapipe.sources.files.file_source", "FileSource"),
-    "genome": ("datapipe.sources.genome.genome_source", "GenomeSource"),
-    "basenji": ("datapipe.sources.basenji.basenji_source", "BasenjiSource"),
+    "genome": ("datapipe.sources.genome.source", "GenomeSource"),
+    "basenji": ("datapipe.sources.basenji", "BasenjiSource"),
     "python": ("datapipe.sources.python.spooled_source", "SpooledSource"),
 }
 

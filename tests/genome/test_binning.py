@@ -3,11 +3,8 @@
 import numpy as np
 import pytest
 
-from datapipe.sources.genome.tracks.binning import bin_values
-from datapipe.sources.genome.tracks.rounding import round_like_float16
-from datapipe.sources.genome.tracks.scaling import Formula
-from datapipe.sources.genome.tracks.track_list import Track
-from datapipe.sources.genome.windows.window_groups import group_windows
+from datapipe.sources.genome.binning import Formula, bin_values, group_windows, round_like_float16
+from datapipe.sources.genome.tracks import Track
 
 VALUES = {
     "counts": lambda random, count: random.poisson(40, count),

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe.sources.genome import genome_source
-from datapipe.sources.genome.genome_options import GenomeOptions
-from datapipe.sources.genome.genome_source import GenomeSource
-from datapipe.sources.genome.windows.shape import WindowShape
+from datapipe.sources.genome import source as genome_source
+from datapipe.sources.genome.options import GenomeOptions, WindowShape
+from datapipe.sources.genome.source import GenomeSource
 from datapipe.storage import store_for
 from tests.genome.files import (
     random_bases,

@@ -9,8 +9,8 @@ import pytest
 import datapipe
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Schema
-from datapipe.sources.genome.coordinates.assembly import Assembly
-from datapipe.sources.genome.windows.split_scheme import NO_SPLIT, SplitScheme, splits_holding
+from datapipe.sources.genome.assembly import Assembly
+from datapipe.sources.genome.splits import NO_SPLIT, SplitScheme, splits_holding
 from tests.genome.files import random_bases, write_bed, write_fasta
 
 SHAPE = ["--length", 100, "--crop", 20, "--margin", 10]

@@ -12,9 +12,9 @@ import pytest
 
 import datapipe
 from datapipe import dna
-from datapipe.sources.genome.coordinates.bed import read_bed
-from datapipe.sources.genome.coordinates.fasta import scan_fasta
-from datapipe.sources.genome.tracks.track_list import Track, tracks_of_files, tracks_of_table
+from datapipe.sources.genome.assembly import scan_fasta
+from datapipe.sources.genome.bed import read_bed
+from datapipe.sources.genome.tracks import Track, tracks_of_files, tracks_of_table
 from tests.genome.files import bgzip, fasta_text, write_bed, write_bigwig, write_fasta, write_table
 from tests.support import ROOT, write_h5
 

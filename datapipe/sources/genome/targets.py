@@ -1,4 +1,4 @@
-"""The targets of some windows: every track read, limited by the blacklist, binned, scaled and rounded.
+"""What a task reads: its windows and their bases from the job's scratch folder, and their targets.
 
 Tracks are taken one at a time, so that thousands of them need no more open files or memory than one does.
 """
@@ -6,26 +6,75 @@ Tracks are taken one at a time, so that thousands of them need no more open file
 import contextlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import numpy as np
 
-from datapipe.errors import DataError
-from datapipe.sources.genome.coordinates.fasta import Locus
-from datapipe.sources.genome.genome_options import GenomeOptions
-from datapipe.sources.genome.genome_scratch import GenomeScratch
-from datapipe.sources.genome.tracks.binning import bin_values
-from datapipe.sources.genome.tracks.coverage import BedCoverage, Coverage
-from datapipe.sources.genome.tracks.scaling import Formula
-from datapipe.sources.genome.tracks.track_checks import open_track
-from datapipe.sources.genome.tracks.track_list import Track
-from datapipe.sources.genome.windows.window_groups import WindowGroup, group_windows
+from datapipe._core.base_ids import N
+from datapipe.errors import DataError, DatapipeError
+from datapipe.sources.genome.assembly import Assembly, Locus, copy_base_ids
+from datapipe.sources.genome.bed import Intervals, read_bed
+from datapipe.sources.genome.binning import Formula, WindowGroup, bin_values, group_windows
+from datapipe.sources.genome.options import WINDOW, GenomeOptions
+from datapipe.sources.genome.tracks import BedCoverage, Coverage, Track, open_track
 from datapipe.sources.source import Stamp, check_unchanged
-from datapipe.storage import store_for
+from datapipe.storage import join, store_for
 
 _BLACKLIST_WIDENING = 20
 _LEAST_BINS_FOR_MEDIAN = 8
 _TRACKS_AT_ONCE = 64
 _INTERLEAVED_BINS = 2048
+
+
+@dataclass(frozen=True)
+class GenomeScratch:
+    """The genome's base ids, its windows, and each BED file as sorted intervals."""
+
+    folder: str
+    assembly: Assembly
+
+    def _path(self, name: str) -> str:
+        return join(self.folder, f"genome-{name}")
+
+    def write_bases(self) -> None:
+        with store_for(self.folder).create(self._path("bases")) as file:
+            copy_base_ids(self.assembly.path, file)
+
+    def write_windows(self, windows: np.ndarray) -> None:
+        with store_for(self.folder).create(self._path("windows")) as file:
+            file.write(windows.view(np.uint8).data)
+
+    def write_intervals(self, name: str, bed_path: str, widen: int = 0) -> None:
+        Intervals.of_bed(read_bed(bed_path), self.assembly, widen).save(self._path(name))
+
+    def intervals(self, name: str) -> Intervals:
+        return Intervals.load(self._path(name), self.assembly)
+
+    def windows(self, rows: range) -> np.ndarray:
+        windows = np.empty(len(rows), WINDOW)
+        self._read_into("windows", rows.start * WINDOW.itemsize, windows.view(np.uint8))
+        return windows
+
+    def bases(self, chromosomes: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+        """uint8 `[windows, length]`, with N beyond a chromosome's ends."""
+        sequences = np.empty((len(starts), length), np.uint8)
+        for group in group_windows(chromosomes, starts, length):
+            bases = np.full(group.size, N, np.uint8)
+            store_for(self.folder).map(self._fill, group.parts_of(bases))
+            sequences[group.members] = group.windows_of(bases)
+        return sequences
+
+    def _fill(self, part: tuple[Locus, np.ndarray]) -> None:
+        locus, bases = part
+        start, end = max(locus.start, 0), min(locus.end, self.assembly.lengths[locus.chromosome])
+        if start < end:
+            position = int(self.assembly.offsets[locus.chromosome]) + start
+            self._read_into("bases", position, bases[start - locus.start : end - locus.start])
+
+    def _read_into(self, name: str, start: int, target: np.ndarray) -> None:
+        path = self._path(name)
+        if store_for(path).read_into(path, start, target) < len(target):
+            raise DatapipeError(f"The job's temporary file {path} is cut short. Run the command again.")
 
 
 def prepare_regions(options: GenomeOptions, tracks: Sequence[Track], scratch: GenomeScratch) -> None:

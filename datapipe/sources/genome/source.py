@@ -8,24 +8,33 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from datapipe._core.base_ids import AMBIGUOUS, N, complement
-from datapipe._core.ragged import Column
+from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
-from datapipe.sources.genome import additions
-from datapipe.sources.genome.coordinates.assembly import Assembly
-from datapipe.sources.genome.genome_options import GenomeOptions
-from datapipe.sources.genome.genome_plan import GenomePlan, plan_genome
-from datapipe.sources.genome.genome_scratch import GenomeScratch
-from datapipe.sources.genome.targets import TargetReader, prepare_regions
-from datapipe.sources.genome.tracks.scaling import Formula
-from datapipe.sources.genome.tracks.track_list import Track
-from datapipe.sources.genome.window_fields import COORDINATES, STRAND, coordinate_columns
-from datapipe.sources.genome.window_plan import check_filled
-from datapipe.sources.genome.windows.split_scheme import SplitScheme
+from datapipe.sources.genome.assembly import Assembly
+from datapipe.sources.genome.binning import Formula
+from datapipe.sources.genome.options import GenomeOptions
+from datapipe.sources.genome.plan import (
+    GenomePlan,
+    as_in_dataset,
+    check_no_leak,
+    check_same_scaling,
+    plan_genome,
+)
+from datapipe.sources.genome.splits import SplitScheme
+from datapipe.sources.genome.targets import GenomeScratch, TargetReader, prepare_regions
+from datapipe.sources.genome.tracks import Track
+from datapipe.sources.genome.windows import check_filled
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import Input, Source, Stamp, check_unchanged
 
+COORDINATES = (
+    Field("chrom", "text", "uint8", (None,)),
+    Field("start", "array", "int64", ()),
+    Field("end", "array", "int64", ()),
+)
+STRAND = Field("strand", "array", "int8", ())
 # A task opens every track once, so it should not be small; and it holds its records, so it must not be large.
 _MAX_TASK_BYTES = 64 << 20
 _MAX_TASK_WINDOWS = 1 << 16
@@ -33,6 +42,16 @@ _MIN_TASK_VALUES = 1 << 22
 _MIN_TASK_VALUES_PER_TRACK = 1 << 21
 _MAX_TASK_VALUES = 1 << 31
 _WANTED_TASKS = 32
+
+
+def coordinate_columns(chromosomes: Sequence[str], starts: np.ndarray, span: int) -> dict[str, Column]:
+    """The values of `COORDINATES`, for targets that cover `span` bases from each start."""
+    starts = np.ascontiguousarray(starts, np.int64)
+    return {
+        "chrom": Ragged.of_bytes([name.encode() for name in chromosomes]),
+        "start": starts,
+        "end": starts + span,
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +99,11 @@ class GenomeSource(Source):
                 )
             return cls._of_plan(plan, options)
         dataset = read_manifest(add_to)
-        options = additions.as_in_dataset(options, dataset, say)
+        options = as_in_dataset(options, dataset, say)
         plan = plan_genome(options, say)
         check_filled(plan.windows, options, each_split=False)
-        additions.check_same_scaling(plan.tracks, dataset)
-        additions.check_no_leak(plan, options, add_to, dataset, say)
+        check_same_scaling(plan.tracks, dataset)
+        check_no_leak(plan, options, add_to, dataset, say)
         return cls._of_plan(plan, options)
 
     @classmethod

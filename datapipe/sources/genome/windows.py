@@ -1,4 +1,4 @@
-"""All windows of a dataset, each in its split."""
+"""Where the windows lie, tiled or centred on intervals, and which split each belongs to."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,25 +6,106 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from datapipe.dataset.overlaps import Spans, count_overlaps
-from datapipe.errors import DataError
-from datapipe.sources.genome.coordinates.assembly import Assembly, list_names
-from datapipe.sources.genome.coordinates.bed import read_bed
-from datapipe.sources.genome.coordinates.fasta import Locus
-from datapipe.sources.genome.coordinates.intervals import Intervals
-from datapipe.sources.genome.genome_options import GenomeOptions
-from datapipe.sources.genome.tracks.track_checks import TrackChromosomes
-from datapipe.sources.genome.windows.centred import (
-    BadInterval,
-    centre_windows,
-    find_bad_intervals,
-    split_names_of,
-)
-from datapipe.sources.genome.windows.shape import WindowShape
-from datapipe.sources.genome.windows.split_scheme import NO_SPLIT, TRAIN, splits_holding
-from datapipe.sources.genome.windows.tiling import least_gap, tile, tiles_in
+from datapipe.errors import DataError, UsageError
+from datapipe.format.schema import check_name
+from datapipe.sources.genome.assembly import Assembly, Locus, list_names
+from datapipe.sources.genome.bed import Bed, Intervals, read_bed
+from datapipe.sources.genome.options import WINDOW, GenomeOptions, WindowShape
+from datapipe.sources.genome.splits import MAX_SPLITS, NO_SPLIT, TRAIN, splits_holding
+from datapipe.sources.genome.tracks import TrackChromosomes
 from datapipe.sources.wording import counted
 
+MAX_WINDOWS = 100_000_000
 _WINDOWS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class BadInterval:
+    """An interval that is not on the genome."""
+
+    row: int
+    line: int
+    reason: str
+
+
+def find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[BadInterval]:
+    """Raises at the first, unless they are to be skipped. A chromosome that is spelled differently always raises."""
+    unknown = bed.chromosome_numbers(assembly) < 0
+    rows = np.union1d(np.flatnonzero(unknown), bed.past_the_end(assembly)).tolist()
+    bad = []
+    for row in rows:
+        if unknown[row]:
+            reason = f"the chromosome {bed.chromosomes[row]} is not in {assembly.path}"
+        else:
+            reason = (
+                f"{bed.describe_past_the_end(row, assembly)}, so the file seems to be of another assembly"
+            )
+        if not skip:
+            raise DataError(
+                f"{bed.place(row)}: {reason}. Use the genome that the intervals were made for, or pass "
+                f"--skip-bad-records to leave out the {len(rows):,} of {len(bed):,} that are not on this one."
+            )
+        bad.append(BadInterval(row, int(bed.lines[row]), reason))
+    return bad
+
+
+def centre_windows(bed: Bed, assembly: Assembly, shape: WindowShape) -> np.ndarray:
+    """A window for each row, in no split yet. An odd span has its extra base on the right."""
+    middles = (bed.ends - bed.starts) // 2
+    centres = bed.starts + np.where(bed.summits >= 0, bed.summits, middles)
+    windows = np.zeros(len(bed), WINDOW)
+    windows["row"] = np.arange(len(bed))
+    windows["start"] = centres - shape.span // 2
+    windows["chromosome"] = bed.chromosome_numbers(assembly)
+    windows["strand"] = bed.strands
+    return windows
+
+
+def split_names_of(bed: Bed) -> list[str]:
+    """The names in the fourth column, which must be fit for splits."""
+    names = bed.names.words
+    if len(names) > MAX_SPLITS:
+        raise DataError(
+            f"The fourth column of {bed.path} has {len(names):,} different names ({list_names(names)}), above "
+            f"the limit of {MAX_SPLITS} splits. Put each line's split there, or use --assign or --holdout."
+        )
+    for code, name in enumerate(names):
+        try:
+            check_name("split", name)
+        except UsageError as error:
+            place = bed.place(int(np.argmax(bed.names.codes == code)))
+            raise DataError(
+                f"{place}: --split-by name takes the split from the fourth column, and {error}"
+            ) from None
+    return names
+
+
+def least_gap(shape: WindowShape) -> int:
+    """The shortest run of N that targets avoid: a hundredth of their span, and at least 10."""
+    return max(shape.span // 100, 10)
+
+
+def tiles_in(contig: Locus, span: int, stride: int) -> int:
+    return max((contig.end - contig.start - span) // stride + 1, 0)
+
+
+def tile(contigs: Sequence[Locus], span: int, stride: int) -> np.ndarray:
+    """The windows along the genome, in no split yet."""
+    counts = [tiles_in(contig, span, stride) for contig in contigs]
+    if sum(counts) > MAX_WINDOWS:
+        raise UsageError(
+            f"A stride of {stride:,} gives {sum(counts):,} windows, above the limit of {MAX_WINDOWS:,}. Use a "
+            "greater --stride, with --margin for shifts."
+        )
+    windows = np.zeros(sum(counts), WINDOW)
+    windows["row"] = np.arange(len(windows))
+    first = 0
+    for contig, count in zip(contigs, counts):
+        in_contig = windows[first : first + count]
+        in_contig["chromosome"] = contig.chromosome
+        in_contig["start"] = contig.start + stride * np.arange(count)
+        first += count
+    return windows
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,224 @@
-"""A Basenji or Baskerville folder as a source, with the same fields as `datapipe genome` makes."""
+"""A Basenji or Baskerville folder as a source, with the fields of `datapipe genome`. It needs no TensorFlow.
+
+Records hold no coordinates. They follow their split's lines of `sequences.bed`, with shards in numeric order.
+"""
 
 import functools
 import itertools
+import re
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from datapipe import dna
 from datapipe._core.ragged import Column
-from datapipe.errors import DataError
+from datapipe.errors import DataError, UsageError
 from datapipe.format.basenji import STATISTICS, TARGETS, BasenjiLayout, read_statistics, with_tracks
-from datapipe.format.schema import Field, Schema
-from datapipe.sources.basenji.basenji_folder import (
-    SEQUENCES,
-    BasenjiShard,
-    count_mismatch,
-    find_shards,
-    place_shards,
-)
-from datapipe.sources.basenji.shard_reader import StoredValue, examples_of, features_of
-from datapipe.sources.genome.coordinates.assembly import list_names
-from datapipe.sources.genome.coordinates.bed import Bed, read_bed
-from datapipe.sources.genome.window_fields import COORDINATES, coordinate_columns
+from datapipe.format.framing import is_frame_header
+from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
+from datapipe.sources.genome.assembly import list_names
+from datapipe.sources.genome.bed import Bed, read_bed
+from datapipe.sources.genome.source import COORDINATES, coordinate_columns
 from datapipe.sources.slab import Slab
 from datapipe.sources.source import SLAB_BYTES, Input, Source, Stamp, check_unchanged, stamp_of
-from datapipe.storage import join, store_for
+from datapipe.storage import is_remote, join, locate, store_for
+from datapipe.storage.remote_file import open_binary
 
+_HEADER, _TRAILER = 12, 4
+_READ_BYTES = 1 << 18
+_INFLATED_BYTES = 4 << 20
+_ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
+_DELIMITED = 2
+_FLOAT_LIST = 2
+SEQUENCES = "sequences.bed"
+# Folders made for two species have the species' number in the middle.
+_SHARD_NAME = re.compile(r"(?P<split>.+?)-(\d+-)?(?P<number>\d+)\.tfr")
+# Up to here every shard is counted. Beyond, the first stands for all, and each is checked when it is read.
+_COUNTED_BYTES = 64 << 20
 _FEATURE_OF_FIELD = {"sequence": "sequence", "targets": "target", "umap": "umap"}
 _ID_OF_CODE = dna.encode("ACGTN")
 _USUAL_SHARD_RECORDS = 256
+
+
+class StoredValue(NamedTuple):
+    """A feature's first bytes value, or the bytes of its list of float32."""
+
+    data: memoryview
+    is_floats: bool
+
+
+def _damaged(path: str, cause: object) -> DataError:
+    return DataError(
+        f"{path} is cut short, damaged or not one of Basenji's compressed TFRecord files ({cause}). Copy or "
+        "download it again."
+    )
+
+
+def _inflate(path: str) -> Iterator[bytes]:
+    """zlib checks all bytes at the end of the stream, so the records' own checksums add nothing."""
+    inflater = zlib.decompressobj(_ZLIB_OR_GZIP)
+    with open_binary(path) as file:
+        while not inflater.eof:
+            packed = inflater.unconsumed_tail or file.read(_READ_BYTES)
+            try:
+                block = inflater.decompress(packed, _INFLATED_BYTES)
+            except zlib.error as error:
+                raise _damaged(path, error) from None
+            if not packed and not block:
+                raise _damaged(path, "its stream does not end")
+            yield block
+        if inflater.unused_data or file.read(1):
+            raise _damaged(path, "more bytes follow its stream")
+
+
+def examples_of(path: str) -> Iterator[bytes]:
+    """Each serialised Example. A file's damage may show only after its last."""
+    held = bytearray()
+    for block in _inflate(path):
+        held += block
+        while len(held) >= _HEADER:
+            size = int.from_bytes(held[:8], "little")
+            if not is_frame_header(bytes(held[:_HEADER])) or size > MAX_RECORD_BYTES:
+                raise _damaged(path, "a record has a wrong header")
+            if len(held) < _HEADER + size + _TRAILER:
+                break
+            yield bytes(held[_HEADER : _HEADER + size])
+            del held[: _HEADER + size + _TRAILER]
+    if held:
+        raise _damaged(path, "it ends inside a record")
+
+
+def features_of(example: bytes, path: str) -> dict[str, StoredValue]:
+    """Takes apart `Example { features { entry { name, feature { list { value } } } } }`."""
+    features = {}
+    try:
+        for _, entries in _message_fields(memoryview(example)):
+            for _, entry in _message_fields(entries):
+                parts = dict(_message_fields(entry))
+                for list_kind, values in _message_fields(parts[2]):
+                    data = next((value for _, value in _message_fields(values)), memoryview(b""))
+                    features[str(parts[1], "utf-8")] = StoredValue(data, list_kind == _FLOAT_LIST)
+    except (IndexError, KeyError, ValueError):
+        raise _damaged(path, "a record is not a tf.train.Example") from None
+    return features
+
+
+def _message_fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The number and the bytes of each field. In an Example every field has its length in front."""
+    at = 0
+    while at < len(message):
+        tag, at = _varint(message, at)
+        size, at = _varint(message, at)
+        if tag & 7 != _DELIMITED or at + size > len(message):
+            raise ValueError
+        yield tag >> 3, message[at : at + size]
+        at += size
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    """The number at `at`, and the place after it."""
+    value = shift = 0
+    while message[at] >= 128:
+        value |= (message[at] & 127) << shift
+        shift += 7
+        at += 1
+    return value | message[at] << shift, at + 1
+
+
+@dataclass(frozen=True)
+class BasenjiShard:
+    """`first` is its first record's place in its split. Without a `sequences.bed`, `count` is None."""
+
+    path: str
+    split: str
+    first: int = 0
+    count: int | None = None
+
+
+def basenji_folder_among(inputs: Sequence[str], has_fields: bool) -> str | None:
+    """The folder, if the inputs of a conversion are one that has a `statistics.json`."""
+    if not inputs:
+        return None
+    folder = locate(inputs[0])
+    store = store_for(folder)
+    is_object = is_remote(folder) and store.stat(folder)
+    if is_object or not store.stat(join(folder, STATISTICS)):
+        return None
+    if len(inputs) > 1:
+        raise UsageError(
+            f"{folder} is a Basenji folder, which is imported alone. Give each folder a dataset of its own; "
+            "datapipe.mix reads several together."
+        )
+    if has_fields:
+        raise UsageError(
+            f"{folder} is a Basenji folder, whose fields are fixed. Leave out --field and --preset."
+        )
+    return folder
+
+
+def find_shards(folder: str, splits: Sequence[str]) -> dict[str, list[str]]:
+    """The paths of the shards of each of `splits`, or else of every split, in order."""
+    numbered: dict[str, list[tuple[int, str]]] = {}
+    for place in (join(folder, "tfrecords"), folder):
+        for match in filter(None, map(_SHARD_NAME.fullmatch, store_for(folder).names(place))):
+            check_name("split", match["split"])
+            numbered.setdefault(match["split"], []).append((int(match["number"]), join(place, match[0])))
+        if numbered:
+            break
+    else:
+        raise DataError(
+            f"{folder} has a {STATISTICS}, but no files such as tfrecords/train-0.tfr. Copy them there."
+        )
+    for split in splits:
+        if split not in numbered:
+            raise UsageError(f"{folder} has no records of {split}. Choose among {list_names(numbered)}.")
+    numbered = {split: numbered[split] for split in splits or numbered}
+    for split, shards in numbered.items():
+        shards.sort()
+        for expected, (number, path) in enumerate(shards):
+            if number > expected:
+                raise DataError(f"Shard {expected} of {split} is missing before {path}. Copy it there.")
+            if number < expected:
+                raise DataError(
+                    f"{path} is a second shard {number} of {split}. Keep each species in its own folder."
+                )
+    in_order = sorted(numbered, key=lambda split: (split != "train", split))
+    return {split: [path for _, path in numbered[split]] for split in in_order}
+
+
+def place_shards(paths: dict[str, list[str]], bed: Bed) -> list[BasenjiShard]:
+    """Gives each shard its lines of the BED file. Raises if the two do not have the same number of windows."""
+    is_small = sum(int(stamp_of(path)[0]) for shards in paths.values() for path in shards) <= _COUNTED_BYTES
+    usual_count = None if is_small else _count(max(paths.values(), key=len)[0])
+    shards = []
+    for split, split_paths in paths.items():
+        lines = len(bed.names.rows_of(split))
+        if usual_count is None:
+            counts = [_count(path) for path in split_paths]
+        else:
+            counts = [usual_count] * (len(split_paths) - 1)
+            counts.append(min(max(lines - sum(counts), 1), usual_count))
+        if sum(counts) != lines:
+            raise count_mismatch(f"The {len(counts):,} shards of {split} hold", sum(counts), bed.path, lines)
+        first = 0
+        for path, count in zip(split_paths, counts):
+            shards.append(BasenjiShard(path, split, first, count))
+            first += count
+    return shards
+
+
+def _count(path: str) -> int:
+    return sum(1 for _ in examples_of(path))
+
+
+def count_mismatch(subject: str, records: int, bed_path: str, lines: int) -> DataError:
+    return DataError(
+        f"{subject} {records:,} records, and {bed_path} has {lines:,} lines for them, so their coordinates are "
+        f"unknown. Copy any missing shards, or move {SEQUENCES} away to import the records without coordinates."
+    )
 
 
 @dataclass(frozen=True)

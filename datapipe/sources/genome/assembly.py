@@ -6,21 +6,124 @@ file is read from start to end, and workers read from a copy that holds one base
 
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from datapipe._core.base_ids import AMBIGUOUS, ID_OF_LETTER, INVALID, N
+from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
-from datapipe.sources.genome.coordinates.assembly import Assembly
+from datapipe.format.places import bare_name
 from datapipe.sources.text import MAX_LINE_BYTES, text_blocks
 
+_LISTED_NAMES = 8
+_MOST_RENAMED = 100
+# As UCSC names a chromosome's other haplotypes, patches and unplaced parts, and as Ensembl names its haplotypes.
+_CONTIG_OF_CHROMOSOME = re.compile(r"([^_]+)_.*(?:_alt|_fix|_hap\d+|random)|(?:CHR_)?HSCHR([0-9XY]+)_.*")
 # X marks a masked base. The copy keeps AMBIGUOUS apart from N, so that the windows can count it.
 _ID_OF_LETTER = bytes(AMBIGUOUS if code in b"Xx" else ID_OF_LETTER[code] for code in range(256))
 _SPACE = b" \t\n\v\f"
 _MARKS = (b">", b";", b"#")
 _MARKED_LINE = re.compile(rb"\n[ \t]*([>;#][^\n]*)")
+
+
+def list_names(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    listed = ", ".join(names[:_LISTED_NAMES])
+    return listed if len(names) <= _LISTED_NAMES else f"{listed} and {len(names) - _LISTED_NAMES:,} more"
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """The chromosomes of a FASTA file, in its order. A chromosome's *number* is its place in that order.
+
+    A *genome position* counts the bases of all chromosomes laid end to end.
+
+    Attributes:
+        checksums: of each chromosome's base ids. They are known only where the file was read.
+    """
+
+    path: str
+    names: tuple[str, ...]
+    lengths: tuple[int, ...]
+    checksums: tuple[int, ...] = ()
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The genome position at which each chromosome starts, and then the size of the genome."""
+        return offsets_of(np.array(self.lengths, np.int64))
+
+    @cached_property
+    def _by_bare_name(self) -> dict[str, str]:
+        return {bare_name(name): name for name in self.names}
+
+    @cached_property
+    def parents(self) -> dict[int, int]:
+        """For each contig whose name says that it belongs to a chromosome, that chromosome."""
+        parents = {}
+        for number, name in enumerate(self.names):
+            match = _CONTIG_OF_CHROMOSOME.fullmatch(name)
+            parent = match and self.spelling_of(match[1] or match[2])
+            if parent:
+                parents[number] = self.numbers[parent]
+        return parents
+
+    def spelling_of(self, name: str) -> str | None:
+        """This genome's name for a chromosome that is called `name` elsewhere."""
+        return self._by_bare_name.get(bare_name(name))
+
+    def check_names(self, path: str, names: Collection[str], is_bed: bool = False) -> None:
+        """Raises if the file `path` spells a chromosome differently, or has none of this genome's."""
+        spellings = {name: self.spelling_of(name) for name in names if name not in self.numbers}
+        ours = {name: spelling for name, spelling in spellings.items() if spelling and spelling not in names}
+        if ours:
+            name, spelling = next(iter(ours.items()))
+            # A bigWig is hard to change, so there it is the genome that gets the other names.
+            if is_bed:
+                remedy = _renaming("the BED file", "", ours)
+            else:
+                remedy = _renaming("the genome", ">", {new: old for old, new in ours.items()})
+            raise DataError(f"{path} has a chromosome {name}, which {self.path} spells {spelling}. {remedy}")
+        if names and not any(name in self.numbers for name in names):
+            raise DataError(
+                f"{path} shares no chromosome with {self.path}: it has {list_names(names)}, and the genome "
+                f"has {list_names(self.names)}. Use the genome that the file was made from, or rename the "
+                "chromosomes in one of the two."
+            )
+
+    def check_lengths(self, path: str, lengths: Mapping[str, int]) -> None:
+        """Raises if the file `path` gives a chromosome another length than this genome does."""
+        for name, length in lengths.items():
+            if name in self.numbers and length != self.lengths[self.numbers[name]]:
+                raise DataError(
+                    f"{name} has {length:,} bases in {path} and {self.lengths[self.numbers[name]]:,} in "
+                    f"{self.path}, so the two are of different assemblies. Use the genome that the track was "
+                    "made from, or a track that was made from this genome."
+                )
+
+
+def _renaming(file: str, mark: str, new_names: Mapping[str, str]) -> str:
+    """Advice with a command that renames the chromosomes of a file, in which `mark` stands before each name."""
+    advice = f"Rename the chromosomes in {file}"
+    if len(new_names) > _MOST_RENAMED or not all(re.fullmatch(r"[\w.-]+", name) for name in new_names):
+        return f"{advice}."
+    gain_chr = [old for old, new in new_names.items() if new == f"chr{old}"]
+    lose_chr = [new for old, new in new_names.items() if old == f"chr{new}"]
+    rules = [(f"({'|'.join(gain_chr)})", r"chr\1")] if gain_chr else []
+    rules += [(f"chr({'|'.join(lose_chr)})", r"\1")] if lose_chr else []
+    rules += [
+        (f"({old})", new) for old, new in new_names.items() if old not in gain_chr and new not in lose_chr
+    ]
+    script = "; ".join(rf"s/^{mark}{old}([[:space:]]|$)/{mark}{new}\2/" for old, new in rules)
+    return f"{advice}, as with: gzip -dcf OLD | sed -E '{script}' > NEW"
 
 
 class Locus(NamedTuple):

@@ -1,1 +1,0 @@
-"""Importing the TFRecords of a Basenji or Baskerville folder, without TensorFlow."""

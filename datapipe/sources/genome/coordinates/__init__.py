@@ -1,1 +1,0 @@
-"""A genome's chromosomes, and the files that name places on them."""

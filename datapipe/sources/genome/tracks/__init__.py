@@ -1,1 +1,0 @@
-"""From coverage files to the binned and scaled targets of windows."""

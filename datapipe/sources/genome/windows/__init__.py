@@ -1,1 +1,0 @@
-"""Where the windows lie, and which split each belongs to."""
