@@ -7,7 +7,7 @@ import numpy as np
 from datapipe.training.builtin.data.data_spec import SEQUENCE, DataSpec
 from datapipe.training.builtin.evaluation.pairs import Pairs
 
-_MAX_VALUES = 400
+_MAX_FEATURE_VALUES = 400
 _MAX_CHANNELS = 16
 _FIRST_POSITIONS = 16
 _LAGS = (1, 2, 4, 8, 16, 32)
@@ -37,7 +37,7 @@ def features_of(
     if labels is not None:
         parts.append(labels[:, None])
     if conditions is not None:
-        parts.append(conditions[:, :_MAX_VALUES])
+        parts.append(conditions[:, :_MAX_FEATURE_VALUES])
     if conditions is not None and conditions.shape[1] == 1 and (conditions > 0).all():
         # Trees cannot divide, and a detector's response is the first thing that a physicist would check.
         parts.append(totals_of(records, spec)[:, None] / conditions)
@@ -67,7 +67,7 @@ def _fixed_features(records: np.ndarray) -> np.ndarray:
     for axis in range(1, records.ndim):
         if records.shape[axis] > 1:
             summaries.append(np.abs(np.diff(records, axis=axis)).reshape(len(records), -1).mean(1))
-    return np.column_stack([flat[:, _evenly(flat.shape[1], _MAX_VALUES)], *summaries])
+    return np.column_stack([flat[:, _evenly(flat.shape[1], _MAX_FEATURE_VALUES)], *summaries])
 
 
 def _signal_features(record: np.ndarray) -> np.ndarray:
