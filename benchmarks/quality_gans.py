@@ -138,8 +138,8 @@ def buckets(folder: Path, public: Path, steps: int | None) -> dict[str, Any]:
 
     Buckets are timed over an epoch. With one shape every step costs the same, so 40 steps are enough.
     """
-    from datapipe.training.builtin.runs.run_config import RunConfig
-    from datapipe.training.builtin.train_model import make_trainer
+    from datapipe.training.runs.config import RunConfig
+    from datapipe.training.runs.train import make_trainer
 
     dataset, result = folder / "dataset", {}
     datapipe.convert(public / "nanopore_reads.h5", dataset, ["x=sequence,dna"], quiet=True)

@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     trained = open_run(args.run, args)
-    from datapipe.training.builtin.runs.result_files import SAMPLE_FORMATS, check_output, write_results
-    from datapipe.training.builtin.runs.trained_run import spec_of
+    from datapipe.training.runs.outputs import SAMPLE_FORMATS, check_output, write_results
+    from datapipe.training.runs.trained import spec_of
 
     kind = check_output(args.output, SAMPLE_FORMATS, spec_of(trained))
     drawn = trained.sample(

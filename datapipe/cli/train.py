@@ -7,7 +7,7 @@ from typing import Any
 from datapipe._core.terminal import printable, shell_command
 from datapipe.cli.output import print_json, print_table
 from datapipe.errors import DataError, UsageError
-from datapipe.training.builtin import model_options
+from datapipe.training.runs import model_options
 
 _GIB = 1 << 30
 _FLAG_FORMS: dict[Any, dict[str, Any]] = {

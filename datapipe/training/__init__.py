@@ -12,13 +12,12 @@ from datapipe.errors import UsageError
 
 if TYPE_CHECKING:
     from datapipe.training import layers
-    from datapipe.training.builtin.model_dry_run import dry_run
-    from datapipe.training.builtin.runs.trained_run import Run, load_run
-    from datapipe.training.builtin.train_model import train
     from datapipe.training.devices import make_strategy
     from datapipe.training.loop import DivergedError, fit
     from datapipe.training.noise import Noise
     from datapipe.training.objective import Objective, Update
+    from datapipe.training.runs.train import dry_run, train
+    from datapipe.training.runs.trained import Run, load_run
     from datapipe.training.schedule import Schedule
     from datapipe.training.trainer import Trainer
 
@@ -42,16 +41,16 @@ _HOMES = {
     "DivergedError": "loop",
     "Noise": "noise",
     "Objective": "objective",
-    "Run": "builtin.runs.trained_run",
+    "Run": "runs.trained",
     "Schedule": "schedule",
     "Trainer": "trainer",
     "Update": "objective",
-    "dry_run": "builtin.model_dry_run",
+    "dry_run": "runs.train",
     "fit": "loop",
     "layers": "layers",
-    "load_run": "builtin.runs.trained_run",
+    "load_run": "runs.trained",
     "make_strategy": "devices",
-    "train": "builtin.train_model",
+    "train": "runs.train",
 }
 
 

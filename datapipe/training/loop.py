@@ -1,37 +1,206 @@
-"""The training loop: batches in, checkpoints and reports out."""
+"""The training loop: batches in; checkpoints, validation, progress and TensorBoard files out."""
 
 import contextlib
+import datetime
+import math
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import rich.console
+import rich.progress
 import tensorflow as tf
 
 from datapipe._core.checks import check_int
+from datapipe._core.extras import require
 from datapipe._core.notices import warn
 from datapipe.dataset.records import PathOrRecords
 from datapipe.errors import DatapipeError, UsageError
 from datapipe.planning.plan import PLAN_VERSION
 from datapipe.reading.tf_data.distribute import distribute
-from datapipe.storage import locate
-from datapipe.training.checkpoints import Checkpoints
+from datapipe.storage import join, locate
+from datapipe.training.checkpoints import Checkpoints, state_paths
 from datapipe.training.devices import gather_from_workers, has_workers, is_chief
 from datapipe.training.objective import networks_of
-from datapipe.training.progress_bar import ProgressBar
-from datapipe.training.summaries import Summaries
 from datapipe.training.trainer import Trainer
-from datapipe.training.validation import Validation
-from datapipe.training.variable_paths import state_paths
 
+_SECONDS_BETWEEN_LINES = 15
 # Reading a value makes the host wait for the accelerator, so it is not done in every step.
 _STEPS_BETWEEN_READINGS = 10
 _MAX_BAD_STEPS = 20
 # More than the halvings that take a loss scale from its start to its floor.
 _MAX_SKIPPED_UPDATES = 50
+
+
+class Validation:
+    """Measures the averaged weights, and keeps the checkpoint with the lowest loss in `RUN/best`.
+
+    That checkpoint is all its state, so a resumed run stops where an unbroken one would.
+
+    Args:
+        run: The run's folder.
+        name: Of the loss, for TensorBoard.
+        measure: Gives the loss of the weights that are in place.
+        patience_steps: Stop this many steps after the best checkpoint. None never stops.
+    """
+
+    def __init__(self, run: str, name: str, measure: Callable[[], float], patience_steps: int | None) -> None:
+        self.name = name
+        self._measure = measure
+        self._patience_steps = patience_steps
+        self._checkpoints = Checkpoints.best(run)
+        self._best_step: int | None = None
+        self._best_loss = math.inf
+        best = self._checkpoints.read()
+        if best is not None and best.validation_loss is not None:
+            self._best_step, self._best_loss = best.step, best.validation_loss
+
+    def validate(self, trainer: Trainer, paths: Mapping[str, str]) -> float:
+        """Returns the loss at the trainer's step, and saves the step if it is the best so far."""
+        chief, loss = is_chief(trainer.strategy), 0.0
+        if chief:
+            with trainer.averaged():
+                loss = self._measure()
+        # All workers must stop at the same step, so they all take the chief's figure.
+        loss = sum(gather_from_workers(trainer.strategy, loss))
+        if loss < self._best_loss:
+            self._best_step, self._best_loss = trainer.steps_done, loss
+            if chief:
+                self._checkpoints.write(trainer.state(), paths, loss)
+        return loss
+
+    def out_of_patience(self, step: int) -> bool:
+        if self._patience_steps is None or self._best_step is None:
+            return False
+        return step - self._best_step >= self._patience_steps
+
+
+class Summaries:
+    """Writes a trainer's scalars, histograms and pictures if it is `enabled`. Use it as a context manager."""
+
+    def __init__(self, run: str, trainer: Trainer, enabled: bool) -> None:
+        require("tensorboard", "train")
+        self._trainer = trainer
+        self._writer = None
+        if enabled:
+            try:
+                self._writer = tf.summary.create_file_writer(join(run, "tensorboard"))
+            except tf.errors.OpError as error:
+                warn(f"Training without TensorBoard files: {error.message}")
+
+    def __enter__(self) -> "Summaries":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def write_scalars(self, values: Mapping[str, float]) -> None:
+        if self._writer is None:
+            return
+        with self._writer.as_default(step=self._trainer.steps_done):
+            for name, value in values.items():
+                tf.summary.scalar(name, value)
+
+    def write_losses(self, losses: Mapping[str, float], rates: Mapping[str, float]) -> None:
+        """The losses, with the speed and the loss scales."""
+        values = {f"loss/{name}": value for name, value in losses.items()}
+        values |= {f"speed/{name}": value for name, value in rates.items()}
+        state = self._trainer.state()
+        for name in self._trainer.objective.updates:
+            values[f"loss_scale/{name}"] = state[f"updates/{name}/scale"].numpy()
+        self.write_scalars(values)
+
+    def write_weights_and_samples(self) -> None:
+        if self._writer is None:
+            return
+        with self._trainer.averaged():
+            picture = self._trainer.objective.preview()
+        with self._writer.as_default(step=self._trainer.steps_done):
+            if picture is not None:
+                tf.summary.image("samples", picture[None])
+            for role, network in networks_of(self._trainer.objective).items():
+                for index, weight in enumerate(network.trainable_weights):
+                    tf.summary.histogram(f"{role}/{index:03}_{weight.name}", weight.numpy())
+        self._writer.flush()
+
+
+class ProgressBar:
+    """Counts steps and the time spent waiting for batches. Use it as a context manager.
+
+    The first step is left out of the rates, as it is mostly compilation.
+
+    Attributes:
+        validation_loss: The latest one, which is shown beside the losses.
+    """
+
+    def __init__(self, done: int, total: int, visible: bool) -> None:
+        self._done, self._total = done, total
+        self._console = rich.console.Console(stderr=True, quiet=not visible, highlight=False)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=16),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("compiling", total=total, completed=done)
+        self._first = done + 1
+        self._start = self._last_line = time.monotonic()
+        self._waited = 0.0
+        self.validation_loss: float | None = None
+
+    def __enter__(self) -> "ProgressBar":
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def next_batch(self, batches: Iterator[Any]) -> Any:
+        before = time.monotonic()
+        batch = next(batches)
+        self._waited += time.monotonic() - before
+        return batch
+
+    def advance(self) -> None:
+        self._done += 1
+        if self._done == self._first and self._done < self._total:
+            self._start, self._waited = time.monotonic(), 0.0
+
+    def rates(self) -> dict[str, float]:
+        """Steps per second, and the share of the time that went on waiting for input."""
+        seconds = time.monotonic() - self._start
+        return {
+            "steps_per_second": max(self._done - self._first, 1) / seconds,
+            "input_wait": self._waited / seconds,
+        }
+
+    def show(self, losses: Mapping[str, float], final: bool = False) -> None:
+        """Updates the bar. A file gets a line only now and then, and for the `final` step."""
+        rates = self.rates()
+        seconds_left = 0 if final else round((self._total - self._done) / rates["steps_per_second"])
+        words = [
+            f"step {self._done:,}/{self._total:,}",
+            f"{datetime.timedelta(seconds=seconds_left)} left",
+            f"{rates['steps_per_second']:.1f}/s",
+            f"input wait {rates['input_wait']:.0%}",
+        ]
+        words += [f"{name} {value:.4g}" for name, value in losses.items()]
+        if self.validation_loss is not None:
+            words.append(f"validation {self.validation_loss:.4g}")
+        line = "  ".join(words)
+        self._bar.update(self._task, completed=self._done, description=line)
+        due = final or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+        if due and not self._console.is_terminal:
+            self._console.print(line, soft_wrap=True, markup=False)
+            self._last_line = time.monotonic()
 
 
 class DivergedError(DatapipeError):

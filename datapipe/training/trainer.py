@@ -12,12 +12,11 @@ from datapipe._core.checks import check_int
 from datapipe._core.notices import warn
 from datapipe.errors import UsageError
 from datapipe.training.devices import has_workers
-from datapipe.training.layers.weight_norm import awaiting_data, initializing
+from datapipe.training.layers.normalization import awaiting_data, initializing
 from datapipe.training.noise import Noise, activate
 from datapipe.training.objective import Batch, Objective, check_objective, layers_of
 from datapipe.training.schedule import GENERATOR, JOINT, Schedule, roles
-from datapipe.training.step_parts import StepParts
-from datapipe.training.step_programs import OneProgram, SeparatePrograms
+from datapipe.training.step import OneProgram, SeparatePrograms, StepParts
 
 
 class Trainer:

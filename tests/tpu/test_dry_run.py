@@ -12,7 +12,7 @@ import datapipe
 from datapipe import Buckets, DatapipeError, UsageError
 from datapipe.tpu import compiler as compiler_module
 from datapipe.tpu.compiler import Compiler, Program
-from datapipe.tpu.lowering import lower_jax, lower_tensorflow
+from datapipe.tpu.dry_run import lower_jax, lower_tensorflow
 from datapipe.tpu_padding import Folding, dry_run
 from datapipe.transforms import OneHot
 

@@ -5,11 +5,10 @@ import dataclasses
 import numpy as np
 
 from datapipe import Field, Schema, dna
-from datapipe.training.builtin import model_defaults, model_options
-from datapipe.training.builtin.data.conditions import ConditionSpec
-from datapipe.training.builtin.data.data_spec import SEQUENCE, DataSpec, layout_by_shape
-from datapipe.training.builtin.data.data_survey import Examples
-from datapipe.training.builtin.models import build_model
+from datapipe.training.data.spec import SEQUENCE, ConditionSpec, DataSpec, layout_by_shape
+from datapipe.training.data.survey import Examples
+from datapipe.training.models import build_model
+from datapipe.training.runs import model_options, setup
 from tests.format.handmade import write_part
 
 
@@ -55,7 +54,7 @@ def model_of(name, spec, examples=None, **given):
     """A small model with the defaults that suit `spec`. With `examples` it has their layout and preprocessing."""
     if examples is not None:
         examples = Examples(examples, np.array([len(examples)]) if spec.variable else None)
-        spec = model_defaults.complete_spec(name, spec, examples, given)
+        spec = setup.complete_spec(name, spec, examples, given)
     small = {"width": 4} | ({} if name == "acgan" else {"depth": 2})
-    options = model_defaults.defaults_for(name, spec, 100, given).options | small | given
+    options = setup.defaults_for(name, spec, 100, given).options | small | given
     return build_model(name, spec, model_options.with_defaults(name, options))

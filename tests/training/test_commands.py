@@ -14,11 +14,10 @@ from benchmarks.quality_data import planted_motif
 from datapipe.cli import main
 from datapipe.storage import store_for
 from datapipe.training import load_run
-from datapipe.training.builtin import model_options
-from datapipe.training.builtin.data.batch_sizes import check_max_length, reading_batches, training_batches
-from datapipe.training.builtin.data.data_survey import survey
-from datapipe.training.builtin.run_setup import RunRequest, new_config
-from datapipe.training.builtin.runs.run_config import RunConfig
+from datapipe.training.data.survey import check_max_length, reading_batches, survey, training_batches
+from datapipe.training.runs import model_options
+from datapipe.training.runs.config import RunConfig
+from datapipe.training.runs.setup import RunRequest, new_config
 from tests.scale_out.conftest import gcs_server, gs  # noqa: F401
 from tests.support import write_h5
 from tests.training.datasets import stored_splits

@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from datapipe.training import Schedule, Trainer, devices
-from datapipe.training.step_parts import StepParts
-from datapipe.training.step_programs import OneProgram
+from datapipe.training.step import OneProgram, StepParts
 from tests.training.formulas import normal
 from tests.training.toys import Duel, Line, sgd, snapshot
 

@@ -5,9 +5,13 @@ import pytest
 
 from benchmarks import quality_data
 from datapipe import dna
-from datapipe.training.builtin.evaluation.pairs import Pairs
-from datapipe.training.builtin.evaluation.record_features import kmer_shares, pair_features
-from datapipe.training.builtin.evaluation.two_sample import classifier_auc, energy_distance
+from datapipe.training.runs.evaluation import (
+    Pairs,
+    classifier_auc,
+    energy_distance,
+    kmer_shares,
+    pair_features,
+)
 from tests.training.datasets import spec_of
 from tests.training.test_preprocessing import autoregressive
 

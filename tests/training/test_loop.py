@@ -14,11 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import datapipe
 from datapipe import DataError
 from datapipe.training import DivergedError, Trainer, fit
-from datapipe.training.checkpoints import Checkpoints
-from datapipe.training.loop import LoopOptions, TrainingLoop
-from datapipe.training.progress_bar import ProgressBar
-from datapipe.training.validation import Validation
-from datapipe.training.variable_paths import weight_paths, weights_by_name
+from datapipe.training.checkpoints import Checkpoints, weight_paths, weights_by_name
+from datapipe.training.loop import LoopOptions, ProgressBar, TrainingLoop, Validation
 from tests.training.datasets import stored_splits
 from tests.training.formulas import normal
 from tests.training.toys import Duel, Line, Normed, sgd, snapshot, trainer_on

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datapipe.training import Noise, Schedule, Trainer
-from datapipe.training.builtin.models.acgan.strided import Doubling, Halving, as_on_accelerator
-from datapipe.training.builtin.models.flow import dequantize, splines
-from datapipe.training.builtin.models.flow.couplings import CouplingStack
+from datapipe.training.models import couplings, flow
+from datapipe.training.models.acgan import Doubling, Halving, as_on_accelerator
+from datapipe.training.models.couplings import CouplingStack
 from datapipe.training.noise import activate
 from tests.training.datasets import model_of, spec_of
 from tests.training.formulas import convolve, convolve_transposed, normal, randomize
@@ -77,14 +77,14 @@ def test_flow_inverts_and_its_log_determinant_is_the_jacobians(tf, kind, shape, 
 
 def test_a_spline_rises_everywhere_and_inverts_even_at_its_steepest(tf):
     x = tf.constant(np.linspace(-6, 6, 1201, dtype=np.float32)[:, None].repeat(8, 1))
-    parameters = np.tile(3 * normal(splines.PARAMETER_COUNTS["spline"], 1, 8), [1, len(x), 1])
+    parameters = np.tile(3 * normal(couplings.PARAMETER_COUNTS["spline"], 1, 8), [1, len(x), 1])
     parameters[:2] = 0
-    y, log_slopes = splines.map_forward(x, tf.constant(parameters))
+    y, log_slopes = couplings.map_forward(x, tf.constant(parameters))
     assert (np.diff(y, axis=0) > -1e-6).all()
     assert_array_equal(y[np.abs(x) >= 4], x[np.abs(x) >= 4])
     # Where the spline is flat, float32 cannot hold what `x` was.
     assert (
-        np.abs(splines.map_inverse(y, tf.constant(parameters)) - x) < 1e-4 + 4e-6 * np.exp(-log_slopes)
+        np.abs(couplings.map_inverse(y, tf.constant(parameters)) - x) < 1e-4 + 4e-6 * np.exp(-log_slopes)
     ).all()
 
 
@@ -117,7 +117,7 @@ def test_flows_probabilities_of_whole_values_sum_to_one(tf, spec, values):
 
 def test_dequantised_values_decode_to_themselves():
     bases = RNG(0).integers(1, 6, (50, 20))
-    for coder in (dequantize.Bases([5, 1, 9, 3, 2]), dequantize.Levels(1, 5), dequantize.Numbers(True)):
+    for coder in (flow.Bases([5, 1, 9, 3, 2]), flow.Levels(1, 5), flow.Numbers(True)):
         assert_array_equal(coder.decode(coder.encode(bases, noise(50))[0]), bases)
 
 

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from datapipe import UsageError
 from datapipe.training import Noise
-from datapipe.training.builtin.data.columns import choose_columns, describe_columns
-from datapipe.training.builtin.data.conditions import ConditionSpec
-from datapipe.training.builtin.data.data_survey import looks_like_signal
-from datapipe.training.builtin.data.preprocessor import Preprocessor, standardized
+from datapipe.training.data.columns import choose_columns, describe_columns
+from datapipe.training.data.preprocessor import Preprocessor, standardized
+from datapipe.training.data.spec import ConditionSpec
+from datapipe.training.data.survey import looks_like_signal
 
 COUNT = 4000
 

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datapipe import UsageError
-from datapipe.training import Objective, Schedule, Trainer, Update, layers, make_strategy, updater
+from datapipe.training import Objective, Schedule, Trainer, Update, layers, make_strategy
 from tests.training.formulas import normal
 from tests.training.toys import Duel, Line, Normed, dense, rows, sgd, snapshot, trainer_on
 
@@ -127,7 +127,7 @@ def test_overflow_on_the_second_replica_skips_the_update_on_both(two):
 
 
 def test_loss_scale_saves_tiny_gradients_and_grows(monkeypatch):
-    monkeypatch.setattr(updater, "GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("datapipe.training.step.GROWTH_INTERVAL", 3)
 
     class Faint(Line):
         def losses(self, batch, noise, substep):

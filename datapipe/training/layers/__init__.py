@@ -13,12 +13,15 @@ from datapipe.training.layers.activations import (
     Maxout,
     SinCos,
 )
-from datapipe.training.layers.batch_norm import MaskedBatchNorm
-from datapipe.training.layers.dropout import ReplicaDropout
-from datapipe.training.layers.gated import GatedResidualBlock
-from datapipe.training.layers.layout_layers import ImageGrid, JoinCondition
-from datapipe.training.layers.residual import ResidualBlock
-from datapipe.training.layers.weight_norm import (
+from datapipe.training.layers.blocks import (
+    GatedResidualBlock,
+    ImageGrid,
+    JoinCondition,
+    ReplicaDropout,
+    ResidualBlock,
+)
+from datapipe.training.layers.normalization import (
+    MaskedBatchNorm,
     WeightNormConv,
     WeightNormConvTranspose,
     WeightNormDense,

@@ -1,1 +1,0 @@
-"""The models of `datapipe train`, with their options, their data and their runs."""

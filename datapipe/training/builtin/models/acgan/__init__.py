@@ -1,1 +1,0 @@
-"""The auxiliary-classifier GAN, for images with a class or a condition."""

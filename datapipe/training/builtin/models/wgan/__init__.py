@@ -1,1 +1,0 @@
-"""The Wasserstein GAN, with networks for each layout of data."""
