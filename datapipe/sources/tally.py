@@ -50,7 +50,7 @@ class Tally:
         """A sentence for each field that has something to report."""
         return [
             f"{name} has {found.nan:,} NaN and {counted(found.infinite, 'infinite value')}, stored "
-            f"unchanged. The first is in {found.file} row {found.row}."
+            f"as such. The first is in {found.file} row {found.row}."
             for name, found in sorted(self.non_finite.items())
         ]
 

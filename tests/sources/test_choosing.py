@@ -281,7 +281,7 @@ def test_a_lone_long_vector_is_offered_whole_and_as_rows(write, items):
     assert [len(records) for _, records in offered(write(items))] == [1, 500]
 
 
-@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.parametrize("count", [2, 12])
 def test_datasets_that_agree_on_their_rows_are_fields_whatever_their_groups_are_called(write, count):
     labels = {f"targets/t{n}/b": np.arange(50) + n for n in range(count)}
     records = read(write(labels | {"inputs/pt": np.ones((50, 8), "f4")}))

@@ -207,6 +207,17 @@ def test_groups_are_joined_by_name_in_natural_order(source):
     ]
 
 
+def test_rows_are_not_paired_with_groups_whose_order_is_in_doubt(source):
+    with h5py.File(source, "w") as file:
+        groups = file.create_group("g", track_order=True)
+        groups["zebra"], groups["ant"], file["legs"] = b"zebra", b"ant", [4, 6]
+    with pytest.raises(DataError, match="nothing says which row of /legs"):
+        read(source, "animal=g/*", "legs=legs")
+    with h5py.File(source, "a") as file:
+        file["names"] = ["zebra", "ant"]
+    assert read(source, "animal=g/*", "legs=legs")[0] == {"animal": b"zebra", "legs": 4}
+
+
 def test_an_outer_group_gives_its_attribute_to_all_records_in_it(source):
     with h5py.File(source, "w") as file:
         for patient, scans in ((1, 2), (2, 1)):

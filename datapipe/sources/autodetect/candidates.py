@@ -59,12 +59,12 @@ def candidates(found: Survey, way: Way, left_out: dict[str, str]) -> list[Candid
     fewest = min((count_wildcards(entry.pattern) for entry in in_groups), default=1)
     block = max(in_groups, key=lambda entry: entry.size, default=None) if way is Way.BLOCKS else None
     data = [entry.pattern + "/" for entry in found.entries if not entry.attribute and not _is_deep(entry)]
-    pool = []
+    pool, cutters = [], {cut.spec.cut_by for cut in cuts.values()}
     for entry in found.entries:
         if entry.attribute and not entry.members:
             continue
         reason = entry.aside or entry.problem or _why_not(entry, fewest, data)
-        if any(entry.pattern == cut.spec.cut_by for cut in cuts.values()):
+        if entry.pattern in cutters:
             reason = "it serves as offsets or lengths"
         if reason:
             left_out[entry.pattern] = reason
@@ -112,9 +112,10 @@ def _cuts(found: Survey) -> dict[str, Candidate]:
     cuts: dict[str, Candidate] = {}
     plain = [entry for entry in found.arrays if not (entry.members or entry.problem)]
     lists = [e for e in plain if e.dtype.kind in "iu" and e.shape[0] > 1 and e.shape[1:] in _LIST_SHAPES]
+    indexed = {f"{entry.example}_index": [entry] for entry in plain}  # as in NWB
     for cutter in lists:
         home, name = posixpath.split(cutter.example)
-        owners = [entry for entry in plain if f"{entry.example}_index" == cutter.example]  # as in NWB
+        owners = indexed.get(cutter.example, [])
         if not owners and not re.search(f"{_OFFSET_NAMES}|{_LENGTH_NAMES}", name.lower()):
             continue
         dataset = access.find(found.file, found.path, cutter.example)

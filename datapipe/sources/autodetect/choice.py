@@ -16,7 +16,7 @@ from datapipe.format.schema import collides
 from datapipe.sources import split_words
 from datapipe.sources.autodetect import doubts
 from datapipe.sources.autodetect.candidates import Candidate, Way, candidates
-from datapipe.sources.autodetect.contents import FEW, Entry, Fold, Survey
+from datapipe.sources.autodetect.contents import FEW, MANY, MOST_COLUMNS, TOO_MUCH, Entry, Fold, Survey
 from datapipe.sources.fastx import fastx_reader
 from datapipe.sources.file_formats import format_of
 from datapipe.sources.hdf5 import marked_splits
@@ -113,6 +113,8 @@ def choose(path: str, splits: list[str], several_files: bool = False) -> Choice:
 
 
 def _readings(found: Survey, read: Callable[[Survey, Way], Reading]) -> tuple[list[Reading], str | None]:
+    if TOO_MUCH in found.doubts:
+        return [], TOO_MUCH
     usual, others = read(found, Way.FIRST_AXIS), []
     shapes = [entry.shape for entry in found.entries if not entry.attribute]
     if not (usual.fields or found.remarks or found.doubts) and (
@@ -124,15 +126,15 @@ def _readings(found: Survey, read: Callable[[Survey, Way], Reading]) -> tuple[li
         if not others[0].doubts and others[0].fields != usual.fields:
             usual = replace(usual, doubts=["records may lie along the last axis (axis=-1), or the first"])
             others[0].doubts = usual.doubts
-    # Numbered siblings with as many rows as the datasets beside them are fields, unless those may be mere axes.
+    # Numbered siblings with as many rows as the datasets beside them are fields, unless those may be their axes.
     plain = [entry for entry in found.arrays if not entry.members]
     most = max((entry.members or 0 for entry in found.arrays), default=0)
     rows = {entry.shape[:1] for entry in found.arrays}
-    if plain and most and len(rows) == 1 and rows != {(most,)}:
+    if plain and 0 < most <= MOST_COLUMNS and len(rows) == 1 and rows != {(most,)}:
         flat = read(Survey(found.file, found.path, Fold.NONE), Way.FIRST_AXIS)
         if flat.doubts:
             usual.doubts += flat.doubts
-        elif any(len(entry.shape) > 1 for entry in plain):
+        elif most <= MANY and any(len(entry.shape) > 1 for entry in plain):
             return [flat], None
         else:
             pair = [flat, usual] if most <= FEW else [usual, flat]
@@ -143,18 +145,13 @@ def _readings(found: Survey, read: Callable[[Survey, Way], Reading]) -> tuple[li
         whole = replace(usual, fields=[replace(spec, whole=True, axis=0) for spec in usual.fields])
         return [whole, usual] if usual.is_fit else [], usual.doubts[0]
     alike = Survey(found.file, found.path, Fold.ALL)
-    for survey, way in [
-        (found, Way.BLOCKS),
-        (alike, Way.FIRST_AXIS),
-        (alike, Way.BLOCKS),
-        (found, Way.LAST_AXIS),
-    ]:
+    ways = [(found, Way.BLOCKS), (alike, Way.FIRST_AXIS), (alike, Way.BLOCKS), (found, Way.LAST_AXIS)]
+    for survey, way in ways:
         with contextlib.suppress(DataError):
             reading = read(survey, way)
             is_guess = way is Way.LAST_AXIS and (reading.doubts or reading.share < 1)
             if reading.fields and not is_guess and all(reading.fields != o.fields for o in [usual, *others]):
                 others.append(reading)
-
     offered = [reading for reading in [usual, *others] if reading.is_fit]
     if usual.has_like_fields and offered == [usual]:
         offered = []  # alone it would seem to be the answer

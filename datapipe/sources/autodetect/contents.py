@@ -19,9 +19,10 @@ from datapipe.sources.hdf5.object_fields import CellField
 from datapipe.sources.path_patterns import count_wildcards, escape, expression_of, natural_key
 from datapipe.sources.values.findings import Unsuitable
 
-FEW, MANY, _MOST_COLUMNS = 7, 32, 1000  # siblings
+FEW, MANY, MOST_COLUMNS = 7, 32, 1000  # siblings
 _SAMPLES = 24  # of a folded pattern's members, this many are opened
-_MOST_OBJECTS, _MOST_DEPTH = 20_000, 16
+_MOST_OBJECTS, _MOST_DEPTH = 10_000, 16
+TOO_MUCH = "its objects are too many, or lie too deep, to look at them all"
 _NUMBER = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|[0-9]+")
 
 
@@ -92,8 +93,8 @@ class Survey:
     def _visit(self, pattern: str, nodes: list[tuple[str, Any]], members: int | None, sampled: int) -> None:
         """`nodes` are the objects at `pattern`, with their paths, in `sampled` of the `members` places."""
         name, first = nodes[0]
-        if self._opened > _MOST_OBJECTS or name.count("/") >= _MOST_DEPTH:
-            self.doubts[:1] = ["its objects are too many, or lie too deep, to look at them all"]
+        if name.count("/") >= _MOST_DEPTH:
+            self.doubts[:1] = [TOO_MUCH]
             return
         nodes = [(own, node) for own, node in nodes if type(node) is type(first)]
         if isinstance(first, h5py.Group):
@@ -129,6 +130,9 @@ class Survey:
         opened = []
         for place in np.unique(np.linspace(0, len(names) - 1, min(count, len(names))).astype(int)):
             self._opened += 1
+            if self._opened > _MOST_OBJECTS:
+                self.doubts[:1] = [TOO_MUCH]
+                break
             name = f"{home}/{names[place]}".lstrip("/")
             try:
                 opened.append((name, access.find(self.file, self.path, name)))
@@ -185,7 +189,7 @@ class Survey:
         if is_bold:
             return len(names) > MANY or all(map(_NUMBER.search, names))
         if any_names:
-            return len(names) > _MOST_COLUMNS or not are_vectors or len(lengths) > 1
+            return len(names) > MOST_COLUMNS or not are_vectors or len(lengths) > 1
         return len(names) > (MANY if are_vectors else FEW) or (len(names) > 2 and len(lengths) > 1)
 
     def _add(

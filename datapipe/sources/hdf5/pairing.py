@@ -1,11 +1,13 @@
 """Which group goes with which row, where some fields lie in groups and others in rows."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import h5py
 
+from datapipe.errors import DataError
 from datapipe.sources.hdf5 import access
 from datapipe.sources.hdf5.readable import load_filters
 from datapipe.sources.hdf5.wildcards import Matches
@@ -21,7 +23,8 @@ def pair_with_rows(
 ) -> tuple[Matches, str]:
     """The matches in the order of the rows, and a notice that says how it was found.
 
-    A list beside the rows that holds exactly the groups' names gives the order. Otherwise it is the natural one.
+    A list beside the rows that holds exactly the groups' names gives the order. Otherwise it is the natural one,
+    if numbers or the file's own order speak for that.
     """
     names = [matches.name(number) for number in range(len(matches.keys))]
     spellings = [
@@ -36,6 +39,12 @@ def pair_with_rows(
             if len(key_of) == len(listed) and key_of.keys() == set(listed):
                 notice = f"Rows of {rows[0].place} are paired with groups by their names in {place}."
                 return matches._replace(keys=[key_of[name] for name in listed]), notice
+    if not matches.is_file_order and len({re.sub("[0-9]+", "0", name) for name in names}) > 1:
+        raise DataError(
+            f"{path}: nothing says which row of {rows[0].place} goes with which of /{matches.stem}: they are not "
+            "numbered, and the file lists them in another order than their names have. Save their names as a "
+            "list of text beside the rows."
+        )
     return (
         matches,
         f"Rows of {rows[0].place} are paired with groups in natural order: {', '.join(names[:3])}, ...",

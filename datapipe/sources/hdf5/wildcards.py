@@ -28,6 +28,7 @@ class Matches(NamedTuple):
     keys: list[Key]  # one for each record or block, in natural order
     strangers: list[str]  # objects that match, but are evidently no records
     stem: str  # the pattern that gives each key's group or dataset
+    is_file_order: bool  # whether the file lists them in natural order too
 
     def name(self, number: int) -> str:
         return fill(self.stem, self.keys[number])
@@ -44,7 +45,7 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
     most = max(spec.wildcards for spec in specs)
     deciding = [spec for spec in specs if spec.wildcards == most]
     path_of_stem = {stem(spec.path): spec.path for spec in deciding}
-    keys: set[Key] = set()
+    keys: dict[Key, None] = {}
     for pattern, whole_path in path_of_stem.items():
         # Beside `img_*_mask`, `img_*` does not mean the masks.
         narrower = [
@@ -54,11 +55,12 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
         ]
         for key in Walk(file, path).expand(whole_path):
             if not any(other.fullmatch(fill(pattern, key)) for other in narrower):
-                keys.add(key)
+                keys[key] = None
     first_stem = stem(deciding[0].path)
-    strangers = _strangers(file, path, deciding, keys)
-    ordered = sorted(keys - strangers, key=lambda key: [natural_key(text) for text in key])
-    return Matches(ordered, sorted(fill(first_stem, key) for key in strangers), first_stem)
+    strangers = _strangers(file, path, deciding, set(keys))
+    listed = [key for key in keys if key not in strangers]
+    ordered = sorted(listed, key=lambda key: [natural_key(text) for text in key])
+    return Matches(ordered, sorted(fill(first_stem, key) for key in strangers), first_stem, ordered == listed)
 
 
 class Walk:
