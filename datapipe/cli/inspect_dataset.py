@@ -17,9 +17,9 @@ Splits = dict[str, dict[str, Any]]
 def show_dataset(folder: str, args: argparse.Namespace) -> None:
     report = DatasetReport(folder, read_all=args.all)
     if args.plot:
-        from datapipe.cli.inspect_plot import draw
+        from datapipe.cli.inspect_plot import draw_dataset
 
-        draw(args.plot, report)
+        draw_dataset(args.plot, report)
     (print_json if args.json else _print_report)(report.to_json())
 
 

@@ -35,7 +35,7 @@ _BASE_COLORS = ListedColormap(["white", "#8fd19e", "#8fb8e6", "#f5d07a", "#f09a9
 _STYLE = {"text.parse_math": False, "font.size": 8, "axes.titlesize": 9, "axes.titlelocation": "left"}
 
 
-def draw(path: str, report: DatasetReport) -> None:
+def draw_dataset(path: str, report: DatasetReport) -> None:
     splits = dict(list(report.splits.items())[:_MOST_SPLITS])
     first_name, first = next(iter(splits.items()))
     histograms = _histograms(splits)

@@ -18,7 +18,7 @@ _BLUE, _ORANGE, _GREY = "#3b78b0", "#d9661f", "#666666"
 _MOST_SHAPES = 16
 
 
-def draw(path: str, lengths: np.ndarray, options: FitOptions, recommended: Cost, packing: Cost) -> None:
+def draw_buckets(path: str, lengths: np.ndarray, options: FitOptions, recommended: Cost, packing: Cost) -> None:
     """The lengths with the buckets' boundaries, and the waste against the number of shapes."""
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     histogram, curves = figure.subplots(1, 2, width_ratios=[3, 2])

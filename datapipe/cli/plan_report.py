@@ -34,9 +34,9 @@ def report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
     costs = {name: cost_of(lengths, batching) for name, batching in alternatives(lengths, options).items()}
     recommended, cost = replace(options, top_up=True), costs["topped_up"]
     if args.plot:
-        from datapipe.cli.plan_plot import draw
+        from datapipe.cli.plan_plot import draw_buckets
 
-        draw(args.plot, lengths, options, cost, costs["packing"])
+        draw_buckets(args.plot, lengths, options, cost, costs["packing"])
     if args.json:
         _print_as_json(len(lengths), options, recommended, costs)
         return
