@@ -8,15 +8,14 @@ Names load on first use, so that importing the package imports no framework and 
 
 from typing import TYPE_CHECKING, Any
 
-from datapipe._core.lazy import load_name
+from datapipe._core.extras import load_name
 from datapipe._version import VERSION as __version__
 from datapipe.errors import DataError, DatapipeError, UsageError
 
 if TYPE_CHECKING:
     from datapipe import batching, dna, tpu_padding, transforms
     from datapipe.batching import Buckets, Packing
-    from datapipe.beam_jobs.convert import convert
-    from datapipe.beam_jobs.write import write
+    from datapipe.beam_jobs.api import convert, write
     from datapipe.dataset.records import Records, mix, open_records
     from datapipe.format.schema import Field, Schema
     from datapipe.reading.adapters.keras_batches import keras_batches
@@ -69,7 +68,7 @@ _HOMES = {
     "Schema": "format.schema",
     "batching": None,
     "beam_jobs": None,
-    "convert": "beam_jobs.convert",
+    "convert": "beam_jobs.api",
     "distribute": "reading.tf_data.distribute",
     "dna": None,
     "keras_batches": "reading.adapters.keras_batches",
@@ -84,7 +83,7 @@ _HOMES = {
     "tpu_padding": None,
     "training": None,
     "transforms": None,
-    "write": "beam_jobs.write",
+    "write": "beam_jobs.api",
 }
 
 

@@ -13,13 +13,13 @@ from datapipe._core.base_ids import (
     BASES,
     ID_OF_LETTER,
     INVALID,
+    KmerNumbers,
     N,
     channel_ids,
     complement,
     one_hot_rows,
 )
 from datapipe._core.checks import check_int
-from datapipe._core.kmers import KmerNumbers
 from datapipe.errors import DataError, UsageError
 
 __all__ = ["KmerEncoder", "decode", "encode", "one_hot", "reverse_complement"]

@@ -1,7 +1,9 @@
-"""Imports of optional dependencies, with the command that installs a missing one."""
+"""Imports on first use: of public names, since Beam and the frameworks take seconds, and of optional dependencies."""
 
 import importlib
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 from datapipe.errors import UsageError
 
@@ -20,3 +22,12 @@ def require(module: str, extra: str) -> ModuleType:
             f"pip install '.[{extra}]' (from a wheel or a git URL: "
             f"pip install 'datapipe-tfrecord[{extra}] @ URL')."
         ) from error
+
+
+def load_name(package: str, homes: Mapping[str, str | None], name: str) -> Any:
+    """For a package's `__getattr__`. `homes` has each name's module within it, or None if it is a module."""
+    if name not in homes:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    if homes[name] is None:
+        return importlib.import_module(f"{package}.{name}")
+    return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)

@@ -5,7 +5,7 @@ pipeline | ReadHDF5("reads.h5", ["s=sequence,dna"]) | beam.Map(your_step) | Writ
 
 from typing import TYPE_CHECKING, Any
 
-from datapipe._core.lazy import load_name
+from datapipe._core.extras import load_name
 
 if TYPE_CHECKING:
     from datapipe.beam_jobs.ptransforms import ReadHDF5, Slab, WriteDataset

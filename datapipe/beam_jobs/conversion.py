@@ -6,42 +6,170 @@ The life of a job: lock the folder, finish or follow what an earlier job began, 
 import contextlib
 import json
 import os
+import sys
+import threading
+import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from datapipe._core.hashing import derive
-from datapipe._core.terminal import printable
+from datapipe._core.notices import printable
 from datapipe._version import VERSION
-from datapipe.beam_jobs import appending
-from datapipe.beam_jobs.job import staging
-from datapipe.beam_jobs.job.failures import RESUME, PassingFailure, explained
-from datapipe.beam_jobs.job.job_progress import showing_progress
-from datapipe.beam_jobs.job.lock import FolderLock, lock_folder
-from datapipe.beam_jobs.job.state import RUN_CHOICES, SEAL, SOURCE_FOLDER, Job, RunChoices, Seal, save
-from datapipe.beam_jobs.job.swap import files_to_replace, swap, take_back
-from datapipe.beam_jobs.job_options import Limits, RunOptions, WriteOptions
-from datapipe.beam_jobs.job_planner import plan_addition, plan_job
-from datapipe.beam_jobs.runners import dataflow_watch
+from datapipe.beam_jobs import planner, staging
+from datapipe.beam_jobs.job import (
+    RESUME,
+    RUN_CHOICES,
+    SEAL,
+    SOURCE_FOLDER,
+    Job,
+    Limits,
+    PassingFailure,
+    RecordCounts,
+    RunChoices,
+    RunOptions,
+    Seal,
+    WriteOptions,
+    exists,
+    explained,
+    save,
+)
+from datapipe.beam_jobs.lock import FolderLock, lock_folder
+from datapipe.beam_jobs.planner import plan_addition, plan_job
+from datapipe.beam_jobs.runners import dataflow
 from datapipe.beam_jobs.runners.dataflow import DataflowRunner
-from datapipe.beam_jobs.runners.local_runner import LocalRunner
-from datapipe.beam_jobs.runners.remote_runner import DaskRunner, RemoteRunner
-from datapipe.beam_jobs.stages.job_status import first_status, poll_status
-from datapipe.beam_jobs.stages.sequence import STAGES, Stage
-from datapipe.beam_jobs.summary import summarize
+from datapipe.beam_jobs.runners.local import LocalRunner
+from datapipe.beam_jobs.runners.remote import DaskRunner, RemoteRunner
+from datapipe.beam_jobs.stages import STAGES, Stage
+from datapipe.beam_jobs.stages.shards import LAYOUT, count_shards
+from datapipe.beam_jobs.stages.spill import count_tasks
+from datapipe.beam_jobs.staging import files_to_replace, swap, take_back
 from datapipe.errors import DataError, DatapipeError, UsageError
-from datapipe.format.manifest import Manifest
-from datapipe.sources.python.spooled_source import SpooledSource
+from datapipe.format.manifest import MANIFEST, Manifest, Split
+from datapipe.sources.python.spool import SpooledSource
 from datapipe.sources.registry import encode_source
 from datapipe.sources.source import Source
-from datapipe.sources.splits.split_options import SplitOptions
-from datapipe.storage import is_remote, locate, store_for
+from datapipe.sources.splits.options import SplitOptions
+from datapipe.sources.wording import counted
+from datapipe.storage import is_remote, join, locate, store_for
 
+_LINE_SECONDS = 5
 Summary = dict[str, Any]
 """What `datapipe.convert` returns."""
-
 _DISK_POLL_SECONDS, _OBJECT_STORE_POLL_SECONDS = 0.25, 5
+
+
+def summarize(
+    output: str, seal: Seal, asked_shards: int | None, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """Prints the summary through `say`, and returns it as `datapipe.convert` does."""
+    manifest = Manifest.decode(seal.manifest.encode(), join(output, MANIFEST))
+    counts = seal.counts or RecordCounts(**manifest.counts)
+    verb = "added" if seal.kept else "written"
+    read = counted(counts.read, "record")
+    say(f"Read {read}: {counts.written:,} {verb} to {output}, {counts.skipped:,} skipped.")
+    for name, split in manifest.splits.items():
+        say(f"  {name}: {_describe(split, set(seal.kept), asked_shards)}")
+    for field in manifest.schema:
+        changes = [f"{count:,} {kind}" for kind, count in counts.changes.get(field.name, {}).items()]
+        say(f"  {field.name}: {'; '.join([field.describe(), *changes])}")
+    listed = manifest.parts[-1].skipped
+    if listed:
+        say(f"The skipped records and their reasons are listed in {join(output, listed.name)}.")
+    for note in seal.notes:
+        say(note)
+    splits = {
+        name: {"records": split.records, "shards": len(split.shards), "bytes": split.size}
+        for name, split in manifest.splits.items()
+    }
+    return {"path": output, "splits": splits, **asdict(counts), "notes": seal.notes}
+
+
+def _describe(split: Split, kept: set[str], asked_shards: int | None) -> str:
+    shards = counted(len(split.shards), "shard")
+    text = f"{counted(split.records, 'record')}, {split.size / 1e6:,.1f} MB in {shards}"
+    new_shards = [shard for shard in split.shards if shard.name not in kept]
+    if kept and not new_shards:
+        text += "; unchanged"
+    elif kept:
+        text += f"; {counted(sum(shard.records for shard in new_shards), 'new record')}"
+    if asked_shards and 0 < len(new_shards) < asked_shards:
+        text += " (fewer shards than asked for, so that none is empty)"
+    return text
+
+
+class JobStatus(NamedTuple):
+    phase: str
+    done: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.phase}: {self.done:,} of {self.total:,}"
+
+
+@contextlib.contextmanager
+def showing_progress(first: JobStatus, poll: Callable[[], JobStatus], seconds: float) -> Iterator[None]:
+    """Calls `poll` at intervals of `seconds`, and shows what it gives on standard error."""
+    finished = threading.Event()
+
+    def watch(show: Callable[[JobStatus], None]) -> None:
+        while not finished.wait(seconds):
+            with contextlib.suppress(OSError, DatapipeError):  # the job's own failure is reported elsewhere
+                show(poll())
+
+    with _bar(first) if sys.stderr.isatty() else _lines(first) as show:
+        watcher = threading.Thread(target=watch, args=[show], daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            watcher.join()
+
+
+@contextlib.contextmanager
+def _bar(first: JobStatus) -> Iterator[Callable[[JobStatus], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        row = bar.add_task(first.phase, total=first.total)
+        yield lambda status: bar.update(
+            row, description=status.phase, completed=status.done, total=status.total
+        )
+
+
+@contextlib.contextmanager
+def _lines(first: JobStatus) -> Iterator[Callable[[JobStatus], None]]:
+    last, printed_at = first, time.monotonic()
+
+    def show(status: JobStatus) -> None:
+        nonlocal last, printed_at
+        if status != last and time.monotonic() - printed_at >= _LINE_SECONDS:
+            print(status, file=sys.stderr, flush=True)
+            last, printed_at = status, time.monotonic()
+
+    print(first, file=sys.stderr, flush=True)
+    yield show
+
+
+def first_status(job: Job) -> JobStatus:
+    return JobStatus("Reading", 0, count_tasks(job))
+
+
+def poll_status(job: Job) -> JobStatus:
+    if job.sealed:
+        waiting = _count_shard_names(store_for(job.output).names(job.staged()))
+        return JobStatus("Moving shards", count_shards(job) - waiting, count_shards(job))
+    done = store_for(job.scratch).names(job.spilled("done"))
+    if exists(job.spilled(LAYOUT)):
+        return JobStatus("Writing shards", _count_shard_names(done), count_shards(job))
+    return JobStatus("Reading", sum(name.startswith("task-") for name in done), count_tasks(job))
+
+
+def _count_shard_names(names: list[str]) -> int:
+    return sum(name.endswith(".tfrecord") for name in names)
 
 
 class Conversion:
@@ -96,7 +224,7 @@ class Conversion:
         if not self._options.append:
             return None
         with explained():
-            return appending.dataset_in(self.output)
+            return planner.dataset_in(self.output)
 
     def run(self, source: Source, split_options: SplitOptions | None = None) -> Summary:
         """Writes a source. If that fails, finished work is kept for the same call to resume."""
@@ -176,12 +304,12 @@ class Conversion:
     def _follow_live_job(self, job: Job, lock: FolderLock) -> bool:
         """Waits for this job if an earlier command left it running on Dataflow. Refuses to disturb another."""
         endpoint = self._runner.given.get("dataflow_endpoint")
-        submitted = dataflow_watch.find_live_job(job, endpoint)
+        submitted = dataflow.find_live_job(job, endpoint)
         if submitted is None:
             return False
         self.say(f"Dataflow job {submitted.id} is still running. Waiting for it; Ctrl-C cancels it.")
         with self._progress(job):
-            dataflow_watch.follow(submitted, job, lock, self.say)
+            dataflow.follow(submitted, job, lock, self.say)
         return True
 
     def _start(

@@ -13,8 +13,8 @@ from typing import Protocol
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from datapipe.beam_jobs.job.state import Job
-from datapipe.beam_jobs.stages.sequence import Stage
+from datapipe.beam_jobs.job import Job
+from datapipe.beam_jobs.stages import Stage
 from datapipe.storage import BILLING_VARIABLES
 
 _MOST_SEEDS = 1024  # elements that the graph itself holds

@@ -10,27 +10,32 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from datapipe._core.notices import warn
-from datapipe.beam_jobs.appending import dataset_in
+from datapipe.beam_jobs import lock, staging
 from datapipe.beam_jobs.graph import OnBeamWorker, billing_settings, cut_range, run_after
-from datapipe.beam_jobs.job import pipeline_lock, staging
-from datapipe.beam_jobs.job.state import PLAN, RUN_CHOICES, SOURCE_FOLDER, Job, RunChoices, exists, save
-from datapipe.beam_jobs.job.swap import files_to_replace
-from datapipe.beam_jobs.job_options import WriteOptions
-from datapipe.beam_jobs.job_planner import plan_addition, plan_for_slabs, plan_job
-from datapipe.beam_jobs.runners.dataflow_watch import find_live_job
-from datapipe.beam_jobs.stages.sequence import STAGES
-from datapipe.beam_jobs.stages.spill import spill_slab
-from datapipe.beam_jobs.stages.spill_notes import TaskDone, task_marker
+from datapipe.beam_jobs.job import (
+    PLAN,
+    RUN_CHOICES,
+    SOURCE_FOLDER,
+    Job,
+    RunChoices,
+    WriteOptions,
+    exists,
+    save,
+)
+from datapipe.beam_jobs.planner import dataset_in, plan_addition, plan_for_slabs, plan_job
+from datapipe.beam_jobs.runners.dataflow import find_live_job
+from datapipe.beam_jobs.stages import STAGES
+from datapipe.beam_jobs.stages.spill import TaskDone, spill_slab, task_marker
+from datapipe.beam_jobs.staging import files_to_replace
 from datapipe.errors import DataError, UsageError
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import check_name
 from datapipe.sources.files.open_files import open_files
 from datapipe.sources.paths import Inputs, as_list
-from datapipe.sources.python.spool import Spool, SpoolWriter
-from datapipe.sources.python.spooled_source import SpooledSource, schema_of_spools
+from datapipe.sources.python.spool import Spool, SpooledSource, SpoolWriter, schema_of_spools
 from datapipe.sources.registry import decode_source, encode_source
 from datapipe.sources.slab import Slab
-from datapipe.sources.splits.split_options import SplitOptions
+from datapipe.sources.splits.options import SplitOptions
 from datapipe.storage import locate
 
 __all__ = ["ReadHDF5", "Slab", "WriteDataset"]
@@ -170,7 +175,7 @@ class WriteDataset(beam.PTransform):
 
     def _begin(self, pipeline: beam.Pipeline) -> Job:
         job = staging.new_job(self._output, uuid.uuid4().hex[:16], None)
-        pipeline_lock.hold(job, pipeline)
+        lock.hold(job, pipeline)
         with _unlocking_on_failure(job):
             find_live_job(job, None)
             staging.settle_swaps(job, self._options.overwrite, warn)
@@ -223,7 +228,7 @@ class _Receive(beam.DoFn):
 
     def teardown(self) -> None:
         if self._writer is not None:  # the bundle has failed, here or in one of the user's steps
-            pipeline_lock.release_if_held_here(self._job)
+            lock.release_if_held_here(self._job)
 
 
 @contextlib.contextmanager
@@ -231,7 +236,7 @@ def _unlocking_on_failure(job: Job) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        pipeline_lock.release_if_held_here(job)
+        lock.release_if_held_here(job)
         raise
 
 
@@ -266,6 +271,6 @@ def _clear(_committed: object, job: Job) -> str:
     still_ours = exists(job.staged(RUN_CHOICES))  # or else this step has run before
     with contextlib.suppress(OSError):  # the dataset is complete, and the next job clears up
         staging.clear(job)
-    if not pipeline_lock.release_if_held_here(job) and still_ours:
-        pipeline_lock.remove_lock_file(job)
+    if not lock.release_if_held_here(job) and still_ours:
+        lock.remove_lock_file(job)
     return job.output

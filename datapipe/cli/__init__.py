@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from datapipe._core.checks import did_you_mean
-from datapipe._core.terminal import printable
+from datapipe._core.notices import printable
 from datapipe._version import VERSION
 from datapipe.errors import DatapipeError, UsageError
 

@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter
 
 import datapipe
-from datapipe._core.terminal import printable
+from datapipe._core.notices import printable
 from datapipe.errors import UsageError
 
 _RECORDS = 5000

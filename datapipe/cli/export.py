@@ -6,7 +6,7 @@
 
 import argparse
 
-from datapipe._core.terminal import printable
+from datapipe._core.notices import printable
 from datapipe.cli.output import add_json_flag, print_json
 from datapipe.cli.run_arguments import add_checkpoint_arguments, open_run
 from datapipe.errors import UsageError

@@ -67,7 +67,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe.beam_jobs.convert import convert
+    from datapipe.beam_jobs.api import convert
 
     keywords = {name: value for name, value in vars(args).items() if name not in ("json", "parser")}
     keywords["quiet"] = args.quiet or args.json

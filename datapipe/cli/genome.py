@@ -90,7 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe.beam_jobs.appending import dataset_in
+    from datapipe.beam_jobs.planner import dataset_in
     from datapipe.sources.genome.source import GenomeSource
     from datapipe.storage import locate
 
@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> None:
 def _options_of(args: argparse.Namespace) -> "GenomeOptions":
     from datapipe.sources.genome.options import GenomeOptions, WindowShape
     from datapipe.sources.genome.splits import SplitScheme
-    from datapipe.sources.splits.split_options import parse_assignments, parse_shares
+    from datapipe.sources.splits.options import parse_assignments, parse_shares
     from datapipe.storage import locate
 
     def locate_if_given(path: str | None) -> str | None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from datapipe._core.terminal import printable
+from datapipe._core.notices import printable
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

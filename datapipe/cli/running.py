@@ -13,7 +13,7 @@ from datapipe._core.checks import did_you_mean
 
 if TYPE_CHECKING:
     from datapipe.sources.source import Source
-    from datapipe.sources.splits.split_options import SplitOptions
+    from datapipe.sources.splits.options import SplitOptions
 
 
 def add_running_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
 @contextlib.contextmanager
 def as_command(parser: argparse.ArgumentParser) -> Iterator[None]:
     """Treats a scheduler's SIGTERM like Ctrl-C, and suggests the command's own flags for a mistyped one."""
-    from datapipe.beam_jobs.runners.beam_options import UnknownOption, flags_of
+    from datapipe.beam_jobs.runners.beam_setup import UnknownOption, flags_of
 
     atexit.register(gc.freeze)  # or else Python searches all of Beam's objects for garbage as it exits
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -66,7 +66,7 @@ def run_conversion(
 ) -> None:
     """Writes a source as the running flags say. `open_source` is given the function that prints notices."""
     from datapipe.beam_jobs.conversion import Conversion
-    from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
+    from datapipe.beam_jobs.job import RunOptions, WriteOptions
 
     options = WriteOptions(
         num_shards=args.num_shards,

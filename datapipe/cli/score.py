@@ -2,7 +2,7 @@
 
 import argparse
 
-from datapipe._core.terminal import printable
+from datapipe._core.notices import printable
 from datapipe.cli.run_arguments import add_run_arguments, open_run
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
-from datapipe._core.terminal import printable, shell_command
+from datapipe._core.notices import printable, shell_command
 from datapipe.cli.output import print_json, print_table
 from datapipe.errors import DataError, UsageError
 from datapipe.training.runs import model_options

@@ -1,14 +1,49 @@
 """Reads a whole dataset, and names each file that is missing, truncated, swapped or altered."""
 
 import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING
 
-from datapipe._core.terminal import printable
-from datapipe.cli.output import add_json_flag, print_json
+from datapipe._core.notices import printable
+from datapipe.cli.output import add_json_flag, print_json, print_table
 from datapipe.errors import DataError
+from datapipe.format.manifest import Manifest
+from datapipe.sources.genome.leakage import Leakage, find_leakage
 
+_HEADINGS = (
+    "Split",
+    "Against",
+    "Windows",
+    "Overlapping targets",
+    "Targets inside inputs",
+    "Overlapping inputs",
+)
 if TYPE_CHECKING:
     from datapipe.format.manifest import Manifest
+
+
+def report_leakage(datasets: Mapping[str, Manifest], as_json: bool) -> dict[str, object]:
+    """Gives the entries for the JSON report. Without `as_json`, it prints them as a table."""
+    rows = find_leakage(datasets)
+    if not as_json:
+        _print_leakage(rows)
+    entries = [
+        {"split": row.split, "other": row.other, "windows": row.windows, **asdict(row.overlaps)}
+        for row in rows
+    ]
+    return {"leakage": entries}
+
+
+def _print_leakage(rows: Sequence[Leakage]) -> None:
+    if not rows:
+        print("There is only one split, so there is nothing to compare.")
+        return
+    print_table(_HEADINGS, [(row.split, row.other, row.windows, *astuple(row.overlaps)) for row in rows])
+    if any(row.overlaps.overlapping_inputs for row in rows):
+        print("Each count is of the split's windows that share at least one base with a window of the other.")
+    else:
+        print("No window shares a base with a window of another split.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
             lines.append(f"{folder} is sound: {counted(records, 'record')} in {files:,} files{compared}.")
     leakage = {}
     if args.leakage and not failures:
-        from datapipe.cli.verify_leakage import report_leakage
+        from datapipe.cli.verify import report_leakage
 
         leakage = report_leakage(datasets, as_json=args.json)
 

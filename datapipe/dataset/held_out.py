@@ -9,8 +9,8 @@ from datapipe.dataset.overlaps import Places, count_touching, has_coordinates
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
+from datapipe.format.genomes import are_divided_alike, genome_settings, held_out_stretches, is_same_genome
 from datapipe.format.manifest import Manifest
-from datapipe.format.places import are_divided_alike, genome_settings, held_out_stretches, is_same_genome
 
 
 def check_held_out(members: Sequence[RecordSet]) -> None:

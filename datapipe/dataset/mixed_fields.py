@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
-from datapipe.format.places import genome_settings
+from datapipe.format.genomes import genome_settings
 from datapipe.format.schema import Field, Schema
 
 

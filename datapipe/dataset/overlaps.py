@@ -7,7 +7,7 @@ import numpy as np
 
 from datapipe._core.ragged import Ragged
 from datapipe.dataset.stored_split import StoredSplit
-from datapipe.format.places import Stretch, bare_name
+from datapipe.format.genomes import Stretch, bare_name
 from datapipe.format.schema import Schema
 
 PLACE_FIELDS = ("chrom", "start", "end")

@@ -9,9 +9,8 @@ import numpy as np
 
 from datapipe._core.ragged import offsets_of
 from datapipe.format.framing import Framing
-from datapipe.format.manifest import Split
+from datapipe.format.manifest import DamageError, Split, StoredFile
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
-from datapipe.format.stored_file import DamageError, StoredFile
 from datapipe.storage import join, store_for
 
 

@@ -1,19 +1,24 @@
-"""`manifest.json`: written last, it says that a dataset is complete and what it consists of."""
+"""`manifest.json`: written last, it says that a dataset is complete and which parts and files it consists of.
+
+A part's shards continue their split's numbering and keep its first count: after `train-00001-of-00002` comes
+`train-00002-of-00002`. TensorFlow Datasets can only read shards whose names follow one pattern.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
-from datapipe.format.schema import MAX_RECORD_BYTES, Schema, check_name
-from datapipe.format.stored_file import REMEDY, StoredFile, read_present
+from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
 from datapipe.storage import join, store_for
 
+REMEDY = "Copy the dataset again or convert it anew; `datapipe verify` lists all that is damaged."
+_READ_BYTES = 16 << 20
 FORMAT_VERSION = 3  # the one that this release writes, and the newest that it reads
 MANIFEST = "manifest.json"
 SOURCES = "sources.json"
@@ -27,6 +32,85 @@ SHARD_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}\.tfrecord")
 INDEX_NAME = re.compile(r"(.+)\.index(?:\.\d+)?\.npy")
 _OTHER_NAME = re.compile(r"manifest\.json|sources(\.\d+)?\.json|skipped(\.\d+)?\.jsonl")
 _MAX_MANIFEST_BYTES = 256 << 20
+
+
+class DamageError(DataError):
+    """A stored file is not what the manifest says. `problem` is the message without its remedy."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem}. {REMEDY}"
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file's name in its folder, its bytes, their checksum, and how many records or entries it holds."""
+
+    name: str
+    size: int
+    crc32c: int
+    records: int
+
+    def __post_init__(self) -> None:
+        if not all(type(value) is int and value >= 0 for value in (self.size, self.crc32c, self.records)):
+            raise ValueError(f"the entry of {self.name} is not made of whole numbers")
+
+    def find_damage(self, folder: str, *, thorough: bool = True) -> str | None:
+        """What is wrong with the file, if anything. Unless `thorough`, only its size is looked at."""
+        path = join(folder, self.name)
+        stat = store_for(path).stat(path)
+        if stat is None:
+            return f"{path} is missing"
+        if stat.size != self.size:
+            state = "truncated" if stat.size < self.size else "too long"
+            return f"{path} is {state}: it has {stat.size:,} bytes, not {self.size:,}"
+        if thorough and checksum_of(path, self.size) != self.crc32c:
+            return altered(path)
+        return None
+
+    def check_size(self, folder: str) -> None:
+        """Raises if the file is missing or of another size."""
+        problem = self.find_damage(folder, thorough=False)
+        if problem:
+            raise DamageError(problem)
+
+    def read(self, folder: str) -> bytes:
+        """The whole file, checked."""
+        self.check_size(folder)
+        path = join(folder, self.name)
+        data = read_present(path, 0, self.size)
+        if crc32c(data) != self.crc32c:
+            raise DamageError(altered(path))
+        return data
+
+
+def read_present(path: str, start: int = 0, size: int | None = None) -> bytes:
+    """Reads a file that was there a moment ago."""
+    try:
+        return store_for(path).read(path, start, size)
+    except FileNotFoundError:
+        raise vanished(path) from None
+
+
+def vanished(path: str) -> DataError:
+    return DataError(
+        f"{path} has just vanished: it is being replaced or removed. Try again once that has ended."
+    )
+
+
+def altered(path: str) -> str:
+    return f"{path} is altered: its checksum is not the manifest's"
+
+
+def checksum_of(path: str, size: int) -> int:
+    """The CRC-32C of a file's first `size` bytes."""
+    checksum = 0
+    for start in range(0, size, _READ_BYTES):
+        checksum = crc32c(read_present(path, start, min(_READ_BYTES, size - start)), checksum)
+    return checksum
 
 
 def shard_name(split: str, number: int, count: int) -> str:
@@ -241,9 +325,9 @@ def _name_the_sizes(schema: dict[str, Any], made: dict[str, Any]) -> None:
     """Before version 3, only the settings say which fields were padded. `pad=` put the sizes of `x` in `x_shape`."""
     padded = {text.partition("=")[0] for text in made.get("fields", ()) if ",pad=" in text}
     names = {field["name"] for field in schema["fields"]}
-    for field in schema["fields"]:
-        if field["name"] in padded and f"{field['name']}_shape" in names:
-            field["sizes"] = f"{field['name']}_shape"
+    for entry in schema["fields"]:
+        if entry["name"] in padded and f"{entry['name']}_shape" in names:
+            entry["sizes"] = f"{entry['name']}_shape"
 
 
 def _checksum(body: dict[str, Any]) -> int:
@@ -279,3 +363,134 @@ def read_sources(folder: str, manifest: Manifest) -> list[SourceEntry]:
     """The source files of all parts, by the numbers that the indexes use."""
     entries = [entry for part in manifest.parts for entry in json.loads(part.sources.read(folder))]
     return [SourceEntry(entry["path"], entry["groups"]) for entry in entries]
+
+
+@dataclass(frozen=True)
+class _SplitEnd:
+    """How far a split has come."""
+
+    records: int = 0
+    shards: int = 0
+    first_shard_count: int = 0
+    indexes: int = 0
+
+
+@dataclass(frozen=True)
+class NextPart:
+    """The ids and file names with which a conversion goes on from a dataset. `NextPart()` starts a new one.
+
+    Attributes:
+        number: 0 for a new dataset.
+        first_file: what to add to the numbers of the conversion's source files, in its indexes.
+    """
+
+    number: int = 0
+    first_file: int = 0
+    ends: dict[str, _SplitEnd] = field(default_factory=dict)
+
+    @classmethod
+    def after(cls, manifest: Manifest | None) -> "NextPart":
+        if manifest is None:
+            return cls()
+        ends = {
+            name: _SplitEnd(split.records, len(split.shards), split.first_shard_count, len(split.indexes))
+            for name, split in manifest.splits.items()
+        }
+        return cls(len(manifest.parts), sum(part.sources.records for part in manifest.parts), ends)
+
+    def _end(self, split: str) -> _SplitEnd:
+        return self.ends.get(split, _SplitEnd())
+
+    def first_id(self, split: str) -> int:
+        return self._end(split).records
+
+    def check_room(self, split: str, records: int, shards: int) -> None:
+        """Raises if a split cannot take this many more records and shards."""
+        end = self._end(split)
+        if end.records + records > MAX_RECORDS or end.shards + shards > MAX_SHARDS:
+            raise UsageError(
+                f"{split} would have {end.records + records:,} records in {end.shards + shards:,} shards, and "
+                f"the limits are {MAX_RECORDS:,} and {MAX_SHARDS:,}. Put the new records in another split."
+            )
+
+    def shard_name(self, split: str, number: int, count: int) -> str:
+        """Of shard `number` among the `count` that this part adds to a split."""
+        end = self._end(split)
+        return shard_name(split, end.shards + number, end.first_shard_count or count)
+
+    def index_name(self, split: str) -> str:
+        return index_name(split, self._end(split).indexes)
+
+    @property
+    def sources_name(self) -> str:
+        return name_in_part(SOURCES, self.number)
+
+    @property
+    def skipped_name(self) -> str:
+        return name_in_part(SKIPPED, self.number)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "NextPart":
+        ends = {name: _SplitEnd(**end) for name, end in data["ends"].items()}
+        return cls(data["number"], data["first_file"], ends)
+
+
+def as_stored(new: Field, stored: Field) -> Field:
+    """A field of new records as a dataset would keep it. They can join the dataset if that equals `stored`."""
+    # How a value was stored in its source, or is stored here, does not change what it means.
+    new = replace(new, compressed=stored.compressed, base_order=stored.base_order)
+    if stored.scaling is None:  # format 2 has none, and takes tracks for unstranded where that is in doubt
+        new = replace(new, scaling=None, strand_pairs=new.strand_pairs or stored.strand_pairs)
+    if new.shape and stored.shape and (new.variable or stored.variable):
+        # The new values may happen to have one length, or be too few to show it. Each is checked as it is stored.
+        new = replace(new, shape=(stored.shape[0], *new.shape[1:]))
+    return new
+
+
+def append_part(
+    old: Manifest | None,
+    schema: Schema,
+    splits: dict[str, Split],
+    sources: StoredFile,
+    skipped: StoredFile | None,
+    counts: dict[str, Any],
+    made: dict[str, Any],
+) -> Manifest:
+    """The manifest of a dataset with one more part, whose files are named as `NextPart.after(old)` says.
+
+    Args:
+        old: the dataset so far, or None if there is none.
+        schema, splits, sources, skipped, counts, made: as in `Manifest`, for the new records alone.
+    """
+    if old is None:
+        return Manifest(schema, splits, sources, skipped, counts, made)
+    if schema != old.schema:
+        raise UsageError("The new records' fields differ from the dataset's. Convert both in the same way.")
+    joined = dict(old.splits)
+    for name, split in splits.items():
+        joined[name] = _joined(joined[name], split) if name in joined else split
+    part = Part(sources, skipped, made, NextPart.after(old).first_file)
+    return replace(old, splits=joined, counts=_summed(old.counts, counts), appended=(*old.appended, part))
+
+
+def _joined(old: Split, new: Split) -> Split:
+    return Split(
+        records=old.records + new.records,
+        index=old.index,
+        shards=old.shards + new.shards,
+        appended_indexes=old.appended_indexes + new.indexes,
+    )
+
+
+def _summed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Adds up nested counts."""
+    total = dict(old)
+    for key, value in new.items():
+        if isinstance(value, dict):
+            total[key] = _summed(old.get(key, {}), value)
+        else:
+            total[key] = old.get(key, 0) + value
+    return total

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datapipe.format.compression import BadStreamError, inflate
-from datapipe.format.framing import Framing, checksums_of, crc32c, first_mismatch
+from datapipe.format.framing import BadStreamError, Framing, checksums_of, crc32c, first_mismatch, inflate
 from datapipe.format.index import Index, runs_within
-from datapipe.format.manifest import Manifest, Split
-from datapipe.format.stored_file import DamageError, StoredFile, altered, checksum_of
+from datapipe.format.manifest import DamageError, Manifest, Split, StoredFile, altered, checksum_of
 from datapipe.storage import join, store_for
 
 _READ_BYTES = 16 << 20

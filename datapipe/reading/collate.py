@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datapipe._core.arrays import aligned_bytes
 from datapipe._core.hashing import REPEAT_KEY
 from datapipe._core.ragged import copy_runs, offsets_of
-from datapipe._core.recycling import aligned_bytes
 from datapipe.dataset.fetch.values import Values
 from datapipe.format.schema import Field
 from datapipe.reading.spec import ArraySpec, BatchSpec

@@ -16,16 +16,15 @@ import numpy as np
 from datapipe import dna
 from datapipe._core.ragged import Column
 from datapipe.errors import DataError, UsageError
-from datapipe.format.basenji import STATISTICS, TARGETS, BasenjiLayout, read_statistics, with_tracks
 from datapipe.format.framing import is_frame_header
+from datapipe.format.genomes import STATISTICS, TARGETS, BasenjiLayout, read_statistics, with_tracks
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
 from datapipe.sources.genome.assembly import list_names
 from datapipe.sources.genome.bed import Bed, read_bed
 from datapipe.sources.genome.source import COORDINATES, coordinate_columns
 from datapipe.sources.slab import Slab
 from datapipe.sources.source import SLAB_BYTES, Input, Source, Stamp, check_unchanged, stamp_of
-from datapipe.storage import is_remote, join, locate, store_for
-from datapipe.storage.remote_file import open_binary
+from datapipe.storage import is_remote, join, locate, open_binary, store_for
 
 _HEADER, _TRAILER = 12, 4
 _READ_BYTES = 1 << 18

@@ -12,7 +12,7 @@ _CLASSES = {
     "files": ("datapipe.sources.files.file_source", "FileSource"),
     "genome": ("datapipe.sources.genome.source", "GenomeSource"),
     "basenji": ("datapipe.sources.basenji", "BasenjiSource"),
-    "python": ("datapipe.sources.python.spooled_source", "SpooledSource"),
+    "python": ("datapipe.sources.python.spool", "SpooledSource"),
 }
 
 

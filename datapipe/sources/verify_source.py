@@ -10,11 +10,9 @@ import numpy as np
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.records import Records, open_records
 from datapipe.errors import DataError
-from datapipe.format.compression import compress_columns
-from datapipe.format.framing import Framing
+from datapipe.format.framing import Framing, compress_columns
 from datapipe.format.index import shared_index
-from datapipe.format.manifest import Manifest, Part
-from datapipe.format.parts import as_stored
+from datapipe.format.manifest import Manifest, Part, as_stored
 from datapipe.format.schema import Schema
 from datapipe.sources.registry import reopen_source
 from datapipe.sources.slab import Slab, columns_for, origins

@@ -11,8 +11,7 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
-from datapipe.storage import Stat, is_remote
-from datapipe.storage.remote_file import BlockFile
+from datapipe.storage import BlockFile, Stat, is_remote
 
 _known: ContextVar[Mapping[str, Stat]] = ContextVar("known", default=MappingProxyType({}))
 

@@ -1,6 +1,6 @@
 """Words for messages."""
 
-from datapipe._core.terminal import shell_command
+from datapipe._core.notices import shell_command
 
 
 def counted(count: int, noun: str) -> str:

@@ -4,8 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from datapipe._core.arrays import backend_of, is_tensor
-from datapipe._core.base_ids import MASKED, channel_ids, one_hot_rows
-from datapipe._core.kmers import KmerNumbers
+from datapipe._core.base_ids import MASKED, KmerNumbers, channel_ids, one_hot_rows
 from datapipe.dna import KmerEncoder
 from datapipe.errors import DataError, UsageError
 from datapipe.transforms.base import BuiltIn, Draw, Setting

@@ -7,8 +7,8 @@ import numpy as np
 
 from datapipe._core.arrays import Array, backend_of, is_tensor, spread
 from datapipe.errors import UsageError
+from datapipe.format.genomes import lookalike_strands
 from datapipe.format.schema import Field
-from datapipe.format.targets_table import lookalike_strands
 from datapipe.transforms.base import BuiltIn, Draw, Setting, check_probability, is_below
 from datapipe.transforms.batch_fields import FLIPPED, Batch, BatchFields, is_real_key
 from datapipe.transforms.moves import changeable, reverse_records

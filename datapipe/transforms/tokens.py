@@ -5,10 +5,9 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from datapipe._core.arrays import Array, backend_of, numpy_dtype
-from datapipe._core.base_ids import MASKED, N
+from datapipe._core.base_ids import MASKED, KmerNumbers, N
 from datapipe._core.checks import check_int
 from datapipe._core.hashing import draw as draw_numbers
-from datapipe._core.kmers import KmerNumbers
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.transforms.base import BuiltIn, Draw, Setting, check_probability, is_below

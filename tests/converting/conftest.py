@@ -1,6 +1,6 @@
 import pytest
 
-from datapipe.beam_jobs.runners.local_runner import LocalRunner
+from datapipe.beam_jobs.runners.local import LocalRunner
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import pytest
 
 import datapipe
 from datapipe.beam_jobs.conversion import Conversion
-from datapipe.beam_jobs.job_options import RunOptions, WriteOptions
-from datapipe.beam_jobs.stages.sequence import STAGES
+from datapipe.beam_jobs.job import RunOptions, WriteOptions
+from datapipe.beam_jobs.stages import STAGES
 from datapipe.sources.files.open_files import open_files
-from datapipe.sources.splits.split_options import SplitOptions
-from datapipe.storage.local import LocalStore
+from datapipe.sources.splits.options import SplitOptions
+from datapipe.storage.store import LocalStore
 
 IN_PROCESS = RunOptions(workers=1, quiet=True)
 

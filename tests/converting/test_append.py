@@ -260,7 +260,7 @@ def test_verify_takes_fields_in_another_order_and_an_empty_last_input(tmp_path, 
 def test_verify_compares_values_and_not_the_compressors_bytes(tmp_path, cli, monkeypatch):
     values = {"x": np.arange(20_000).reshape(20, -1) % 37, "name": [b"ab" * 500] * 20}
     gen(write_h5(tmp_path / "a.h5", values), tmp_path / "out", compress=True, holdout="valid=0.5")
-    monkeypatch.setattr("datapipe.format.compression._LEVEL", 0)
+    monkeypatch.setattr("datapipe.format.framing._LEVEL", 0)
     assert cli("verify", tmp_path / "out", "--source")[0] == 0
     values["x"][13, 5] = -1
     write_h5(tmp_path / "a.h5", values)

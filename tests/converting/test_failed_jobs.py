@@ -12,7 +12,7 @@ import pytest
 
 import datapipe
 from datapipe import DatapipeError, UsageError
-from datapipe.beam_jobs.job.lock import LOCK
+from datapipe.beam_jobs.lock import LOCK
 from tests.converting.jobs import stop_before, values_in
 from tests.support import contents, write_h5
 

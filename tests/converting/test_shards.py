@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe.beam_jobs.job_options import Limits
-from datapipe.beam_jobs.stages import layout
+from datapipe.beam_jobs.job import Limits
+from datapipe.beam_jobs.stages import shards as layout
 from datapipe.sources.source import Source
-from datapipe.storage.local import LocalStore
+from datapipe.storage.store import LocalStore
 from tests.converting.jobs import around, run_job
 from tests.support import DATAPIPE, column, contents, convert, ids_of, random_reads, write_h5
 

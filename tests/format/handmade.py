@@ -7,12 +7,9 @@ import numpy as np
 
 from datapipe._core.ragged import Ragged, offsets_of
 from datapipe.format import index
-from datapipe.format.compression import compress_columns
-from datapipe.format.framing import Framing, crc32c
-from datapipe.format.manifest import MANIFEST, Split, read_manifest
-from datapipe.format.parts import NextPart, append_part
+from datapipe.format.framing import Framing, compress_columns, crc32c
+from datapipe.format.manifest import MANIFEST, NextPart, Split, StoredFile, append_part, read_manifest
 from datapipe.format.schema import Field, Schema
-from datapipe.format.stored_file import StoredFile
 
 MIXED = Schema.of(
     [

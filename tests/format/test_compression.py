@@ -7,7 +7,7 @@ import pytest
 import datapipe
 from datapipe import DataError
 from datapipe._core.ragged import Ragged
-from datapipe.format import compression
+from datapipe.format import framing as compression
 from datapipe.format.framing import Streams
 from datapipe.format.schema import Field, Schema
 from tests.format.handmade import MIXED, columns_of, compressed, mixed_records, write_part

@@ -14,7 +14,7 @@ from datapipe._core.ragged import offsets_of
 from datapipe.dataset.fetch import blocks, gather, ranges
 from datapipe.dataset.fetch.ranges import Ranges
 from datapipe.format.schema import Field, Schema
-from datapipe.storage.local import LocalStore
+from datapipe.storage.store import LocalStore
 from tests.format.handmade import MIXED, compressed, mixed_records, write_part
 from tests.support import assert_batches_equal, wait_until
 

@@ -8,8 +8,7 @@ import pytest
 
 import datapipe
 from datapipe import DataError, UsageError
-from datapipe.format.manifest import MAX_SHARDS, read_manifest
-from datapipe.format.parts import NextPart
+from datapipe.format.manifest import MAX_SHARDS, NextPart, read_manifest
 from datapipe.format.tfds import refresh_tfds
 from tests.format.handmade import MIXED, assert_records_equal, compressed, flip, mixed_records, write_part
 from tests.support import contents, real_ids

@@ -10,12 +10,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from datapipe.beam_jobs.job_options import Limits, RunOptions
+from datapipe.beam_jobs.job import Limits, RunOptions
+from datapipe.beam_jobs.stages import STAGES
 from datapipe.beam_jobs.stages.commit import commit
-from datapipe.beam_jobs.stages.sequence import STAGES
 from datapipe.sources.source import Source
 from datapipe.storage import store_for
-from datapipe.storage.local import LocalStore
+from datapipe.storage.store import LocalStore
 from tests.converting.jobs import around, run_job, stop_before, values_in
 from tests.support import contents, write_h5
 

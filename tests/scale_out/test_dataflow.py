@@ -14,8 +14,8 @@ import pytest
 from packaging import markers
 
 from datapipe import DataError, DatapipeError, UsageError
-from datapipe.beam_jobs.job_options import Limits, RunOptions
-from datapipe.beam_jobs.runners.wheel import build_wheel
+from datapipe.beam_jobs.job import Limits, RunOptions
+from datapipe.beam_jobs.runners.remote import build_wheel
 from datapipe.storage import store_for
 from tests.converting.jobs import run_job, values_in
 from tests.environments import clean_environment

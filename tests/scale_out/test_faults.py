@@ -16,11 +16,11 @@ import pytest
 
 import datapipe
 from datapipe import DataError, DatapipeError
-from datapipe.beam_jobs.job.lock import LOCK
-from datapipe.beam_jobs.job_options import Limits, RunOptions
+from datapipe.beam_jobs.job import Limits, RunOptions
+from datapipe.beam_jobs.lock import LOCK
 from datapipe.sources.source import Source
 from datapipe.storage import store_for
-from datapipe.storage.local import LocalStore
+from datapipe.storage.store import LocalStore
 from tests.converting.jobs import around, disk_that_fails_after, run_job, stop_before, values_in
 from tests.support import DATAPIPE, contents, finished_tasks, running, wait_until, write_h5
 

@@ -10,7 +10,8 @@ import pytest
 
 import datapipe
 from datapipe import Buckets, Packing
-from datapipe.storage import remote_file, store_for
+from datapipe import storage as remote_file
+from datapipe.storage import store_for
 from tests.format.handmade import MIXED, assert_records_equal, compressed, mixed_records, write_part
 from tests.support import assert_batches_equal, contents, convert, real_ids, write_h5
 

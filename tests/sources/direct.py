@@ -8,8 +8,8 @@ import h5py
 
 from datapipe.sources.files.open_files import open_files
 from datapipe.sources.registry import decode_source, encode_source
+from datapipe.sources.splits.options import SplitOptions
 from datapipe.sources.splits.planner import plan_splits
-from datapipe.sources.splits.split_options import SplitOptions
 from tests.support import write_h5
 
 _DIVIDING = ("holdout", "group_by", "assign", "split_by")

@@ -15,7 +15,7 @@ from tests.sources.direct import read
 CAPPED = """
 import resource, sys
 from datapipe.cli import main
-import datapipe.beam_jobs.convert
+import datapipe.beam_jobs.api
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))

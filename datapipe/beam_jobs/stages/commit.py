@@ -5,18 +5,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from datapipe.beam_jobs.job.state import RUN_CHOICES, SEAL, Job, RecordCounts, RunChoices, Seal, save
-from datapipe.beam_jobs.job.swap import files_to_replace, refuse_foreign_files, swap
-from datapipe.beam_jobs.stages.layout import JobLayout, SplitLayout, load_layout
-from datapipe.beam_jobs.stages.shards import ShardDone, rows_path, shard_marker
-from datapipe.beam_jobs.stages.spill_notes import SpillNote, load_notes
+from datapipe.beam_jobs.job import RUN_CHOICES, SEAL, Job, RecordCounts, RunChoices, Seal, save
+from datapipe.beam_jobs.stages.shards import (
+    JobLayout,
+    ShardDone,
+    SplitLayout,
+    load_layout,
+    rows_path,
+    shard_marker,
+)
+from datapipe.beam_jobs.stages.spill import SpillNote, load_notes
+from datapipe.beam_jobs.staging import files_to_replace, refuse_foreign_files, swap
 from datapipe.errors import DatapipeError
 from datapipe.format import index
 from datapipe.format.framing import crc32c
-from datapipe.format.manifest import MANIFEST, Manifest, Split, read_manifest
-from datapipe.format.parts import append_part
+from datapipe.format.manifest import MANIFEST, Manifest, Split, StoredFile, append_part, read_manifest
 from datapipe.format.schema import Schema
-from datapipe.format.stored_file import StoredFile
 from datapipe.sources.tally import Tally
 from datapipe.storage import join, store_for
 

@@ -1,36 +1,136 @@
-"""The first pass: slabs become frames, sorted by their shuffle key, in run files."""
+"""The first pass: slabs become frames, sorted by their shuffle key, in run files.
+
+Spills are named so that they sort in source order.
+"""
 
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from datapipe._core.hashing import derive, scramble
-from datapipe._core.ragged import offsets_of
-from datapipe.beam_jobs.job.job_plan import JobPlan
-from datapipe.beam_jobs.job.state import Job, StepCounts, exists, save
-from datapipe.beam_jobs.job_options import WriteOptions
-from datapipe.beam_jobs.stages.compression_trial import share_if_compressed
-from datapipe.beam_jobs.stages.run_files import SortedRecords, run_path, sort_keys, table_dtype, write_run
-from datapipe.beam_jobs.stages.spill_notes import (
-    RunSize,
-    SpillNote,
-    TaskDone,
-    note_path,
-    run_name,
-    task_marker,
+from datapipe._core.ragged import Column, Ragged, offsets_of
+from datapipe.beam_jobs.job import Job, JobPlan, StepCounts, WriteOptions, exists, save
+from datapipe.beam_jobs.stages.runs import SortedRecords, run_path, sort_keys, table_dtype, write_run
+from datapipe.format.framing import (
+    Framing,
+    StoredColumn,
+    choose_compressed,
+    compress_columns,
+    compressed_share,
+    crc32c,
 )
-from datapipe.format.compression import compress_columns
-from datapipe.format.framing import Framing, StoredColumn, crc32c
 from datapipe.format.schema import Schema, check_name
-from datapipe.sources.slab import Slab, SlabNotes, columns_for
-from datapipe.sources.source import stamp_of
+from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, columns_for
+from datapipe.sources.source import Source, stamp_of
 from datapipe.sources.tally import Tally
+from datapipe.storage import store_for
 
+_NOTES_AT_ONCE = 256
+_SAMPLED_TASKS = 8
+_SAMPLE_BYTES, _SAMPLE_RECORDS = 512 << 10, 120  # from each slab
 _SKIPPED_RECORD_BYTES = 256  # about what the note of one takes in memory
 _TASKS_THAT_TRY_COMPRESSION = 4
+
+
+@dataclass(frozen=True)
+class RunSize:
+    records: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class SpillNote:
+    """What went into a spill.
+
+    Attributes:
+        origin: the file number and the row at which it begins. Spills share one only if a user's step made
+            several slabs of one, and then they all carry the same groups, skipped records and changes.
+        schema: as stored. None if it has no records.
+        runs: by split.
+        files: the number and the path of each source file.
+        groups: the file number, the row and the name of each record that is an HDF5 group.
+        changes: the field, the kind of change and how often it was made.
+    """
+
+    origin: tuple[int, int]
+    schema: Schema | None
+    runs: dict[str, RunSize]
+    files: list[tuple[int, str]]
+    groups: list[tuple[int, int, str]]
+    skipped: list[SkippedRecord]
+    changes: list[tuple[str, str, int]]
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class TaskDone:
+    """Marks a task as finished.
+
+    Attributes:
+        linked: the stamps of the further files that the task turned out to read.
+        compressed_share: what `--compress` would leave of its first slab. Only a few tasks find out.
+    """
+
+    spills: list[str]
+    linked: dict[str, list[object]]
+    compressed_share: float | None = None
+
+
+def task_marker(job: Job, task: int) -> str:
+    return job.spilled("done", f"task-{task}")
+
+
+def note_path(job: Job, spill: str) -> str:
+    return job.spilled("notes", spill)
+
+
+def run_name(spill: str, split: str) -> str:
+    return f"{spill}.{split}"
+
+
+def load_notes(job: Job, spills: Sequence[str]) -> Iterator[SpillNote]:
+    store = store_for(job.scratch)
+    for start in range(0, len(spills), _NOTES_AT_ONCE):
+        paths = [note_path(job, spill) for spill in spills[start : start + _NOTES_AT_ONCE]]
+        yield from store.map(lambda path: job.load(SpillNote, path), paths)
+
+
+def share_if_compressed(slab: Slab) -> float:
+    """About what `--compress` would leave of the size of these records."""
+    return compressed_share(slab.schema, _sample_of(slab).columns)
+
+
+def compressed_where_it_gains(source: Source) -> Schema:
+    """Decides from a few records of each of several tasks, which are the same on every runner."""
+    count = min(source.task_count, _SAMPLED_TASKS)
+    samples = []
+    for number in range(count):
+        slabs = source.read(source.task_count * number // count, skip_bad_records=True)
+        slab = next(filter(len, slabs), None)
+        if slab is not None:
+            samples.append(_sample_of(slab))
+    if not samples:
+        return source.schema
+    columns = {name: _joined([slab.columns[name] for slab in samples]) for name in source.schema.names}
+    return choose_compressed(source.schema, columns)
+
+
+def _sample_of(slab: Slab) -> Slab:
+    """The records at evenly spaced bytes, since long records decide a dataset's size."""
+    ends = np.cumsum(slab.record_sizes())
+    count = int(np.clip(_SAMPLE_BYTES * len(slab) // ends[-1], 1, _SAMPLE_RECORDS))
+    places = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)
+    return slab.select(np.unique(ends.searchsorted(places, side="right")))
+
+
+def _joined(columns: list[Column]) -> Column:
+    ragged = [column for column in columns if isinstance(column, Ragged)]
+    if ragged:
+        return Ragged.of_arrays([row for column in ragged for row in column.rows()])
+    return np.concatenate([column for column in columns if isinstance(column, np.ndarray)])
 
 
 def count_tasks(job: Job) -> int:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datapipe._core.arrays import aligned_bytes
 from datapipe._core.ragged import offsets_of
-from datapipe._core.recycling import aligned_bytes
 from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.fetcher import Fetcher

@@ -8,12 +8,10 @@ import numpy as np
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.fetch.ranges import REQUEST_BYTES, RangeReader, Ranges
 from datapipe.dataset.fetch.values import Values
-from datapipe.format.compression import BadStreamError, inflate
-from datapipe.format.framing import Framing, first_mismatch
+from datapipe.format.framing import BadStreamError, Framing, first_mismatch, inflate
 from datapipe.format.index import Index, runs_within
-from datapipe.format.manifest import Split
+from datapipe.format.manifest import DamageError, Split
 from datapipe.format.schema import Field
-from datapipe.format.stored_file import DamageError
 from datapipe.storage import is_remote, join
 from datapipe.storage.store import CONNECTIONS
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.recycling import aligned_bytes
+from datapipe._core.arrays import aligned_bytes
 
 _MOST_PIECES = 1024  # IOV_MAX
 _FEWEST_PIECES = 8

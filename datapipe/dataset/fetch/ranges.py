@@ -9,12 +9,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from datapipe._core.arrays import aligned_bytes
 from datapipe._core.ragged import copy_runs, offsets_of
-from datapipe._core.recycling import aligned_bytes
 from datapipe.dataset.fetch import gather
 from datapipe.dataset.fetch.open_shards import Handle, open_shards
-from datapipe.format.manifest import Split
-from datapipe.format.stored_file import DamageError, vanished
+from datapipe.format.manifest import DamageError, Split, vanished
 from datapipe.storage import join, store_for
 
 REQUEST_BYTES = 8 << 20

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from datapipe._core.terminal import shell_command
+from datapipe._core.notices import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.sources import paths
 from datapipe.sources.autodetect.choice import Choice, Reading, choose

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from dataclasses import replace
 
-from datapipe._core.terminal import shell_command
+from datapipe._core.notices import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
 from datapipe.sources.autodetect.choice import Choice, Reading

@@ -16,7 +16,7 @@ import numpy as np
 from datapipe._core.base_ids import AMBIGUOUS, ID_OF_LETTER, INVALID, N
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
-from datapipe.format.places import bare_name
+from datapipe.format.genomes import bare_name
 from datapipe.sources.text import MAX_LINE_BYTES, text_blocks
 
 _LISTED_NAMES = 8

@@ -30,7 +30,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from datapipe.errors import UsageError
-from datapipe.format.targets_table import describe_scaling
+from datapipe.format.genomes import describe_scaling
 from datapipe.sources.genome.assembly import Locus
 from datapipe.sources.genome.tracks import Track
 

@@ -13,8 +13,8 @@ from datapipe.dataset.overlaps import (
 )
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import UsageError
+from datapipe.format.genomes import GenomeSettings, genome_settings, is_same_genome
 from datapipe.format.manifest import Manifest
-from datapipe.format.places import GenomeSettings, genome_settings, is_same_genome
 
 OTHER_SPLITS = "all others"
 

@@ -11,16 +11,16 @@ import numpy as np
 from datapipe.dataset.overlaps import Places, count_overlaps, has_coordinates
 from datapipe.dataset.stored_split import StoredSplit
 from datapipe.errors import DataError, UsageError
-from datapipe.format.manifest import Manifest
-from datapipe.format.places import (
+from datapipe.format.genomes import (
     are_divided_alike,
     genome_settings,
     is_same_genome,
     landmarks_of,
+    lookalike_strands,
     stretches_to_json,
 )
+from datapipe.format.manifest import Manifest
 from datapipe.format.schema import MAX_RECORD_BYTES
-from datapipe.format.targets_table import lookalike_strands
 from datapipe.sources import paths
 from datapipe.sources.genome.assembly import Assembly, scan_fasta
 from datapipe.sources.genome.bed import Intervals, read_bed

@@ -16,7 +16,7 @@ import numpy as np
 from datapipe._core.checks import check_int, did_you_mean
 from datapipe._core.hashing import derive
 from datapipe.errors import UsageError
-from datapipe.format.places import bare_name
+from datapipe.format.genomes import bare_name
 from datapipe.sources.genome.assembly import Assembly, list_names
 
 TRAIN = "train"

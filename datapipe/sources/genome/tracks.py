@@ -17,7 +17,7 @@ import numpy as np
 from datapipe._core.checks import did_you_mean
 from datapipe._core.extras import require
 from datapipe.errors import DataError, UsageError
-from datapipe.format.targets_table import TableRow, is_heading, parse_table, strand_pairs_of
+from datapipe.format.genomes import TableRow, is_heading, parse_table, strand_pairs_of
 from datapipe.sources.file_formats import is_hdf5
 from datapipe.sources.genome.assembly import Assembly, Locus, list_names
 from datapipe.sources.genome.bed import Intervals, is_bedgraph, read_bed

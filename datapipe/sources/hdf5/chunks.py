@@ -13,8 +13,7 @@ from datapipe._core.ragged import Ragged, round_up
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.hdf5 import heap
 from datapipe.sources.hdf5.readable import filters_of
-from datapipe.storage import is_remote
-from datapipe.storage.remote_file import open_binary
+from datapipe.storage import is_remote, open_binary
 
 _GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
 _LEAST_HEAP_ROWS = 64  # HDF5 reads fewer as quickly

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from datapipe.errors import UsageError
-from datapipe.format.basenji import BasenjiLayout
+from datapipe.format.genomes import BasenjiLayout
 from datapipe.format.schema import Field
 
 

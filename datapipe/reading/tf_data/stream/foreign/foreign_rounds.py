@@ -14,7 +14,7 @@ import numpy as np
 
 from datapipe.batching import Buckets, Packing
 from datapipe.errors import UsageError
-from datapipe.format.basenji import STATISTICS, read_layout
+from datapipe.format.genomes import STATISTICS, read_layout
 from datapipe.format.schema import Schema
 from datapipe.reading.options import ReadOptions
 from datapipe.reading.spec import BatchRules, BatchSpec

@@ -5,8 +5,8 @@ import zlib
 from typing import NamedTuple
 
 from datapipe.errors import DataError, UsageError
-from datapipe.format.basenji import STATISTICS
 from datapipe.format.framing import is_frame_header
+from datapipe.format.genomes import STATISTICS
 from datapipe.format.manifest import MANIFEST
 from datapipe.reading.tf_data.tensors import tf
 from datapipe.storage import join, locate, store_for

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from datapipe.dataset.stored_split import StoredSplit
-from datapipe.format.manifest import MANIFEST
-from datapipe.format.stored_file import REMEDY
+from datapipe.format.manifest import MANIFEST, REMEDY
 from datapipe.reading.tf_data.stream.credentials import out_of_reach_advice
 from datapipe.reading.tf_data.stream.stored.example_layout import FRAME_BYTES, ExampleLayout
 from datapipe.reading.tf_data.stream.stored.stream_plan import Stretch

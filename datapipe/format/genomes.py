@@ -1,15 +1,28 @@
-"""The table of tracks that Basenji, Baskerville and Borzoi use, usually called `targets.txt`."""
+"""What datasets say about a genome: the table of tracks, a Basenji folder's statistics, and the held-out places."""
 
 import csv
+import json
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from datapipe._core.checks import check_int
 from datapipe.errors import DataError
+from datapipe.format.manifest import Manifest
+from datapipe.storage import join, store_for
 
 _COLUMNS = ("identifier", "file", "sum_stat", "scale", "clip", "clip_soft", "strand_pair", "description")
 _STRAND_ENDINGS = (("+", "-"), ("fwd", "rev"), ("forward", "reverse"), ("plus", "minus"), ("pos", "neg"))
 _NO_VALUE = ("", "na", "nan", "none")  # as pandas and R write an empty cell
+STATISTICS = "statistics.json"
+TARGETS = "targets.txt"
+Stretch = tuple[str, int, int]
+"""A chromosome's name, a start and an end."""
+GenomeSettings = Mapping[str, Any]
+"""The options that `datapipe genome` stored for one part of a dataset."""
+_MARKED_CHROMOSOMES = 32
 
 
 @dataclass(frozen=True)
@@ -183,3 +196,148 @@ def _first_unpaired(partners: list[int]) -> int | None:
         if partner < 0 or partners[partner] != position:
             return position
     return None
+
+
+@dataclass(frozen=True)
+class BasenjiLayout:
+    """The shape of every record.
+
+    Attributes:
+        length: the bases of `sequence`.
+        bins: the rows of `target`, each of which covers `bin` bases.
+        one_hot: whether `sequence` is stored as `[length, 4]`, and not as a number for each base.
+        tracks: the name of each track. It, `strand_pairs` and `scaling` are None unless `targets.txt` tells them.
+    """
+
+    length: int
+    bin: int
+    bins: int
+    track_count: int
+    one_hot: bool
+    tracks: tuple[str, ...] | None = None
+    strand_pairs: tuple[int, ...] | None = None
+    scaling: tuple[str, ...] | None = None
+
+    @property
+    def crop(self) -> int:
+        """The bases at each end of the sequence that the targets do not cover."""
+        return (self.length - self.bins * self.bin) // 2
+
+
+def read_layout(statistics_path: str) -> BasenjiLayout:
+    """Reads a `statistics.json`, and the `targets.txt` beside it if there is one."""
+    return with_tracks(read_statistics(statistics_path), join(posixpath.dirname(statistics_path), TARGETS))
+
+
+def read_statistics(statistics_path: str) -> BasenjiLayout:
+    try:
+        statistics = json.loads(store_for(statistics_path).read(statistics_path))
+        length = check_int("seq_length", statistics["seq_length"])
+        bins = check_int("target_length", statistics["target_length"])
+        track_count = check_int("num_targets", statistics["num_targets"])
+        covered = length - 2 * statistics.get("crop_bp", 0)
+        bin_width = check_int("pool_width", statistics.get("pool_width", covered // bins))
+    except KeyError as error:
+        raise DataError(
+            f"{statistics_path} is not Basenji's statistics.json: it lacks {error}. Use the file that was "
+            "written with the records."
+        ) from None
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"{statistics_path} is not Basenji's statistics.json ({str(error).rstrip('.')}). Copy it again."
+        ) from None
+    # Despite its name, seq_1hot is true where the bases are stored as numbers.
+    return BasenjiLayout(length, bin_width, bins, track_count, not statistics.get("seq_1hot"))
+
+
+def with_tracks(layout: BasenjiLayout, path: str) -> BasenjiLayout:
+    """Adds what the table at `path` says, if it exists."""
+    store = store_for(path)
+    if not store.stat(path):
+        return layout
+    rows = parse_table(path, enumerate(store.read(path).decode("utf-8-sig", "replace").splitlines(), 1))
+    if len(rows) != layout.track_count:
+        raise DataError(
+            f"{path} has {len(rows):,} tracks, and the records have {layout.track_count:,}. Use the table that "
+            "they were made from, or move it away to read the tracks without names and strand pairs."
+        )
+    names = tuple(row.text("identifier") or row.label for row in rows)
+    is_in_doubt = not any(row.text("strand_pair") for row in rows) and lookalike_strands(names)
+    pairs = None if is_in_doubt else strand_pairs_of(rows)
+    return replace(layout, tracks=names, strand_pairs=pairs, scaling=_scaling_of(rows, layout.bin))
+
+
+def _scaling_of(rows: Sequence[TableRow], width: int) -> tuple[str, ...] | None:
+    """A folder does not say which of Baskerville's two transforms made it, so this is None where they differ."""
+    texts = []
+    for row in rows:
+        scale, clip_soft, clip = (row.number(column) for column in ("scale", "clip_soft", "clip"))
+        settings = (row.statistic, 1.0 if scale is None else scale, clip_soft, clip)
+        current, old = (describe_scaling(*settings, is_borzoi, width) for is_borzoi in (False, True))
+        if not row.statistic or current != old:
+            return None
+        texts.append(current)
+    return tuple(texts)
+
+
+def bare_name(name: str) -> str:
+    """The same for the usual spellings of one chromosome: `chr1`, `Chr01` and `1`, or `chrM` and `MT`."""
+    bare = re.sub(r"^(chromosome|chrom|chr)?[_-]?0*", "", name.lower())
+    return "m" if bare in ("mt", "mito") else bare
+
+
+def genome_settings(dataset: Manifest) -> list[GenomeSettings]:
+    """Of each part that was made from a genome."""
+    sources = [part.made.get("source", {}) for part in dataset.parts]
+    return [source["options"] for source in sources if source.get("kind") == "genome"]
+
+
+def landmarks_of(
+    names: Sequence[str], lengths: Sequence[int], checksums: Sequence[int]
+) -> dict[str, list[int]]:
+    """The length and the checksum of the longest chromosomes, by which a genome is known under any file name."""
+    longest = sorted(zip(lengths, names, checksums), reverse=True)[:_MARKED_CHROMOSOMES]
+    return {name: [length, checksum] for length, name, checksum in longest}
+
+
+def is_same_genome(first: GenomeSettings, second: GenomeSettings) -> bool:
+    """Copies of one assembly may differ in their scaffolds, their spelling, and what is masked in places.
+
+    Format 2 has no landmarks, so there only the path tells.
+    """
+    if "landmarks" not in first or "landmarks" not in second:
+        return bool(first["fasta"] == second["fasta"])
+    ours, theirs = ({bare_name(name): mark for name, mark in s["landmarks"].items()} for s in (first, second))
+    common = ours.keys() & theirs.keys()
+    same_lengths = all(ours[name][0] == theirs[name][0] for name in common)
+    return same_lengths and any(ours[name] == theirs[name] for name in common)
+
+
+def are_divided_alike(first: GenomeSettings, second: GenomeSettings) -> bool:
+    """Whether the settings of two parts show that no place of their genome is in two splits."""
+    if "windows_checksum" in first:
+        return bool(first["windows_checksum"] == second.get("windows_checksum"))
+    stretches = held_out_stretches(first)
+    return stretches is not None and stretches == held_out_stretches(second)
+
+
+def stretches_to_json(stretches: Iterable[Stretch]) -> list[str]:
+    return [f"{name}:{start}-{end}" for name, start, end in stretches]
+
+
+def held_out_stretches(settings: GenomeSettings) -> dict[str, list[Stretch]] | None:
+    """The stretches of each split but train, or None if only the windows tell where the splits lie."""
+    if "held_out" in settings:
+        return {split: list(map(_stretch_of, texts)) for split, texts in settings["held_out"].items()}
+    # Format 2 has only the options, and drew its shares by the windows.
+    scheme = settings["splits"]
+    if scheme["by_name"] or scheme["holdout"] or scheme["folds"]:
+        return None
+    assigned = {split: names for split, names in scheme["assign"].items() if split != "train"}
+    return {split: [(name, 0, 1 << 40) for name in sorted(names)] for split, names in assigned.items()}
+
+
+def _stretch_of(text: str) -> Stretch:
+    name, _, span = text.rpartition(":")
+    start, end = span.split("-")
+    return name, int(start), int(end)

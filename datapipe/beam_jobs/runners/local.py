@@ -12,13 +12,10 @@ from concurrent import futures
 from dataclasses import replace
 
 from datapipe._core.processes import ProcessPool, core_count
-from datapipe.beam_jobs.job.failures import explain
-from datapipe.beam_jobs.job.lock import FolderLock
-from datapipe.beam_jobs.job.state import Job
-from datapipe.beam_jobs.job_options import RunOptions
-from datapipe.beam_jobs.runners.beam_import import using_beam
-from datapipe.beam_jobs.runners.beam_options import parse_beam_options
-from datapipe.beam_jobs.stages.sequence import Stage
+from datapipe.beam_jobs.job import Job, RunOptions, explain
+from datapipe.beam_jobs.lock import FolderLock
+from datapipe.beam_jobs.runners.beam_setup import parse_beam_options, using_beam
+from datapipe.beam_jobs.stages import Stage
 
 # Below this, starting worker processes takes longer than they save. While Beam loads they start for free.
 _POOL_FROM_BYTES = 48 << 20

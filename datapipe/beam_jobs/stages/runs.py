@@ -13,7 +13,7 @@ import numpy as np
 
 from datapipe._core.hashing import derive
 from datapipe._core.ragged import bytes_of, copy_runs, offsets_of
-from datapipe.beam_jobs.job.state import Job
+from datapipe.beam_jobs.job import Job
 from datapipe.format.framing import Framing, crc32c
 from datapipe.storage import store_for
 

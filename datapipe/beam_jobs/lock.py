@@ -1,5 +1,11 @@
-"""Keeping two jobs from writing to one folder."""
+"""Keeping two jobs from writing to one folder.
 
+Beam tells a transform neither when its pipeline ends nor that it has failed. So the lock is given up when the
+dataset is complete, when one of its steps fails in this process, when the same thread builds a new
+pipeline for the folder, and when the process ends.
+"""
+
+import atexit
 import contextlib
 import fcntl
 import json
@@ -8,9 +14,12 @@ import socket
 import threading
 import time
 import uuid
+import weakref
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
-from datapipe.errors import DatapipeError
+from datapipe.beam_jobs.job import Job
+from datapipe.errors import DatapipeError, UsageError
 from datapipe.storage import is_remote, join, store_for
 from datapipe.storage.store import ObjectStore
 
@@ -158,3 +167,45 @@ def _is_alive(lease: bytes) -> bool:
         return time.time() - holder["time"] < _EXPIRY_SECONDS
     except (ProcessLookupError, ValueError, KeyError, TypeError):
         return False
+
+
+@dataclass(frozen=True)
+class _Holder:
+    lock: FolderLock
+    attempt: str
+    thread: threading.Thread
+    pipeline: weakref.ref[object]
+
+
+_holders: dict[str, _Holder] = {}  # by output folder
+
+
+def hold(job: Job, pipeline: object) -> None:
+    earlier = _holders.get(job.output)
+    if earlier and earlier.pipeline() is pipeline:
+        raise UsageError(
+            f"This pipeline writes to {job.output} twice. Flatten the records into one WriteDataset."
+        )
+    if earlier and earlier.thread is threading.current_thread():
+        _holders.pop(job.output).lock.release()
+    lock = lock_folder(job.output)
+    _holders[job.output] = _Holder(lock, job.attempt, threading.current_thread(), weakref.ref(pipeline))
+
+
+def release_if_held_here(job: Job) -> bool:
+    holder = _holders.get(job.output)
+    if holder is None or holder.attempt != job.attempt:
+        return False
+    _holders.pop(job.output).lock.release()
+    return True
+
+
+def remove_lock_file(job: Job) -> None:
+    """Ends the lock from a worker in another process."""
+    store_for(job.output).delete(join(job.output, LOCK))
+
+
+@atexit.register
+def _release_all() -> None:
+    while _holders:
+        _holders.popitem()[1].lock.release()

@@ -1,0 +1,275 @@
+"""`datapipe.convert` and `datapipe.write`: from files or from Python values to a dataset."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from datapipe._core.notices import shell_command
+from datapipe.beam_jobs.conversion import Conversion
+from datapipe.beam_jobs.job import RunOptions, WriteOptions, explained
+from datapipe.beam_jobs.planner import splits_to_repeat
+from datapipe.dataset.records import Records
+from datapipe.errors import DataError, UsageError
+from datapipe.format.schema import Field, Schema, check_name
+from datapipe.sources.basenji import BasenjiSource, basenji_folder_among
+from datapipe.sources.files.open_files import open_files
+from datapipe.sources.paths import Inputs, as_list, input_patterns
+from datapipe.sources.python.forms import (
+    PythonRecords,
+    check_form,
+    feed,
+    has_repeats,
+    schema_of_view,
+)
+from datapipe.sources.python.spool import SpooledSource, SpoolWriter, schema_of_spools
+from datapipe.sources.splits.options import Assignments, Shares, SplitOptions
+
+
+def convert(
+    inputs: Inputs,
+    output: str | os.PathLike[str],
+    fields: Sequence[str] | None = None,
+    *,
+    splits: Sequence[str] | None = None,
+    split: str | Sequence[str] | None = None,
+    num_shards: int | None = None,
+    workers: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    no_shuffle: bool = False,
+    overwrite: bool = False,
+    append: bool = False,
+    compress: bool = False,
+    skip_bad_records: bool = False,
+    length_field: str | None = None,
+    holdout: Shares | None = None,
+    group_by: str | None = None,
+    assign: Assignments | None = None,
+    split_by: str | None = None,
+    preset: str | None = None,
+    base_order: str | None = None,
+    quality_offset: int | None = None,
+    runner: str = "local",
+    beam_options: Sequence[str] = (),
+    scratch: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Converts HDF5, FASTA or FASTQ files into a dataset. The keywords are the flags of `datapipe-gen`.
+
+    It works in a plain script, in a notebook, and in any thread for as long as the main thread runs. The same
+    inputs and settings give the same bytes on every runner.
+
+    Args:
+        inputs: files or globs, local or on `gs://` or `s3://`. `{split}` in a name stands for each split.
+        output: the dataset's folder.
+        fields: what to store, each as `NAME=PATH[,OPTION]...`, such as `"s=reads/sequence,dna"`. By default
+            the fields and splits are chosen and the choice is printed; with `append` they are the dataset's.
+        splits: the names that replace `{split}` in inputs and fields. The default is the splits that the
+            files list, or else `train` alone.
+        split: the same as `splits`, spelt like the flag.
+        num_shards: files for each split. By default each has about 128 MiB.
+        workers: local processes, or the most Dataflow machines. By default one process for each core.
+        seed: of the shuffle and the holdout.
+        shuffle: whether the records are stored in a seeded random order. Their ids follow the source anyway.
+        no_shuffle: the same as `shuffle=False`, spelt like the flag.
+        overwrite: replaces the dataset in `output`, once the new one is whole.
+        append: adds the inputs to the dataset in `output`. Its records keep their ids, splits and bytes.
+        compress: stores each field that gains by it as a zlib stream inside its record.
+        skip_bad_records: lists bad records in `skipped.jsonl` and goes on, instead of stopping at the first.
+        length_field: the field by whose length batches are planned. By default the first of variable length.
+        holdout: the share of the training records to move to each new split, such as `{"valid": 0.05}`.
+        group_by: a field whose equal values stay in one split, for `holdout` and `assign`.
+        assign: the values of `group_by` that form each split, such as `{"test": ["chr8", "chr9"]}`.
+        split_by: a field whose value names each record's split.
+        preset: a known layout, in place of `fields`: `"gene-expression"`.
+        base_order: the order of the one-hot channels for `preset`, such as `"ACGT"`.
+        quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files. By default
+            33, and a file that looks like 64 stops the job.
+        runner: `"local"`, `"dask"`, `"dataflow"` or the name of a Beam runner.
+        beam_options: flags for Beam, such as `["--project=mine", "--region=us-central1"]`.
+        scratch: a folder for the shuffle's files, which are as large as the dataset.
+        quiet: prints neither progress nor the summary.
+
+    Returns:
+        `path`; `splits`, with the `records`, `shards` and `bytes` of each; this call's counts `read`, `written`
+        and `skipped`; `changes`, which counts by field the values that were changed on purpose; `notices`, what
+        was said of the inputs; and `notes`, the summary's further sentences.
+        After a Dataflow dry run, only `path`.
+
+    Raises:
+        UsageError: for a wrong call.
+        DataError: for a problem with the data.
+        DatapipeError: if the job failed otherwise. The same call then resumes it.
+
+    Example:
+        summary = datapipe.convert("reads.h5", "reads", ["s=sequence,dna", "y=label"], holdout={"valid": 0.1})
+        print(summary["splits"]["valid"]["records"])
+    """
+    options = WriteOptions(
+        num_shards=num_shards,
+        seed=seed,
+        shuffle=shuffle and not no_shuffle,
+        skip_bad_records=skip_bad_records,
+        compress=compress,
+        append=append,
+        overwrite=overwrite,
+    )
+    split_options = SplitOptions.parse(holdout, group_by, assign, split_by)
+    running = RunOptions(runner, workers, as_list(beam_options), scratch=scratch, quiet=quiet)
+    conversion = Conversion(output, options, running)
+    named_splits = as_list(splits) + as_list(split)
+    inputs = input_patterns(inputs)
+    if folder := basenji_folder_among(inputs, has_fields=bool(fields or preset)):
+        return conversion.run(BasenjiSource.open(folder, named_splits, conversion.notice), split_options)
+    base = conversion.base()
+    if base and not fields and not preset:
+        fields = base.made.get("fields")
+        if fields:
+            flags = shell_command(word for field in fields for word in ("-f", field))
+            conversion.say(f"Taking the dataset's fields: {flags}")
+    if base and not named_splits:
+        named_splits = splits_to_repeat(base, as_list(inputs) + as_list(fields))
+    with explained():
+        source = open_files(
+            inputs,
+            fields,
+            named_splits,
+            conversion.notice,
+            length_field=length_field,
+            preset=preset,
+            base_order=base_order,
+            quality_offset=quality_offset,
+            output=os.fspath(output),
+            earlier=[part.made for part in base.parts] if base else [],
+            progress=conversion.say,
+        )
+    return conversion.run(source, split_options)
+
+
+def write(
+    records: PythonRecords,
+    output: str | os.PathLike[str],
+    split: str = "train",
+    dna: str | Sequence[str] = (),
+    *,
+    fields: Sequence[Field] = (),
+    num_shards: int | None = None,
+    workers: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    overwrite: bool = False,
+    append: bool = False,
+    compress: bool = False,
+    skip_bad_records: bool = False,
+    length_field: str | None = None,
+    holdout: Shares | None = None,
+    group_by: str | None = None,
+    assign: Assignments | None = None,
+    split_by: str | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Writes records from Python as a dataset, with the shuffle and the atomic commit of `convert`.
+
+    A value is a number, a `datetime64`, an array, a list of numbers, `str` or `bytes`. The first record
+    settles the fields and their dtypes, and a later value must convert to its field's dtype exactly. A field whose
+    first axis differs between records has a variable length; all other axes must agree. Ids follow the order of
+    the records.
+
+    Args:
+        records: an iterable with a dict for each record, which is read once and in bounded memory; a dict
+            with an array `[records, ...]` or a list for each field; a DataFrame, an Arrow table or a Zarr group,
+            or an iterable of these; or records or a view, whose schema is kept. Of a view with weights, one
+            epoch is written.
+        output: the dataset's folder: local, `gs://` or `s3://`.
+        split: the split that the records go to. To add another to the dataset, pass `append`.
+        dna: the fields that are DNA, given as text or as base ids from 1 to 5.
+        fields: a `Field` for each that is not to be inferred, as for one that follows another or has an alphabet.
+        num_shards: files for each split. By default each has about 128 MiB.
+        workers: processes for the shuffle. By default one for each core.
+        seed: of the shuffle and the holdout.
+        shuffle: whether the records are stored in a seeded random order.
+        overwrite: replaces the dataset in `output`, once the new one is whole.
+        append: adds the records to the dataset in `output`, whose fields they must have.
+        compress: stores each field that gains by it as a zlib stream inside its record.
+        skip_bad_records: lists bad records in `skipped.jsonl` and goes on, instead of stopping at the first.
+        length_field: the field by whose length batches are planned. It has a variable length even if all
+            records agree. By default the first of variable length.
+        holdout: the share of the records to move to each new split, such as `{"valid": 0.05}`.
+        group_by: a field whose equal values stay in one split, for `holdout` and `assign`.
+        assign: the values of `group_by` that form each split, such as `{"test": ["chr8", "chr9"]}`.
+        split_by: a field whose value names each record's split.
+        scratch: a folder for the temporary files, which are twice as large as the records.
+        quiet: prints neither progress nor the summary.
+
+    Returns:
+        The summary that `convert` returns.
+
+    Raises:
+        UsageError: for a wrong call.
+        DataError: for a bad record, with its number and its field. The folder is then left as it was.
+
+    Example:
+        reads = ({"sequence": "ACGT" * n, "label": n % 2} for n in range(1, 101))
+        datapipe.write(reads, "made", dna=["sequence"], holdout={"valid": 0.1})
+    """
+    check_name("split", split)
+    options = WriteOptions(
+        num_shards=num_shards,
+        seed=seed,
+        shuffle=shuffle,
+        skip_bad_records=skip_bad_records,
+        compress=compress,
+        append=append,
+        overwrite=overwrite,
+    )
+    split_options = SplitOptions.parse(holdout, group_by, assign, split_by)
+    check_form(records)
+    if split_options.holdout and not group_by and has_repeats(records):
+        raise UsageError(
+            "This view repeats records, so a holdout would put copies of one record into different splits. Weigh "
+            "only the training records, and write the others with split= and append=True."
+        )
+    conversion = Conversion(output, options, RunOptions(workers=workers, scratch=scratch, quiet=quiet))
+
+    def spool(folder: str) -> SpooledSource:
+        declared = _declared_fields(records, fields, conversion)
+        writer = SpoolWriter(
+            folder,
+            split,
+            as_list(dna),
+            declared,
+            skip_bad_records=skip_bad_records,
+            length_field=length_field,
+            writing=explained,
+        )
+        feed(writer, records, options.seed)
+        spools = writer.finish()
+        if not spools:
+            raise DataError("There are no records to write. If they come from a generator, was it used up?")
+        if isinstance(declared, Schema):
+            schema = Schema(declared.fields, length_field or declared.length_field)
+        else:
+            schema = schema_of_spools(spools, length_field)
+        return SpooledSource.of(folder, spools, split, schema)
+
+    return conversion.run_once(spool, split_options)
+
+
+def _declared_fields(
+    records: PythonRecords, fields: Sequence[Field], conversion: Conversion
+) -> Schema | list[Field]:
+    """The user's own, within the schema of the records themselves or of the dataset that they join."""
+    if not isinstance(fields, Iterable) or not all(isinstance(field, Field) for field in fields):
+        raise UsageError(
+            f'fields is a list of Field objects, as in [Field("x", "array", "float32", (None,))], not {fields!r}.'
+        )
+    if isinstance(records, Records):
+        schema = schema_of_view(records, conversion.notice)
+    else:
+        base = conversion.base()
+        if base is None:
+            return list(fields)
+        schema = base.schema
+    changed = {schema[field.name].name: field for field in fields}
+    return Schema(tuple(changed.get(field.name, field) for field in schema), schema.length_field)

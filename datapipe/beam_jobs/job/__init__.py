@@ -1,1 +1,0 @@
-"""One job in an output folder: its working files, its lock, its progress and its failures."""

@@ -1,0 +1,227 @@
+"""From a source and the options to a job's plan, and what must hold for records to join a dataset."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from itertools import zip_longest
+from typing import Any
+
+from datapipe._core.hashing import digest
+from datapipe._core.threads import parallel_map
+from datapipe._version import VERSION
+from datapipe.beam_jobs.job import DividedSource, JobPlan, WriteOptions
+from datapipe.beam_jobs.stages.spill import compressed_where_it_gains
+from datapipe.beam_jobs.staging import Say
+from datapipe.errors import DataError, UsageError
+from datapipe.format.framing import crc32c
+from datapipe.format.manifest import MANIFEST, Manifest, NextPart, as_stored, read_manifest, read_sources
+from datapipe.format.schema import Field, Schema
+from datapipe.sources.registry import made_by
+from datapipe.sources.source import Source
+from datapipe.sources.splits.options import OWED, EarlierDataset, SplitOptions
+from datapipe.sources.splits.planner import plan_splits
+from datapipe.sources.splits.rule import SplitRule
+from datapipe.sources.syntax import parse_field
+from datapipe.sources.verify_source import StoredRows
+from datapipe.storage import is_remote, join, store_for
+
+_MARKS = "input_marks"
+_MARKED_BYTES = 1 << 14
+_FILES_AT_ONCE = 16
+_REMEDY = "Adding it would repeat its records. Leave it out, or convert all inputs anew with --overwrite."
+
+
+def dataset_in(folder: str) -> Manifest | None:
+    """The manifest of the dataset to add to, or None if the folder has none yet."""
+    path = join(folder, MANIFEST)
+    return read_manifest(folder) if store_for(path).stat(path) else None
+
+
+def splits_to_repeat(manifest: Manifest, inputs_and_fields: list[str]) -> list[str]:
+    """The splits that the dataset was first converted with, if the new files are read by split too."""
+    if manifest.made.get("marked_splits") or any("{split}" in text for text in inputs_and_fields):
+        return list(dict.fromkeys(split for _path, split in manifest.made.get("inputs", [])))
+    return []
+
+
+def check_addition(folder: str, manifest: Manifest, source: Source, compress: bool) -> None:
+    """Raises unless the source's records can be stored like the dataset's."""
+    _check_fields(folder, manifest.schema, source.schema)
+    if compress and not any(field.compressed for field in manifest.schema):
+        raise UsageError(
+            f"No field of {folder} is compressed, and new records are stored like the old ones. Leave out "
+            "--compress, or convert all inputs anew with it."
+        )
+
+
+def _check_fields(folder: str, stored: Schema, new: Schema) -> None:
+    remedy = "Convert them with the dataset's fields, or into a dataset of their own."
+    if set(stored.names) != set(new.names):
+        raise DataError(
+            f"{folder} has the fields {', '.join(stored.names)}, but the new records have "
+            f"{', '.join(new.names)}. {remedy}"
+        )
+    for field in stored:
+        other = as_stored(new[field.name], field)
+        if other != field:
+            raise DataError(f"{_first_difference(folder, field, other)}. {remedy}")
+
+
+def _first_difference(folder: str, stored: Field, new: Field) -> str:
+    if stored.describe() != new.describe():
+        return f"{stored.name} is {stored.describe()} in {folder}, but {new.describe()} in the new records"
+    key = next(item.name for item in fields(Field) if getattr(stored, item.name) != getattr(new, item.name))
+    old_value, new_value = getattr(stored, key), getattr(new, key)
+    if isinstance(old_value, tuple) and isinstance(new_value, tuple):  # such as thousands of tracks
+        old_value, new_value = next(pair for pair in zip_longest(old_value, new_value) if pair[0] != pair[1])
+    return f"The {key} of {stored.name}: {folder} has {old_value} where the new records have {new_value}"
+
+
+@dataclass(frozen=True)
+class _FileUse:
+    """A file as one split reads it. `made` has the settings of that conversion, and `number` is as in an index."""
+
+    number: int
+    path: str
+    split: str | None
+    made: Mapping[str, Any]
+
+    def places(self) -> set[str]:
+        return {parse_field(text).in_split(str(self.split)).place for text in self.made["fields"]}
+
+    def overlaps(self, other: "_FileUse") -> bool:
+        """Whether the two would read the same records, if they were of one file. A file may hold several splits."""
+        if self.split == other.split or "fields" not in self.made or "fields" not in other.made:
+            return True
+        if self.made.get("marked_splits") and other.made.get("marked_splits"):
+            return False
+        return not self.places().isdisjoint(other.places())
+
+
+def marks_of(source: Source) -> dict[str, Any]:
+    """The entry of a manifest's `made` by which an append suspects a file of being one of these inputs."""
+    return {_MARKS: _marks([file.path for file in source.inputs])} if made_by(source) else {}
+
+
+def refuse_known_inputs(folder: str, manifest: Manifest, source: Source, made: Mapping[str, Any]) -> None:
+    """`made` has the new part's settings, with its `marks_of`."""
+    if _MARKS not in made:  # its records come from no file
+        return
+    known_by_path, known_by_mark = defaultdict(list), defaultdict(list)
+    for use, mark in _uses_in(folder, manifest):
+        known_by_path[_real(use.path)].append(use)
+        known_by_mark[mark].append(use)
+    suspects = set()
+    for number, (file, mark) in enumerate(zip(source.inputs, made[_MARKS])):
+        use = _FileUse(number, file.path, file.split, made)
+        if any(map(use.overlaps, known_by_path[_real(use.path)])):
+            raise UsageError(f"{use.path} is already in {folder}. {_REMEDY}")
+        if mark:
+            suspects |= {
+                (number, known.number, known.path) for known in filter(use.overlaps, known_by_mark[mark])
+            }
+    if suspects and (copies := _copies(folder, manifest, source, suspects)):
+        number, _, original = copies[0]
+        path = source.inputs[number].path
+        raise UsageError(f"{path} is a copy of {original}, which is already in {folder}. {_REMEDY}")
+
+
+_Suspect = tuple[int, int, str]
+"""The number of a new input, and the number and the path of a known one that it resembles."""
+
+
+def _copies(folder: str, manifest: Manifest, source: Source, suspects: set[_Suspect]) -> list[_Suspect]:
+    """Those whose new input has records, and only such as the dataset has from the known one."""
+    stored, matching = StoredRows(folder, manifest), set()
+    for task in range(source.task_count):
+        for slab in filter(len, source.read(task, skip_bad_records=True)):
+            for suspect in [suspect for suspect in suspects if suspect[0] == slab.file_number]:
+                at = stored.find(suspect[1], slab.rows)
+                if at.min() < 0 or stored.differ(slab, at).any():
+                    suspects = suspects - {suspect}
+                else:
+                    matching.add(suspect)
+            if not suspects:
+                return []
+    return sorted(suspects & matching)
+
+
+def _uses_in(folder: str, manifest: Manifest) -> Iterator[tuple[_FileUse, str | None]]:
+    """With their marks. A part of format 1 or 2 has none, so its files give them if they are still there."""
+    entries = read_sources(folder, manifest)
+    for part in manifest.parts:
+        own = entries[part.first_file : part.first_file + part.sources.records]
+        inputs = part.made.get("inputs") or [(entry.path or "", None) for entry in own]
+        marks = part.made.get(_MARKS) or _marks([path for path, _ in inputs])
+        for number, ((path, split), mark) in enumerate(zip(inputs, marks), part.first_file):
+            if path:
+                yield _FileUse(number, path, split, part.made), mark
+
+
+def _real(path: str) -> str:
+    return path if is_remote(path) else os.path.realpath(path)
+
+
+def _marks(paths: list[str]) -> list[str | None]:
+    """A hash of each file's size and its first and last bytes, or None if it cannot be read."""
+
+    def mark(path: str) -> str | None:
+        try:
+            store = store_for(path)
+            stat = store.stat(path)
+            if stat is None:
+                return None
+            first = store.read(path, 0, _MARKED_BYTES)
+            last = store.read(path, max(stat.size - _MARKED_BYTES, 0), _MARKED_BYTES)
+        except (OSError, UsageError):  # it lies in a cloud that is out of this user's reach
+            return None
+        return f"{digest(stat.size.to_bytes(8) + first + last):016x}"
+
+    return parallel_map(mark, paths, _FILES_AT_ONCE)
+
+
+def plan_for_slabs(options: WriteOptions) -> JobPlan:
+    """For the slabs of a user's pipeline."""
+    made: dict[str, object] = {
+        "datapipe": VERSION,
+        "num_shards": options.num_shards,
+        "seed": options.seed,
+        "shuffle": options.shuffle,
+    }
+    return JobPlan(replace(options, overwrite=False), made)  # which is no reason to discard finished work
+
+
+def plan_job(source: Source, options: WriteOptions, split_options: SplitOptions, say: Say) -> JobPlan:
+    """For a new dataset, from a prepared source."""
+    is_undecided = options.compress and not any(field.compressed for field in source.schema)
+    schema = compressed_where_it_gains(source) if is_undecided else source.schema
+    rule = plan_splits(source, split_options, options.seed, say)
+    plan = _plan_for_source(source, made_by(source) | marks_of(source), options, split_options, rule)
+    return replace(plan, schema=schema)
+
+
+def plan_addition(
+    folder: str, base: Manifest, source: Source, options: WriteOptions, split_options: SplitOptions, say: Say
+) -> JobPlan:
+    """For adding a prepared source to the dataset in `folder`."""
+    check_addition(folder, base, source, options.compress)
+    of_source = made_by(source) | marks_of(source)
+    refuse_known_inputs(folder, base, source, of_source)
+    earlier, next_part = EarlierDataset(folder, base), NextPart.after(base)
+    split_options = earlier.keep_division(source, split_options, say)
+    rule = plan_splits(source, split_options, options.seed, say, earlier)
+    plan = _plan_for_source(source, of_source, options, split_options, rule)
+    return replace(plan, schema=base.schema, next_part=next_part, base_checksum=crc32c(base.encode()))
+
+
+def _plan_for_source(
+    source: Source,
+    of_source: dict[str, object],
+    options: WriteOptions,
+    split_options: SplitOptions,
+    rule: SplitRule,
+) -> JobPlan:
+    plan = plan_for_slabs(options)
+    made = plan.made | of_source | split_options.made() | {OWED: dict(rule.owed)}
+    return replace(plan, made=made, divided=DividedSource(source, rule))
