@@ -12,6 +12,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import DecodeError
 
 from datapipe import dna
 from datapipe._core.ragged import Column
@@ -30,8 +32,6 @@ _HEADER, _TRAILER = 12, 4
 _READ_BYTES = 1 << 18
 _INFLATED_BYTES = 4 << 20
 _ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
-_DELIMITED = 2
-_FLOAT_LIST = 2
 SEQUENCES = "sequences.bed"
 # Folders made for two species have the species' number in the middle.
 _SHARD_NAME = re.compile(r"(?P<split>.+?)-(\d+-)?(?P<number>\d+)\.tfr")
@@ -40,12 +40,32 @@ _COUNTED_BYTES = 64 << 20
 _FEATURE_OF_FIELD = {"sequence": "sequence", "targets": "target", "umap": "umap"}
 _ID_OF_CODE = dna.encode("ACGTN")
 _USUAL_SHARD_RECORDS = 256
+# What is needed of tf.train.Example. Its floats are packed, and so can be taken as bytes.
+_EXAMPLE_PROTO = """
+    name: "example.proto"
+    message_type {name: "Example" field {name: "features" number: 1 type_name: "Features"}}
+    message_type {
+        name: "Features"
+        field {name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED}
+    }
+    message_type {
+        name: "Entry"
+        field {name: "name" number: 1 type: TYPE_BYTES}
+        field {name: "feature" number: 2 type_name: "Feature"}
+    }
+    message_type {
+        name: "Feature"
+        field {name: "bytes_list" number: 1 type_name: "List"}
+        field {name: "float_list" number: 2 type_name: "List"}
+    }
+    message_type {name: "List" field {name: "values" number: 1 type: TYPE_BYTES label: LABEL_REPEATED}}
+"""
 
 
-class StoredValue(NamedTuple):
-    """A feature's first bytes value, or the bytes of its list of float32."""
+class _StoredValue(NamedTuple):
+    """A feature's bytes, which may be those of a list of float32."""
 
-    data: memoryview
+    data: bytes
     is_floats: bool
 
 
@@ -73,7 +93,7 @@ def _inflate(path: str) -> Iterator[bytes]:
             raise _damaged(path, "more bytes follow its stream")
 
 
-def examples_of(path: str) -> Iterator[bytes]:
+def _examples_of(path: str) -> Iterator[bytes]:
     """Each serialised Example. A file's damage may show only after its last."""
     held = bytearray()
     for block in _inflate(path):
@@ -90,41 +110,25 @@ def examples_of(path: str) -> Iterator[bytes]:
         raise _damaged(path, "it ends inside a record")
 
 
-def features_of(example: bytes, path: str) -> dict[str, StoredValue]:
-    """Takes apart `Example { features { entry { name, feature { list { value } } } } }`."""
-    features = {}
+@functools.cache
+def _example_class() -> Any:
+    """In a pool of its own, so that it cannot clash with TensorFlow's."""
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_EXAMPLE_PROTO, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def _features_of(example: bytes, path: str) -> dict[str, _StoredValue]:
     try:
-        for _, entries in _message_fields(memoryview(example)):
-            for _, entry in _message_fields(entries):
-                parts = dict(_message_fields(entry))
-                for list_kind, values in _message_fields(parts[2]):
-                    data = next((value for _, value in _message_fields(values)), memoryview(b""))
-                    features[str(parts[1], "utf-8")] = StoredValue(data, list_kind == _FLOAT_LIST)
-    except (IndexError, KeyError, ValueError):
+        entries = _example_class().FromString(example).features.entries
+    except DecodeError:
         raise _damaged(path, "a record is not a tf.train.Example") from None
+    features = {}
+    for entry in entries:
+        is_floats = entry.feature.HasField("float_list")
+        stored = entry.feature.float_list if is_floats else entry.feature.bytes_list
+        features[entry.name.decode(errors="replace")] = _StoredValue(b"".join(stored.values), is_floats)
     return features
-
-
-def _message_fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The number and the bytes of each field. In an Example every field has its length in front."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        size, at = _varint(message, at)
-        if tag & 7 != _DELIMITED or at + size > len(message):
-            raise ValueError
-        yield tag >> 3, message[at : at + size]
-        at += size
-
-
-def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    """The number at `at`, and the place after it."""
-    value = shift = 0
-    while message[at] >= 128:
-        value |= (message[at] & 127) << shift
-        shift += 7
-        at += 1
-    return value | message[at] << shift, at + 1
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,7 @@ def basenji_folder_among(inputs: Sequence[str], has_fields: bool) -> str | None:
     return folder
 
 
-def find_shards(folder: str, splits: Sequence[str]) -> dict[str, list[str]]:
+def _find_shards(folder: str, splits: Sequence[str]) -> dict[str, list[str]]:
     """The paths of the shards of each of `splits`, or else of every split, in order."""
     numbered: dict[str, list[tuple[int, str]]] = {}
     for place in (join(folder, "tfrecords"), folder):
@@ -188,7 +192,7 @@ def find_shards(folder: str, splits: Sequence[str]) -> dict[str, list[str]]:
     return {split: [path for _, path in numbered[split]] for split in in_order}
 
 
-def place_shards(paths: dict[str, list[str]], bed: Bed) -> list[BasenjiShard]:
+def _place_shards(paths: dict[str, list[str]], bed: Bed) -> list[BasenjiShard]:
     """Gives each shard its lines of the BED file. Raises if the two do not have the same number of windows."""
     is_small = sum(int(stamp_of(path)[0]) for shards in paths.values() for path in shards) <= _COUNTED_BYTES
     usual_count = None if is_small else _count(max(paths.values(), key=len)[0])
@@ -201,7 +205,7 @@ def place_shards(paths: dict[str, list[str]], bed: Bed) -> list[BasenjiShard]:
             counts = [usual_count] * (len(split_paths) - 1)
             counts.append(min(max(lines - sum(counts), 1), usual_count))
         if sum(counts) != lines:
-            raise count_mismatch(f"The {len(counts):,} shards of {split} hold", sum(counts), bed.path, lines)
+            raise _count_mismatch(f"The {len(counts):,} shards of {split} hold", sum(counts), bed.path, lines)
         first = 0
         for path, count in zip(split_paths, counts):
             shards.append(BasenjiShard(path, split, first, count))
@@ -210,10 +214,10 @@ def place_shards(paths: dict[str, list[str]], bed: Bed) -> list[BasenjiShard]:
 
 
 def _count(path: str) -> int:
-    return sum(1 for _ in examples_of(path))
+    return sum(1 for _ in _examples_of(path))
 
 
-def count_mismatch(subject: str, records: int, bed_path: str, lines: int) -> DataError:
+def _count_mismatch(subject: str, records: int, bed_path: str, lines: int) -> DataError:
     return DataError(
         f"{subject} {records:,} records, and {bed_path} has {lines:,} lines for them, so their coordinates are "
         f"unknown. Copy any missing shards, or move {SEQUENCES} away to import the records without coordinates."
@@ -235,7 +239,7 @@ class BasenjiSource(Source):
     @classmethod
     def open(cls, folder: str, splits: Sequence[str], say: Callable[[str], None]) -> Self:
         """Takes `splits`, or else all. Raises for whatever can be known to be wrong. Notices go to `say`."""
-        paths = find_shards(folder, splits)
+        paths = _find_shards(folder, splits)
         files = [join(folder, name) for name in (STATISTICS, TARGETS, SEQUENCES)]
         files += itertools.chain.from_iterable(paths.values())
         stamps = dict(zip(files, store_for(folder).map(stamp_of, files)))
@@ -251,7 +255,7 @@ class BasenjiSource(Source):
         if stamps[join(folder, SEQUENCES)]:
             bed = read_bed(join(folder, SEQUENCES), with_names=True)
             _check_widths(bed, layout)
-            shards = place_shards(paths, bed)
+            shards = _place_shards(paths, bed)
             absent = [split for split in bed.names.words if split and split not in paths]
             if absent and not splits:
                 say(f"{bed.path} also lists {list_names(absent)}, of which the folder has no records.")
@@ -318,7 +322,7 @@ class BasenjiSource(Source):
         if not self._stored_fields:
             yield shard.count or 0, {}
             return
-        examples = examples_of(shard.path)
+        examples = _examples_of(shard.path)
         wanted = itertools.islice(enumerate(examples), shard.count)
         slab_records = max(SLAB_BYTES // self._record_bytes, 1)
         count = 0
@@ -328,7 +332,7 @@ class BasenjiSource(Source):
             yield len(records), {name: np.stack([record[name] for record in records]) for name in records[0]}
         count += sum(1 for _ in examples)
         if shard.count is not None and count != shard.count:
-            raise count_mismatch(f"{shard.path} holds", count, join(self.folder, SEQUENCES), shard.count)
+            raise _count_mismatch(f"{shard.path} holds", count, join(self.folder, SEQUENCES), shard.count)
 
     def _coordinates(self, shard: BasenjiShard, first_row: int, count: int) -> dict[str, Column]:
         """Older folders list the whole input, and newer ones the target span. Both have the same middle."""
@@ -338,7 +342,7 @@ class BasenjiSource(Source):
         return coordinate_columns([bed.chromosomes[row] for row in rows], starts, self.span)
 
     def _decode(self, example: bytes, path: str, row: int) -> dict[str, np.ndarray]:
-        features = features_of(example, path)
+        features = _features_of(example, path)
         return {
             field.name: _value_of(field, features, f"{path} record {row}") for field in self._stored_fields
         }
@@ -367,7 +371,7 @@ class BasenjiSource(Source):
 
 def _fields_of(layout: BasenjiLayout, first_shard: str, statistics_path: str) -> list[Field]:
     """The first record shows how the targets are stored, and whether there is a mask of unmappable bins."""
-    example = next(examples_of(first_shard), None)
+    example = next(_examples_of(first_shard), None)
     if example is None:
         raise DataError(f"{first_shard} has no records. Copy it again.")
     if layout.crop < 0 or layout.bins * layout.bin + 2 * layout.crop != layout.length:
@@ -375,7 +379,7 @@ def _fields_of(layout: BasenjiLayout, first_shard: str, statistics_path: str) ->
             f"{statistics_path}: {layout.bins:,} bins of {layout.bin:,} bases do not lie in the middle of "
             f"{layout.length:,}. Only targets along the sequence can be imported: use datapipe.write for others."
         )
-    features = features_of(example, first_shard)
+    features = _features_of(example, first_shard)
     targets = Field(
         "targets",
         "array",
@@ -407,7 +411,7 @@ def _check_widths(bed: Bed, layout: BasenjiLayout) -> None:
         )
 
 
-def _value_of(field: Field, features: Mapping[str, StoredValue], place: str) -> np.ndarray:
+def _value_of(field: Field, features: Mapping[str, _StoredValue], place: str) -> np.ndarray:
     name = _FEATURE_OF_FIELD[field.name]
     if name not in features:
         raise DataError(

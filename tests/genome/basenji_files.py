@@ -26,15 +26,18 @@ def _masked_checksum(data):
     return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+def framed(message):
+    length = struct.pack("<Q", len(message))
+    return length + _masked_checksum(length) + message + _masked_checksum(message)
+
+
 def tfrecord_of(features):
-    """One framed `tf.train.Example` of bytes features, made without TensorFlow."""
-    entries = [
-        _delimited(1, _delimited(1, name.encode()) + _delimited(2, _delimited(1, _delimited(1, value))))
-        for name, value in features.items()
-    ]
-    example = _delimited(1, b"".join(entries))
-    length = struct.pack("<Q", len(example))
-    return length + _masked_checksum(length) + example + _masked_checksum(example)
+    """One framed `tf.train.Example` of bytes and arrays of float32, made without TensorFlow."""
+    entries = []
+    for name, value in features.items():
+        feature = _delimited(1 if isinstance(value, bytes) else 2, _delimited(1, bytes(value)))
+        entries.append(_delimited(1, _delimited(1, name.encode()) + _delimited(2, feature)))
+    return framed(_delimited(1, b"".join(entries)))
 
 
 def write_basenji_folder(folder, one_hot=False):

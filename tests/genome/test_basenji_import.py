@@ -1,12 +1,13 @@
 """Importing a Basenji or Baskerville folder."""
 
 import json
+import zlib
 
 import numpy as np
 import pytest
 
 import datapipe
-from tests.genome.basenji_files import write_basenji_folder
+from tests.genome.basenji_files import framed, tfrecord_of, write_basenji_folder
 from tests.genome.files import write_table
 
 
@@ -48,11 +49,28 @@ def test_one_split_can_be_imported_but_not_other_fields(cli, tmp_path):
     assert (status, list(json.loads(printed)["splits"])) == (0, ["test"])
 
 
-def test_a_random_holdout_of_its_overlapping_windows_gets_a_warning(cli, tmp_path):
+def test_a_holdout_that_would_part_its_overlapping_windows_is_refused(cli, tmp_path):
     write_basenji_folder(tmp_path / "in")
     status, printed = cli("gen", tmp_path / "in", "-o", tmp_path / "out", "--holdout", "tuning=0.2")
-    assert status == 0, printed
-    assert "21 windows of train overlap" in printed
+    assert status == 1
+    assert "chains of overlapping windows, too few for 2 splits" in printed
+
+
+def test_targets_that_are_a_list_of_floats_keep_their_float32_and_another_message_is_refused(cli, tmp_path):
+    (tmp_path / "in").mkdir()
+    statistics = {"num_targets": 1, "seq_length": 4, "pool_width": 2, "crop_bp": 0, "target_length": 2}
+    (tmp_path / "in" / "statistics.json").write_text(json.dumps(statistics))
+    shard, targets = tmp_path / "in" / "train-0.tfr", np.array([0.1, 70_000], "<f4")
+    shard.write_bytes(zlib.compress(tfrecord_of({"sequence": bytes([0, 1, 3, 4]), "target": targets})))
+    assert cli("gen", tmp_path / "in", "-o", tmp_path / "out")[0] == 0
+    record = datapipe.open_records(tmp_path / "out")[0]
+    assert record["sequence"].tolist() == [1, 2, 4, 5]
+    assert record["targets"].tolist() == targets[:, None].tolist()
+
+    shard.write_bytes(zlib.compress(framed(b"\x0a\x7fcut short")))
+    status, printed = cli("gen", tmp_path / "in", "-o", tmp_path / "other")
+    assert status == 1
+    assert "not a tf.train.Example" in printed
 
 
 def test_records_that_cannot_be_placed_are_refused_and_can_be_imported_without_coordinates(cli, tmp_path):

@@ -1,12 +1,7 @@
 """From the bases of a track to the binned and scaled values of windows.
 
-Baskerville rounds a bigWig's values to float16 first. NumPy's cast would take longer than all other steps
-together, so the rounding is done in float32: adding a number whose last bit is worth one float16 step, and taking
-it away again, rounds to that step.
-
-`exact` has the formulas of `baskerville`, in float64. The other two repeat Baskerville's arithmetic, in float32.
-
-With S the sum of a bin, M its mean and c the track's `clip_soft`:
+The scaling `exact` has the formulas of `baskerville`, in float64. The other two repeat Baskerville's arithmetic, in
+float32. With S the sum of a bin, M its mean and c the track's `clip_soft`:
 
                  baskerville                          borzoi
     sum_sqrt     sqrt(1 + S) - 1                      S ** 0.75
@@ -15,11 +10,6 @@ With S the sum of a bin, M its mean and c the track's `clip_soft`:
     peak         min(1, sqrt(4 M))                    the same
     x above c    c - 1 + sqrt(x - c + 1)              c + sqrt(x - c)
     order        scale, statistic, soft clip, clip    statistic, soft clip, clip, scale
-
-Coverage is constant over runs of bases, and a bin's sum is the difference of a running sum over the runs at its two
-edges. That is not quite Baskerville's sum, which adds base by base in float32. But n such additions, in any order,
-stay within n * 2**-24 of the sum of the magnitudes, and every formula is monotonic. So where both ends of that range
-give the same float16, it is the result. The other bins, a few in a thousand, are added base by base.
 """
 
 import math
@@ -34,14 +24,14 @@ from datapipe.format.genomes import describe_scaling
 from datapipe.sources.genome.assembly import Locus
 from datapipe.sources.genome.tracks import Track
 
+SCALINGS = ("exact", "baskerville", "borzoi")
+
 _EXPONENT_BITS = np.int32(0x7F800000)
-_TIMES_12288 = np.int32(
-    13 << 23 | 1 << 22
-)  # added to the bits of a power of two, multiplies it by 1.5 * 2**13
+# Added to the bits of a power of two, this multiplies it by 1.5 * 2**13.
+_TIMES_12288 = np.int32(13 << 23 | 1 << 22)
 # A chunk stays in the processor's cache. `maximum` is several times faster with an array than with a scalar.
 _CHUNK = 1 << 15
 _SMALLEST_NORMAL = np.full(_CHUNK, 2.0**-14, np.float32).view(np.int32)
-SCALINGS = ("exact", "baskerville", "borzoi")
 # Small enough for the processor's cache, and large enough that the calls of NumPy cost little.
 _GROUP_BASES = 1 << 18
 _MAX_OVERLAP = 8
@@ -50,8 +40,8 @@ _LEAST_MEAN_RUN = 8  # with shorter runs, or narrower bins, adding every base is
 _EXACT_IN_FLOAT64 = 2.0**29
 
 
-def clean_bases(as_read: np.ndarray, is_bigwig: bool) -> np.ndarray:
-    """A float32 copy of a track's values, in which NaN marked the bases without data."""
+def _clean_bases(as_read: np.ndarray, is_bigwig: bool) -> np.ndarray:
+    """A float32 copy of a track's values, with 0 for NaN. Baskerville rounds a bigWig's to float16 first."""
     bases = as_read.astype(np.float32, order="C")
     np.copyto(bases, 0, where=np.isnan(bases))
     if is_bigwig:
@@ -63,6 +53,9 @@ def round_like_float16(values: np.ndarray) -> None:
     """Rounds contiguous float32 in place to the precision of float16, but not to its range.
 
     A value that Baskerville would turn into infinity may well fit once it is scaled.
+
+    NumPy's cast would take longer than all other steps together, so the rounding is done in float32: adding a
+    number whose last bit is worth one float16 step, and taking it away again, rounds to that step.
     """
     for start in range(0, values.size, _CHUNK):
         chunk = values.reshape(-1)[start : start + _CHUNK]
@@ -118,7 +111,7 @@ class Formula:
         """A copy of a track's float64 values for `of_bases`, with 0 where NaN marked a base without data."""
         if self.scaling == "exact":
             return np.where(np.isnan(as_read), 0, as_read)
-        return clean_bases(as_read, self.track.format == "bigWig")
+        return _clean_bases(as_read, self.track.format == "bigWig")
 
     def of_bases(self, bases: np.ndarray) -> np.ndarray:
         """A value for each bin of cleaned `[bins, width]`, which is overwritten."""
@@ -228,7 +221,16 @@ def bin_values(as_read: np.ndarray, group: WindowGroup, formula: Formula) -> np.
 
 
 def _by_runs(as_read: np.ndarray, group: WindowGroup, formula: Formula) -> np.ndarray | None:
-    """None if the runs are too short to gain by, or the values too great for exact sums."""
+    """Baskerville's float16 result without its arithmetic on every base.
+
+    Coverage is constant over runs of bases, and a bin's sum is the difference of a running sum over the runs at
+    its two edges. That is not quite Baskerville's sum, which adds base by base in float32. But n such
+    additions, in any order, stay within n * 2**-24 of the sum of the magnitudes, and every formula is
+    monotonic. So where both ends of that range give the same float16, it is the result. The other bins, a few
+    in a thousand, are added base by base.
+
+    None if the runs are too short to gain by, or the values too great for exact sums.
+    """
     bits = as_read.view(np.int64)  # as bits, NaN equals NaN
     is_edge = np.empty(len(bits) + 1, bool)
     np.not_equal(bits[1:], bits[:-1], out=is_edge[1:-1])
@@ -236,7 +238,7 @@ def _by_runs(as_read: np.ndarray, group: WindowGroup, formula: Formula) -> np.nd
     run_edges = np.flatnonzero(is_edge)
     if len(run_edges) * _LEAST_MEAN_RUN > len(bits):
         return None
-    values = clean_bases(as_read[run_edges[:-1]], is_bigwig=True)
+    values = _clean_bases(as_read[run_edges[:-1]], is_bigwig=True)
     run_edges = run_edges.astype(np.float64)
     areas = values * (run_edges[1:] - run_edges[:-1])
     if not np.abs(areas).sum() < _EXACT_IN_FLOAT64:
@@ -257,7 +259,7 @@ def _by_runs(as_read: np.ndarray, group: WindowGroup, formula: Formula) -> np.nd
     unsure = inexact[lowest != highest]
     windows, bins = np.divmod(unsure, group.width // formula.width)
     places = (group.offsets[windows] + bins * formula.width)[:, None] + np.arange(formula.width)
-    result[unsure] = formula.of_bases(clean_bases(as_read[places], is_bigwig=True))
+    result[unsure] = formula.of_bases(_clean_bases(as_read[places], is_bigwig=True))
     return result
 
 

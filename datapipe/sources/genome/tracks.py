@@ -265,7 +265,7 @@ class BedCoverage:
 
 
 @contextlib.contextmanager
-def open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
+def _open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
     pybigtools = require("pybigtools", "bigwig")
     with WatchedFile(path) as file:
         try:
@@ -282,7 +282,7 @@ def open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
 
 
 @contextlib.contextmanager
-def open_hdf5_track(path: str, assembly: Assembly) -> Iterator[Hdf5Coverage]:
+def _open_hdf5_track(path: str, assembly: Assembly) -> Iterator[Hdf5Coverage]:
     with open_hdf5(path) as file:
         yield Hdf5Coverage(file, path, assembly)
 
@@ -331,14 +331,14 @@ def _format_of(path: str) -> str:
             "these values. For 1 inside the intervals, keep only three columns: cut -f 1-3."
         )
     if kind == "bigWig":
-        with open_bigwig(path, Assembly("", (), ())):
+        with _open_bigwig(path, Assembly("", (), ())):
             pass
     return kind
 
 
 def open_track(track: Track, assembly: Assembly) -> AbstractContextManager[BigWigCoverage | Hdf5Coverage]:
     """For a bigWig or HDF5 track."""
-    return (open_bigwig if track.format == "bigWig" else open_hdf5_track)(track.file, assembly)
+    return (_open_bigwig if track.format == "bigWig" else _open_hdf5_track)(track.file, assembly)
 
 
 class TrackChromosomes:
@@ -437,7 +437,9 @@ def _sign(track: Track, assembly: Assembly) -> int:
     with open_track(track, assembly) as coverage:
         listed = coverage.lengths
         for number, (name, length) in enumerate(zip(assembly.names, assembly.lengths)):
-            for start in range(0, length if name in listed else 0, _BASES_AT_ONCE):
+            if name not in listed:
+                continue
+            for start in range(0, length, _BASES_AT_ONCE):
                 values = np.empty(min(length - start, _BASES_AT_ONCE))
                 coverage.read(Locus(number, start, start + len(values)), values)
                 values *= track.scale

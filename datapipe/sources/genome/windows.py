@@ -15,7 +15,7 @@ from datapipe.sources.genome.splits import MAX_SPLITS, NO_SPLIT, TRAIN, splits_h
 from datapipe.sources.genome.tracks import TrackChromosomes
 from datapipe.sources.wording import counted
 
-MAX_WINDOWS = 100_000_000
+_MAX_WINDOWS = 100_000_000
 _WINDOWS_AT_ONCE = 1 << 20
 
 
@@ -28,7 +28,7 @@ class BadInterval:
     reason: str
 
 
-def find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[BadInterval]:
+def _find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[BadInterval]:
     """Raises at the first, unless they are to be skipped. A chromosome that is spelled differently always raises."""
     unknown = bed.chromosome_numbers(assembly) < 0
     rows = np.union1d(np.flatnonzero(unknown), bed.past_the_end(assembly)).tolist()
@@ -49,7 +49,7 @@ def find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[BadInte
     return bad
 
 
-def centre_windows(bed: Bed, assembly: Assembly, shape: WindowShape) -> np.ndarray:
+def _centre_windows(bed: Bed, assembly: Assembly, shape: WindowShape) -> np.ndarray:
     """A window for each row, in no split yet. An odd span has its extra base on the right."""
     middles = (bed.ends - bed.starts) // 2
     centres = bed.starts + np.where(bed.summits >= 0, bed.summits, middles)
@@ -61,7 +61,7 @@ def centre_windows(bed: Bed, assembly: Assembly, shape: WindowShape) -> np.ndarr
     return windows
 
 
-def split_names_of(bed: Bed) -> list[str]:
+def _split_names_of(bed: Bed) -> list[str]:
     """The names in the fourth column, which must be fit for splits."""
     names = bed.names.words
     if len(names) > MAX_SPLITS:
@@ -85,16 +85,16 @@ def least_gap(shape: WindowShape) -> int:
     return max(shape.span // 100, 10)
 
 
-def tiles_in(contig: Locus, span: int, stride: int) -> int:
+def _tiles_in(contig: Locus, span: int, stride: int) -> int:
     return max((contig.end - contig.start - span) // stride + 1, 0)
 
 
-def tile(contigs: Sequence[Locus], span: int, stride: int) -> np.ndarray:
+def _tile(contigs: Sequence[Locus], span: int, stride: int) -> np.ndarray:
     """The windows along the genome, in no split yet."""
-    counts = [tiles_in(contig, span, stride) for contig in contigs]
-    if sum(counts) > MAX_WINDOWS:
+    counts = [_tiles_in(contig, span, stride) for contig in contigs]
+    if sum(counts) > _MAX_WINDOWS:
         raise UsageError(
-            f"A stride of {stride:,} gives {sum(counts):,} windows, above the limit of {MAX_WINDOWS:,}. Use a "
+            f"A stride of {stride:,} gives {sum(counts):,} windows, above the limit of {_MAX_WINDOWS:,}. Use a "
             "greater --stride, with --margin for shifts."
         )
     windows = np.zeros(sum(counts), WINDOW)
@@ -139,8 +139,8 @@ def plan_centred(
     bed = read_bed(path, with_names=scheme.by_name, with_summits=True, with_strands=options.stranded)
     if not len(bed):
         raise DataError(f"{path} has no intervals. Check the file, or tile the genome with --stride.")
-    bad = find_bad_intervals(bed, assembly, options.skip_bad_records)
-    windows = np.delete(centre_windows(bed, assembly, options.shape), [interval.row for interval in bad])
+    bad = _find_bad_intervals(bed, assembly, options.skip_bad_records)
+    windows = np.delete(_centre_windows(bed, assembly, options.shape), [interval.row for interval in bad])
     counts = np.bincount(windows["chromosome"], minlength=len(assembly.names))
     tracks.report_missing(counts, options.missing_as_zero, say)
     if not options.missing_as_zero:
@@ -158,7 +158,7 @@ def plan_centred(
         )
     if scheme.by_name:
         windows["split"] = bed.names.codes[windows["row"]]
-        return WindowPlan(windows, split_names_of(bed), bad)
+        return WindowPlan(windows, _split_names_of(bed), bad)
     return WindowPlan(windows, scheme.names, bad)
 
 
@@ -174,7 +174,7 @@ def plan_tiled(
     stride = options.stride or shape.span
     counts = np.zeros(len(assembly.names), np.int64)
     for contig in contigs:
-        counts[contig.chromosome] += tiles_in(contig, shape.span, stride)
+        counts[contig.chromosome] += _tiles_in(contig, shape.span, stride)
     if not counts.any():
         longest = max((contig.end - contig.start for contig in contigs), default=0)
         raise DataError(
@@ -188,7 +188,7 @@ def plan_tiled(
         tracks.report_missing(counts * wanted, True, say)
     tracks.report_missing(counts * ~wanted, False, say)
     contigs = [contig for contig in contigs if wanted[contig.chromosome]]
-    windows = tile(contigs, shape.span, stride)
+    windows = _tile(contigs, shape.span, stride)
     if len(windows):
         total = int(np.array(assembly.lengths)[wanted].sum())
         in_gaps = total - sum(contig.end - contig.start for contig in contigs)
@@ -276,8 +276,10 @@ def check_filled(plan: WindowPlan, options: GenomeOptions, each_split: bool) -> 
             f"Every window of {path} is left out, since a track lacks its chromosome, or it is unmappable or "
             "crosses the border of two splits. Use shorter windows, other tracks, or --missing-as-zero."
         )
+    if not each_split:
+        return
     filled = plan.filled_splits
-    for name in plan.splits if each_split else ():
+    for name in plan.splits:
         is_leftover = name == TRAIN and name not in scheme.assign and not scheme.is_drawn
         if name in filled or is_leftover:
             continue
