@@ -28,7 +28,7 @@ def test_listed_splits_are_kept_when_fields_are_named(write):
     expected = {"train": [2, 3, 4], "test": [0, 1]}
     assert values(read(write({"x": np.arange(5), "/@split": table}), "x=x")) == expected
     source = write(demos(train=[2, 3, 4], test=[0, 1], best=[1, 2]))
-    assert values(read(source, FIELD)) == expected
+    assert values(read(source, FIELD)) == values(read(source)) == expected
     assert values(read(source, FIELD, splits=["all"])) == {"all": [0, 1, 2, 3, 4]}
 
 
@@ -42,6 +42,8 @@ def test_held_out_records_that_would_go_to_train_stop_the_job(write, lists, spli
     sources = [write(demos(**own), f"{n}.h5") for n, own in enumerate(lists)]
     with pytest.raises(DataError, match="lists records for valid, which would go to train"):
         read(sources, FIELD, splits=splits)
+    with pytest.raises(DataError, match="lists records for valid, which would go to train"):
+        read(sources, splits=splits)
 
 
 def test_lists_that_share_records_stop_the_job(write):

@@ -122,22 +122,17 @@ def _cuts(found: Survey) -> dict[str, Candidate]:
         readable.check_readable(dataset, found.path, fill=True)
         sizes = conventions.matrix_shape(dataset.parent)
         if dataset.ndim == 1 and (owners or (re.search(_OFFSET_NAMES, name.lower()) and dataset[0] == 0)):
-            cut, count = (
-                FieldSpec("", "", offsets=cutter.pattern),
-                len(dataset) - (not holds_only_ends(dataset)),
-            )
+            cut = FieldSpec("data", "", offsets=cutter.pattern)
+            count = len(dataset) - (not holds_only_ends(dataset))
             if conventions.is_stored_by_column(dataset.parent):
                 cut, count = replace(cut, axis=1), sizes[0] if sizes else 0
             by_total = {dataset[-1]: cut}
             near = owners or [entry for entry in plain if posixpath.dirname(entry.example) == home]
         elif len(dataset) <= _MOST_LENGTHS:
             totals, count = dataset[()].reshape(len(dataset), -1).sum(axis=0), len(dataset)
-            by_total = {
-                total: FieldSpec(
-                    "", "", lengths=cutter.pattern, lengths_column=n if dataset.ndim > 1 else None
-                )
-                for n, total in reversed(list(enumerate(totals)))
-            }
+            cut, by_total = FieldSpec("data", "", lengths=cutter.pattern), {}
+            for number, total in enumerate(totals):
+                by_total.setdefault(total, replace(cut, lengths_column=number) if dataset.ndim > 1 else cut)
             near = owners or [entry for entry in plain if entry.example.startswith(posixpath.join(home, ""))]
         else:
             continue
@@ -149,7 +144,7 @@ def _cuts(found: Survey) -> dict[str, Candidate]:
             if entry.shape[0] == count and not (owners or (cut.offsets and is_sparse)):
                 continue
             if cut.offsets or entry.pattern not in cuts:
-                spec = replace(cut, name="data", path=entry.pattern)
+                spec = replace(cut, path=entry.pattern)
                 cuts[entry.pattern] = Candidate(entry, spec, count, (None, *entry.shape[1:], *sizes, 2))
     return cuts
 
@@ -222,6 +217,5 @@ def _first_values(file: h5py.File, path: str, entry: Entry, spec: FieldSpec) -> 
         raise Unsuitable("is too large to look at", "Name its options")
     count = 16 if dataset.dtype.hasobject else min(max(_PEEK_BYTES // row_bytes, 1), 256)
     rows = np.moveaxis(dataset[(slice(None),) * axis + (slice(count),)], axis, 0)
-    return types.to_column(
-        rows[None] if spec.cut_by or (entry.members and not spec.rows) else rows, spec.column
-    )
+    is_one_record = spec.cut_by or (entry.members and not spec.rows)
+    return types.to_column(rows[None] if is_one_record else rows, spec.column)

@@ -13,7 +13,6 @@ import h5py
 
 from datapipe.errors import DataError
 from datapipe.format.schema import collides
-from datapipe.sources import split_words
 from datapipe.sources.autodetect import doubts
 from datapipe.sources.autodetect.candidates import Candidate, Way, candidates
 from datapipe.sources.autodetect.contents import FEW, MANY, MOST_COLUMNS, TOO_MUCH, Entry, Fold, Survey
@@ -22,10 +21,15 @@ from datapipe.sources.file_formats import format_of
 from datapipe.sources.hdf5 import marked_splits
 from datapipe.sources.hdf5.access import open_hdf5
 from datapipe.sources.path_patterns import split_at
+from datapipe.sources.split_words import WORDS, finder
 from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.wording import some
 
 _COMPARED_FILES = 4
+_ONE_HOT = "looks like one-hot DNA, and stays a plain array until you give its order, such as ,dna=ACGT."
 _LIST = re.compile("idx|ind|ids|rows|mask|set|is_|(^|/)(train|test|val|valid)$", re.IGNORECASE)
+
+_Splits = dict[str | None, list[Candidate]]
 
 
 @dataclass
@@ -66,8 +70,7 @@ class Reading:
     def notes(self) -> Iterator[str]:
         for reason in dict.fromkeys(self.left_out.values()):
             patterns = [pattern for pattern, own in self.left_out.items() if own == reason]
-            more = f" and {len(patterns) - 6} more" if len(patterns) > 6 else ""
-            yield f"Leaving out {', '.join(patterns[:6])}{more}: {reason}."
+            yield f"Leaving out {some(patterns, 6)}: {reason}."
         yield from self.hints
 
 
@@ -86,9 +89,7 @@ def choose_for_files(files: list[str], splits: list[str]) -> Choice:
     choices = (choose(path, splits, len(files) > 1) for path in files)
     first = next((choice for choice in choices if choice.readings or choice.doubt), None)
     if first is None:
-        raise DataError(
-            f"{files[0]} has no records: its datasets are empty, if it has any. Name attributes with -f."
-        )
+        raise DataError(f"{files[0]} has no records: any datasets in it are empty. Name attributes with -f.")
     others = [] if first.doubt else files[files.index(first.path) + 1 :]
     for path in others[:: max(len(others) // _COMPARED_FILES, 1)]:
         other = choose(path, splits, True)
@@ -116,16 +117,13 @@ def _readings(found: Survey, read: Callable[[Survey, Way], Reading]) -> tuple[li
     if TOO_MUCH in found.doubts:
         return [], TOO_MUCH
     usual, others = read(found, Way.FIRST_AXIS), []
-    shapes = [entry.shape for entry in found.entries if not entry.attribute]
-    if not (usual.fields or found.remarks or found.doubts) and (
-        not shapes or (0,) in {s[:1] for s in shapes}
-    ):
+    lengths = {entry.shape[:1] for entry in found.entries if not entry.attribute}
+    if not (usual.fields or found.remarks or found.doubts) and (not lengths or (0,) in lengths):
         return [], None
     if found.transposed:  # the axis on which all agree is that of the records, and the last is likelier
         usual, *others = sorted([read(found, Way.LAST_AXIS), usual], key=lambda reading: bool(reading.doubts))
         if not others[0].doubts and others[0].fields != usual.fields:
-            usual = replace(usual, doubts=["records may lie along the last axis (axis=-1), or the first"])
-            others[0].doubts = usual.doubts
+            return [usual, *others], "records may lie along the last axis (axis=-1), or the first"
     # Numbered siblings with as many rows as the datasets beside them are fields, unless those may be their axes.
     plain = [entry for entry in found.arrays if not entry.members]
     most = max((entry.members or 0 for entry in found.arrays), default=0)
@@ -186,10 +184,7 @@ def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> Rea
         leader = leaders.setdefault(cut, name) if spec.cut_by and not candidate.is_text else name
         reading.fields.append(replace(spec, name=name, follows=None if leader == name else leader))
         if candidate.is_one_hot:
-            hint = (
-                "looks like one-hot DNA, and stays a plain array until you give its order, such as ,dna=ACGT."
-            )
-            reading.hints.append(f"{name} {hint}")
+            reading.hints.append(f"{name} {_ONE_HOT}")
     return reading
 
 
@@ -208,9 +203,7 @@ def _agreeing(own: list[Candidate], are_transposed: bool, reading: Reading) -> l
         reading.doubts += [*doubts.about_rivals(taken, rivals), *alike, *doubts.about_records(taken)]
         reading.has_like_fields |= bool(alike)
     if are_transposed and (rivals or count == 1):
-        reading.doubts.append(
-            "its arrays agree on a record count along neither their first nor their last axis"
-        )
+        reading.doubts.append("its arrays agree on a record count along neither their first nor last axis")
     return taken
 
 
@@ -230,29 +223,19 @@ def _weigh(found: Survey, kept: list[Candidate], reading: Reading) -> None:
     reading.share = (size + 1) / (size + 1 + sum(entry.size for entry in lost))
     if reading.share < 0.5:
         largest = max(lost, key=lambda entry: entry.size).pattern
-        reading.doubts.append(
-            f"most of the data would be left out, such as {largest}: {reading.left_out[largest]}"
-        )
+        reading.doubts.append(f"most of the data would be left out: {largest}: {reading.left_out[largest]}")
 
 
 def _template(spec: FieldSpec, split: str | None) -> FieldSpec:
-    return (
-        spec
-        if split is None
-        else spec.with_paths(lambda text: split_words.finder([split]).sub("{split}", text))
-    )
+    return spec.with_paths(lambda text: finder([split]).sub("{split}", text)) if split else spec
 
 
-def _by_split(
-    found: Survey, pool: list[Candidate], asked: list[str], reading: Reading
-) -> dict[str | None, list[Candidate]]:
-    """Finds the splits in the file's own lists, or else in the paths."""
-    marked = marked_splits.usual_names(found.file)
-    if marked:
-        reading.splits = asked or marked
+def _by_split(found: Survey, pool: list[Candidate], asked: list[str], reading: Reading) -> _Splits:
+    """Finds the splits in the paths, unless the file lists its own."""
+    if marked_splits.usual_names(found.file):
         return {None: [c for c in pool if not marked_splits.is_list(found.file, c.spec)]}
-    expression = split_words.finder([*sorted(asked, key=len, reverse=True), *split_words.WORDS])
-    groups: dict[str | None, list[Candidate]] = defaultdict(list)
+    expression = finder([*sorted(asked, key=len, reverse=True), *WORDS])
+    groups: _Splits = defaultdict(list)
     for candidate in pool:
         word = expression.search(candidate.entry.pattern)
         groups[word and word[0]].append(candidate)
@@ -263,44 +246,34 @@ def _by_split(
     missing = [split for split in asked if split not in groups]
     if missing:
         raise DataError(f"{found.path} has no split {missing[0]}. It has {', '.join(filter(None, groups))}.")
-    reading.splits = asked or sorted(
-        filter(None, groups), key=lambda word: split_words.WORDS.index(word.lower())
-    )
-    below = next(
-        (c.entry for c in groups[reading.splits[0]] if "*" in expression.split(c.entry.pattern)[0]), None
-    )
-    if below:
-        reading.doubts.append(f"each group of {below.pattern} has splits of its own, and may be a fold")
+    reading.splits = asked or sorted(filter(None, groups), key=lambda word: WORDS.index(word.lower()))
+    first = groups[reading.splits[0]]
+    if "*" in expression.split(first[0].entry.pattern)[0]:
+        reading.doubts.append(f"each group of {first[0].entry.pattern} has its own splits, and may be a fold")
         reading.may_leak = True
-    forms = [re.escape(_template(c.spec, reading.splits[0]).render()) for c in groups[reading.splits[0]]]
+    forms = [re.escape(_template(candidate.spec, reading.splits[0]).render()) for candidate in first]
     sibling = re.compile("|".join(forms).replace(re.escape("{split}"), "[^/]+"))
     for candidate in rest:
         reading.left_out[candidate.entry.pattern] = "of no split"
         if not asked and sibling.fullmatch(candidate.spec.render()):
-            reading.doubts.append(
-                f"{candidate.entry.pattern} may be of a further split; name all with --split"
-            )
+            reading.doubts.append(f"{candidate.entry.pattern} may be a further split; name all with --split")
     return {split: groups[split] for split in reading.splits}
 
 
 def _undivided(pool: list[Candidate], expression: re.Pattern[str], reading: Reading) -> list[Candidate]:
     """Where the paths give no splits, a name such as `x_test` or `test_rows` still tells of one."""
     names = {_letters(candidate.entry.pattern) for candidate in pool}
-    kept = []
     for candidate in pool:
-        pattern, word = (
-            candidate.entry.pattern,
-            expression.search(posixpath.basename(candidate.entry.pattern)),
-        )
-        if word and _letters(expression.sub("", pattern)) in names:
+        pattern = candidate.entry.pattern
+        if not expression.search(posixpath.basename(pattern)):
+            continue
+        if _letters(expression.sub("", pattern)) in names:
             reading.doubts.append(f"{pattern} seems to be of a split of its own")
             reading.left_out[pattern] = "of another split"
-            continue
-        kept.append(candidate)
-        if word and candidate.entry.dtype.kind in "biu" and not candidate.inner and _LIST.search(pattern):
+        elif candidate.entry.dtype.kind in "biu" and not candidate.inner and _LIST.search(pattern):
             reading.doubts.append(f"{pattern} seems to list a split, which would be ignored")
             reading.may_leak = True
-    return kept
+    return [candidate for candidate in pool if candidate.entry.pattern not in reading.left_out]
 
 
 def _letters(pattern: str) -> str:

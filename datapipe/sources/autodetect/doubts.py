@@ -59,16 +59,13 @@ def about_records(taken: list[Candidate]) -> Iterator[str]:
     may_be_image = len(taken) == 1 and taken[0].variable
     if (may_be_image or not seem_blocks) if any(c.spec.rows for c in matched) else seem_blocks:
         yield f"each {matched[0].entry.pattern} may be a record, or a block of records"
-    for candidate in taken:
-        entry, spec = candidate.entry, candidate.spec
+    for spec in (candidate.spec for candidate in taken):
         if spec.lengths and "len" not in spec.lengths.lower():
-            yield f"{spec.lengths} adds up to the rows of {entry.pattern}, and may be the records' lengths"
+            yield f"{spec.lengths} adds up to the rows of {spec.path}, and may be the records' lengths"
     for entry in (candidate.entry for candidate in matched):
         stems[entry.dtype, entry.shape].add(stem(entry.pattern))
-        is_numbered = stem(entry.pattern).rpartition("/")[2].strip("*") or re.search(
-            r"(^|/)\d+(/|$)", entry.example
-        )
-        if rows and not is_numbered and not any(c.is_text for c in rows):
+        has_any_names = "*" in entry.pattern.split("/") and not re.search(r"(^|/)\d+(/|$)", entry.example)
+        if rows and has_any_names and not any(c.is_text for c in rows):
             yield f"nothing says which row of {rows[0].entry.pattern} goes with which of {entry.pattern}"
     for alike in stems.values():
         if len(alike) > 1:
@@ -77,12 +74,8 @@ def about_records(taken: list[Candidate]) -> Iterator[str]:
 
 def _seems_a_block(entry: Entry) -> bool:
     holds_sequences = len(entry.shape) == 3 and entry.shape[0] is None and entry.shape[2] == 4
-    return (
-        holds_sequences
-        or entry.shape.count(None) > 1
-        or entry.is_column
-        or bool(_BLOCK.search(entry.pattern))
-    )
+    is_said_to_be = entry.is_column or bool(_BLOCK.search(entry.pattern))
+    return holds_sequences or is_said_to_be or entry.shape.count(None) > 1
 
 
 def about_siblings(taken: list[Candidate]) -> Iterator[str]:
@@ -93,11 +86,8 @@ def about_siblings(taken: list[Candidate]) -> Iterator[str]:
     for candidate in taken:
         entry = candidate.entry
         parent, leaf = posixpath.split(entry.pattern)
-        kind = (
-            entry.dtype,
-            len(entry.shape),
-            None if candidate.spec.axis or _BLOCK.search(leaf) else candidate.inner,
-        )
+        inner = None if candidate.spec.axis or _BLOCK.search(leaf) else candidate.inner
+        kind = entry.dtype, len(entry.shape), inner
         by_type[kind].append(entry.pattern)
         by_name[posixpath.dirname(parent), leaf, kind].append(entry.pattern)
     first, *others = next(iter(by_type.values()))
@@ -124,14 +114,9 @@ def why_whole(taken: list[Candidate], several_files: bool) -> str | None:
     is_one_value = taken[0].inner in ((), (1,)) and (not taken[0].variable or first.dtype == "S1")
     if len(taken) == 1 and is_one_value and taken[0].count > _LONG:
         return f"{first.pattern} is one long vector, which may be one signal or {taken[0].count:,} records"
-    if any(e.is_column or e.shape[2:] not in _CHANNELS or e.shape[:2] != first.shape[:2] for e in entries):
+    plane = first.shape[:2]
+    if any(e.is_column or e.shape[2:] not in _CHANNELS or e.shape[:2] != plane for e in entries):
         return None
     is_named = any(re.search("(image|img)$", entry.pattern.lower()) for entry in entries)
-    is_plane = (
-        len(first.shape) > 1 and min(first.shape[:2]) >= 8 and (first.shape[0] == first.shape[1] or is_named)
-    )
-    return (
-        "the file may be one image, or its rows may be records"
-        if is_plane and (several_files or entries[1:])
-        else None
-    )
+    is_image = len(plane) == 2 and min(plane) >= 8 and (plane[0] == plane[1] or is_named)
+    return "the file may be one image, or many rows" if is_image and (several_files or entries[1:]) else None

@@ -78,9 +78,8 @@ def check_phred33(path: str) -> None:
         )
 
 
-def doubtful_offsets(path: str) -> list[int]:
-    """The offsets that a user must choose from, likeliest first, or none if the file leaves no doubt."""
-    return [64, 33] if looks_like_phred64(_start_of(path).records) else []
+def may_be_phred64(path: str) -> bool:
+    return looks_like_phred64(_start_of(path).records)
 
 
 def _check_not_phred64(place: str, records: TextRecords) -> None:

@@ -26,25 +26,21 @@ def inspect_source(pattern: str) -> dict[str, Any]:
     path = given.first_files[0]
     file_format, choice = format_of(path), choose(path, [], len(given.first_files) > 1)
     readings, doubt = _tried(choice, given)
-    if file_format == "FASTQ":
-        offsets = fastx_reader.doubtful_offsets(path)
-        if offsets:
-            doubt = "its qualities look like Phred+64, as Illumina wrote them before 2011"
-            readings = [
-                replace(readings[0], result=f"Phred+{offset}", options=["--quality-offset", str(offset)])
-                for offset in offsets
-            ]
+    if file_format == "FASTQ" and fastx_reader.may_be_phred64(path):
+        doubt, usual = "its qualities look like Phred+64, as Illumina wrote them before 2011", readings[0]
+        readings = [
+            replace(usual, result=f"Phred+{n}", options=["--quality-offset", n]) for n in ("64", "33")
+        ]
     if not readings:
         doubt = doubt or "it has no records"
+    notes = [*choice.remarks[:_MOST_NOTES], *(readings[0].notes() if readings else ())]
     commands = [shell_command([*command, *reading.flags()]) for reading in readings]
     return {
         "path": path,
         "format": file_format,
         "entries": [_entry(entry) for entry in choice.entries],
         "ambiguous": doubt,
-        "notes": list(
-            dict.fromkeys([*choice.remarks[:_MOST_NOTES], *(readings[0].notes() if readings else ())])
-        ),
+        "notes": list(dict.fromkeys(notes)),
         "readings": [{"gives": reading.result, "command": line} for reading, line in zip(readings, commands)],
         "command": commands[0] if commands else shell_command([*command, "-f", "NAME=PATH"]),
     }

@@ -124,11 +124,8 @@ def _evident_reading(given: NamedInputs, command: list[str]) -> Reading:
     lines = offers(that_work(choice.readings, given), command)
     lead = "Run one with your other options, or name" if lines else "Name"
     lines.append(f"{lead} the fields with -f; `datapipe inspect` shows more.")
-    raise DataError(
-        "\n".join(
-            [f"{choice.path}: the choice of fields is ambiguous: {choice.doubt}.", *tree(choice), *lines]
-        )
-    )
+    cause = f"{choice.path}: the choice of fields is ambiguous: {choice.doubt}."
+    raise DataError("\n".join([cause, *tree(choice), *lines]))
 
 
 def _legends_of(earlier: Sequence[Mapping[str, Any]]) -> tuple[list[Legend], Mapping[str, Any] | None]:

@@ -16,7 +16,7 @@ from datapipe.sources.files.source_file import READERS, SourceFile
 from datapipe.sources.hdf5.types import name_of_type
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values.common_field import Mismatch
-from datapipe.sources.wording import counted
+from datapipe.sources.wording import counted, some
 
 _TRIED_FILES, _TRIED_RECORDS, _MOST_SCANNED_BYTES = 1000, 64, 256 << 20
 _MOST_FIELDS = 100  # of a reading that is not the likeliest; nobody would paste more
@@ -40,12 +40,9 @@ def offers(readings: list[Reading], command: list[str]) -> list[str]:
     for reading in readings:
         cutters = {spec.cut_by for spec in reading.fields}
         lost = [name for name in reversed(reading.left_out) if name not in cutters]  # metadata last
-        more = f" and {len(lost) - _SHOWN_LOSSES:,} more" if len(lost) > _SHOWN_LOSSES else ""
-        without = f" (without {', '.join(lost[:_SHOWN_LOSSES])}{more})" if lost else ""
-        lines += [
-            f"To read it as {reading.result}{without}:",
-            f"  {shell_command([*command, *reading.flags()])}",
-        ]
+        without = f" (without {some(lost, _SHOWN_LOSSES)})" if lost else ""
+        lines.append(f"To read it as {reading.result}{without}:")
+        lines.append(f"  {shell_command([*command, *reading.flags()])}")
     return lines
 
 
@@ -63,7 +60,7 @@ def tree(choice: Choice) -> list[str]:
 
 def tried(reading: Reading, inputs: NamedInputs) -> Reading:
     """The reading with its result, and with the options that make its files agree. Raises if it fails."""
-    splits = inputs.splits or reading.splits
+    splits = inputs.splits or reading.splits or inputs.listed_splits(reading.fields)
     if reading.result:
         return replace(reading, splits=splits)
     if not splits:
@@ -72,19 +69,16 @@ def tried(reading: Reading, inputs: NamedInputs) -> Reading:
     every = [(path, split) for split in splits or ["train"] for path in inputs.files_of(split)]
     sample = [(path, split) for split in splits or ["train"] for path in _sample(inputs.files_of(split))]
     specs, joined = _joined(sample, reading.fields, options)
-    schema, files = joined.schema, joined.files
     for split in splits or ["train"]:
-        filled = [file for file in files if file.split == split and file.runs]
+        filled = [file for file in joined.files if file.split == split and file.runs]
         for file in filled[:: max(len(filled) - 1, 1)]:  # the first and the last
-            _read_first_records(file, joined.specs, schema, options)
-    result = f"{_count(files, name_splits=bool(splits))} of {_fields(specs, schema)}"
+            _read_first_records(file, joined, options)
+    result = f"{_count(joined.files, name_splits=bool(splits))} of {_fields(specs, joined.schema)}"
     if len(sample) < len(every):
         result += f", from a sample of {len(sample):,} of the {len(every):,} files"
-    names = {spec.name for spec in specs}
-    differing = {
-        spec.path: "its units differ between the files" for spec in reading.fields if spec.name not in names
-    }
-    return replace(reading, fields=specs, splits=splits, result=result, left_out=reading.left_out | differing)
+    dropped = {spec.path for spec in reading.fields} - {spec.path for spec in specs}
+    left_out = reading.left_out | dict.fromkeys(sorted(dropped), "its units differ between the files")
+    return replace(reading, fields=specs, splits=splits, result=result, left_out=left_out)
 
 
 def _sample(files: list[str]) -> list[str]:
@@ -104,16 +98,13 @@ def _joined(
             specs = mended
 
 
-def _read_first_records(
-    file: SourceFile, specs: list[FieldSpec], schema: Schema, options: FileOptions
-) -> None:
-    if file.size > _MOST_SCANNED_BYTES and any(
-        spec.whole or (spec.axis and not spec.wildcards) for spec in specs
-    ):
-        return  # such a record may be spread over the whole file
+def _read_first_records(file: SourceFile, joined: Joined, options: FileOptions) -> None:
+    may_be_spread = any(spec.whole or (spec.axis and not spec.wildcards) for spec in joined.specs)
+    if may_be_spread and file.size > _MOST_SCANNED_BYTES:
+        return  # one record may need the whole file
     rows = [range(start, stop)[:_TRIED_RECORDS] for start, stop in (file.runs or [])[:1]]
-    own = [spec.in_split(file.split) for spec in specs]
-    for records in READERS[file.format].read(file.path, own, schema, rows, options):
+    own = [spec.in_split(file.split) for spec in joined.specs]
+    for records in READERS[file.format].read(file.path, own, joined.schema, rows, options):
         for name, findings in records.findings.items():
             if findings.bad:
                 row, problem = min(findings.bad.items())
