@@ -66,11 +66,21 @@ def test_every_pass_over_an_epoch_fetches_each_byte_once(bucket, rows, monkeypat
     monkeypatch.setattr(blocks, "_LEAST_HELD_BYTES", 0)
     folder, size = rows
     options = {"batching": 3, "shuffle_window": 2}
-    expected = list(datapipe.numpy_batches(folder, **options))
-    batches = datapipe.numpy_batches(f"s3://{folder}", **options)
-    for passes in (1, 2, 3):
-        assert_batches_equal(list(batches)[::50], expected[::50])
+    local, batches = (datapipe.numpy_batches(path, **options) for path in (folder, f"s3://{folder}"))
+    for passes, epoch in enumerate((0, 0, 1), 1):
+        assert_batches_equal(list(batches.epoch(epoch))[::50], list(local.epoch(epoch))[::50])
         assert bucket.bytes_read == passes * size
+
+
+def test_a_store_is_read_in_blocks_by_default_unless_records_must_come_by_id(bucket, rows):
+    folder, _ = rows
+    expected = list(datapipe.numpy_batches(folder, batching=3, shuffle_window=4))
+    assert_batches_equal(list(datapipe.numpy_batches(f"s3://{folder}", batching=3))[::50], expected[::50])
+    datapipe.predict(lambda batch: batch["record_id"], f"s3://{folder}", batching=3)
+    assert len(bucket.reads) < len(expected)
+    with pytest.warns(UserWarning, match="one request for every record"):
+        in_order = datapipe.numpy_batches(f"s3://{folder}", batching=3, shuffle=False)
+    assert in_order[1]["record_id"].tolist() == [3, 4, 5]
 
 
 def test_the_next_window_is_fetched_ahead_in_parts_and_no_further(bucket, rows, monkeypatch):
@@ -177,24 +187,3 @@ def test_plain_reads_give_the_batches_that_gathering_gives(bucket, rows, monkeyp
     gathered = read()
     monkeypatch.setattr(gather, "_system_call", lambda: None)
     assert_batches_equal(read(), gathered)
-
-
-@pytest.fixture
-def slow_disk(monkeypatch):
-    """Every read of local shards seems to come from a disk, and to take a second."""
-    fetched, clock = iter(range(0, 2**62, 2**40)), iter(range(2**62))
-    monkeypatch.setattr(ranges, "_bytes_from_disk", lambda: next(fetched))
-    monkeypatch.setattr(ranges, "perf_counter", lambda: next(clock))
-
-
-def test_a_user_whose_records_come_slowly_from_disk_is_told_of_the_window_once(rows, slow_disk):
-    with pytest.warns(UserWarning, match=r"not in the page cache.*Pass shuffle_window") as warned:
-        list(datapipe.numpy_batches(rows[0], batching=10))
-    assert len(warned) == 1
-
-
-@pytest.mark.filterwarnings("error")
-def test_no_one_else_is_told(rows, request):
-    list(datapipe.numpy_batches(rows[0], batching=10))
-    request.getfixturevalue("slow_disk")
-    list(datapipe.numpy_batches(rows[0], batching=10, shuffle_window=1))

@@ -51,9 +51,11 @@ def test_a_cropped_follower_is_not_packed_or_cut(cropped, batching):
     assert sum(b["x"].sum() for b in datapipe.numpy_batches(cropped, batching=batching, fields=["x"])) == 30
 
 
-def test_records_that_are_cut_below_the_asked_max_length_are_told_why(tmp_path):
+def test_records_that_would_be_cut_below_the_asked_max_length_are_refused(tmp_path):
     folder = of_lengths(tmp_path, [100, 3000])
-    with pytest.warns(UserWarning, match="longer than 200 are cropped.*given max_length=4096.*Fit on"):
+    with pytest.raises(
+        datapipe.UsageError, match=r"longer than the last bucket, 200.*given max_length=4096.*Fit on"
+    ):
         datapipe.numpy_batches(folder, batching=Buckets.fit([100, 200], max_length=4096, too_long="crop"))
     with pytest.warns(UserWarning, match=r"leaves out 2,800 positions\.$"):
         datapipe.numpy_batches(folder, batching=Buckets.fit([100, 3000], max_length=200, too_long="crop"))

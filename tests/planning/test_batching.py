@@ -20,7 +20,7 @@ def test_fit_equals_brute_force(seed):
         int(random.choice([1, 3, 8])),
         random.integers(1, 5),
     )
-    buckets = Buckets.fit(lengths, shapes, 1000, batch_multiple, multiple)
+    buckets = Buckets.fit(lengths, shapes, 1000, batch_multiple, multiple, top_up=False)
     *others, top = sorted({max(-(-length // multiple), 1) * multiple for length in lengths})
     choices = itertools.combinations(others, min(shapes - 1, len(others)))
     assert positions(lengths, buckets.lengths) == min(
@@ -33,16 +33,16 @@ def test_fit_equals_brute_force(seed):
 
 
 def test_fit_takes_100000_distinct_lengths():
-    buckets = Buckets.fit(np.arange(1, 100_001), 8, 10**6, length_multiple=1)
+    buckets = Buckets.fit(np.arange(1, 100_001), 8, 10**6, length_multiple=1, top_up=False)
     assert buckets.lengths == [12_500 * bucket for bucket in range(1, 9)]
 
 
 def test_fit_sees_the_lengths_as_they_will_be_cut():
     lengths = [10, 10, 250]
-    assert Buckets.fit(lengths, max_length=100, too_long="drop").lengths == [16]
-    assert Buckets.fit(lengths, max_length=100, too_long="truncate").lengths == [16, 104]
-    assert Buckets.fit(lengths, max_length=100, too_long="truncate").max_length == 100
-    assert Buckets.fit(lengths, max_length=100, too_long="split").lengths == [16, 56, 104]
+    assert Buckets.fit(lengths, max_length=100, too_long="drop", top_up=False).lengths == [16]
+    assert Buckets.fit(lengths, max_length=100, too_long="truncate", top_up=False).lengths == [16, 104]
+    assert Buckets.fit(lengths, max_length=100, too_long="truncate", top_up=False).max_length == 100
+    assert Buckets.fit(lengths, max_length=100, too_long="split", top_up=False).lengths == [16, 56, 104]
 
 
 def test_boundaries_are_those_of_tensor2tensor():

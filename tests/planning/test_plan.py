@@ -18,7 +18,7 @@ def random_plan(seed, **options):
     """Buckets or packing, with or without a window, on batch sizes that 1, 2 and 4 hosts divide."""
     random = np.random.default_rng(seed)
     lengths = random.integers(0, 100, random.integers(20, 400))
-    batching = Packing(128, 4, gap=seed % 3) if seed % 2 else Buckets.fit(lengths, 4, 1000, batch_multiple=4)
+    batching = Packing(128, 4, gap=seed % 3) if seed % 2 else Buckets.fit(lengths, 4, 1000, 4, top_up=False)
     if seed % 4 > 1:
         part = StoredPart(np.diff(np.arange(8) * len(lengths) // 7).tolist(), 10**9)
         options["lanes"] = Lanes([part], random.permutation(len(lengths)), shapes_of(batching).batch_sizes, 2)

@@ -1,6 +1,7 @@
 """`datapipe plan`, against what the reader then gives."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -53,21 +54,16 @@ def test_plan_reports_what_the_reader_then_gives(reads, cli, tmp_path):
 @pytest.mark.parametrize(
     "flags", [[], ["--quadratic-length", "500"], ["--max-length", "900", "--too-long", "split"]]
 )
-def test_top_up_is_recommended_where_it_gains_and_the_line_to_paste_gives_the_gain(cli, tmp_path, flags):
+def test_the_line_to_paste_gives_the_real_share_that_is_printed(cli, tmp_path, flags):
     folder = of_lengths(tmp_path / "d", np.random.default_rng(0).lognormal(5.5, 0.8, 700).astype(int))
     report = json.loads(cli("plan", folder, *flags, "--json")[1])
     printed = cli("plan", folder, *flags)[1]
     batches = pasted(printed, folder)
     assert report["recommended"]["top_up"]
-    assert f"to {real_share(batches):.0%}" in printed
+    assert re.search(rf"fitted buckets .* {real_share(batches):.1%}", printed)
     assert real_share(batches) == pytest.approx(report["topped_up"]["useful"])
     assert real_share(batches) > report["fitted"]["useful"]
     assert len(batches) == report["topped_up"]["steps_per_epoch"]
-
-
-def test_top_up_is_not_recommended_where_every_batch_is_full(cli, tmp_path):
-    printed = cli("plan", of_lengths(tmp_path / "d", [8] * 16 + [16] * 8), "--tokens-per-batch", 64)[1]
-    assert "top_up" not in printed.splitlines()[-1]
 
 
 def test_the_advice_for_a_few_short_records_is_not_mostly_filler(cli, tmp_path):

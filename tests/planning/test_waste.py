@@ -12,6 +12,7 @@ from datapipe import Buckets, Field, Packing
 from datapipe.planning.lanes import Lanes, StoredPart, lane_count, why_hosts_share_lanes
 from tests.planning.test_plan import epoch, members, plan_of
 from tests.reading.small_datasets import stored
+from tests.support import real_ids
 
 
 def positions_of_epoch(lengths, buckets):
@@ -66,7 +67,7 @@ def test_a_quadratic_fit_equals_brute_force(seed):
     def total(boundaries):
         return sum(cost(min(edge for edge in boundaries if edge >= length)) for length in lengths)
 
-    buckets = Buckets.fit(lengths, 3, 9000, 2, 1, quadratic_length=quadratic)
+    buckets = Buckets.fit(lengths, 3, 9000, 2, 1, top_up=False, quadratic_length=quadratic)
     *others, top = sorted(set(lengths))
     best = min(total((*choice, top)) for choice in itertools.combinations(others, 2))
     assert total(buckets.lengths) == pytest.approx(best)
@@ -112,16 +113,39 @@ def test_lanes_of_packed_windows_add_a_step_or_two(contigs):
     assert sum(np.count_nonzero(batch["x"]) for batch in in_lanes) == contigs[1].sum()
 
 
-def test_what_uneven_lanes_drop_is_counted_in_a_warning_whose_remedy_works(contigs):
+def test_a_window_drops_no_more_than_each_buckets_remainder(contigs):
     folder, lengths = contigs
     options = {"shuffle_window": 2, "drop_remainder": True}
-    remainder = (lengths <= 20).sum() % 32 + (lengths > 20).sum() % 32
-    with pytest.warns(UserWarning, match="top_up=True") as warned:
-        batches = datapipe.numpy_batches(folder, batching=Buckets([20, 4000], [32, 32]), **options)
-    assert f"leaves out {600 - 32 * len(batches) - remainder} rows" in str(warned[0].message)
     with warnings.catch_warnings(action="error"):
-        topped_up = Buckets([20, 4000], [32, 32], top_up=True)
-        assert len(datapipe.numpy_batches(folder, batching=topped_up, **options)) == 600 // 32
+        batches = datapipe.numpy_batches(folder, batching=Buckets([20, 4000], [32, 32]), **options)
+    assert len(batches) == (lengths <= 20).sum() // 32 + (lengths > 20).sum() // 32
+
+
+@pytest.mark.parametrize(("count", "batch_multiple"), [(5, 1), (640, 1), (640, 8), (3000, 8)])
+def test_the_default_fit_leaves_little_filler_in_a_small_split(count, batch_multiple):
+    lengths = np.random.default_rng(0).integers(3, 45, count)
+    buckets = Buckets.fit(lengths, batch_multiple=batch_multiple)
+    steps = epoch(plan_of(lengths, buckets), 0)
+    filler = sum(buckets.lengths[bucket] * (table < 0).sum() for bucket, table in steps)
+    assert filler <= 0.25 * positions_of_epoch(lengths, buckets)
+
+
+def test_the_default_fit_makes_room_for_a_record_above_the_usual_batch():
+    assert Buckets.fit([100_000] * 9).batch_sizes == [1]
+
+
+def test_the_plain_call_gives_three_different_epochs_of_nanopore_reads_that_are_mostly_real(
+    cli, shared, tmp_path
+):
+    assert cli("gen", shared("nanopore_reads.h5"), "-o", tmp_path)[0] == 0
+    records = datapipe.open_records(tmp_path)
+    batches = datapipe.numpy_batches(records, batching=Buckets.fit(records.lengths))
+    orders = set()
+    for loop in (list(batches) for _ in range(3)):
+        orders.add(tuple(real_ids(loop)))
+        assert sorted(real_ids(loop)) == list(range(4000))
+        assert records.lengths.sum() >= 0.79 * sum(batch["sequence"].size for batch in loop)
+    assert len(orders) == 3
 
 
 def test_a_host_of_even_lanes_reads_about_its_share_of_the_blocks():

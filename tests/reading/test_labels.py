@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe import Buckets, Packing, UsageError
-from datapipe.transforms import MaskTokens, NextToken, OneHot
-from tests.reading.small_datasets import along_records, stored_arrays
+from datapipe import Buckets, Field, Packing, UsageError
+from datapipe.transforms import MaskTokens, NextToken, OneHot, PadValues
+from tests.reading.small_datasets import along_records, stored, stored_arrays
 from tests.support import as_numpy
 
 BUCKETS = Buckets([10, 30], [16, 8])
@@ -79,9 +79,63 @@ def test_labels_and_weights_can_be_made_by_a_transform(reader, jets):
     batches = reader(jets[0], batching=BUCKETS, label=["twice", "first"], weight="half", transforms=[add])
     for features, labels, weights in triples(batches):
         real = np.arange(labels["first"].shape[1]) < features["particles_length"][:, None]
-        assert labels["twice"].tolist() == (features["label"] * 2).tolist()
-        np.testing.assert_array_equal(weights["twice"], features["w"] / 2)
-        np.testing.assert_array_equal(weights["first"], real * features["w"][:, None] / 2)
+        halves = features["w"] / 2 * features["row_mask"]
+        assert labels["twice"].tolist() == (features["label"] * 2 * features["row_mask"]).tolist()
+        np.testing.assert_array_equal(weights["twice"], halves)
+        np.testing.assert_array_equal(weights["first"], real * halves[:, None])
+
+
+@pytest.mark.parametrize(
+    "batching", [BUCKETS, Buckets([10], [8], too_long="truncate"), Packing(30, 4, slots=30)]
+)
+@pytest.mark.filterwarnings("ignore:.*truncated")
+def test_a_made_label_that_may_be_as_wide_as_a_padded_field_by_chance_needs_its_mask(jets, batching):
+    def add(batch):
+        labels = batch["label"]
+        return batch | {"made": labels if labels.ndim == 2 else np.eye(10)[labels]}
+
+    def add_mask(batch):
+        return batch | {"made_mask": batch["record_id"] >= 0}
+
+    with pytest.raises(UsageError, match='add "made_mask"'):
+        list(datapipe.numpy_batches(jets[0], batching=batching, label="made", transforms=[add]))
+    batches = datapipe.numpy_batches(jets[0], batching=batching, label="made", transforms=[add, add_mask])
+    assert sum(weight.sum() for _, _, weight in batches) == 90
+
+
+@pytest.mark.parametrize("batching", [100, Packing(64, 40)])
+def test_filler_beside_a_label_repeats_a_real_row_and_stays_marked(reader, jets, batching):
+    steps = [PadValues({"charge": -1})]
+    ((features, labels, weights),) = triples(
+        reader(jets[0], batching=batching, label=["charge"], transforms=steps)
+    )
+    filler = ~features["row_mask"]
+    assert filler.any() and (features["record_id"][filler] == -1).all()
+    assert (labels["charge"][filler] == -1).all() and not weights["charge"][filler].any()
+    for key in features.keys() - {"record_id", "row_mask", "charge_length"}:
+        assert (features[key][filler] == features[key][0]).all(), key
+
+
+def test_a_host_with_no_record_has_no_empty_row_beside_a_label(reader, tmp_path):
+    fields = [Field("x", "array", "float32", (None,)), Field("y", "array", "int64", ())]
+    folder = stored(tmp_path, fields, {"x": [np.ones(3, np.float32)], "y": [1]})
+    hosts = [
+        triples(reader(folder, batching=4, label=["y"], host_index=host, host_count=2)) for host in (0, 1)
+    ]
+    assert sorted(weights["y"].sum() for ((_, _, weights),) in hosts) == [0, 1]
+    for ((features, _, _),) in hosts:
+        assert features["x_length"].tolist() == [3, 3] and features["x"].all()
+
+
+@pytest.mark.parametrize("too_long", ["split", "crop", "truncate"])
+def test_a_label_that_would_stay_whole_beside_a_cut_record_is_refused(either_reader, reads, too_long):
+    with pytest.raises(UsageError, match="the label own has a length of its own"):
+        either_reader(reads[0], batching=Buckets([32], [8], too_long=too_long), label="own")
+
+
+def test_an_n_in_a_label_has_no_weight(either_reader, reads):
+    ((_, label, weight),) = either_reader(reads[0], batching=600, fields=["y"], label="x")
+    np.testing.assert_array_equal(weight, np.isin(label, [1, 2, 3, 4]))
 
 
 @pytest.mark.parametrize("transform", [NextToken(), MaskTokens()])

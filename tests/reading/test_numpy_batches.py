@@ -28,7 +28,7 @@ def test_any_step_or_epoch_is_that_of_the_loop(reads):
     assert_batches_equal([batches[step] for step in steps], [whole[step] for step in steps])
     one_epoch = datapipe.numpy_batches(reads[0], **OPTIONS)
     assert_batches_equal([batch for epoch in range(3) for batch in one_epoch.epoch(epoch)], whole)
-    assert_batches_equal(list(one_epoch) + list(one_epoch), 2 * whole[:count])
+    assert_batches_equal(list(one_epoch) + list(one_epoch), whole[: 2 * count])
     with pytest.raises(IndexError, match="Raise epochs"):
         one_epoch[count]
 
@@ -43,10 +43,32 @@ def test_the_epoch_that_holds_the_start_step_begins_there(reads):
 @pytest.mark.parametrize("window", [None, 2])
 def test_a_pickled_reader_goes_on_where_it_was(reads, window):
     batches = datapipe.numpy_batches(reads[0], shuffle_window=window, **OPTIONS)
-    whole = list(batches)
     next(batches)
     copy = pickle.loads(pickle.dumps(batches))
-    assert_batches_equal([next(copy), *copy], [whole[1], *whole])
+    assert_batches_equal([next(copy), *copy], [batches[1], *batches.epoch(1)])
+
+
+def test_wherever_ctrl_c_lands_in_next_the_batch_comes_with_the_following_call(reads):
+    """An interrupt comes after a call or at the start of a function, so this raises one at each of those in turn."""
+    batches = datapipe.numpy_batches(reads[0], batching=1, fields=["y"], shuffle=False)
+    ids, interrupts = [], 0
+    for due in range(120):
+        events = itertools.count()
+
+        def interrupt(frame, event, _, due=due, events=events):
+            is_ours = frame.f_globals["__name__"].startswith("datapipe.")
+            if is_ours and event in ("call", "c_return") and next(events) == due:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            ids += next(batches)["record_id"].tolist()
+        except KeyboardInterrupt:
+            interrupts += 1
+        finally:
+            sys.setprofile(None)
+        ids += next(batches)["record_id"].tolist()
+    assert interrupts > 5 and ids == list(range(len(ids)))
 
 
 @pytest.mark.slow

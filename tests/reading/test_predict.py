@@ -24,7 +24,11 @@ def both_kinds(batch):
 def test_results_come_in_the_records_order_without_filler_or_padding(jets, batching, window):
     columns = jets[1]["train"]
     results = datapipe.predict(
-        both_kinds, datapipe.open_records(jets[0]), batching=batching, shuffle_window=window
+        both_kinds,
+        datapipe.open_records(jets[0]),
+        batching=batching,
+        shuffle_window=window,
+        per_position=["particles"],
     )
     np.testing.assert_array_equal(results["label"], columns["label"][:, None] + np.arange(5), strict=True)
     assert_rows_equal(results["particles"], [2 * particles + 1 for particles in columns["particles"]])
@@ -65,7 +69,9 @@ def test_results_for_bins_tokens_and_other_lengths_are_cut_to_those(reads):
     assert_rows_equal(results["pooled"], [row[::8] for row in values["per_base"]])
     for name in ("binned", "own"):
         assert_rows_equal(results[name], values[name])
-    tokens = datapipe.predict(lambda batch: batch["x"], path, batching=64, transforms=[Kmers(3)])
+    tokens = datapipe.predict(
+        lambda batch: batch["x"], path, batching=64, transforms=[Kmers(3)], per_position=True
+    )
     assert_rows_equal(tokens, [datapipe.dna.KmerEncoder(3).encode(text) for text in values["x"]])
 
 
@@ -84,7 +90,10 @@ def test_records_of_one_size_and_empty_ones_keep_their_place(tmp_path):
     stored(tmp_path / "rows", [Field("x", "array", "int64", (None,))], {"x": rows})
     for batching in (2, Packing(8, 1)):
         assert_rows_equal(
-            datapipe.predict(lambda batch: batch["x"], tmp_path / "rows", batching=batching), rows
+            datapipe.predict(
+                lambda batch: batch["x"], tmp_path / "rows", batching=batching, per_position=True
+            ),
+            rows,
         )
 
 
@@ -154,16 +163,69 @@ def test_what_would_give_wrong_results_is_refused(jets, tmp_path, monkeypatch, f
         datapipe.predict(function, jets[0], **{"batching": BUCKETS} | options)
 
 
-@pytest.mark.parametrize("most_tags", [(5, 5, 5), (5, 12, 5)])
-def test_a_result_as_wide_as_an_unrelated_field_is_not_cut(tmp_path, most_tags):
+@pytest.mark.parametrize(
+    ("batching", "width"), [(BUCKETS, 8), (Buckets([32], [4]), 32), (Packing(32, 4, slots=32), 32)]
+)
+def test_a_result_that_may_be_as_wide_as_a_padded_field_by_chance_must_be_named(tmp_path, batching, width):
     fields = [Field(name, "array", "int8", (None,)) for name in ("x", "tags")]
-    columns = {"x": [np.ones(n) for n in (8, 16, 32)], "tags": [np.ones(n) for n in most_tags]}
-    results = datapipe.predict(
-        lambda batch: batch["x_length"][:, None] + np.arange(8),
-        stored(tmp_path, fields, columns),
-        batching=BUCKETS,
+    folder = stored(tmp_path, fields, {"x": [np.ones(n) for n in (8, 16, 32)], "tags": [np.ones(5)] * 3})
+
+    def function(batch):
+        lengths = batch["x_length"]
+        return lengths if lengths.ndim == 2 else lengths[:, None].repeat(width, axis=1)
+
+    with pytest.raises(UsageError, match="pass per_position=False"):
+        datapipe.predict(function, folder, batching=batching)
+    found = datapipe.predict(function, folder, batching=batching, per_position=False)
+    assert found.reshape(3, -1)[:, -1].tolist() == [8, 16, 32]
+
+
+def test_a_second_bucket_or_a_packed_row_shows_which_results_have_positions(jets):
+    for batching in (BUCKETS, Packing(64, 4)):
+        results = datapipe.predict(both_kinds, jets[0], batching=batching)
+        assert results["label"].shape == (90, 5)
+        assert_rows_equal(results["particles"], [2 * row + 1 for row in jets[1]["train"]["particles"]])
+
+
+def test_per_position_cuts_a_pooled_result_of_one_shape_and_chooses_between_equal_fields(tmp_path):
+    fields = [Field(name, "array", "int64", (None,)) for name in ("x", "y")]
+    folder = stored(tmp_path, fields, {"x": [np.arange(8), np.arange(3)], "y": [np.arange(2), np.arange(8)]})
+
+    def predict(per_position):
+        results = datapipe.predict(
+            lambda b: {"half": b["y"][:, ::2]}, folder, batching=2, per_position=per_position
+        )
+        return [row.tolist() for row in results["half"]]
+
+    with pytest.raises(UsageError, match="both x and y"):
+        predict(True)
+    with pytest.raises(UsageError, match="per_position names 'hafl'"):
+        predict(["hafl"])
+    assert predict({"half": "y"}) == [[0], [0, 2, 4, 6]]
+
+
+@pytest.mark.parametrize(
+    ("key", "out"), [("T cell/CD4", "out.h5"), ("a\0b", "out.h5"), (".", "out.h5"), ("y", "out.bw")]
+)
+def test_a_key_or_a_file_name_that_would_mislead_is_refused(jets, tmp_path, key, out):
+    with pytest.raises(UsageError, match="HDF5"):
+        datapipe.predict(lambda batch: {key: batch["w"]}, jets[0], batching=16, out=tmp_path / out)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_file_has_the_coordinates_of_its_records(tmp_path):
+    fields = [Field("chrom", "text", "uint8", (None,)), Field("start", "array", "int64", ())]
+    records = datapipe.open_records(
+        stored(tmp_path / "d", fields, {"chrom": [b"chr1", b"chrX"], "start": [5, 9]})
     )
-    np.testing.assert_array_equal(results, np.array([[8], [16], [32]]) + np.arange(8))
+    datapipe.predict(
+        lambda batch: batch["start"] * 2, records.select([1, 0]), batching=2, out=tmp_path / "out.h5"
+    )
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert list(zip(file["chrom"], file["start"], file["prediction"])) == [
+            (b"chrX", 9, 18),
+            (b"chr1", 5, 10),
+        ]
 
 
 def test_results_along_bins_that_differ_between_parts_are_refused(tmp_path):

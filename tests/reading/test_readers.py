@@ -150,13 +150,10 @@ def test_the_remainder_can_be_dropped(either_reader, reads):
     assert (len(batches), len(set(real_ids(batches)))) == (9, 576)
 
 
-def test_a_bucket_that_never_fills_a_batch_is_reported(either_reader, reads):
+def test_dropping_the_remainder_of_a_bucket_that_never_fills_a_batch_is_refused(either_reader, reads):
     long = sum(len(x) > 100 for x in reads[1]["x"])
-    with pytest.warns(UserWarning, match=f"{long} records never come"):
-        batches = either_reader(
-            reads[0], batching=Buckets([100, 200], [50, 100]), drop_remainder=True, epochs=None
-        )
-    assert batches.steps_per_epoch == (600 - long) // 50
+    with pytest.raises(datapipe.UsageError, match=f"{long} records would never come"):
+        either_reader(reads[0], batching=Buckets([100, 200], [50, 100]), drop_remainder=True)
 
 
 @pytest.mark.slow
@@ -169,7 +166,10 @@ def test_a_program_ends_while_load_is_reading_ahead(reads):
 
 
 def test_a_label_comes_with_weights(reader, reads):
-    for label, expected in (("y", lambda f: f["row_mask"]), ("per_base", lambda f: np.asarray(f["x"]) > 0)):
+    def real_positions(features):
+        return (np.asarray(features["x"]) > 0) & np.asarray(features["row_mask"])[:, None]
+
+    for label, expected in (("y", lambda features: features["row_mask"]), ("per_base", real_positions)):
         (features, _, weight), *_ = reader(reads[0], batching=700, fields=["x"], label=label)
         assert label not in features
         np.testing.assert_array_equal(weight, np.asarray(expected(features), np.float32), strict=True)

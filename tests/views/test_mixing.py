@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe import UsageError
+from datapipe import Field, UsageError
 from datapipe.transforms import Normalize
+from tests.reading.small_datasets import stored as stored_as
 from tests.support import as_numpy, assert_batches_equal
 
 
@@ -132,3 +133,37 @@ def test_an_error_names_the_part_that_it_is_about(species, stored):
     parts = [stored(name, x=[np.ones(2), np.ones(n)]) for name, n in (("short", 3), ("long", 9))]
     with pytest.raises(UsageError, match=r"record 1 of \S*long \(train\) has 9"):
         datapipe.numpy_batches(datapipe.mix(parts), batching=datapipe.Buckets([4], [2]))
+
+
+def mixture_of_tracks(folder, *options):
+    """Of parts whose two channels hold the part's number."""
+    parts = []
+    for number, given in enumerate(options):
+        field = Field("y", "array", "float32", (2,), **given)
+        parts.append(stored_as(folder / str(number), [field], {"y": np.full((6, 2), number)}))
+    return datapipe.mix(parts)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"tracks": ("b", "a")}, "channel 0 of y is the track a in .*, but b in"),
+        (
+            {"tracks": ("a", "b"), "scaling": ("sum", "sqrt")},
+            "track b of y is scaled as 'sum' in .*, but as 'sqrt'",
+        ),
+    ],
+)
+def test_the_same_tracks_in_another_order_or_other_units_are_refused(tmp_path, other, cause):
+    with pytest.raises(UsageError, match=cause):
+        mixture_of_tracks(
+            tmp_path, {"tracks": ("c", "d")}, {"tracks": ("a", "b"), "scaling": ("sum",) * 2}, other
+        )
+
+
+def test_parts_with_other_tracks_share_no_batch(tmp_path):
+    both = mixture_of_tracks(tmp_path, {"tracks": ("a", "b")}, {"tracks": ("c", "d")})
+    assert sorted(np.unique(batch["y"]).tolist() for batch in datapipe.numpy_batches(both, batching=6)) == [
+        [0],
+        [1],
+    ]

@@ -10,8 +10,9 @@ import datapipe
 from datapipe import DataError, Field, Schema, UsageError, mix
 from datapipe._core.ragged import Ragged
 from datapipe.format.framing import Streams
+from datapipe.format.manifest import Manifest
 from tests.format.handmade import write_part
-from tests.reading.small_datasets import stored_images
+from tests.reading.small_datasets import stored_arrays, stored_images
 
 
 def test_statistics_are_of_each_channel_of_a_views_own_records(jets):
@@ -145,8 +146,8 @@ def test_select_takes_what_numpy_gives(jets):
         assert records.select(chosen).column("record_id").tolist() == [1, 31, 61]
 
 
-def test_probabilities_given_as_weights_are_warned_of(jets):
-    with pytest.warns(UserWarning, match="one of these 240 records.*not a probability"):
+def test_probabilities_given_as_weights_are_refused(jets):
+    with pytest.raises(datapipe.UsageError, match=r"one of these 240 records.*not a probability"):
         datapipe.open_records(jets[0][0]).weighted(np.full(240, 1 / 240))
 
 
@@ -163,3 +164,13 @@ def test_a_column_of_text_can_be_compared_with_str_and_with_bytes(tmp_path, spel
     assert [value in {spell("chr8")} for value in column] == [False, True, False, False, True]
     assert (column == column[1]).sum() == np.isin(column, [column[1]]).sum() == 2
     assert list(map(bytes, pickle.loads(pickle.dumps(column)))) == values
+
+
+def test_unpickling_many_splits_reads_their_manifest_once(tmp_path, monkeypatch):
+    names = list("abcde")
+    for name in names:
+        stored_arrays(tmp_path, name, x=np.zeros(1))
+    pickled, reads = pickle.dumps(datapipe.open_records(tmp_path, names)), []
+    decode = Manifest.decode
+    monkeypatch.setattr(Manifest, "decode", lambda *arguments: reads.append(1) or decode(*arguments))
+    assert (len(pickle.loads(pickled)), len(reads)) == (5, 1)

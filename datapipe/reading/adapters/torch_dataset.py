@@ -52,6 +52,8 @@ class TorchBatches(IterableDataset):
         steps_per_epoch: the number of batches in every epoch, on every rank.
     """
 
+    batch_sampler = None  # Lightning expects this of any loader that has a sampler
+
     def __init__(
         self,
         records: Records,

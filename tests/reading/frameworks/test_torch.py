@@ -1,8 +1,9 @@
-"""`torch_batches` in a real `DataLoader`. The expected batches are those of `numpy_batches`."""
+"""`torch_batches` as a loader, and inside others. The expected batches are those of `numpy_batches`."""
 
+import copy
 import io
 import itertools
-import pickle
+import multiprocessing
 import time
 
 import numpy as np
@@ -13,7 +14,7 @@ from datapipe import Buckets, UsageError
 from datapipe.transforms import Normalize, Seeded
 from tests.support import as_numpy, assert_batches_equal
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(fork|worker processes|pin_memory)")]
 
 
 def add_seeds(batch, seeds):
@@ -22,7 +23,7 @@ def add_seeds(batch, seeds):
 
 def slow_at_times(batch):
     """So that workers overtake each other."""
-    time.sleep(0.02 * (batch["record_id"][0] % 3 == 0))
+    time.sleep(0.01 * (batch["record_id"][0] % 3 == 0))
     return batch
 
 
@@ -39,17 +40,120 @@ def torch():
 
 
 @pytest.fixture
+def make(torch, jets):
+    return lambda **options: datapipe.torch_batches(jets[0], **OPTIONS | options)
+
+
+@pytest.fixture
 def loader(torch):
-    def make(batches, workers=2, **options):
+    def wrap(batches, workers=2, **options):
         return torch.utils.data.DataLoader(batches, batch_size=None, num_workers=workers, **options)
 
-    return make
+    return wrap
+
+
+def real_rows(batches):
+    return [{key: values[batch["row_mask"]] for key, values in batch.items()} for batch in batches]
 
 
 @pytest.fixture(scope="module")
 def epochs(jets):
     batches = datapipe.numpy_batches(jets[0], **OPTIONS)
-    return [list(batches.epoch(epoch)) for epoch in range(3)]
+    return [real_rows(batches.epoch(epoch)) for epoch in range(4)]
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 3}, {"workers": 1, "pin_memory": True}], ids=str)
+def test_it_gives_plain_dicts_of_tensors_and_leaves_the_random_state_alone(torch, make, epochs, options):
+    batches, random_state = make(**options), torch.get_rng_state()
+    first = next(iter(batches))
+    assert (type(first), type(first["w"]), type(first["name"])) == (dict, torch.Tensor, np.ndarray)
+    assert_batches_equal(as_numpy(batches) + as_numpy(batches), epochs[0] + epochs[1])
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_static_shapes_keep_the_filler(make, jets):
+    expected = list(datapipe.numpy_batches(jets[0], **OPTIONS))
+    assert_batches_equal(as_numpy(make(static_shapes=True)), expected)
+
+
+def test_a_rank_with_no_record_gets_one_filler_row_with_real_features(torch, jets):
+    ((features, _, weight),) = datapipe.torch_batches(
+        jets[0], batching=200, label="label", shuffle=False, host_index=1, host_count=2
+    )
+    assert (features["record_id"].tolist(), weight.tolist()) == ([-1], [0])
+    particles = features["particles"][0, : features["particles_length"][0]]
+    np.testing.assert_array_equal(particles, jets[1]["train"]["particles"][0])
+
+
+@pytest.mark.parametrize(("workers", "later_workers"), [(0, 2), (3, 0)])
+def test_the_state_of_every_step_resumes_exactly(torch, make, epochs, workers, later_workers):
+    batches, count = make(workers=workers), len(epochs[0])
+    states = [batches.state_dict() for _ in range(2) for _ in batches]
+    assert [state["step"] for state in states] == list(range(1, 2 * count + 1))
+    for done in (1, count, count + 4):
+        torch.save(states[done - 1], file := io.BytesIO())
+        state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        resumed = make(workers=later_workers)
+        resumed.load_state_dict(state)
+        next(iter(resumed))
+        assert (len(resumed), resumed.state_dict()) == (count, state)
+        rest = [batch for _ in range(state["epoch"], 3) for batch in as_numpy(resumed)]
+        assert_batches_equal(rest, [*itertools.chain(*epochs[:3])][done:])
+
+
+def test_a_loop_that_names_its_epochs_resumes_from_the_first_or_from_that_of_the_state(make, epochs):
+    batches = make()
+    batches.set_epoch(1)
+    states = [batches.state_dict() for _ in batches]
+    for done, first_epoch in itertools.product((4, len(states)), (0, 1)):
+        assert states[done - 1]["epoch"] == 1
+        resumed, rest = make(), []
+        resumed.load_state_dict(states[done - 1])
+        for epoch in range(first_epoch, 3):
+            resumed.set_epoch(epoch)
+            rest += as_numpy(resumed)
+        assert_batches_equal(rest, epochs[1][done:] + epochs[2])
+
+
+def test_a_look_within_a_loop_changes_neither_the_state_nor_the_next_epoch(make, epochs):
+    batches = make()
+    for done, _ in enumerate(batches, 1):
+        next(iter(batches))
+        assert batches.state_dict()["step"] == done
+    assert_batches_equal(as_numpy(batches), epochs[1])
+
+
+def test_a_loop_without_end_resumes_across_epochs(make, epochs):
+    batches = make(epochs=None)
+    first = as_numpy(itertools.islice(batches, len(epochs[0]) + 2))
+    resumed = make(epochs=3)
+    resumed.load_state_dict(batches.state_dict())
+    assert_batches_equal(first + as_numpy(resumed), [*epochs[0], *epochs[1], *epochs[2]])
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"seed": 1}, {"split": "test"}, {"batching": 17}, {"batching": Buckets([30], [16], top_up=True)}],
+)
+def test_the_state_of_other_batches_is_refused(torch, jets, other):
+    state = datapipe.torch_batches(jets[0], batching=16).state_dict()
+    with pytest.raises(UsageError, match="batches would differ"):
+        datapipe.torch_batches(jets[0], **{"batching": 16} | other).load_state_dict(state)
+
+
+def test_the_state_of_another_version_of_the_plan_begins_its_epoch_again_and_says_so(make, epochs):
+    batches = make()
+    state = batches.state_dict() | {"step": 2 * 50 + 7, "epoch": None, "steps_per_epoch": 50}
+    del state["plan"]
+    with pytest.warns(UserWarning, match="Epoch 2 begins again.*first 7 steps"):
+        batches.load_state_dict(state)
+    assert_batches_equal(as_numpy(batches), epochs[2])
+
+
+def test_a_copy_goes_on_by_itself(make, epochs):
+    batches = make()
+    as_numpy(batches)
+    assert_batches_equal(as_numpy(copy.deepcopy(batches)) + as_numpy(batches), 2 * epochs[1])
 
 
 @pytest.mark.parametrize(
@@ -57,122 +161,118 @@ def epochs(jets):
     [
         (0, {}),
         (3, {}),
-        (2, {"persistent_workers": True}),
-        (2, {"persistent_workers": True, "multiprocessing_context": "spawn"}),
+        (2, {"persistent_workers": True, "prefetch_factor": 1}),
+        (2, {"persistent_workers": True, "prefetch_factor": 3, "multiprocessing_context": "spawn"}),
     ],
     ids=["no workers", "forked", "persistent", "spawned"],
 )
-def test_any_workers_give_the_planned_batches_and_follow_the_epoch(loader, jets, epochs, workers, options):
-    batches = datapipe.torch_batches(jets[0], **OPTIONS)
+def test_inside_a_loader_loops_go_on_and_a_look_does_not_count(torch, make, loader, epochs, workers, options):
+    batches = make()
     data = loader(batches, workers, **options)
-    assert_batches_equal(as_numpy(data), epochs[0])
-    for epoch in (2, 1):
-        as_numpy(itertools.islice(data, 3))  # a loop that is left early
-        assert batches.state_dict()["step"] % len(data) == 3
-        batches.set_epoch(epoch)
-        assert_batches_equal(as_numpy(data), epochs[epoch])
-        assert batches.state_dict()["step"] == (epoch + 1) * len(data)
+
+    def loop(count=None):
+        torch.manual_seed(0)  # which gives all loops' workers the same seeds
+        return as_numpy(itertools.islice(data, count))
+
+    assert_batches_equal(loop(1) + loop() + loop(1), [epochs[0][0], *epochs[0], epochs[1][0]])
+    assert_batches_equal(loop(9) + loop(), epochs[1][:9] + epochs[2])
+    batches.set_epoch(1)
+    assert_batches_equal(loop() + loop(), epochs[1] + epochs[2])
+
+
+def test_loops_go_on_that_workers_read_wholly_ahead_unless_ranks_could_disagree(torch, jets, loader):
+    planned = datapipe.numpy_batches(jets[0], batching=45, epochs=3)
+    data = loader(datapipe.torch_batches(jets[0], batching=45), 3)
+    assert_batches_equal([batch for _ in range(3) for batch in as_numpy(data)], list(planned))
+    with pytest.raises(UsageError, match="Call set_epoch before each"):
+        list(loader(datapipe.torch_batches(jets[0], batching=46, host_index=0, host_count=2), 3))
 
 
 def test_workers_share_a_view_that_is_read_in_blocks_by_two_ranks(loader, jets):
     view = datapipe.open_records(jets[0], ["train", "test"]).weighted(1.5)
     options = {"batching": 16, "shuffle_window": 1, "host_index": 1, "host_count": 2, "epochs": 2}
-    expected = list(datapipe.numpy_batches(view, **options))
-    assert_batches_equal(as_numpy(loader(datapipe.torch_batches(view, **options))), expected)
+    batches = datapipe.torch_batches(view, static_shapes=True, **options)
+    assert_batches_equal(as_numpy(loader(batches)), list(datapipe.numpy_batches(view, **options)))
 
 
-@pytest.mark.parametrize(("workers", "later_workers"), [(0, 2), (3, 0), (2, 3)])
-def test_the_state_of_every_step_resumes_exactly(torch, loader, jets, epochs, workers, later_workers):
-    batches, states, count = datapipe.torch_batches(jets[0], **OPTIONS), [], len(epochs[0])
-    batches.set_epoch(1)
-    for batch in loader(batches, workers):
-        assert isinstance(batch["particles"], torch.Tensor)
-        states.append(batches.state_dict())
-    assert [state["step"] for state in states] == list(range(count + 1, 2 * count + 1))
-    for done in (4, count):
-        torch.save(states[done - 1], file := io.BytesIO())
-        state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        resumed, rest = datapipe.torch_batches(jets[0], **OPTIONS), []
-        resumed.load_state_dict(state)
-        for epoch in range(state["epoch"], 3):
-            resumed.set_epoch(epoch)
-            rest += as_numpy(loader(resumed, later_workers))
-        assert_batches_equal(rest, epochs[1][done:] + epochs[2])
-
-
-@pytest.mark.parametrize("workers", [0, 3])
-def test_only_the_first_whole_loop_after_a_resume_is_short(loader, jets, epochs, workers):
-    batches = datapipe.torch_batches(jets[0], **OPTIONS)
-    batches.load_state_dict(batches.state_dict() | {"step": len(batches) - 1})
-    data = loader(batches, workers)
-    assert_batches_equal(as_numpy(data) + as_numpy(data), epochs[0][-1:] + epochs[0])
-
-
-def test_a_loop_without_end_resumes_across_epochs(loader, jets, epochs):
-    batches = datapipe.torch_batches(jets[0], epochs=None, **OPTIONS)
-    first = as_numpy(itertools.islice(loader(batches), len(epochs[0]) + 2))
-    resumed = datapipe.torch_batches(jets[0], epochs=3, **OPTIONS)
-    resumed.load_state_dict(batches.state_dict())
-    assert_batches_equal(first + as_numpy(loader(resumed)), [*epochs[0], *epochs[1], *epochs[2]])
-
-
-def test_labels_come_as_tensors_and_count_as_used(torch, loader, jets):
-    batches = datapipe.torch_batches(jets[0], batching=16, label=["label", "charge"])
-    for step, (features, labels, weights) in enumerate(loader(batches), 1):
-        assert (labels["charge"].dtype, weights["label"].dtype) == (torch.int8, torch.float32)
-        assert features["name"][0] == b"jet %d" % features["record_id"][0]
-        assert batches.state_dict()["step"] == step
-
-
-def test_batches_that_are_pinned_ahead_of_the_loop_do_not_count(torch, loader, jets, monkeypatch):
-    """Without an accelerator a loader pins nothing, so this does what its pinning thread would."""
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    batches = datapipe.torch_batches(jets[0], batching=16)
-    ahead = [batch.pin_memory() for batch in loader(batches, 1)]
-    assert batches.state_dict()["step"] == 0
-    assert set(dict(**ahead[1])) >= {"particles", "record_id"}
-    assert batches.state_dict()["step"] == 2
-
-
-def test_a_batch_can_be_rebuilt_and_saved_as_a_dict(loader, jets):
-    batch = next(iter(loader(datapipe.torch_batches(jets[0], batching=16), 1)))
-    for copy in (batch, type(batch)(batch.items())):
-        saved = pickle.loads(pickle.dumps(copy))
-        assert (type(saved), saved["w"].tolist()) == (dict, batch["w"].tolist())
-
-
-def test_a_collate_function_that_hides_the_progress_gets_a_warning(loader, jets):
-    batches = datapipe.torch_batches(jets[0], batching=16)
-    next(iter(loader(batches, 1, collate_fn=lambda batch: batch["w"])))
-    with pytest.warns(UserWarning, match="count the steps yourself"):
+def test_the_state_is_refused_only_behind_a_loaders_workers(make, loader):
+    batches = make()
+    assert [batches.state_dict()["step"] for _ in itertools.islice(loader(batches, 0), 3)] == [1, 2, 3]
+    next(iter(loader(batches, 1)))
+    with pytest.raises(UsageError, match=r"workers=N\) itself"):
         batches.state_dict()
 
 
-def test_the_stateful_loader_of_torchdata_resumes_too(jets, epochs):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_would_add_an_axis_is_refused(torch, make, workers):
+    with pytest.raises(UsageError, match="pass batch_size=None"):
+        next(iter(torch.utils.data.DataLoader(make(), num_workers=workers)))
+    unwrapping = torch.utils.data.DataLoader(
+        make(), num_workers=workers, collate_fn=lambda batches: batches[0]
+    )
+    assert next(iter(unwrapping))["w"].ndim == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_stateful_loader_of_torchdata_resumes_too(make, epochs, workers):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
-
-    def make():
-        batches = datapipe.torch_batches(jets[0], **OPTIONS)
-        batches.set_epoch(1)
-        return stateful.StatefulDataLoader(batches, batch_size=None, num_workers=2)
-
-    data, resumed = make(), make()
-    first = as_numpy(itertools.islice(data, 3))
+    data, resumed = (
+        stateful.StatefulDataLoader(make(), batch_size=None, num_workers=workers) for _ in range(2)
+    )
+    first = as_numpy(data) + as_numpy(itertools.islice(data, 3))
     resumed.load_state_dict(data.state_dict())
-    assert_batches_equal(first + as_numpy(resumed), epochs[1])
+    assert_batches_equal(first + as_numpy(resumed) + as_numpy(resumed), [*itertools.chain(*epochs[:3])])
 
 
-@pytest.mark.parametrize("other", [{"seed": 1}, {"split": "test"}, {"batching": 17}])
-def test_the_state_of_another_plan_is_refused(torch, jets, other):
-    state = datapipe.torch_batches(jets[0], batching=16).state_dict()
-    with pytest.raises(UsageError, match="batches would differ"):
-        datapipe.torch_batches(jets[0], **{"batching": 16} | other).load_state_dict(state)
+def test_what_accelerate_would_divide_or_skip_is_refused(make, loader):
+    accelerate = pytest.importorskip("accelerate.data_loader")
+    for dispatches in (True, False):
+        prepared = accelerate.prepare_data_loader(
+            loader(make(), 0), num_processes=1, put_on_device=True, dispatch_batches=dispatches
+        )
+        with pytest.raises(UsageError, match="no DataLoader and no prepare"):
+            list(prepared)
+    for batches in (make(), loader(make(), 0)):
+        with pytest.raises(UsageError, match="load_state_dict"):
+            list(accelerate.skip_first_batches(batches, 2))
 
 
-def test_ranks_that_would_all_read_everything_are_refused(torch, jets, monkeypatch):
+def test_ranks_that_are_forked_with_a_reader_share_its_rows_and_not_its_loops(
+    torch, make, loader, epochs, tmp_path
+):
+    batches, context = make(), multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def run(rank):
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meeting", rank=rank, world_size=2)
+        if rank == 0:
+            next(iter(loader(batches)))
+        for turn in range(2):  # one after the other
+            if turn == rank:
+                loops = (loader(batches), batches)
+                results.put(
+                    [[i for i in batch["record_id"].tolist() if i >= 0] for loop in loops for batch in loop]
+                )
+            torch.distributed.barrier()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        ranks = [context.Process(target=run, args=(rank,)) for rank in range(2)]
+        for rank in ranks:
+            rank.start()
+    for rank in ranks:
+        rank.join(120)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+    joined = [first + second for first, second in zip(results.get(), results.get(), strict=True)]
+    assert joined == [batch["record_id"].tolist() for batch in epochs[0] + epochs[1]]
+
+
+def test_ranks_that_would_all_read_everything_are_refused(make, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    batches = make()
     with pytest.raises(UsageError, match="Call init_process_group first"):
-        datapipe.torch_batches(jets[0], batching=16)
+        next(iter(batches))
 
 
 def test_predict_takes_tensors_that_have_a_gradient(torch, jets):

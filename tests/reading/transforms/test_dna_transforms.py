@@ -175,7 +175,7 @@ def test_jitter_draws_the_same_window_whichever_fields_are_read(windows):
     np.testing.assert_array_equal(both["x"], one["x"])
 
 
-def test_a_field_with_positions_that_is_not_reversed_gets_a_warning(tmp_path):
+def test_a_field_with_positions_must_be_reversed_or_kept(tmp_path):
     fields = [Field("x", "dna", "uint8", (8,)), Field("y", "array", "int64", (2, 2))]
     stored(tmp_path, fields, {"x": dna.encode(["AACGTTAC"]), "y": [[[1, 2], [3, 4]]]})
 
@@ -183,12 +183,41 @@ def test_a_field_with_positions_that_is_not_reversed_gets_a_warning(tmp_path):
         turn = ReverseComplement(probability=1, **options)
         return next(datapipe.numpy_batches(tmp_path, batching=1, transforms=[turn]))["y"][0].tolist()
 
-    with pytest.warns(UserWarning, match="does not reverse y"):
-        assert targets(strand_pairs={"y": [1, 0]}) == [[2, 1], [4, 3]]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert targets(reverse=["y"]) == [[3, 4], [1, 2]]
-        assert targets(keep=["y"]) == [[1, 2], [3, 4]]
+    with pytest.raises(UsageError, match="cannot tell what to do with y"):
+        targets()
+    assert targets(reverse=["y"]) == [[3, 4], [1, 2]]
+    assert targets(reverse=["y"], strand_pairs={"y": [1, 0]}) == [[4, 3], [2, 1]]
+    assert targets(keep=["y"]) == [[1, 2], [3, 4]]
+
+
+def test_a_field_is_not_taken_for_the_length_of_fixed_dna_by_its_name(tmp_path):
+    fields = [Field("x", "dna", "uint8", (4,)), Field("x_length", "array", "int32", ())]
+    stored(tmp_path, fields, {"x": dna.encode(["AACG"]), "x_length": [2]})
+    (batch,) = datapipe.numpy_batches(tmp_path, batching=1, transforms=[ReverseComplement(probability=1)])
+    assert dna.decode(batch["x"]) == ["CGTT"]
+
+
+@pytest.mark.parametrize("steps", [[ReverseComplement(), Jitter()], [Jitter(), *[ReverseComplement()] * 2]])
+def test_the_offset_and_the_flip_say_where_a_window_is_from_in_any_order(either_reader, windows, steps):
+    folder, columns = windows
+    (batch,) = as_numpy(either_reader(folder, batching=64, transforms=steps))
+    assert 15 < batch["record_flipped"].sum() < 45 and not batch["record_flipped"][60:].any()
+    for x, row, offset, flipped in zip(
+        *(batch[key][:60] for key in ("x", "record_id", "record_offset", "record_flipped"))
+    ):
+        window = columns["x"][row, offset : offset + 32]
+        assert x.tolist() == (PARTNER[window[::-1]] if flipped else window).tolist()
+
+
+@pytest.mark.parametrize("batching", [BUCKETS, Packing(256, 8, gap=1)])
+def test_what_shifts_fill_in_has_no_weight(either_reader, reads, batching):
+    """Every stored value of per_base is above 0."""
+    options = {"batching": batching, "fields": ["x"], "label": "per_base"}
+    weighed = 0
+    for _, label, weight in either_reader(reads[0], transforms=[Shift(3), FLIP, Shift(2)], **options):
+        np.testing.assert_array_equal(weight, np.asarray(label) > 0)
+        weighed += np.sum(weight)
+    assert 0.8 < weighed / sum(map(len, reads[1]["x"])) < 0.99
 
 
 def test_each_part_of_a_mixture_swaps_its_own_pairs(tmp_path):

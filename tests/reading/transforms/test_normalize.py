@@ -114,3 +114,37 @@ def test_a_dataset_of_a_mixture_never_gets_the_statistics_of_another(tmp_path):
         assert (abs(batch["x"]) == 1).all()
     with pytest.raises(UsageError, match="List them all in one mix"):
         datapipe.numpy_batches(datapipe.mix([datapipe.mix([a, b]), wide]), **options)
+
+
+def test_channels_that_may_come_first_must_be_named(either_reader, tmp_path):
+    scales = np.array([3000, 10, 7])[:, None, None]
+    stored_arrays(tmp_path, x=np.float32(np.random.default_rng(0).normal(5, 1, (8, 3, 5, 6)) * scales))
+    with pytest.raises(UsageError, match="axis=0 to Normalize if it has 3 channels, or axis=-1 if it has 6"):
+        either_reader(tmp_path, batching=8, transforms=[Normalize("x")])
+    found = datapipe.open_records(tmp_path).statistics("x", axis=0)
+    for step in (Normalize("x", axis=0), Normalize("x", mean=found.mean, std=found.std, axis=-3)):
+        (batch,) = as_numpy(either_reader(tmp_path, batching=8, transforms=[step]))
+        np.testing.assert_allclose(batch["x"].mean((0, 2, 3)), 0, atol=1e-5)
+        np.testing.assert_allclose(batch["x"].std((0, 2, 3)), 1, rtol=1e-5)
+
+
+def test_an_axis_that_cannot_hold_channels_is_refused(jets):
+    for axis in (0, 2):
+        with pytest.raises(UsageError, match="Name an axis of fixed size"):
+            normalized(jets[0], Normalize("particles", axis=axis))
+
+
+def test_a_fold_does_not_get_the_statistics_of_records_that_it_holds_out(tmp_path):
+    for split, values in (("train", [1, 3]), ("a", [5]), ("b", [7])):
+        stored_arrays(tmp_path, split, x=np.float32(values))
+    train = datapipe.open_records(tmp_path)
+    for view in (train.select([0]), train.weighted([1, 0]), datapipe.open_records(tmp_path, ["a", "b"])):
+        with pytest.raises(UsageError, match="records that this view holds out"):
+            normalized(view, Normalize("x"))
+    halves = datapipe.mix([train.select([0]), train.select([1])])
+    for view, first in (
+        (train.weighted(2), -1),
+        (halves, -1),
+        (datapipe.open_records(tmp_path, "a").select([0]), 3),
+    ):
+        assert normalized(view, Normalize("x"))[0] == first

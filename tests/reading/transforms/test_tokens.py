@@ -22,9 +22,20 @@ def test_the_next_token_is_never_of_another_record(either_reader, reads, batchin
         labelled += batch["label_mask"].sum()
         for row, x, labels, mask in along_records(batch, "x", "x", "labels", "label_mask"):
             ids = ids_of(values["x"][row]).tolist()
-            assert (x.tolist(), labels.tolist()) == (ids, [*ids[1:], 0])
-            assert mask.tolist() == [True] * (len(ids) - 1) + [False]
-    assert labelled == sum(len(text) - 1 for text in values["x"])
+            following = [0 if base == 5 else base for base in ids[1:]] + [0]
+            assert (x.tolist(), labels.tolist()) == (ids, following)
+            assert mask.tolist() == [base > 0 for base in following]
+    assert labelled == sum(len(text[1:].replace(b"N", b"")) for text in values["x"])
+
+
+@pytest.mark.parametrize("delimiter", [None, "|"])
+def test_a_kmer_with_an_n_is_no_label(either_reader, reads, delimiter):
+    encoder = datapipe.dna.KmerEncoder(3, delimiter)
+    steps = [Kmers(encoder), MaskTokens(1)]
+    batch = as_numpy(either_reader(reads[0], batching=600, fields=["x"], transforms=steps))[0]
+    for row, mask in along_records(batch, "x", "label_mask"):
+        text = reads[1]["x"][row]
+        assert mask.tolist() == [b"N" not in text[start : start + 3] for start in range(0, len(text), 3)]
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
@@ -39,9 +50,9 @@ def test_a_share_of_the_tokens_is_hidden_alike_in_any_batch(either_reader, reads
         for row, x, labels, mask in along_records(batch, "x", "x", "labels", "label_mask"):
             ids = ids_of(values["x"][row])
             assert (labels.tolist(), x.tolist()) == (ids.tolist(), np.where(mask, 6, ids).tolist())
-            assert mask.tolist() == expected[row].tolist()
+            assert mask.tolist() == expected[row].tolist() and not mask[ids == 5].any()
     assert hidden == sum(mask.sum() for mask in expected.values())
-    assert hidden / sum(map(len, values["x"])) == pytest.approx(0.15, abs=0.01)
+    assert hidden / sum(len(text.replace(b"N", b"")) for text in values["x"]) == pytest.approx(0.15, abs=0.01)
 
 
 def test_hidden_positions_are_independent_of_each_other_and_of_other_epochs(tmp_path):
