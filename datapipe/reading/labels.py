@@ -53,16 +53,19 @@ def _harmless_filler(features: Batch, fields: BatchFields, options: ReadOptions)
     """
     ids = features["record_id"]
     xp = backend_of(ids)
-    is_real = (ids[:, 0] if fields.packed else ids) >= 0
-    count, rows = xp.count_nonzero(is_real), xp.size(ids, 0)
+    count, rows = xp.count_nonzero(_leading_axes(ids, 1) >= 0), xp.size(ids, 0)
     keys = _keys_to_repeat(features, options)
 
     def repeated() -> Batch:
-        sources = xp.where(is_real, xp.arange(rows), xp.cast(xp.argmax(xp.cast(is_real, "int32")), "int32"))
+        sources = repeated_rows(ids)
         return features | {key: xp.take(features[key], sources) for key in keys}
 
     def ones() -> Batch:
-        changed = {key: xp.ones_like(features[key]) for key in keys if not _is_text(key, fields)}
+        changed = {
+            key: xp.ones_like(features[key])
+            for key in keys
+            if key != "dataset_id" and not _is_text(key, fields)
+        }
         for field in fields.read:
             if (
                 field.name in changed
@@ -77,6 +80,13 @@ def _harmless_filler(features: Batch, fields: BatchFields, options: ReadOptions)
     )
 
 
+def repeated_rows(record_ids: Array) -> Array:
+    """For each row its own number, and for filler that of the first real row."""
+    xp, is_real = backend_of(record_ids), _leading_axes(record_ids, 1) >= 0
+    first = xp.cast(xp.argmax(xp.cast(is_real, "int32")), "int32")
+    return xp.where(is_real, xp.arange(xp.size(record_ids, 0)), first)
+
+
 def features_of_first_row(filler: Batch, real: Batch, options: ReadOptions) -> Batch:
     """NumPy features whose rows are all filler, with those of another batch's first row in each."""
     rows = len(filler["record_id"])
@@ -85,7 +95,7 @@ def features_of_first_row(filler: Batch, real: Batch, options: ReadOptions) -> B
 
 def _keys_to_repeat(features: Batch, options: ReadOptions) -> list[str]:
     """Those with a value for each row, but for the keys that mark filler or belong to a label."""
-    kept = {"record_id", "row_mask", "dataset_id"} | ({LABEL_MASK} if LABELS in options.labels else set())
+    kept = {"record_id", "row_mask"} | ({LABEL_MASK} if LABELS in options.labels else set())
     kept |= {f"{name}_{suffix}" for name in options.labels for suffix in ("length", "mask", "is_real")}
     rows = features["record_id"].shape[0]
     with_rows = [

@@ -65,6 +65,8 @@ class BuiltIn:
     _moves: ClassVar[bool] = False
     # The keys that it adds, which can serve as labels.
     _adds: ClassVar[tuple[str, ...]] = ()
+    # The field whose stored values it has taken statistics of.
+    _measured: str | None = None
 
     def __call__(
         self, batch: Batch, schema: Schema | None = None, *, epoch: int | None = None, seed: int = 0

@@ -67,16 +67,28 @@ class Chain:
         fields = self._fields_in_place if in_place else self._fields
         batch = dict(batch)
         repeat = batch.pop(REPEAT_KEY, None)
-        for step, key in zip(self._steps[start:stop], self._keys[start:stop]):
+        for number, step in list(enumerate(self._steps))[start:stop]:
+            before = batch
             if isinstance(step, BuiltIn):
                 entry(batch, "record_id", type(step).__name__)
-                draw_records = functools.partial(self._draw, batch, epoch, key, repeat)
+                draw_records = functools.partial(self._draw, batch, epoch, self._keys[number], repeat)
                 batch = step._apply(batch, fields, draw_records)
             else:
                 batch = step(dict(batch))
                 if not isinstance(batch, dict):
                     raise _no_transform(step)
+            if calls_user_code([step]):
+                self._check_measured_fields(number, before, batch)
         return batch if repeat is None else batch | {REPEAT_KEY: repeat}
+
+    def _check_measured_fields(self, number: int, before: Batch, after: Batch) -> None:
+        for later in self._steps[number + 1 :]:
+            name = later._measured if isinstance(later, BuiltIn) else None
+            if name is not None and after.get(name) is not before.get(name):
+                raise UsageError(
+                    f"A transform of your own replaces {name} before Normalize, whose statistics are those of the "
+                    "stored values. Put Normalize first, or pass it mean= and std=."
+                )
 
     def _draw(self, batch: Batch, epoch: Array, key: int, repeat: Array | None) -> Array:
         window = entry(batch, "record_offset", "A random transform") if self._has_windows else None

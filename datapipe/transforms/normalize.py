@@ -86,7 +86,9 @@ class Normalize(BuiltIn):
                 np.resize(found.mean, channels) if self.mean is None else self.mean for (found,) in by_id
             ]
             stds = [np.resize(found.std, channels) if self.std is None else self.std for (found,) in by_id]
-        return _Standardize(field.name, means, stds, axis)
+        step = _Standardize(field.name, means, stds, axis)
+        step._measured = None if is_given else field.name
+        return step
 
     def _axis_of(self, field: Field) -> int:
         if self.axis is not None:

@@ -103,7 +103,7 @@ def test_a_distributed_dataset_goes_on_although_its_strategy_takes_batches_ahead
     dataset = datapipe.distribute(strategy, folder, batching=4)
 
     def steps(count=None):
-        return reader.steps(({"x": strategy.gather(batch["x"], 0)} for batch in dataset), count)
+        return reader.steps(({"x": tf.concat(batch["x"].values, 0)} for batch in dataset), count)
 
     look = iter(dataset)
     next(look)

@@ -21,7 +21,7 @@ def public(shared, tmp_path):
 
 
 def best_positions(records):
-    lengths = np.array(datapipe.Buckets.fit(records.lengths).lengths)
+    lengths = np.array(datapipe.Buckets.fit(records.lengths, top_up=False).lengths)
     return lengths[np.searchsorted(lengths, records.lengths)].sum()
 
 
@@ -31,7 +31,7 @@ def test_nanopore_reads_come_back_in_8_shapes(tf, public, shared, tmp_path):
         expected = list(zip(file["sequence"].asstr(), file["mean_quality"]))
     found, shapes, positions = {}, set(), 0
     for batch in datapipe.load(
-        tmp_path / "out", batching=datapipe.Buckets.fit(records.lengths)
+        tmp_path / "out", batching=datapipe.Buckets.fit(records.lengths, top_up=False)
     ).as_numpy_iterator():
         real = batch["row_mask"]
         found.update(

@@ -109,7 +109,8 @@ class KerasBatches(keras.utils.PyDataset):
         """Goes on to the next epoch if all batches have been read."""
         with self._lock:
             self._keras_begins = False
-            if len(self._served) == len(self):
+            is_look = not self._places and len(self._served) <= _LOOKED_AT_BY_KERAS
+            if len(self._served) == len(self) and not is_look:
                 self._go_on()
 
     def _go_on(self) -> None:

@@ -14,6 +14,7 @@ from datapipe.batching import shapes_of
 from datapipe.dataset.records import PathOrRecords, Records, as_records, record_set_of
 from datapipe.errors import UsageError
 from datapipe.reading.batches import Batches
+from datapipe.reading.labels import repeated_rows
 from datapipe.reading.options import Batching, Label, ReadOptions
 from datapipe.reading.tf_data.bucket_folding import Folding
 from datapipe.reading.tf_data.bucket_shapes import bucket_shapes_of
@@ -188,6 +189,9 @@ class InputFn:
             weight_key = self._options.get("weight")
             if weight_key is not None:
                 features = {**features, weight_key: weights}
+            else:  # a model may count the filler, whose features are those of a real row
+                rows = repeated_rows(features["record_id"])
+                labels = tf.nest.map_structure(lambda label: tf.gather(label, rows), labels)
             batch = (features, labels)
         return to_infeed_dtypes(batch) if for_tpu else batch
 

@@ -46,14 +46,9 @@ def check_fit_reads_a_new_epoch_each_time(keras, folder):
     totals = model.fit(batches, initial_epoch=1, epochs=3, verbose=0).history["label_total"]
     totals += model.fit(batches, epochs=2, shuffle=False, verbose=0).history["label_total"]
     assert totals == expected and len(set(totals)) == 4, (totals, expected)
-    in_halves = model.fit(batches, epochs=4, steps_per_epoch=len(batches) // 2, verbose=0).history[
-        "label_total"
-    ]
+    by_step = model.fit(batches, epochs=2 * len(batches), steps_per_epoch=1, verbose=0).history["label_total"]
     later = [sum(batch["drawn"] @ batch["row_mask"] for batch in plain.epoch(n)) for n in (5, 6)]
-    assert len(batches) % 2 == 0 and np.add(in_halves[::2], in_halves[1::2]).tolist() == later, (
-        in_halves,
-        later,
-    )
+    assert np.reshape(by_step, (2, -1)).sum(axis=1).tolist() == later, (by_step, later)
     left_early = [
         model.fit(batches, steps_per_epoch=5, verbose=0).history["label_total"][0] for _ in range(3)
     ]

@@ -148,3 +148,14 @@ def test_a_fold_does_not_get_the_statistics_of_records_that_it_holds_out(tmp_pat
         (datapipe.open_records(tmp_path, "a").select([0]), 3),
     ):
         assert normalized(view, Normalize("x"))[0] == first
+
+
+def test_stored_statistics_are_refused_for_values_that_a_transform_has_replaced(either_reader, jets):
+    def doubled(batch):
+        return batch | {"w": 2 * batch["w"]}
+
+    with pytest.raises(UsageError, match="replaces w before Normalize"):
+        list(either_reader(jets[0], batching=8, transforms=[doubled, Normalize("w")]))
+    steps = [doubled, Normalize("label"), Normalize("w", mean=2, std=2)]
+    (batch,) = either_reader(jets[0], batching=90, shuffle=False, transforms=steps)
+    np.testing.assert_allclose(np.sort(batch["w"]), np.sort(jets[1]["train"]["w"]) - 1, atol=1e-6)
