@@ -7,7 +7,6 @@ from typing import Any
 from datapipe._core.notices import shell_command
 from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job import RunOptions, WriteOptions, explained
-from datapipe.beam_jobs.planner import splits_to_repeat
 from datapipe.dataset.records import Records
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field, Schema, check_name
@@ -22,7 +21,7 @@ from datapipe.sources.python.forms import (
     schema_of_view,
 )
 from datapipe.sources.python.spool import SpooledSource, SpoolWriter, schema_of_spools
-from datapipe.sources.splits.options import Assignments, Shares, SplitOptions
+from datapipe.sources.splits.options import Assignments, Shares
 
 
 def convert(
@@ -105,30 +104,21 @@ def convert(
         summary = datapipe.convert("reads.h5", "reads", ["s=sequence,dna", "y=label"], holdout={"valid": 0.1})
         print(summary["splits"]["valid"]["records"])
     """
-    options = WriteOptions(
-        num_shards=num_shards,
-        seed=seed,
-        shuffle=shuffle and not no_shuffle,
-        skip_bad_records=skip_bad_records,
-        compress=compress,
-        append=append,
-        overwrite=overwrite,
-    )
-    split_options = SplitOptions.parse(holdout, group_by, assign, split_by)
-    running = RunOptions(runner, workers, as_list(beam_options), scratch=scratch, quiet=quiet)
+    keywords = dict(locals())
+    options, running = WriteOptions.among(keywords), RunOptions.among(keywords)
     conversion = Conversion(output, options, running)
     named_splits = as_list(splits) + as_list(split)
     inputs = input_patterns(inputs)
     if folder := basenji_folder_among(inputs, has_fields=bool(fields or preset)):
-        return conversion.run(BasenjiSource.open(folder, named_splits, conversion.notice), split_options)
+        return conversion.run(BasenjiSource.open(folder, named_splits, conversion.notice))
     base = conversion.base()
-    if base and not fields and not preset:
-        fields = base.made.get("fields")
-        if fields:
-            flags = shell_command(word for field in fields for word in ("-f", field))
-            conversion.say(f"Taking the dataset's fields: {flags}")
-    if base and not named_splits:
-        named_splits = splits_to_repeat(base, as_list(inputs) + as_list(fields))
+    earlier = base.source_options("files") if base else []
+    if earlier and not fields and not preset:
+        fields = list(earlier[0]["fields"])
+        flags = shell_command(word for field in fields for word in ("-f", field))
+        conversion.say(f"Taking the dataset's fields: {flags}")
+    if earlier and not named_splits:
+        named_splits = _splits_to_repeat(earlier[0], as_list(inputs) + as_list(fields))
     with explained():
         source = open_files(
             inputs,
@@ -140,10 +130,17 @@ def convert(
             base_order=base_order,
             quality_offset=quality_offset,
             output=os.fspath(output),
-            earlier=[part.made for part in base.parts] if base else [],
+            earlier=earlier,
             progress=conversion.say,
         )
-    return conversion.run(source, split_options)
+    return conversion.run(source)
+
+
+def _splits_to_repeat(first: dict[str, Any], inputs_and_fields: list[str]) -> list[str]:
+    """The splits of the dataset's first files, which had these options, if the new files are read by split too."""
+    if first.get("marked_splits") or any("{split}" in text for text in inputs_and_fields):
+        return list(dict.fromkeys(split for _path, split in first["inputs"]))
+    return []
 
 
 def write(
@@ -214,23 +211,15 @@ def write(
         datapipe.write(reads, "made", dna=["sequence"], holdout={"valid": 0.1})
     """
     check_name("split", split)
-    options = WriteOptions(
-        num_shards=num_shards,
-        seed=seed,
-        shuffle=shuffle,
-        skip_bad_records=skip_bad_records,
-        compress=compress,
-        append=append,
-        overwrite=overwrite,
-    )
-    split_options = SplitOptions.parse(holdout, group_by, assign, split_by)
+    keywords = dict(locals())
+    options, running = WriteOptions.among(keywords), RunOptions.among(keywords)
     check_form(records)
-    if split_options.holdout and not group_by and has_repeats(records):
+    if options.split_options.holdout and not group_by and has_repeats(records):
         raise UsageError(
             "This view repeats records, so a holdout would put copies of one record into different splits. Weigh "
             "only the training records, and write the others with split= and append=True."
         )
-    conversion = Conversion(output, options, RunOptions(workers=workers, scratch=scratch, quiet=quiet))
+    conversion = Conversion(output, options, running)
 
     def spool(folder: str) -> SpooledSource:
         declared = _declared_fields(records, fields, conversion)
@@ -253,7 +242,7 @@ def write(
             schema = schema_of_spools(spools, length_field)
         return SpooledSource.of(folder, spools, split, schema)
 
-    return conversion.run_once(spool, split_options)
+    return conversion.run_once(spool)
 
 
 def _declared_fields(

@@ -4,7 +4,6 @@ The life of a job: lock the folder, finish or follow what an earlier job began, 
 """
 
 import contextlib
-import json
 import os
 import sys
 import threading
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
+from datapipe._core import typed_json
 from datapipe._core.hashing import derive
 from datapipe._core.notices import printable
 from datapipe._version import VERSION
@@ -36,7 +36,6 @@ from datapipe.beam_jobs.job import (
     save,
 )
 from datapipe.beam_jobs.lock import FolderLock, lock_folder
-from datapipe.beam_jobs.planner import plan_addition, plan_job
 from datapipe.beam_jobs.runners import dataflow
 from datapipe.beam_jobs.runners.dataflow import DataflowRunner
 from datapipe.beam_jobs.runners.local import LocalRunner
@@ -50,7 +49,6 @@ from datapipe.format.manifest import MANIFEST, Manifest, Split
 from datapipe.sources.python.spool import SpooledSource
 from datapipe.sources.registry import encode_source
 from datapipe.sources.source import Source
-from datapipe.sources.splits.options import SplitOptions
 from datapipe.sources.wording import counted
 from datapipe.storage import is_remote, join, locate, store_for
 
@@ -226,30 +224,29 @@ class Conversion:
         with explained():
             return planner.dataset_in(self.output)
 
-    def run(self, source: Source, split_options: SplitOptions | None = None) -> Summary:
+    def run(self, source: Source) -> Summary:
         """Writes a source. If that fails, finished work is kept for the same call to resume."""
-        split_options = split_options or SplitOptions()
         self._runner.check_paths(source.worker_paths)
-        key = self._hash(encode_source(source), split_options)
+        key = self._hash(encode_source(source))
 
         def prepare(folder: str) -> Source:
             with explained():
                 return source.prepare(folder)
 
         try:
-            return self._run(key, prepare, split_options, resumable=True)
+            return self._run(key, prepare, resumable=True)
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"Interrupted. {RESUME}") from None
         except PassingFailure as error:
             raise PassingFailure(f"{error} {RESUME}") from error.__cause__
 
-    def run_once(self, make_source: Callable[[str], SpooledSource], split_options: SplitOptions) -> Summary:
+    def run_once(self, make_source: Callable[[str], SpooledSource]) -> Summary:
         """Writes records that cannot be read twice. `make_source` puts them into the folder that it is given."""
-        return self._run(uuid.uuid4().hex[:16], make_source, split_options, resumable=False)
+        return self._run(uuid.uuid4().hex[:16], make_source, resumable=False)
 
-    def _hash(self, records: object, split_options: SplitOptions) -> str:
-        options = asdict(replace(self._options, overwrite=False))
-        return f"{derive(json.dumps([VERSION, records, options, split_options.made(), self._scratch])):016x}"
+    def _hash(self, records: object) -> str:
+        settings = [VERSION, records, replace(self._options, overwrite=False), self._scratch]
+        return f"{derive(typed_json.encode(settings).decode()):016x}"
 
     def _choose_runner(self) -> LocalRunner | RemoteRunner:
         name = self._running.runner
@@ -265,9 +262,7 @@ class Conversion:
         if self.base() is None:
             files_to_replace(self.output, self._options.overwrite)
 
-    def _run(
-        self, key: str, make_source: Callable[[str], Source], split_options: SplitOptions, resumable: bool
-    ) -> Summary:
+    def _run(self, key: str, make_source: Callable[[str], Source], resumable: bool) -> Summary:
         job = staging.new_job(self.output, key, self._scratch, self._limits)
         with explained():
             lock = lock_folder(self.output)
@@ -277,7 +272,7 @@ class Conversion:
                 if not followed:
                     staging.settle_swaps(job, self._options.overwrite, self.say)
                 is_new = not followed and not job.sealed
-            finished = self._start(job, lock, make_source, split_options, resumable) if is_new else job
+            finished = self._start(job, lock, make_source, resumable) if is_new else job
             if finished is None:
                 self.say("The job is prepared, and was not submitted.")
                 return {"path": self.output}
@@ -317,7 +312,6 @@ class Conversion:
         job: Job,
         lock: FolderLock,
         make_source: Callable[[str], Source],
-        split_options: SplitOptions,
         resumable: bool,
     ) -> Job | None:
         """Plans and runs, and gives the job that has stored the records: this one, or an earlier try.
@@ -332,13 +326,13 @@ class Conversion:
             source = make_source(job.spilled(SOURCE_FOLDER))
             with explained():
                 if isinstance(source, SpooledSource) and self._options.append:
-                    request = self._hash(source.content, split_options)
+                    request = self._hash(source.content)
                     if earlier := staging.find_unreported(job, request):
                         self.say("The call that was interrupted had stored these records already.")
                         staging.clear(job)
                         return earlier
                     save(job.staged(RUN_CHOICES), replace(choices, request=request))
-                self._plan(job, source, split_options)
+                self._plan(job, source)
                 with self._progress(job):
                     return job if self._runner.run(job, self._stages, source.size, lock) else None
         except BaseException as error:
@@ -364,14 +358,11 @@ class Conversion:
             self.say(f"The work so far is kept in {job.scratch}, until the next run resumes or discards it.")
         return False
 
-    def _plan(self, job: Job, source: Source, split_options: SplitOptions) -> None:
+    def _plan(self, job: Job, source: Source) -> None:
         base = self.base()
         if self._options.append and base is None:
             self.say(f"{self.output} holds no dataset to add to, so a new one is made.")
-        if base is None:
-            plan = plan_job(source, self._options, split_options, self.say)
-        else:
-            plan = plan_addition(self.output, base, source, self._options, split_options, self.say)
+        plan = planner.plan_job(self.output, base, source, self._options, self.say)
         staging.discard_other_jobs(job, self.say)
         staging.adopt_plan(job, plan, self.say)
 

@@ -9,19 +9,21 @@ import errno
 import functools
 import os
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeVar, cast
 from urllib.parse import quote, unquote
 
 from datapipe._core import typed_json
 from datapipe._core.checks import check_int
 from datapipe._core.processes import WorkerDied
 from datapipe.errors import DataError, DatapipeError, UsageError
-from datapipe.format.manifest import MAX_SHARDS, STAGING, NextPart
+from datapipe.format.manifest import MAX_SHARDS, STAGING, Made, NextPart
 from datapipe.format.schema import Schema
-from datapipe.sources.registry import decode_source, encode_source
+from datapipe.sources.paths import as_list
+from datapipe.sources.registry import decode_source
 from datapipe.sources.source import Source
+from datapipe.sources.splits.options import SplitOptions
 from datapipe.sources.splits.rule import SplitRule
 from datapipe.storage import join, store_for
 
@@ -44,6 +46,15 @@ class WriteOptions:
     compress: bool = False
     append: bool = False
     overwrite: bool = False
+    split_options: SplitOptions = field(default_factory=SplitOptions)
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> Self:
+        """From the keywords of a public function, or the flags of a command. It passes over all others."""
+        own = _own_keywords(cls, keywords)
+        if keywords.get("no_shuffle"):
+            own["shuffle"] = False
+        return cls(**own, split_options=SplitOptions.parse(**_own_keywords(SplitOptions, keywords)))
 
     def __post_init__(self) -> None:
         # The values go into the manifest, so NumPy's numbers and truthy objects become plain ones.
@@ -68,9 +79,20 @@ class RunOptions:
     scratch: str | os.PathLike[str] | None = None
     quiet: bool = False
 
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> Self:
+        """Like `WriteOptions.among`."""
+        own = _own_keywords(cls, keywords)
+        own["beam_options"] = as_list(keywords.get("beam_options"))
+        return cls(**own)
+
     def __post_init__(self) -> None:
         if self.workers is not None:
             check_int("workers", self.workers)
+
+
+def _own_keywords(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {option.name: keywords[option.name] for option in fields(kind) if option.name in keywords}
 
 
 @dataclass(frozen=True)
@@ -98,17 +120,14 @@ OBJECT_STORE_LIMITS = Limits(most_runs=128, read_bytes=1 << 20, most_block_bytes
 
 @dataclass(frozen=True)
 class DividedSource:
-    """The source of a job, and how its records are divided into splits."""
+    """The source of a job, as `encode_source` gives it, and how its records are divided into splits."""
 
-    source: Source
+    encoded: dict[str, Any]
     split_rule: SplitRule
 
-    def to_json(self) -> dict[str, Any]:
-        return {"source": encode_source(self.source), "split_rule": self.split_rule.to_json()}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "DividedSource":
-        return cls(decode_source(data["source"]), SplitRule.from_json(data["split_rule"]))
+    @functools.cached_property
+    def source(self) -> Source:
+        return decode_source(self.encoded)
 
 
 @dataclass(frozen=True)
@@ -124,7 +143,7 @@ class JobPlan:
     """
 
     options: WriteOptions
-    made: dict[str, object]
+    made: Made
     divided: DividedSource | None = None
     schema: Schema | None = None
     next_part: NextPart = field(default_factory=NextPart)

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -15,21 +15,55 @@ from datapipe.beam_jobs.stages.spill import compressed_where_it_gains
 from datapipe.beam_jobs.staging import Say
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
-from datapipe.format.manifest import MANIFEST, Manifest, NextPart, as_stored, read_manifest, read_sources
+from datapipe.format.manifest import (
+    MANIFEST,
+    Made,
+    Manifest,
+    NextPart,
+    as_stored,
+    read_manifest,
+    read_sources,
+)
 from datapipe.format.schema import Field, Schema
-from datapipe.sources.registry import made_by
+from datapipe.sources.registry import encode_source, options_of
 from datapipe.sources.source import Source
-from datapipe.sources.splits.options import OWED, EarlierDataset, SplitOptions
+from datapipe.sources.splits.options import EarlierDataset
 from datapipe.sources.splits.planner import plan_splits
-from datapipe.sources.splits.rule import SplitRule
 from datapipe.sources.syntax import parse_field
 from datapipe.sources.verify_source import StoredRows
 from datapipe.storage import is_remote, join, store_for
 
-_MARKS = "input_marks"
 _MARKED_BYTES = 1 << 14
 _FILES_AT_ONCE = 16
 _REMEDY = "Adding it would repeat its records. Leave it out, or convert all inputs anew with --overwrite."
+
+
+def plan_for_slabs(options: WriteOptions) -> JobPlan:
+    """For the slabs of a user's pipeline."""
+    made = Made(VERSION, options.num_shards, options.seed, options.shuffle)
+    return JobPlan(replace(options, overwrite=False), made)  # which is no reason to discard finished work
+
+
+def plan_job(folder: str, base: Manifest | None, source: Source, options: WriteOptions, say: Say) -> JobPlan:
+    """For a prepared source. `base` is the dataset in `folder` that it is added to, if it is."""
+    plan = plan_for_slabs(options)
+    stored = options_of(source)
+    marks = _marks([file.path for file in source.inputs]) if stored else []
+    made = replace(plan.made, source=stored, input_marks=marks)
+    if base:
+        _check_addition(folder, base, source, options.compress)
+        _refuse_known_inputs(folder, base, source, made)
+        plan = replace(
+            plan, schema=base.schema, next_part=NextPart.after(base), base_checksum=crc32c(base.encode())
+        )
+    elif options.compress and not any(field.compressed for field in source.schema):
+        plan = replace(plan, schema=compressed_where_it_gains(source))
+    else:
+        plan = replace(plan, schema=source.schema)
+    earlier = EarlierDataset(folder, base) if base else None
+    rule = plan_splits(source, options.split_options, options.seed, say, earlier)
+    made = replace(made, **asdict(rule.options), holdout_owed=dict(rule.owed))
+    return replace(plan, made=made, divided=DividedSource(encode_source(source), rule))
 
 
 def dataset_in(folder: str) -> Manifest | None:
@@ -38,14 +72,7 @@ def dataset_in(folder: str) -> Manifest | None:
     return read_manifest(folder) if store_for(path).stat(path) else None
 
 
-def splits_to_repeat(manifest: Manifest, inputs_and_fields: list[str]) -> list[str]:
-    """The splits that the dataset was first converted with, if the new files are read by split too."""
-    if manifest.made.get("marked_splits") or any("{split}" in text for text in inputs_and_fields):
-        return list(dict.fromkeys(split for _path, split in manifest.made.get("inputs", [])))
-    return []
-
-
-def check_addition(folder: str, manifest: Manifest, source: Source, compress: bool) -> None:
+def _check_addition(folder: str, manifest: Manifest, source: Source, compress: bool) -> None:
     """Raises unless the source's records can be stored like the dataset's."""
     _check_fields(folder, manifest.schema, source.schema)
     if compress and not any(field.compressed for field in manifest.schema):
@@ -80,41 +107,36 @@ def _first_difference(folder: str, stored: Field, new: Field) -> str:
 
 @dataclass(frozen=True)
 class _FileUse:
-    """A file as one split reads it. `made` has the settings of that conversion, and `number` is as in an index."""
+    """A file as one split reads it. `options` are those of its source, and `number` is as in an index."""
 
     number: int
     path: str
     split: str | None
-    made: Mapping[str, Any]
+    options: Mapping[str, Any]
 
     def places(self) -> set[str]:
-        return {parse_field(text).in_split(str(self.split)).place for text in self.made["fields"]}
+        return {parse_field(text).in_split(str(self.split)).place for text in self.options["fields"]}
 
     def overlaps(self, other: "_FileUse") -> bool:
         """Whether the two would read the same records, if they were of one file. A file may hold several splits."""
-        if self.split == other.split or "fields" not in self.made or "fields" not in other.made:
+        if self.split == other.split or "fields" not in self.options or "fields" not in other.options:
             return True
-        if self.made.get("marked_splits") and other.made.get("marked_splits"):
+        if self.options.get("marked_splits") and other.options.get("marked_splits"):
             return False
         return not self.places().isdisjoint(other.places())
 
 
-def marks_of(source: Source) -> dict[str, Any]:
-    """The entry of a manifest's `made` by which an append suspects a file of being one of these inputs."""
-    return {_MARKS: _marks([file.path for file in source.inputs])} if made_by(source) else {}
-
-
-def refuse_known_inputs(folder: str, manifest: Manifest, source: Source, made: Mapping[str, Any]) -> None:
-    """`made` has the new part's settings, with its `marks_of`."""
-    if _MARKS not in made:  # its records come from no file
+def _refuse_known_inputs(folder: str, manifest: Manifest, source: Source, made: Made) -> None:
+    """`made` has the new part's settings."""
+    if made.source is None:  # its records come from no file
         return
     known_by_path, known_by_mark = defaultdict(list), defaultdict(list)
     for use, mark in _uses_in(folder, manifest):
         known_by_path[_real(use.path)].append(use)
         known_by_mark[mark].append(use)
     suspects = set()
-    for number, (file, mark) in enumerate(zip(source.inputs, made[_MARKS])):
-        use = _FileUse(number, file.path, file.split, made)
+    for number, (file, mark) in enumerate(zip(source.inputs, made.input_marks)):
+        use = _FileUse(number, file.path, file.split, made.source.options)
         if any(map(use.overlaps, known_by_path[_real(use.path)])):
             raise UsageError(f"{use.path} is already in {folder}. {_REMEDY}")
         if mark:
@@ -152,11 +174,12 @@ def _uses_in(folder: str, manifest: Manifest) -> Iterator[tuple[_FileUse, str | 
     entries = read_sources(folder, manifest)
     for part in manifest.parts:
         own = entries[part.first_file : part.first_file + part.sources.records]
-        inputs = part.made.get("inputs") or [(entry.path or "", None) for entry in own]
-        marks = part.made.get(_MARKS) or _marks([path for path, _ in inputs])
+        options = part.made.source.options if part.made.source else {}
+        inputs = options.get("inputs") or [(entry.path or "", None) for entry in own]
+        marks = part.made.input_marks or _marks([path for path, _ in inputs])
         for number, ((path, split), mark) in enumerate(zip(inputs, marks), part.first_file):
             if path:
-                yield _FileUse(number, path, split, part.made), mark
+                yield _FileUse(number, path, split, options), mark
 
 
 def _real(path: str) -> str:
@@ -179,49 +202,3 @@ def _marks(paths: list[str]) -> list[str | None]:
         return f"{digest(stat.size.to_bytes(8) + first + last):016x}"
 
     return parallel_map(mark, paths, _FILES_AT_ONCE)
-
-
-def plan_for_slabs(options: WriteOptions) -> JobPlan:
-    """For the slabs of a user's pipeline."""
-    made: dict[str, object] = {
-        "datapipe": VERSION,
-        "num_shards": options.num_shards,
-        "seed": options.seed,
-        "shuffle": options.shuffle,
-    }
-    return JobPlan(replace(options, overwrite=False), made)  # which is no reason to discard finished work
-
-
-def plan_job(source: Source, options: WriteOptions, split_options: SplitOptions, say: Say) -> JobPlan:
-    """For a new dataset, from a prepared source."""
-    is_undecided = options.compress and not any(field.compressed for field in source.schema)
-    schema = compressed_where_it_gains(source) if is_undecided else source.schema
-    rule = plan_splits(source, split_options, options.seed, say)
-    plan = _plan_for_source(source, made_by(source) | marks_of(source), options, split_options, rule)
-    return replace(plan, schema=schema)
-
-
-def plan_addition(
-    folder: str, base: Manifest, source: Source, options: WriteOptions, split_options: SplitOptions, say: Say
-) -> JobPlan:
-    """For adding a prepared source to the dataset in `folder`."""
-    check_addition(folder, base, source, options.compress)
-    of_source = made_by(source) | marks_of(source)
-    refuse_known_inputs(folder, base, source, of_source)
-    earlier, next_part = EarlierDataset(folder, base), NextPart.after(base)
-    split_options = earlier.keep_division(source, split_options, say)
-    rule = plan_splits(source, split_options, options.seed, say, earlier)
-    plan = _plan_for_source(source, of_source, options, split_options, rule)
-    return replace(plan, schema=base.schema, next_part=next_part, base_checksum=crc32c(base.encode()))
-
-
-def _plan_for_source(
-    source: Source,
-    of_source: dict[str, object],
-    options: WriteOptions,
-    split_options: SplitOptions,
-    rule: SplitRule,
-) -> JobPlan:
-    plan = plan_for_slabs(options)
-    made = plan.made | of_source | split_options.made() | {OWED: dict(rule.owed)}
-    return replace(plan, made=made, divided=DividedSource(source, rule))

@@ -22,7 +22,7 @@ from datapipe.beam_jobs.job import (
     exists,
     save,
 )
-from datapipe.beam_jobs.planner import dataset_in, plan_addition, plan_for_slabs, plan_job
+from datapipe.beam_jobs.planner import dataset_in, plan_for_slabs, plan_job
 from datapipe.beam_jobs.runners.dataflow import find_live_job
 from datapipe.beam_jobs.stages import STAGES
 from datapipe.beam_jobs.stages.spill import TaskDone, spill_slab, task_marker
@@ -35,7 +35,6 @@ from datapipe.sources.paths import Inputs, as_list
 from datapipe.sources.python.spool import Spool, SpooledSource, SpoolWriter, schema_of_spools
 from datapipe.sources.registry import decode_source, encode_source
 from datapipe.sources.slab import Slab
-from datapipe.sources.splits.options import SplitOptions
 from datapipe.storage import locate
 
 __all__ = ["ReadHDF5", "Slab", "WriteDataset"]
@@ -144,14 +143,7 @@ class WriteDataset(beam.PTransform):
         super().__init__()
         check_name("split", split)
         self._output, self._dna, self._split = locate(output), as_list(dna), split
-        self._options = WriteOptions(
-            num_shards=num_shards,
-            seed=seed,
-            shuffle=shuffle,
-            overwrite=overwrite,
-            append=append,
-            compress=compress,
-        )
+        self._options = WriteOptions.among(locals())
 
     def expand(self, slabs: beam.PCollection) -> beam.PCollection:
         """Called by Beam.
@@ -260,11 +252,7 @@ def _save_plan(job: Job, options: WriteOptions, split: str, items: list[Received
         save(job.staged(PLAN), plan_for_slabs(options))
         return
     source = SpooledSource.of(job.spilled(SOURCE_FOLDER), spools, split, schema_of_spools(spools))
-    base = _base(job, options)
-    if base is None:
-        save(job.staged(PLAN), plan_job(source, options, SplitOptions(), warn))
-    else:
-        save(job.staged(PLAN), plan_addition(job.output, base, source, options, SplitOptions(), warn))
+    save(job.staged(PLAN), plan_job(job.output, _base(job, options), source, options, warn))
 
 
 def _clear(_committed: object, job: Job) -> str:

@@ -21,9 +21,9 @@ Any further options go to Beam. Exit status: 0, 1 for a problem with the data, 2
 """
 
 import argparse
-import json
 
 from datapipe.cli import running
+from datapipe.cli.output import print_json
 
 __all__ = ["add_arguments", "parse", "run"]
 
@@ -69,9 +69,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.api import convert
 
-    keywords = {name: value for name, value in vars(args).items() if name not in ("json", "parser")}
-    keywords["quiet"] = args.quiet or args.json
     with running.as_command(args.parser):
-        summary = convert(**keywords)
+        summary = convert(**running.keywords_of(args))
     if args.json:
-        print(json.dumps(summary, indent=2))
+        print_json(summary)

@@ -4,16 +4,15 @@ import argparse
 import atexit
 import contextlib
 import gc
-import json
 import signal
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from datapipe._core.checks import did_you_mean
+from datapipe.cli.output import print_json
 
 if TYPE_CHECKING:
     from datapipe.sources.source import Source
-    from datapipe.sources.splits.options import SplitOptions
 
 
 def add_running_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,30 +59,21 @@ def as_command(parser: argparse.ArgumentParser) -> Iterator[None]:
 
 
 def run_conversion(
-    args: argparse.Namespace,
-    open_source: Callable[[Callable[[str], None]], "Source"],
-    split_options: "SplitOptions | None" = None,
+    args: argparse.Namespace, open_source: Callable[[Callable[[str], None]], "Source"]
 ) -> None:
-    """Writes a source as the running flags say. `open_source` is given the function that prints notices."""
+    """Writes a source that has divided its records itself. `open_source` is given the function that prints notices."""
     from datapipe.beam_jobs.conversion import Conversion
     from datapipe.beam_jobs.job import RunOptions, WriteOptions
 
-    options = WriteOptions(
-        num_shards=args.num_shards,
-        seed=args.seed,
-        shuffle=not args.no_shuffle,
-        skip_bad_records=args.skip_bad_records,
-        compress=args.compress,
-        append=args.append,
-        overwrite=args.overwrite,
-    )
-    quiet = args.quiet or args.json
-    running = RunOptions(args.runner, args.workers, args.beam_options, scratch=args.scratch, quiet=quiet)
+    keywords = keywords_of(args) | {"holdout": None, "assign": None, "split_by": None}
     with as_command(args.parser):
-        conversion = Conversion(args.output, options, running)
-        source = open_source(conversion.notice)
-        summary = conversion.run(source, split_options)
+        conversion = Conversion(args.output, WriteOptions.among(keywords), RunOptions.among(keywords))
+        summary = conversion.run(open_source(conversion.notice))
     if args.json:
-        print(
-            json.dumps(summary | {"notes": summary.get("notices", []) + summary.get("notes", [])}, indent=2)
-        )
+        print_json(summary)
+
+
+def keywords_of(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags as keywords of `datapipe.convert`."""
+    keywords = {name: value for name, value in vars(args).items() if name not in ("json", "parser")}
+    return keywords | {"quiet": args.quiet or args.json}

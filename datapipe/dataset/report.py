@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from datapipe import dna
+from datapipe._core import typed_json
 from datapipe.dataset.field_summary import FieldSummary, summarize
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records
@@ -55,7 +56,7 @@ class DatasetReport:
             "fields": {field.name: field.describe() for field in manifest.schema},
             "schema": manifest.schema.to_json(),
             "counts": manifest.counts,
-            "made": manifest.made,
+            "made": typed_json.to_plain(manifest.parts[0].made),
         }
 
     def _split_json(self, name: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class StoredSplit:
     @property
     def is_shuffled(self) -> bool:
         """Whether converting has put the records in random order."""
-        return all(part.made.get("shuffle", True) for part in self.manifest.parts)
+        return all(part.made.shuffle for part in self.manifest.parts)
 
     @property
     def fingerprint(self) -> str:
@@ -87,7 +87,7 @@ def _reopen(folder: str, name: str, manifest: Manifest) -> StoredSplit:
     then = manifest.split(name)
     path = join(folder, MANIFEST)
     now = _manifest_with(folder, store_for(path).stat(path)).splits.get(name)
-    if now is None or now.index != then.index or now.shards[: len(then.shards)] != then.shards:
+    if now is None or now.indexes[0] != then.indexes[0] or now.shards[: len(then.shards)] != then.shards:
         raise DataError(
             f"The split {name} of {folder} has changed since it was opened, so its ids and batches would differ. "
             "Open it again, and make new readers from it."

@@ -288,8 +288,7 @@ def bare_name(name: str) -> str:
 
 def genome_settings(dataset: Manifest) -> list[GenomeSettings]:
     """Of each part that was made from a genome."""
-    sources = [part.made.get("source", {}) for part in dataset.parts]
-    return [source["options"] for source in sources if source.get("kind") == "genome"]
+    return list(dataset.source_options("genome"))
 
 
 def landmarks_of(

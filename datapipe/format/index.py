@@ -1,11 +1,13 @@
 """`<split>.index.npy`: one row for each record, in stored order."""
 
+import io
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from tokenize import TokenError
 
 import numpy as np
+from numpy.lib import format as npy
 
 from datapipe._core.ragged import offsets_of
 from datapipe.format.framing import Framing
@@ -14,21 +16,18 @@ from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.storage import join, store_for
 
 
-def _columns(schema: Schema) -> list[tuple[Any, ...]]:
+def row_dtype(schema: Schema) -> np.dtype:
     """`checksum` is the whole frame's; `file` and `row` say where in the source the record came from."""
     numbers = [(name, "<u4") for name in ("id", "checksum", "file", "row")]
-    return [("offset", "<u8"), *numbers, ("lengths", "<u4", (Framing(schema).length_columns,))]
-
-
-def row_dtype(schema: Schema) -> np.dtype:
-    return np.dtype(_columns(schema))
+    return np.dtype([("offset", "<u8"), *numbers, ("lengths", "<u4", (Framing(schema).length_columns,))])
 
 
 def header(schema: Schema, records: int) -> bytes:
-    """The `.npy` header, spelt out here so that its bytes cannot change with NumPy."""
-    description = f"{{'descr': {_columns(schema)}, 'fortran_order': False, 'shape': ({records},), }}"
-    text = description.ljust(245) + "\n"
-    return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
+    """What comes before the rows, which are written a shard at a time."""
+    head = io.BytesIO()
+    described = {"descr": row_dtype(schema).descr, "fortran_order": False, "shape": (records,)}
+    npy.write_array_header_1_0(head, described)
+    return head.getvalue()
 
 
 def runs_within(sizes: np.ndarray, limit: int) -> Iterator[slice]:
@@ -46,12 +45,17 @@ def _mismatch(folder: str, index: StoredFile) -> DamageError:
 
 
 def _read_rows(folder: str, index: StoredFile, schema: Schema) -> np.ndarray:
-    data = index.read(folder)
-    head = header(schema, index.records)
-    dtype = row_dtype(schema)
-    if not data.startswith(head) or len(data) != len(head) + index.records * dtype.itemsize:
+    data, dtype = index.read(folder), row_dtype(schema)
+    file = io.BytesIO(data)
+    try:
+        npy.read_magic(file)
+        shape, _, stored_dtype = npy.read_array_header_1_0(file)
+    except (ValueError, TypeError, SyntaxError, TokenError):  # NumPy parses the header as Python
+        raise _mismatch(folder, index) from None
+    size = len(data) - file.tell()
+    if (shape, stored_dtype, size) != ((index.records,), dtype, index.records * dtype.itemsize):
         raise _mismatch(folder, index)
-    return np.frombuffer(data, dtype, offset=len(head))
+    return np.frombuffer(data, dtype, offset=file.tell())
 
 
 def _describes(rows: np.ndarray, shard: StoredFile, framing: Framing) -> bool:
@@ -81,7 +85,7 @@ class Index:
         self._framing = framing
         self._schema = framing.schema
         if framing.empty_size > MAX_RECORD_BYTES:
-            raise _mismatch(folder, split.index)
+            raise _mismatch(folder, split.indexes[0])
         parts = store_for(folder).map(lambda index: _read_rows(folder, index, self._schema), split.indexes)
         self.rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
         self.shard_starts = offsets_of(np.array([shard.records for shard in split.shards]))

@@ -4,13 +4,15 @@ A part's shards continue their split's numbering and keep its first count: after
 `train-00002-of-00002`. TensorFlow Datasets can only read shards whose names follow one pattern.
 """
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from datapipe._core import typed_json
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
@@ -137,13 +139,8 @@ class Split:
     """The files of a split. Each index describes the shards that come after those of the index before it."""
 
     records: int
-    index: StoredFile
+    indexes: tuple[StoredFile, ...]
     shards: tuple[StoredFile, ...]
-    appended_indexes: tuple[StoredFile, ...] = ()
-
-    @property
-    def indexes(self) -> tuple[StoredFile, ...]:
-        return (self.index, *self.appended_indexes)
 
     @property
     def size(self) -> int:
@@ -154,7 +151,7 @@ class Split:
     def first_shard_count(self) -> int:
         """How many shards it had before anything was appended. All their names end in this number."""
         ends = accumulate(shard.records for shard in self.shards)
-        return sum(end <= self.index.records for end in ends)
+        return sum(end <= self.indexes[0].records for end in ends)
 
     def check(self, name: str) -> None:
         """Raises ValueError unless the files have the names and counts that a split of this name must have."""
@@ -172,17 +169,39 @@ class Split:
         if [file.name for file in (*self.shards, *self.indexes)] != expected:
             raise ValueError(f"it lists the wrong files for {name}")
 
-    def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        if not self.appended_indexes:
-            del data["appended_indexes"]
-        return data
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Split":
-        shards = tuple(StoredFile(**shard) for shard in data["shards"])
-        appended = tuple(StoredFile(**index) for index in data.get("appended_indexes", ()))
-        return cls(data["records"], StoredFile(**data["index"]), shards, appended)
+@dataclass(frozen=True)
+class SourceOptions:
+    """A kind of source, and the options with which it gives the same records again."""
+
+    kind: str
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Made:
+    """The settings of one conversion. They hold no time and no runner, so equal jobs give equal bytes.
+
+    Attributes:
+        datapipe: the release.
+        holdout_owed: how many records each held-out split lacks of its share.
+        source: None if the records came from a program or a pipeline of the user's own.
+        input_marks: a hash of each input's size and ends, by which an append recognises it.
+
+    The others are keywords of `datapipe.convert`.
+    """
+
+    datapipe: str = ""
+    num_shards: int | None = None
+    seed: int = 0
+    shuffle: bool = True
+    holdout: dict[str, float] = field(default_factory=dict)
+    group_by: str | None = None
+    assign: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    split_by: str | None = None
+    holdout_owed: dict[str, float] = field(default_factory=dict)
+    source: SourceOptions | None = None
+    input_marks: list[str | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -192,19 +211,14 @@ class Part:
     Attributes:
         sources: the list of its source files.
         skipped: the list of its skipped records, if there were any.
-        made: its settings. They hold no time and no runner, so equal jobs give equal bytes.
+        made: its settings.
         first_file: the number by which indexes know its first source file.
     """
 
     sources: StoredFile
     skipped: StoredFile | None
-    made: dict[str, Any]
-    first_file: int = 0
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Part":
-        skipped = None if data["skipped"] is None else StoredFile(**data["skipped"])
-        return cls(StoredFile(**data["sources"]), skipped, data["made"], data.get("first_file", 0))
+    made: Made
+    first_file: int
 
 
 @dataclass(frozen=True)
@@ -213,25 +227,20 @@ class Manifest:
 
     Attributes:
         splits: with the records of all parts.
-        sources, skipped, made: those of the first `Part`.
         counts: records read, written and skipped, and by field whatever else conversion changed, in all parts.
-        appended: the parts after the first.
         version: of the file that it was read from. It is always written in the newest.
     """
 
     schema: Schema
-    splits: dict[str, Split]
-    sources: StoredFile
-    skipped: StoredFile | None
     counts: dict[str, Any]
-    made: dict[str, Any]
-    appended: tuple[Part, ...] = ()
-    version: int = FORMAT_VERSION
+    splits: dict[str, Split]
+    parts: tuple[Part, ...]
+    version: int = field(default=FORMAT_VERSION, metadata=typed_json.NOT_STORED)
 
     def __post_init__(self) -> None:
         # Names are derived, never trusted: a manifest cannot point outside its folder.
-        if not self.splits:
-            raise ValueError("it lists no splits")
+        if not self.splits or not self.parts:
+            raise ValueError("it lists no splits or no parts")
         if max(field.unit_bytes for field in self.schema) > MAX_RECORD_BYTES:
             raise ValueError("a field is larger than any record can be")
         files = 0
@@ -240,16 +249,10 @@ class Manifest:
                 raise ValueError("it lists the wrong files")
             if part.skipped and part.skipped.name != name_in_part(SKIPPED, number):
                 raise ValueError("it lists the wrong files")
-            if not isinstance(self.counts, dict) or not isinstance(part.made, dict):
-                raise ValueError("its counts or settings are not objects")
             files += part.sources.records
         for name, split in self.splits.items():
             check_name("split", name)
             split.check(name)
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return (Part(self.sources, self.skipped, self.made), *self.appended)
 
     def files(self) -> Iterator[StoredFile]:
         """All files but the manifest itself."""
@@ -265,6 +268,11 @@ class Manifest:
             if part.skipped:
                 yield part.skipped
 
+    def source_options(self, kind: str) -> list[dict[str, Any]]:
+        """Of each part whose source is of this kind."""
+        sources = [part.made.source for part in self.parts]
+        return [source.options for source in sources if source and source.kind == kind]
+
     def split(self, name: str) -> Split:
         if name not in self.splits:
             raise UsageError(
@@ -274,18 +282,7 @@ class Manifest:
         return self.splits[name]
 
     def encode(self) -> bytes:
-        body = {
-            "format": "datapipe",
-            "format_version": FORMAT_VERSION,
-            "schema": self.schema.to_json(),
-            "counts": self.counts,
-            "made": self.made,
-            "splits": {name: split.to_json() for name, split in self.splits.items()},
-            "sources": asdict(self.sources),
-            "skipped": asdict(self.skipped) if self.skipped else None,
-        }
-        if self.appended:
-            body["appended"] = [asdict(part) for part in self.appended]
+        body = {"format": "datapipe", "format_version": FORMAT_VERSION, **typed_json.to_plain(self)}
         return (json.dumps({**body, "checksum": _checksum(body)}, indent=1) + "\n").encode()
 
     @classmethod
@@ -301,19 +298,10 @@ class Manifest:
                 )
             if body.pop("checksum") != _checksum(body):
                 raise ValueError("its checksum does not match")
-            first = Part.from_json(body)
             if version < 3:
-                _name_the_sizes(body["schema"], first.made)
-            return cls(
-                schema=Schema.from_json(body["schema"]),
-                splits={name: Split.from_json(split) for name, split in body["splits"].items()},
-                sources=first.sources,
-                skipped=first.skipped,
-                counts=body["counts"],
-                made=first.made,
-                appended=tuple(Part.from_json(part) for part in body.get("appended", ())),
-                version=version,
-            )
+                _upgrade(body)
+            stored = {key: body[key] for key in ("schema", "counts", "splits", "parts")}
+            return typed_json.from_plain(cls, {**stored, "version": version})
         except DataError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -321,13 +309,27 @@ class Manifest:
             raise DataError(f"{path} is damaged or not datapipe's: {cause}. {REMEDY}") from error
 
 
-def _name_the_sizes(schema: dict[str, Any], made: dict[str, Any]) -> None:
-    """Before version 3, only the settings say which fields were padded. `pad=` put the sizes of `x` in `x_shape`."""
-    padded = {text.partition("=")[0] for text in made.get("fields", ()) if ",pad=" in text}
-    names = {field["name"] for field in schema["fields"]}
-    for entry in schema["fields"]:
-        if entry["name"] in padded and f"{entry['name']}_shape" in names:
-            entry["sizes"] = f"{entry['name']}_shape"
+def _upgrade(body: dict[str, Any]) -> None:
+    """Brings a manifest of version 1 or 2 to today's form. Those keep the first part apart from the others."""
+    first = {"sources": body["sources"], "skipped": body["skipped"], "made": body["made"], "first_file": 0}
+    body["parts"] = [first, *body.get("appended", ())]
+    for split in body["splits"].values():
+        split["indexes"] = [split.pop("index"), *split.pop("appended_indexes", ())]
+
+    # Only the settings say which fields were padded. `pad=` put the sizes of `x` in `x_shape`.
+    padded = {text.partition("=")[0] for text in body["made"].get("fields", ()) if ",pad=" in text}
+    entries = {entry["name"]: entry for entry in body["schema"]["fields"]}
+    for name in padded & entries.keys():
+        if f"{name}_shape" in entries:
+            entries[name]["sizes"] = f"{name}_shape"
+
+    # The options of HDF5, FASTA and FASTQ files lie among the other settings.
+    settings = {setting.name for setting in dataclasses.fields(Made)}
+    for part in body["parts"]:
+        made = part["made"]
+        options = {key: made.pop(key) for key in list(made) if key not in settings}
+        if "inputs" in options:
+            made["source"] = {"kind": "files", "options": options}
 
 
 def _checksum(body: dict[str, Any]) -> int:
@@ -429,14 +431,6 @@ class NextPart:
     def skipped_name(self) -> str:
         return name_in_part(SKIPPED, self.number)
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "NextPart":
-        ends = {name: _SplitEnd(**end) for name, end in data["ends"].items()}
-        return cls(data["number"], data["first_file"], ends)
-
 
 def as_stored(new: Field, stored: Field) -> Field:
     """A field of new records as a dataset would keep it. They can join the dataset if that equals `stored`."""
@@ -451,38 +445,23 @@ def as_stored(new: Field, stored: Field) -> Field:
 
 
 def append_part(
-    old: Manifest | None,
-    schema: Schema,
-    splits: dict[str, Split],
-    sources: StoredFile,
-    skipped: StoredFile | None,
-    counts: dict[str, Any],
-    made: dict[str, Any],
+    old: Manifest | None, schema: Schema, counts: dict[str, Any], splits: dict[str, Split], part: Part
 ) -> Manifest:
     """The manifest of a dataset with one more part, whose files are named as `NextPart.after(old)` says.
 
-    Args:
-        old: the dataset so far, or None if there is none.
-        schema, splits, sources, skipped, counts, made: as in `Manifest`, for the new records alone.
+    `old` is None for a new dataset. The other arguments are as in `Manifest`, for the new records alone.
     """
     if old is None:
-        return Manifest(schema, splits, sources, skipped, counts, made)
+        return Manifest(schema, counts, splits, (part,))
     if schema != old.schema:
         raise UsageError("The new records' fields differ from the dataset's. Convert both in the same way.")
     joined = dict(old.splits)
-    for name, split in splits.items():
-        joined[name] = _joined(joined[name], split) if name in joined else split
-    part = Part(sources, skipped, made, NextPart.after(old).first_file)
-    return replace(old, splits=joined, counts=_summed(old.counts, counts), appended=(*old.appended, part))
-
-
-def _joined(old: Split, new: Split) -> Split:
-    return Split(
-        records=old.records + new.records,
-        index=old.index,
-        shards=old.shards + new.shards,
-        appended_indexes=old.appended_indexes + new.indexes,
-    )
+    for name, new in splits.items():
+        before = joined.get(name, Split(0, (), ()))
+        joined[name] = Split(
+            before.records + new.records, before.indexes + new.indexes, before.shards + new.shards
+        )
+    return Manifest(schema, _summed(old.counts, counts), joined, (*old.parts, part))
 
 
 def _summed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

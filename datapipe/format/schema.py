@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from datapipe._core import typed_json
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import UsageError
 
@@ -235,12 +236,6 @@ class Field:
         return words
 
 
-def _as_tuples(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(_as_tuples(item) for item in value)
-    return value
-
-
 @dataclass(frozen=True)
 class Schema:
     """The fields of a dataset. Iterate over it, or look a field up by name.
@@ -328,7 +323,7 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         """The schema as the manifest holds it, ready for `json.dumps`."""
-        return {"fields": [asdict(field) for field in self.fields], "length_field": self.length_field}
+        return typed_json.to_plain(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Schema":
@@ -337,8 +332,7 @@ class Schema:
         Args:
             data: the `schema` of a manifest.
         """
-        found = [Field(**{key: _as_tuples(value) for key, value in item.items()}) for item in data["fields"]]
-        return cls(tuple(found), data["length_field"])
+        return typed_json.from_plain(cls, data)
 
 
 def _check_sizes(field: Field, sizes: Field) -> None:

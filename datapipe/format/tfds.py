@@ -37,7 +37,7 @@ def _split_info(name: str, split: Split) -> dict[str, Any]:
             f"TFDS cannot have a split named {name}. Convert the dataset with another split name."
         )
     shard = "{SHARD_X_OF_Y}"
-    if split.appended_indexes:
+    if len(split.indexes) > 1:
         shard = f"{{SHARD_INDEX}}-of-{split.first_shard_count:05}"
     return {
         "name": name,

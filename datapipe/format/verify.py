@@ -39,7 +39,9 @@ def _check_split(folder: str, split: Split, framing: Framing) -> Iterator[Damage
     try:
         index = Index(folder, split, framing)
     except DamageError as error:
-        yield from list(_check_files(folder, *split.indexes)) or [Damage(split.index.name, error.problem)]
+        yield from list(_check_files(folder, *split.indexes)) or [
+            Damage(split.indexes[0].name, error.problem)
+        ]
         yield from _check_files(folder, *split.shards)
         return
 

@@ -8,7 +8,7 @@ import itertools
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -346,20 +346,6 @@ class BasenjiSource(Source):
         return {
             field.name: _value_of(field, features, f"{path} record {row}") for field in self._stored_fields
         }
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "folder": self.folder,
-            "schema": self.schema.to_json(),
-            "shards": [asdict(shard) for shard in self.shards],
-            "span": self.span,
-            "stamps": dict(self.stamps),
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        shards = [BasenjiShard(**shard) for shard in data["shards"]]
-        return cls(data["folder"], Schema.from_json(data["schema"]), shards, data["span"], data["stamps"])
 
     def options(self) -> dict[str, Any]:
         return {"folder": self.folder, "splits": self.splits}

@@ -4,7 +4,9 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
+from datapipe._core import typed_json
 from datapipe.errors import DataError, UsageError
+from datapipe.format.manifest import SourceOptions
 from datapipe.sources.source import Source
 
 # Each is imported only when it is needed. A manifest can name no class but these.
@@ -25,30 +27,24 @@ def _class_of(kind: str) -> type[Source]:
 
 def encode_source(source: Source) -> dict[str, Any]:
     """JSON from which any process can rebuild the source."""
-    return {"kind": source.kind, "state": source.to_json()}
+    return {"kind": source.kind, "state": typed_json.to_plain(source)}
 
 
 def decode_source(data: Mapping[str, Any]) -> Source:
-    return _class_of(data["kind"]).from_json(data["state"])
+    return typed_json.from_plain(_class_of(data["kind"]), data["state"])
 
 
-def made_by(source: Source) -> dict[str, Any]:
-    """The entries of a manifest's `made` that tell of the source."""
+def options_of(source: Source) -> SourceOptions | None:
+    """What a manifest keeps of the source, if it can be opened again."""
     options = source.options()
-    if options is None:
-        return {}
-    if source.kind == "files":
-        return options  # format 1 has them directly in `made`
-    return {"source": {"kind": source.kind, "options": options}}
+    return None if options is None else SourceOptions(source.kind, options)
 
 
-def reopen_source(made: Mapping[str, Any]) -> Source:
-    """The source that `made_by` told of, with its files as they are now."""
-    if "source" in made:
-        return _class_of(made["source"]["kind"]).reopen(made["source"]["options"])
-    if "inputs" in made:
-        return _class_of("files").reopen(made)
-    raise UsageError(
-        "This dataset was written by a program or pipeline of your own, whose steps cannot be repeated here. "
-        "Leave out --source."
-    )
+def reopen_source(stored: SourceOptions | None) -> Source:
+    """The source that `options_of` told of, with its files as they are now."""
+    if stored is None:
+        raise UsageError(
+            "This dataset was written by a program or pipeline of your own, whose steps cannot be repeated here. "
+            "Leave out --source."
+        )
+    return _class_of(stored.kind).reopen(stored.options)

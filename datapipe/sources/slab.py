@@ -1,5 +1,6 @@
 """A slab: neighbouring records of one input, stored by field."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,14 +34,10 @@ class SkippedRecord:
     group: str | None = None
     line: int | None = None
 
-    def to_json(self) -> dict[str, str | int]:
+    def line_in_list(self) -> str:
         """Its line of `skipped.jsonl`."""
         keys = ("file", "split", "row", "group", "line", "field", "reason")
-        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "SkippedRecord":
-        return cls(**data)
+        return json.dumps({key: getattr(self, key) for key in keys if getattr(self, key) is not None}) + "\n"
 
 
 @dataclass(frozen=True)

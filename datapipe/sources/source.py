@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
@@ -45,7 +45,8 @@ class Input:
 class Source(ABC):
     """Records in a fixed order, cut into tasks that any worker can read on its own.
 
-    A subclass is a frozen dataclass, and has a line in `datapipe.sources.registry`.
+    A subclass is a frozen dataclass, and has a line in `datapipe.sources.registry`. Workers get its fields as JSON.
+    These include the files' stamps, so that they change whenever the records may.
 
     Attributes:
         kind: its name in the registry.
@@ -102,15 +103,6 @@ class Source(ABC):
             task: from 0 to `task_count - 1`.
             skip_bad_records: whether a bad record is listed in its slab's notes instead of raising DataError.
         """
-
-    @abstractmethod
-    def to_json(self) -> dict[str, Any]:
-        """All that a worker needs. It has the files' stamps, so that it changes whenever the records may."""
-
-    @classmethod
-    @abstractmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        """The inverse of `to_json`. It opens no file."""
 
     def options(self) -> dict[str, Any] | None:
         """What a manifest keeps so that `reopen` can give these records again, or None if nothing can."""

@@ -1,8 +1,7 @@
 """Counts that a conversion's summary gives and its manifest does not keep: NaN and infinity."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -53,13 +52,6 @@ class Tally:
             f"as such. The first is in {found.file} row {found.row}."
             for name, found in sorted(self.non_finite.items())
         ]
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: asdict(found) for name, found in self.non_finite.items()}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Tally":
-        return cls({name: NonFinite(**found) for name, found in data.items()})
 
 
 def _is_finite(values: np.ndarray) -> bool:

@@ -26,7 +26,7 @@ Difference = tuple[str, str]
 
 def find_differences(folder: str, manifest: Manifest) -> Iterator[Difference]:
     """The dataset's own files must be sound."""
-    sources = [reopen_source(part.made) for part in manifest.parts]
+    sources = [reopen_source(part.made.source) for part in manifest.parts]
     comparison = _Comparison(folder, StoredRows(folder, manifest))
     for part, source in zip(manifest.parts, sources):
         if not _can_be_stored(source.schema, manifest.schema):

@@ -12,7 +12,6 @@ from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job import RunOptions, WriteOptions
 from datapipe.beam_jobs.stages import STAGES
 from datapipe.sources.files.open_files import open_files
-from datapipe.sources.splits.options import SplitOptions
 from datapipe.storage.store import LocalStore
 
 IN_PROCESS = RunOptions(workers=1, quiet=True)
@@ -26,12 +25,11 @@ def run_job(
     running=IN_PROCESS,
     stages=STAGES,
     limits=None,
-    holdout=None,
     **options,
 ):
     """Like `datapipe.convert`."""
-    conversion = Conversion(output, WriteOptions(**options), running, stages=stages, limits=limits)
-    return conversion.run(open_files(inputs, fields, None, conversion.say), SplitOptions.parse(holdout))
+    conversion = Conversion(output, WriteOptions.among(options), running, stages=stages, limits=limits)
+    return conversion.run(open_files(inputs, fields, None, conversion.say))
 
 
 def around(name, wrapper, stages=STAGES):

@@ -7,7 +7,7 @@ import pytest
 
 import datapipe
 from datapipe.beam_jobs.job import Limits
-from datapipe.beam_jobs.stages import shards as layout
+from datapipe.beam_jobs.stages import shards
 from datapipe.sources.source import Source
 from datapipe.storage.store import LocalStore
 from tests.converting.jobs import around, run_job
@@ -53,7 +53,7 @@ def test_the_shuffle_is_global_seeded_and_even(tmp_path):
 def test_no_shard_is_empty(tmp_path):
     convert(write_h5(tmp_path / "few.h5", {"y": [1, 2, 3]}), "y=y", num_shards=8)
     assert len(list(tmp_path.glob("dataset/*.tfrecord"))) == 3
-    assert [layout.shard_count(10**6, size, None) for size in (10**6, 10**8, 10**10)] == [1, 8, 80]
+    assert [shards.shard_count(10**6, size, None) for size in (10**6, 10**8, 10**10)] == [1, 8, 80]
 
 
 @pytest.mark.parametrize("shuffle", [True, False])

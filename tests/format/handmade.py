@@ -8,7 +8,16 @@ import numpy as np
 from datapipe._core.ragged import Ragged, offsets_of
 from datapipe.format import index
 from datapipe.format.framing import Framing, compress_columns, crc32c
-from datapipe.format.manifest import MANIFEST, NextPart, Split, StoredFile, append_part, read_manifest
+from datapipe.format.manifest import (
+    MANIFEST,
+    Made,
+    NextPart,
+    Part,
+    Split,
+    StoredFile,
+    append_part,
+    read_manifest,
+)
 from datapipe.format.schema import Field, Schema
 
 MIXED = Schema.of(
@@ -101,6 +110,7 @@ def write_part(folder, schema, records, split="train", shards=1, forge=None):
     listed = json.dumps([{"path": f"source-{part.number}", "groups": []}]).encode()
     sources = _store(folder, part.sources_name, listed, 1)
     counts = {"read": count, "written": count, "skipped": 0, "changes": {}}
-    splits = {split: Split(count, stored_index, tuple(files))}
-    (folder / MANIFEST).write_bytes(append_part(old, schema, splits, sources, None, counts, {}).encode())
+    splits = {split: Split(count, (stored_index,), tuple(files))}
+    manifest = append_part(old, schema, counts, splits, Part(sources, None, Made(), part.first_file))
+    (folder / MANIFEST).write_bytes(manifest.encode())
     return folder

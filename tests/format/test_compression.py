@@ -7,7 +7,7 @@ import pytest
 import datapipe
 from datapipe import DataError
 from datapipe._core.ragged import Ragged
-from datapipe.format import framing as compression
+from datapipe.format import framing
 from datapipe.format.framing import Streams
 from datapipe.format.schema import Field, Schema
 from tests.format.handmade import MIXED, columns_of, compressed, mixed_records, write_part
@@ -74,10 +74,10 @@ def test_only_the_fields_that_gain_are_compressed():
         for _ in range(5)
     ]
     sample = columns_of(schema, records)
-    assert [field.name for field in compression.choose_compressed(schema, sample) if field.compressed] == [
+    assert [field.name for field in framing.choose_compressed(schema, sample) if field.compressed] == [
         "zeros"
     ]
-    assert compression.compressed_share(schema, sample) == pytest.approx(0.53, abs=0.02)
+    assert framing.compressed_share(schema, sample) == pytest.approx(0.53, abs=0.02)
 
 
 def with_stream(folder, stream, rows=100):

@@ -236,8 +236,8 @@ def forgeries(manifest, index):
                 node = node[parent]
             node[key] = odd[random.integers(len(odd))]
         else:
-            data[random.integers(240, len(data))] = random.choice([0, 1, 127, 255])
-            body["splits"]["train"]["index"]["crc32c"] = crc32c(data)
+            data[random.integers(len(data))] = random.choice([0, 1, 127, 255])
+            body["splits"]["train"]["indexes"][0]["crc32c"] = crc32c(data)
         yield json.dumps(body | {"checksum": _checksum(body)}), data
 
 

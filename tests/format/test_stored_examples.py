@@ -1,5 +1,6 @@
-"""Every release must read the very bytes in `format-1` and `format-2`. Never write them again."""
+"""Every release must read the very bytes in `format-1`, `format-2` and `format-3`. Never write them again."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,12 +9,14 @@ import pytest
 
 import datapipe
 from datapipe import dna
+from datapipe.format.framing import crc32c
 from datapipe.format.manifest import FORMAT_VERSION, Manifest, read_manifest
 from tests.format.handmade import assert_records_equal
-from tests.support import as_numpy
+from tests.support import as_numpy, write_h5
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 FORMAT_2 = Path(__file__).with_name("format-2")
+FORMAT_3 = Path(__file__).with_name("format-3")
 
 
 def format_2_record(number):
@@ -28,7 +31,21 @@ def format_2_record(number):
     }
 
 
-@pytest.mark.parametrize(("path", "version"), [(FORMAT_1, 1), (FORMAT_2, 2)], ids=["1", "2"])
+def format_3_record(number):
+    """Records 0 to 2 were written to train, and 3 and 4 were appended to it."""
+    image = np.zeros((4, 3), np.int16)
+    image[:number, :2] = number
+    return {
+        "image": image,
+        "image_shape": np.array([number, 2], np.int32),
+        "targets": np.array([[number, 0.5]], np.float32),
+        "time": np.int64(86400 * number),
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "version"), [(FORMAT_1, 1), (FORMAT_2, 2), (FORMAT_3, 3)], ids=["1", "2", "3"]
+)
 def test_it_is_sound_and_its_manifest_survives_being_written_in_the_newest_version(path, version, cli):
     manifest = read_manifest(str(path))
     assert manifest.version == version
@@ -57,9 +74,58 @@ def test_format_2_opens_whole():
     assert records.schema["protein"].alphabet == "ACD"
 
 
+def test_format_3_opens_whole():
+    records = datapipe.open_records(FORMAT_3)
+    assert_records_equal(records, [format_3_record(number) for number in range(5)])
+    schema = records.schema
+    assert (schema["image"].sizes, schema["targets"].scaling) == ("image_shape", ("sum", "mean"))
+    assert schema["time"].time_dtype == "datetime64[s]"
+    assert [part.made.seed for part in read_manifest(str(FORMAT_3)).parts] == [1, 2]
+
+
+def write_manifest_of_version_2(folder, made):
+    """For a dataset of one part, as docs/format.md describes that version."""
+    new = json.loads((folder / "manifest.json").read_text())
+    for field in new["schema"]["fields"]:
+        del field["sizes"], field["scaling"], field["time_dtype"]
+    for split in new["splits"].values():
+        (split["index"],) = split.pop("indexes")
+    body = {key: new[key] for key in ("format", "schema", "counts", "splits")}
+    body |= {"format_version": 2, "sources": new["parts"][0]["sources"], "skipped": None, "made": made}
+    checksum = crc32c(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+    (folder / "manifest.json").write_text(json.dumps(body | {"checksum": checksum}))
+
+
+def test_a_padded_field_of_format_2_gets_its_sizes_and_takes_an_append(tmp_path, cli):
+    first, second = (
+        str(
+            write_h5(tmp_path / f"{rows}.h5", {"a/x": np.ones((rows, 2), "i2"), "b/x": np.ones((1, 3), "i2")})
+        )
+        for rows in (2, 3)
+    )
+    out, fields = tmp_path / "out", ["x=*/x,pad=4x4"]
+    datapipe.convert(first, out, fields, quiet=True)
+    settings = {
+        "datapipe": "0.1.0",
+        "num_shards": None,
+        "seed": 0,
+        "shuffle": True,
+        "holdout": {},
+        "group_by": None,
+    }
+    write_manifest_of_version_2(out, settings | {"fields": fields, "inputs": [[first, "train"]]})
+    assert datapipe.open_records(out).schema["x"].sizes == "x_shape"
+    assert cli("verify", out, "--source")[0] == 0
+    with pytest.raises(datapipe.UsageError, match="is already in"):
+        datapipe.convert(first, out, append=True, quiet=True)
+    datapipe.convert(second, out, append=True, quiet=True)
+    assert datapipe.open_records(out).column("x_shape").tolist() == [[2, 2], [1, 3], [3, 2], [1, 3]]
+    assert cli("verify", out, "--source")[0] == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("reader", ["load", "stream"])
-def test_tensorflow_reads_both(tf, reader):
+def test_tensorflow_reads_the_earlier_formats(tf, reader):
     read = getattr(datapipe, reader)
     (batch,) = as_numpy(read(FORMAT_1, batching=3))
     assert sorted(dna.decode(batch["x"])) == ["", "ACGTN", "GG"]

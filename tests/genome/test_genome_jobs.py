@@ -94,7 +94,7 @@ def test_appended_windows_keep_the_datasets_chromosome_splits_and_scaling(make, 
 
 def test_the_json_summary_keeps_the_notes(make, genome):
     made = make(genome.fasta, *FLAGS, "--json")
-    assert any(note.startswith("Tiled") for note in json.loads(made.printed)["notes"])
+    assert any(note.startswith("Tiled") for note in json.loads(made.printed)["notices"])
 
 
 def test_workers_need_to_reach_only_the_bigwig_and_hdf5_tracks(genome, tmp_path):

@@ -207,7 +207,7 @@ def test_a_mixture_is_checked_against_other_seeds_and_against_splits_that_a_file
 def as_format_2(folder, **splits):
     """Takes from a manifest what that format lacked. `splits` replace the options that divided it."""
     manifest = read_manifest(str(folder))
-    options = manifest.made["source"]["options"]
+    options = manifest.parts[0].made.source.options
     for key in (
         "stranded",
         "dtype",

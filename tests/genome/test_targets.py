@@ -61,7 +61,7 @@ def test_every_statistic_is_scaled_and_clipped_by_its_formula(make, genome, tmp_
                 x = formula(bases)
                 x = np.where(x > 9, 9 + np.sqrt(np.abs(x - 9)), x).clip(-20, 20) * 0.873491
             np.testing.assert_array_equal(record["targets"][:, channel], x.astype(np.float16))
-    kept = json.loads((made.path / "manifest.json").read_text())["made"]["source"]["options"]
+    kept = json.loads((made.path / "manifest.json").read_text())["parts"][0]["made"]["source"]["options"]
     assert (kept["scaling"], kept["track_settings"][0]["scale"]) == (scaling, 0.873491)
 
 

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe import Buckets, Packing
-from datapipe import storage as remote_file
+from datapipe import Buckets, Packing, storage
 from datapipe.storage import store_for
 from tests.format.handmade import MIXED, assert_records_equal, compressed, mixed_records, write_part
 from tests.support import assert_batches_equal, contents, convert, real_ids, write_h5
@@ -119,7 +118,7 @@ def test_an_overwrite_swaps_though_answers_are_lost(cloud, tmp_path, no_backoff)
     (tmp_path / "a.fa").write_text(">a\nACGT\n>b\nGG\n")
     url, out = upload(tmp_path / "a.fa", f"{cloud.url}/a.fa"), f"{cloud.url}/out"
     datapipe.convert(url, out, num_shards=2, quiet=True)
-    remote_file._cache.clear()
+    storage._cache.clear()
     cloud.fail("after")
     datapipe.convert(url, out, overwrite=True, scratch=f"{cloud.url}/scratch", quiet=True)
     assert [record["name"] for record in datapipe.open_records(out)] == [b"a", b"b"]

@@ -5,6 +5,7 @@ import pytest
 
 import datapipe
 from datapipe import DataError
+from datapipe.format.manifest import SourceOptions
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.files import open_files
 from datapipe.sources.registry import reopen_source
@@ -110,7 +111,7 @@ def test_appends_are_decoded_by_their_own_attributes_and_never_mixed_with_raw_nu
 def test_a_dataset_of_an_earlier_format_stays_raw(write):
     first, second = (write(marked(STORED.astype("f4"), scale_factor=2), name) for name in ("a.nc", "b.nc"))
     made = {"inputs": [[first, "train"]], "fields": ["x=x"]}
-    assert next(reopen_source(made).read(0))["x"].tolist() == [4, -1, 0]
+    assert next(reopen_source(SourceOptions("files", made)).read(0))["x"].tolist() == [4, -1, 0]
     with pytest.raises(DataError, match=r"holds the numbers as they were stored.*-f x=x,raw"):
         read(second, "x=x", earlier=[made])
     assert column(read(second, "x=x,raw", earlier=[made]), "x") == [4, -1, 0]

@@ -19,7 +19,7 @@ from datapipe.beam_jobs.staging import files_to_replace, refuse_foreign_files, s
 from datapipe.errors import DatapipeError
 from datapipe.format import index
 from datapipe.format.framing import crc32c
-from datapipe.format.manifest import MANIFEST, Manifest, Split, StoredFile, append_part, read_manifest
+from datapipe.format.manifest import MANIFEST, Manifest, Part, Split, StoredFile, append_part, read_manifest
 from datapipe.format.schema import Schema
 from datapipe.sources.tally import Tally
 from datapipe.storage import join, store_for
@@ -50,7 +50,8 @@ def _stage_the_rest(job: Job) -> Seal:
     sources = _stage(job, plan.next_part.sources_name, [json.dumps(files).encode() + b"\n"], len(files))
     counts = totals.counts(written=sum(split.records for split in splits.values()))
     base = _dataset_to_add_to(job)
-    manifest = append_part(base, layout.schema, splits, sources, skipped, asdict(counts), plan.made)
+    part = Part(sources, skipped, plan.made, plan.next_part.first_file)
+    manifest = append_part(base, layout.schema, asdict(counts), splits, part)
     if base is None:
         old, kept = files_to_replace(job.output, job.load(RunChoices, job.staged(RUN_CHOICES)).overwrite), []
     else:
@@ -110,7 +111,7 @@ def _stage_index(job: Job, schema: Schema, split: SplitLayout) -> Split:
             yield from store.map(read_rows, markers[start : start + _SHARDS_AT_ONCE])
 
     staged = _stage(job, job.plan.next_part.index_name(split.name), pieces(), split.records)
-    return Split(split.records, staged, tuple(done.shard for done in markers))
+    return Split(split.records, (staged,), tuple(done.shard for done in markers))
 
 
 class _Totals:
@@ -136,7 +137,7 @@ class _Totals:
         for field, kind, count in note.changes:
             self._changes[field][kind] += count
         self.skipped += len(note.skipped)
-        return "".join(json.dumps(record.to_json()) + "\n" for record in note.skipped).encode()
+        return "".join(record.line_in_list() for record in note.skipped).encode()
 
     def source_files(self, first_file: int) -> list[dict[str, object]]:
         """The entries of `sources.json`."""

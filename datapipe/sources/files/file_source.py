@@ -1,13 +1,15 @@
 """The source made of HDF5, FASTA and FASTQ files."""
 
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
+from datapipe._core.typed_json import NOT_STORED
 from datapipe.format.schema import Schema
 from datapipe.sources import paths
-from datapipe.sources.file_reader import FileLimits, FileOptions, Legend
+from datapipe.sources.file_reader import FileOptions, Legend
 from datapipe.sources.files.joining import join_files
 from datapipe.sources.files.slab_maker import make_slab
 from datapipe.sources.files.source_file import READERS, SourceFile
@@ -32,7 +34,7 @@ class FileSource(Source):
     inputs: Sequence[SourceFile]
     specs: Sequence[FieldSpec]
     file_options: FileOptions
-    legends: Sequence[Legend] = ()
+    legends: Sequence[Legend] = dataclasses.field(default=(), metadata=NOT_STORED)
 
     @property
     def task_bytes(self) -> int:
@@ -54,24 +56,6 @@ class FileSource(Source):
             for records in READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options):
                 yield make_slab(records, specs, self.schema, file, number, skip_bad_records)
             check_unchanged(file.stamps)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "fields": [str(spec) for spec in self.specs],
-            "schema": self.schema.to_json(),
-            "files": [asdict(file) for file in self.inputs],
-            "options": asdict(self.file_options),
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        options = {**data["options"], "limits": FileLimits(**data["options"]["limits"])}
-        return cls(
-            Schema.from_json(data["schema"]),
-            [SourceFile.from_json(file) for file in data["files"]],
-            [parse_field(text) for text in data["fields"]],
-            FileOptions(**options),
-        )
 
     def options(self) -> dict[str, Any]:
         return {

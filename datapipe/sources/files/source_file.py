@@ -1,8 +1,6 @@
 """One input file of a source, and the reader of its format."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from datapipe.sources.fastx import fastx_reader
 from datapipe.sources.file_reader import FileReader
@@ -29,8 +27,3 @@ class SourceFile(Input):
     chunk_rows: int
     least_rows: int
     stamps: dict[str, Stamp]
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "SourceFile":
-        runs = data["runs"] and [(start, stop) for start, stop in data["runs"]]
-        return cls(**{**data, "runs": runs})

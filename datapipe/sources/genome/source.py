@@ -9,6 +9,7 @@ import numpy as np
 
 from datapipe._core.base_ids import AMBIGUOUS, N, complement
 from datapipe._core.ragged import Column, Ragged
+from datapipe._core.typed_json import NOT_STORED
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
@@ -78,7 +79,7 @@ class GenomeSource(Source):
     skipped: Sequence[SkippedRecord]
     stamps: Mapping[str, Stamp]
     folder: str | None = None
-    windows: np.ndarray | None = field(default=None, repr=False)
+    windows: np.ndarray | None = field(default=None, repr=False, metadata=NOT_STORED)
 
     @classmethod
     def open(cls, options: GenomeOptions, say: Callable[[str], None], add_to: str | None = None) -> Self:
@@ -251,39 +252,6 @@ class GenomeSource(Source):
             if saturated:
                 changes["targets", "values saturated at 65,504, the limit of float16"] = saturated
         return columns, changes
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "genome": self.genome.to_json(),
-            "chromosomes": [list(self.assembly.names), list(self.assembly.lengths)],
-            "tracks": [asdict(track) for track in self.tracks],
-            "pairs_are_known": self.pairs_are_known,
-            "facts": dict(self.facts),
-            "window_count": self.window_count,
-            "split_names": list(self.split_names),
-            "filled_splits": list(self.filled_splits),
-            "skipped": [record.to_json() for record in self.skipped],
-            "stamps": dict(self.stamps),
-            "folder": self.folder,
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        genome = GenomeOptions.from_json(data["genome"])
-        names, lengths = data["chromosomes"]
-        return cls(
-            genome=genome,
-            assembly=Assembly(genome.fasta, tuple(names), tuple(lengths)),
-            tracks=[Track(**track) for track in data["tracks"]],
-            pairs_are_known=data["pairs_are_known"],
-            facts=data["facts"],
-            window_count=data["window_count"],
-            split_names=data["split_names"],
-            filled_splits=data["filled_splits"],
-            skipped=[SkippedRecord.from_json(record) for record in data["skipped"]],
-            stamps=data["stamps"],
-            folder=data["folder"],
-        )
 
     def options(self) -> dict[str, Any]:
         """With each track's settings, which a user needs to undo the scaling."""

@@ -5,7 +5,6 @@ A field's length is known to be fixed only after the last record, so a spool sto
 
 import contextlib
 import io
-import json
 import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from datapipe._core import typed_json
 from datapipe._core.base_ids import AMBIGUOUS, N
 from datapipe._core.hashing import derive
 from datapipe._core.ragged import Column, Ragged
@@ -43,6 +43,12 @@ class Spool:
     count: int
     size: int
     fields: dict[str, Field | None]
+
+
+@dataclass(frozen=True)
+class _SpoolNotes:
+    changes: list[tuple[str, str, int]]
+    skipped: list[SkippedRecord]
 
 
 class SpoolWriter:
@@ -147,10 +153,7 @@ class SpoolWriter:
             if field and field.kind == "dna":
                 changes.append((name, "ambiguity codes stored as N", int((column.values == AMBIGUOUS).sum())))
                 arrays[f"values.{name}"] = np.minimum(column.values, np.uint8(N))
-        skipped = [record.to_json() for record in self._skipped]
-        arrays["notes"] = np.frombuffer(
-            json.dumps({"changes": changes, "skipped": skipped}).encode(), np.uint8
-        )
+        arrays["notes"] = np.frombuffer(typed_json.encode(_SpoolNotes(changes, self._skipped)), np.uint8)
         # Beam's bundles come in any order. Sorted by these names, the same bundles give the same ids.
         content = derive(*(crc32c(array.data) for array in arrays.values()))
         name = f"{content:016x}-{uuid.uuid4().hex}.npz"
@@ -173,11 +176,11 @@ def read_spool(path: str, schema: Schema, split: str, first_row: int) -> Slab:
         raise DatapipeError(f"{path} is a working file, and damaged. Write the records again.") from error
     rows = arrays["rows"] + first_row
     columns = {field.name: _column(field, arrays, len(rows)) for field in schema}
-    stored = json.loads(arrays["notes"].tobytes())
+    stored = typed_json.decode(_SpoolNotes, arrays["notes"].tobytes())
     notes = SlabNotes(
         first_row,
-        skipped=tuple(map(SkippedRecord.from_json, stored["skipped"])),
-        changes={(name, kind): count for name, kind, count in stored["changes"]},
+        skipped=tuple(stored.skipped),
+        changes={(name, kind): count for name, kind, count in stored.changes},
     )
     slab = Slab.from_columns(schema, columns, split=split, file=ORIGIN, rows=rows, notes=notes)
     slab.check()
@@ -218,9 +221,9 @@ class SpooledSource(Source):
 
     @property
     def content(self) -> list[object]:
-        """JSON that is the same whenever the same records are spooled."""
+        """What is the same whenever the same records are spooled."""
         checksums = [name.partition("-")[0] for name, _ in self.spools]
-        return [self.schema.to_json(), self.inputs[0].split, checksums]
+        return [self.schema, self.inputs[0].split, checksums]
 
     @cached_property
     def _spools_in_task(self) -> int:
@@ -235,20 +238,6 @@ class SpooledSource(Source):
         first = task * self._spools_in_task
         for name, first_row in self.spools[first : first + self._spools_in_task]:
             yield read_spool(join(self.folder, name), self.schema, self.inputs[0].split, first_row)
-
-    def to_json(self) -> dict[str, Any]:
-        whole = self.inputs[0]
-        return {
-            "schema": self.schema.to_json(),
-            "input": [whole.split, whole.count, whole.size],
-            "folder": self.folder,
-            "spools": self.spools,
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        spools = [(name, row) for name, row in data["spools"]]
-        return cls(Schema.from_json(data["schema"]), [Input(ORIGIN, *data["input"])], data["folder"], spools)
 
 
 def schema_of_spools(spools: Sequence[Spool], length_field: str | None = None) -> Schema:

@@ -17,8 +17,6 @@ Shares = Mapping[str, float] | str | Sequence[str]
 """`{"valid": 0.05}`, or texts such as `valid=0.05`."""
 Assignments = Mapping[str, str | int | Sequence[str | int]] | str | Sequence[str]
 """`{"test": ["chr8", "chr9"]}`, or texts such as `test=chr8,chr9`."""
-OWED = "holdout_owed"
-"""The key of a part's `made` that has `SplitRule.owed`."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +30,9 @@ class SplitOptions:
         split_by: a field whose value names each record's split.
     """
 
-    holdout: Mapping[str, float] = field(default_factory=dict)
+    holdout: dict[str, float] = field(default_factory=dict)
     group_by: str | None = None
-    assign: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    assign: dict[str, tuple[str, ...]] = field(default_factory=dict)
     split_by: str | None = None
 
     @classmethod
@@ -56,15 +54,6 @@ class SplitOptions:
             if name in options.assign:
                 raise UsageError(f"Both --assign and --holdout make the split {name}. Leave it out of one.")
         return options
-
-    def made(self) -> dict[str, Any]:
-        """The entries of a manifest's `made`. Those that format 1 lacks appear only when they are used."""
-        entries: dict[str, Any] = {"holdout": dict(self.holdout), "group_by": self.group_by}
-        if self.assign:
-            entries["assign"] = {split: list(groups) for split, groups in self.assign.items()}
-        if self.split_by:
-            entries["split_by"] = self.split_by
-        return entries
 
 
 def _texts(value: str | Sequence[str] | None) -> Sequence[str]:
@@ -130,26 +119,21 @@ class EarlierDataset:
     @property
     def held_out(self) -> list[str]:
         """The splits that a holdout has filled, or was to."""
-        return list(
-            dict.fromkeys(name for part in self.manifest.parts for name in part.made.get("holdout", ()))
-        )
+        return list(dict.fromkeys(name for part in self.manifest.parts for name in part.made.holdout))
 
     @property
     def owed(self) -> dict[str, float]:
-        return {
-            name: count for part in self.manifest.parts for name, count in part.made.get(OWED, {}).items()
-        }
+        return {name: count for part in self.manifest.parts for name, count in part.made.holdout_owed.items()}
 
     def column(self, split: str, field: str, ids: np.ndarray | None = None) -> Column:
         return record_set_of(open_records(self.folder, split)).column(field, ids)
 
     def keep_division(self, source: Source, asked: SplitOptions, say: Callable[[str], None]) -> SplitOptions:
         """Takes over the fields by which the dataset was divided, so that no group leaks into another split."""
-        made = [part.made for part in reversed(self.manifest.parts)]
-        group_by, split_by, shares = (
-            next((part[key] for part in made if part.get(key)), None)
-            for key in ("group_by", "split_by", "holdout")
-        )
+        newest_first = [part.made for part in reversed(self.manifest.parts)]
+        group_by = next((made.group_by for made in newest_first if made.group_by), None)
+        split_by = next((made.split_by for made in newest_first if made.split_by), None)
+        shares = next((made.holdout for made in newest_first if made.holdout), None)
         if group_by and asked.group_by not in (None, group_by):
             raise UsageError(
                 f"{self.folder} keeps equal values of {group_by} in one split, which grouping by {asked.group_by} "

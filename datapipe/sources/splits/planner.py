@@ -157,6 +157,8 @@ def plan_splits(
         say: takes a line of progress.
         earlier: the dataset that the records join. A split may then get no new record.
     """
+    if earlier:
+        options = earlier.keep_division(source, options, say)
     name = options.split_by or options.group_by
     if name:
         say(f"Reading the values of {name}, to divide the records.")
@@ -210,7 +212,7 @@ class _Planner:
 
     def plan(self) -> SplitRule:
         options = self.options
-        rule = SplitRule(self.source.splits, _parent(self.source.splits), seed=self.seed)
+        rule = SplitRule(self.source.splits, _parent(self.source.splits), options, seed=self.seed)
         if options.split_by:
             rule = self._split_by(rule, options.split_by)
         elif len(rule.splits) == 1 and rule.parent.lower() in TRAINING:

@@ -7,7 +7,6 @@ below a limit.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,9 @@ from datapipe.format.schema import Field
 from datapipe.sources.fastx.text_records import fragment_of
 from datapipe.sources.path_patterns import natural_key
 from datapipe.sources.slab import Slab
+from datapipe.sources.splits.options import SplitOptions
 
 _MOST_LISTED = 30
-_AS_PAIRS = ("draws_from", "placed", "limits")  # in JSON, whose keys are texts without an order
 
 
 def group_keys(column: Column) -> list[bytes]:
@@ -81,6 +80,7 @@ class SplitRule:
     Attributes:
         splits: all splits of the dataset, in order.
         parent: the split that assigned and held-out records are taken from.
+        options: those that it follows: the user's, and what an append takes over from the dataset.
         split_by: the field whose value names the split, with `split_of_value` for each of its keys.
         group_by: the field whose equal values have one draw. With `by_fragment` it holds the names of reads, and
             mates have one draw.
@@ -94,6 +94,7 @@ class SplitRule:
 
     splits: list[str]
     parent: str
+    options: SplitOptions
     split_by: str | None = None
     split_of_value: Mapping[bytes, str] = field(default_factory=dict)
     group_by: str | None = None
@@ -163,16 +164,3 @@ class SplitRule:
                 if draw in self.placed:
                     numbers[at] = self.splits.index(self.placed[draw])
         return numbers
-
-    def to_json(self) -> dict[str, Any]:
-        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        data["split_of_value"] = {key.hex(): split for key, split in self.split_of_value.items()}
-        return data | {name: list(data[name].items()) for name in _AS_PAIRS}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "SplitRule":
-        values = {**data, **{name: dict(data[name]) for name in _AS_PAIRS}}
-        values["split_of_value"] = {
-            bytes.fromhex(key): split for key, split in data["split_of_value"].items()
-        }
-        return cls(**values)
