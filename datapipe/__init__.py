@@ -18,15 +18,14 @@ if TYPE_CHECKING:
     from datapipe.beam_jobs.api import convert, write
     from datapipe.dataset.records import Records, mix, open_records
     from datapipe.format.schema import Field, Schema
-    from datapipe.reading.adapters.keras_batches import keras_batches
-    from datapipe.reading.adapters.numpy_batches import NumpyBatches, numpy_batches
-    from datapipe.reading.adapters.torch_batches import torch_batches
-    from datapipe.reading.prediction.predict import predict
-    from datapipe.reading.tf_data.distribute import distribute
-    from datapipe.reading.tf_data.estimator import make_input_fn
-    from datapipe.reading.tf_data.load import load
-    from datapipe.reading.tf_data.stream.foreign.feature import Feature
-    from datapipe.reading.tf_data.stream.pipeline import stream
+    from datapipe.reading.frameworks import keras_batches, torch_batches
+    from datapipe.reading.numpy import NumpyBatches, numpy_batches
+    from datapipe.reading.predict import predict
+    from datapipe.reading.stream.foreign import Feature
+    from datapipe.reading.stream.pipeline import stream
+    from datapipe.reading.tf.distribute import distribute
+    from datapipe.reading.tf.estimator import make_input_fn
+    from datapipe.reading.tf.load import load
 
 __all__ = [
     "Buckets",
@@ -60,26 +59,26 @@ __all__ = [
 
 _HOMES = {
     "Buckets": "batching",
-    "Feature": "reading.tf_data.stream.foreign.feature",
+    "Feature": "reading.stream.foreign",
     "Field": "format.schema",
-    "NumpyBatches": "reading.adapters.numpy_batches",
+    "NumpyBatches": "reading.numpy",
     "Packing": "batching",
     "Records": "dataset.records",
     "Schema": "format.schema",
     "batching": None,
     "beam_jobs": None,
     "convert": "beam_jobs.api",
-    "distribute": "reading.tf_data.distribute",
+    "distribute": "reading.tf.distribute",
     "dna": None,
-    "keras_batches": "reading.adapters.keras_batches",
-    "load": "reading.tf_data.load",
-    "make_input_fn": "reading.tf_data.estimator",
+    "keras_batches": "reading.frameworks",
+    "load": "reading.tf.load",
+    "make_input_fn": "reading.tf.estimator",
     "mix": "dataset.records",
-    "numpy_batches": "reading.adapters.numpy_batches",
+    "numpy_batches": "reading.numpy",
     "open_records": "dataset.records",
-    "predict": "reading.prediction.predict",
-    "stream": "reading.tf_data.stream.pipeline",
-    "torch_batches": "reading.adapters.torch_batches",
+    "predict": "reading.predict",
+    "stream": "reading.stream.pipeline",
+    "torch_batches": "reading.frameworks",
     "tpu_padding": None,
     "training": None,
     "transforms": None,

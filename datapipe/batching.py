@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from datapipe._core.checks import check_int
 from datapipe._core.ragged import round_up
 from datapipe.errors import UsageError
-from datapipe.planning.bucket_fit import (
+from datapipe.planning.fit import (
     USUAL_TOKENS,
     cheapest_buckets,
     filler_share,
@@ -18,7 +18,7 @@ from datapipe.planning.bucket_fit import (
     refit_for_top_up,
     tokens_for_few_records,
 )
-from datapipe.planning.long_records import Pieces, check_mode
+from datapipe.planning.pieces import Pieces, check_mode
 from datapipe.planning.shapes import Shapes
 
 __all__ = ["Buckets", "Packing", "bucket_boundaries"]

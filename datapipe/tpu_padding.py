@@ -7,9 +7,8 @@ from typing import Any
 
 from datapipe._core.checks import check_int
 from datapipe.errors import UsageError
-from datapipe.reading.tf_data.bucket_folding import Folding
-from datapipe.reading.tf_data.infeed import to_infeed_dtypes
-from datapipe.reading.tf_data.tensors import Nest, checked, pad_ends, tf
+from datapipe.reading.tf.shapes import Folding
+from datapipe.reading.tf.tensors import Nest, checked, pad_ends, tf, to_infeed_dtypes
 from datapipe.tpu.dry_run import dry_run
 
 __all__ = ["Folding", "dry_run", "pad_to_batch_multiple", "pad_to_shape", "position_mask", "to_infeed_dtypes"]

@@ -11,7 +11,7 @@ import numpy as np
 
 import datapipe
 from benchmarks.processes import run
-from datapipe.dataset.fetch.ranges import LocalReader
+from datapipe.dataset.ranges import LocalReader
 
 _CROP_EPOCHS = 200
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from datapipe._core.notices import printable
 from datapipe.cli.output import add_json_flag, print_json, print_table
-from datapipe.dataset.report import DatasetReport
+from datapipe.dataset.summary import DatasetReport
 from datapipe.errors import UsageError
 
 _MOST_CLASS_ROWS = 24

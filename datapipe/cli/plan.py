@@ -13,7 +13,7 @@ from datapipe.cli.plan_costs import Cost, FitOptions, alternatives, cost_of
 from datapipe.dataset.records import Records
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.planning.bucket_fit import NOTABLE_FILLER, USUAL_TOKENS, least_tokens, tokens_for_few_records
+from datapipe.planning.fit import NOTABLE_FILLER, USUAL_TOKENS, least_tokens, tokens_for_few_records
 
 # The multiples of rows (for each replica) and of positions that fill an accelerator's tiles.
 _TILES = {"tpu": (8, 128), "gpu": (8, 8), None: (1, 8)}

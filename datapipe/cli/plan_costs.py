@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from datapipe.batching import Buckets, Packing, shapes_of
-from datapipe.planning.long_records import Pieces
+from datapipe.planning.pieces import Pieces
 from datapipe.planning.plan import Plan
 
 _PACKED_RECORDS = 8  # about how many records of the median length a suggested row holds

@@ -19,12 +19,11 @@ from datapipe._core.notices import printable
 from datapipe._core.ragged import round_up
 from datapipe.batching import shapes_of
 from datapipe.cli.plan_costs import Cost, FitOptions
-from datapipe.dataset.field_summary import FieldSummary
-from datapipe.dataset.report import DatasetReport, SplitSummary
+from datapipe.dataset.summary import DatasetReport, FieldSummary, SplitSummary
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.planning.long_records import Pieces
-from datapipe.planning.quotas import RowCounts, quotas_for
+from datapipe.planning.pieces import Pieces
+from datapipe.planning.shapes import RowCounts, quotas_for
 
 _COLUMNS = 4
 _MOST_HISTOGRAMS = 16

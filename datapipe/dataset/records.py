@@ -1,5 +1,6 @@
 """`Records`: random access to a split, and views of it."""
 
+import functools
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,10 @@ from numpy.typing import ArrayLike
 
 from datapipe._core.ragged import Ragged
 from datapipe.dataset import views
-from datapipe.dataset.fetch.values import Values
+from datapipe.dataset.frames import Values
 from datapipe.dataset.record_set import RecordSet
+from datapipe.dataset.split import StoredSplit
 from datapipe.dataset.statistics import Statistics, statistics_of
-from datapipe.dataset.stored_split import StoredSplit
-from datapipe.dataset.text_column import text_column
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
@@ -23,6 +23,32 @@ from datapipe.storage import locate
 # Iterating fetches about this much at a time.
 _FETCH_BYTES = 4 << 20
 _MOST_FETCHED_RECORDS = 1024
+
+
+def text_column(rows: Sequence[bytes]) -> np.ndarray:
+    """An object array. Equal values share one object."""
+    decode = functools.cache(lambda row: Text(row, errors="surrogateescape"))
+    return np.fromiter(map(decode, rows), object, len(rows))
+
+
+class Text(str):
+    """A `str` that also equals the stored bytes, which `bytes(text)` gives back even if they are not UTF-8.
+
+    Users write "chr8", and batches hold b"chr8". With either plain type, `column != value` would be true of every
+    record for the other, in silence.
+    """
+
+    __slots__ = ()
+    __hash__ = str.__hash__  # for ASCII, it is also that of the bytes
+
+    def __bytes__(self) -> bytes:
+        return self.encode(errors="surrogateescape")
+
+    def __eq__(self, other: object) -> bool:
+        return bytes(self) == other if isinstance(other, bytes) else str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return bytes(self) != other if isinstance(other, bytes) else str.__ne__(self, other)
 
 
 def open_records(path: str | os.PathLike[str], split: str | Sequence[str] = "train") -> "Records":

@@ -1,14 +1,35 @@
-"""The mean, spread and range of a field, for each channel, in one pass over the records."""
+"""The mean, spread and range of a field, for each channel and without padding, in one pass over the records."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from datapipe.dataset.padded_axes import values_and_mask
+from datapipe._core.ragged import Ragged
+from datapipe.dataset.frames import Values
 from datapipe.dataset.record_set import RecordSet
 from datapipe.errors import UsageError
+from datapipe.format.schema import Field, Schema
 
 _CHUNK_VALUES = 1 << 18  # as float64, they stay in the processor's cache
+
+
+def values_and_mask(
+    field: Field, schema: Schema, fetched: Mapping[str, Values]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Some records' values of a field, end to end, and which of them are not padding; None if all are real."""
+    column = fetched[field.name].to_column(field)
+    values = column.values if isinstance(column, Ragged) else column
+    true_sizes = schema.sizes_of(field)
+    if true_sizes is None:
+        return values, None
+    sizes_by_record = np.asarray(fetched[true_sizes.name].to_column(true_sizes))
+    sizes = np.repeat(sizes_by_record, fetched[field.name].lengths, axis=0)
+    real = np.ones(values.shape, bool)
+    grids: tuple[np.ndarray, ...] = np.indices(values.shape[-sizes.shape[1] :], sparse=True)
+    for axis, places in enumerate(grids):
+        real &= places < sizes[:, axis].reshape(-1, *[1] * (values.ndim - 1))
+    return values, real
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from datapipe._core.ragged import offsets_of
-from datapipe.dataset.held_out import check_held_out
-from datapipe.dataset.mixed_fields import common_schema
-from datapipe.dataset.record_set import RecordSet
+from datapipe.dataset.overlaps import check_held_out
+from datapipe.dataset.record_set import RecordSet, common_schema
 from datapipe.errors import UsageError
 from datapipe.planning.sampler import Weights
 

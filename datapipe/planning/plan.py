@@ -10,11 +10,10 @@ from datapipe._core.hashing import derive, permutation, scramble
 from datapipe._core.ragged import Ragged, offsets_of, ranks_in_runs
 from datapipe._core.threads import ForkSafeLock
 from datapipe.planning.lanes import Lanes
-from datapipe.planning.long_records import Pieces
-from datapipe.planning.quotas import quotas_for
+from datapipe.planning.pieces import Pieces
 from datapipe.planning.rows import PackedRows, PaddedRows
 from datapipe.planning.sampler import Weights
-from datapipe.planning.shapes import Shapes
+from datapipe.planning.shapes import Shapes, quotas_for
 
 PLAN_VERSION = 2
 """Saved positions hold this. Raise it with any change to which records a step has, or to their random draws."""

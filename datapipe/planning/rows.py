@@ -10,13 +10,11 @@ import numpy as np
 
 from datapipe._core.hashing import derive
 from datapipe._core.ragged import Ragged, group_by, offsets_of
-from datapipe.planning.cache_slices import cache_slices
 from datapipe.planning.lanes import Lanes
-from datapipe.planning.long_records import Pieces
 from datapipe.planning.packing import Packer
-from datapipe.planning.quotas import RowCounts
-from datapipe.planning.sampler import Sampler, Weights
-from datapipe.planning.shapes import Shapes
+from datapipe.planning.pieces import Pieces
+from datapipe.planning.sampler import Sampler, Weights, cache_slices
+from datapipe.planning.shapes import RowCounts, Shapes
 
 
 class Visits:

@@ -1,4 +1,4 @@
-"""Which records come in an epoch, and how often, when they have weights.
+"""How often each record comes in an epoch.
 
 A record of weight `w` comes `floor(w)` times in every epoch, and once more in a share `w - floor(w)` of them.
 Drawing that last time at random would give each epoch another size. So it is sampled systematically:
@@ -20,16 +20,20 @@ from fractions import Fraction
 import numpy as np
 
 from datapipe._core.hashing import derive, scramble
-from datapipe.planning.cache_slices import cache_slices
 
+_SLICE_RECORDS = 1 << 16
 _BITS = 30  # of a weight's fraction
 _UNIT = 1 << _BITS
 _GOLDEN_STRIDE = 663_608_943  # _UNIT / 1.618...: moving by it spreads the marks evenly for any weight
-
 # Records of one group and weight get a line to themselves, on which they take exact turns. Each line can cost a
 # filler row in every stratum, so when there are many, only those that give each stratum many records get one.
 _FEW_LINES = 16
 _LEAST_PICKS_PER_STRATUM = 16
+
+
+def cache_slices(count: int) -> list[slice]:
+    """Slices that together cover `range(count)`."""
+    return [slice(start, min(start + _SLICE_RECORDS, count)) for start in range(0, count, _SLICE_RECORDS)]
 
 
 @dataclass(frozen=True)

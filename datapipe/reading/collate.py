@@ -9,7 +9,7 @@ import numpy as np
 from datapipe._core.arrays import aligned_bytes
 from datapipe._core.hashing import REPEAT_KEY
 from datapipe._core.ragged import copy_runs, offsets_of
-from datapipe.dataset.fetch.values import Values
+from datapipe.dataset.frames import Values
 from datapipe.format.schema import Field
 from datapipe.reading.spec import ArraySpec, BatchSpec
 

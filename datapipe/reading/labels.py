@@ -7,10 +7,9 @@ from datapipe._core.base_ids import N
 from datapipe.errors import UsageError
 from datapipe.format.schema import BATCH_KEYS, Field, Schema
 from datapipe.reading.options import ReadOptions
-from datapipe.transforms.batch_fields import LABEL_MASK, LABELS, Batch, BatchFields, entry
+from datapipe.transforms.base import LABEL_MASK, LABELS, Batch, BatchFields, entry
 from datapipe.transforms.chain import calls_user_code, keys_added_by
-from datapipe.transforms.masks import real_values
-from datapipe.transforms.positions import Positions
+from datapipe.transforms.positions import Positions, real_values
 
 
 def fields_to_read(schema: Schema, options: ReadOptions) -> list[Field]:

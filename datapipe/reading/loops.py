@@ -1,13 +1,30 @@
-"""Which steps each `for` loop over a reader gives."""
+"""A reader's `for` loops: which steps each gives, and reading them ahead in the background."""
+
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from datapipe._core.checks import check_int
 from datapipe._core.ragged import round_up
+from datapipe._core.threads import ForkSafeLock, in_background
+from datapipe.reading.batches import Batches
 from datapipe.reading.options import ReadOptions
 
 NO_END = 2**62
 _START, _STOP, _SPAN, _DONE, _REPEATED_START, _REPEATED_STOP = range(6)
+# Transforms can make batches many times as large as they are stored. A group pauses when it has this much ready.
+_MOST_READY_BYTES = 16 << 20
+_LEAST_READY_BATCHES = 2
+# Handing a batch from one thread to another costs about this much. A loop that comes back sooner, this often in a row,
+# has no work that ours could overlap with: a DataLoader's worker is often such a loop.
+_HAND_OVER_SECONDS = 200e-6
+_QUICK_RETURNS = 32
 
 
 class Loops:
@@ -77,3 +94,159 @@ class Loops:
 
     def _go_to(self, start: int, stop: int) -> None:
         self.numbers[[_START, _STOP]] = min(max(start, self.numbers[_DONE]), stop), stop
+
+
+class ReadAhead:
+    """An iterator over the batches of some steps. In a forked child or an unpickled copy it goes on from there.
+
+    Args:
+        on_ask: is told each step that is asked for, and at the end the one after the last.
+    """
+
+    def __init__(self, batches: Batches, steps: range, on_ask: Callable[[int], None] | None = None) -> None:
+        self._batches = batches
+        self._on_ask = on_ask
+        self._remaining = steps
+        self._groups: deque[_Group] = deque()
+        self._lock = ForkSafeLock()
+        self._left_at = 0.0
+        self._quick_returns = 0
+        self._forget_reads()
+
+    def _forget_reads(self) -> None:
+        for group in self._groups:
+            group.is_wanted = False
+        self._groups.clear()
+        self._unread = self._remaining
+        self._reading_in: int | None = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadAhead, (self._batches, self._remaining, self._on_ask)
+
+    def __del__(self) -> None:
+        for group in self._groups:
+            group.is_wanted = False
+
+    def __iter__(self) -> "ReadAhead":
+        return self
+
+    def __next__(self) -> Any:
+        """After an error or Ctrl-C, wherever it comes, trying again gives the same step."""
+        taken = None
+        try:
+            with self._lock:
+                batch = self._take()
+                taken = self._remaining
+                self._remaining = taken[1:]
+            return batch
+        except BaseException:
+            if taken is not None:
+                self._remaining, self._reading_in = taken, None
+            raise
+
+    def _take(self) -> Any:
+        if self._on_ask is not None:
+            self._on_ask(self._remaining.start)
+        if not self._remaining:
+            raise StopIteration
+        if self._reading_in != os.getpid():
+            self._forget_reads()  # their threads are in another process, or the last call did not end
+        process, self._reading_in = self._reading_in, None
+        is_quick = time.perf_counter() - self._left_at < _HAND_OVER_SECONDS
+        self._quick_returns = self._quick_returns + 1 if is_quick else 0
+        if not self._groups:
+            self._start_reads()
+        group = self._groups[0]
+        batch = group.take()
+        if not group.untaken:
+            self._groups.popleft()
+        self._start_reads()
+        self._left_at = time.perf_counter()
+        self._reading_in = process
+        return batch
+
+    def _start_reads(self) -> None:
+        threads, per_epoch = self._batches.threads, self._batches.steps_per_epoch
+        # For a loop that only waits, records are still read ahead, and the loop's own thread does the transforms.
+        only_reads = threads == 1 and self._quick_returns >= _QUICK_RETURNS
+        for group in self._groups:
+            group.only_reads = only_reads
+        if self._groups and not only_reads:
+            self._groups[0].resume()
+        while self._unread and len(self._groups) <= threads:
+            if sum(group.is_running for group in self._groups) >= threads:
+                return
+            first, stride = self._unread.start, self._unread.step
+            rest_of_epoch = range(first, (first // per_epoch + 1) * per_epoch, stride)
+            count = min(self._batches.group_steps, len(rest_of_epoch))
+            self._groups.append(_Group(self._batches, self._unread[:count], only_reads))
+            self._unread = self._unread[count:]
+
+    def close(self) -> None:
+        """Ends the iteration, as it does a generator's."""
+        self._remaining, self._on_ask = range(0), None
+        self._forget_reads()
+
+
+class _Group:
+    """Steps that are read together. Each batch can be taken as soon as its own transforms are done.
+
+    To pause, its thread ends, and `resume` starts another. A thread that waited would keep the program alive.
+
+    Attributes:
+        only_reads: whether the thread pauses after one batch, and leaves the others to `take`.
+    """
+
+    def __init__(self, batches: Batches, steps: range, only_reads: bool) -> None:
+        self.untaken = self._unmade = len(steps)
+        self.is_running = False
+        self.is_wanted = True
+        self.only_reads = only_reads
+        self._source = batches.read(steps)
+        self._most_ready = _LEAST_READY_BATCHES
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self.resume()
+
+    def resume(self) -> None:
+        with self._lock:
+            if self._unmade and not self.is_running and self._ready.qsize() <= self._most_ready // 2:
+                self.is_running = True
+                in_background(self._make, threading.current_thread())
+
+    def _make(self, asker: threading.Thread) -> None:
+        goes_on = True
+        while goes_on:
+            try:
+                batch = next(self._source)
+            except BaseException as error:
+                self._ready.put(error)
+                return
+            with self._lock:
+                self._unmade -= 1
+                self._most_ready = max(_MOST_READY_BYTES // max(_bytes_in(batch), 1), _LEAST_READY_BATCHES)
+                has_room = not self.only_reads and self._ready.qsize() + 1 < self._most_ready
+                # A program that has ended must not wait for batches that nobody will take.
+                is_wanted = self.is_wanted and (asker is not threading.main_thread() or asker.is_alive())
+                self.is_running = goes_on = bool(self._unmade) and has_room and is_wanted
+                self._ready.put(batch)
+            del batch  # so that its memory can serve again as soon as the user lets go of it
+
+    def take(self) -> Any:
+        with self._lock:
+            is_paused_and_empty = not self.is_running and self._ready.empty()
+        if is_paused_and_empty:
+            result = next(self._source)
+            self._unmade -= 1
+        else:
+            result = self._ready.get()
+        if isinstance(result, BaseException):
+            raise result
+        self.untaken -= 1
+        return result
+
+
+def _bytes_in(batch: Any) -> int:
+    if isinstance(batch, dict | tuple):
+        return sum(map(_bytes_in, batch.values() if isinstance(batch, dict) else batch))
+    return getattr(batch, "nbytes", 0)

@@ -16,8 +16,7 @@ from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.reading.labels import split_labels
 from datapipe.reading.spec import ArraySpec, BatchSpec
-from datapipe.transforms.base import ChannelStatistics, Setting, no_statistics
-from datapipe.transforms.batch_fields import Batch, BatchFields
+from datapipe.transforms.base import Batch, BatchFields, ChannelStatistics, Setting, no_statistics
 from datapipe.transforms.chain import Chain
 
 # Small batches go through the transforms together, since NumPy has a high cost for each call. This much of

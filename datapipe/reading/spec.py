@@ -15,9 +15,8 @@ from datapipe.batching import Buckets, Packing, shapes_of
 from datapipe.dataset.record_set import RecordSet
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field, Schema
-from datapipe.planning.long_records import Pieces
-from datapipe.planning.quotas import Quotas
-from datapipe.planning.shapes import Shapes
+from datapipe.planning.pieces import Pieces
+from datapipe.planning.shapes import Quotas, Shapes
 from datapipe.reading.labels import fields_to_read
 from datapipe.reading.options import ReadOptions
 

@@ -7,13 +7,9 @@ repeat of a weighted one gets a draw of its own.
 Any function from a batch's dict to a dict is a transform too; `Seeded` gives it such draws.
 """
 
-from datapipe.transforms.encode import Kmers, OneHot
-from datapipe.transforms.jitter import Jitter
-from datapipe.transforms.normalize import Normalize
-from datapipe.transforms.pad_values import PadValues
-from datapipe.transforms.reverse_complement import ReverseComplement
-from datapipe.transforms.seeded import Seeded
-from datapipe.transforms.shift import Shift
+from datapipe.transforms.chain import Seeded
+from datapipe.transforms.dna import Jitter, Kmers, OneHot, ReverseComplement, Shift
+from datapipe.transforms.numbers import Normalize, PadValues
 from datapipe.transforms.tokens import MaskTokens, NextToken
 
 __all__ = [

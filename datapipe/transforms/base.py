@@ -1,23 +1,142 @@
-"""What the built-in transforms have in common."""
+"""What the built-in transforms have in common: what they know of a batch, and where its positions lie."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
-from datapipe._core.arrays import Array
+from datapipe._core.arrays import Array, numpy_dtype
+from datapipe._core.checks import did_you_mean
 from datapipe._core.hashing import derive, draw
 from datapipe.errors import UsageError
-from datapipe.format.schema import Schema
-from datapipe.transforms.batch_fields import Batch, BatchFields, entry, guess_fields
+from datapipe.format.schema import BATCH_KEYS, DTYPES, Field, Schema
 
+Batch: TypeAlias = dict[str, Array]
+# The keys that `MaskTokens` and `NextToken` add.
+LABELS = "labels"
+LABEL_MASK = "label_mask"
+# The key that `ReverseComplement` adds.
+FLIPPED = "record_flipped"
 Transform: TypeAlias = Callable[[Batch], Batch]
 """A function from a batch's dict to a dict. The built-in transforms are such functions too."""
-
 Draw: TypeAlias = Callable[[], Array]
 """Gives a number below 2**32 for each record of the batch, as int64."""
+
+
+def is_real_key(name: str) -> str:
+    """The key that `Shift` adds for a field. It is false on what was filled in, and on padding."""
+    return f"{name}_is_real"
+
+
+@dataclass(frozen=True)
+class BatchFields:
+    """The stored fields in a reader's batches.
+
+    Attributes:
+        read: the fields of `schema` that batches hold.
+        packed: whether a row holds several records.
+        partial_bins: the binned fields whose last bin is not always whole.
+        widths_vary: the fields that the buckets pad to different lengths.
+        made_by_position: for each array that a transform has made, whether it was as wide as a padded field.
+        in_place: whether the arrays are contiguous and nobody else has them, so that transforms may change them.
+    """
+
+    schema: Schema
+    read: tuple[Field, ...]
+    packed: bool = False
+    partial_bins: frozenset[str] = frozenset()
+    widths_vary: frozenset[str] = frozenset()
+    made_by_position: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
+    in_place: bool = False
+
+    @cached_property
+    def by_name(self) -> dict[str, Field]:
+        return {field.name: field for field in self.read}
+
+    @property
+    def record_axes(self) -> int:
+        """How many leading axes count records: rows, or rows and slots."""
+        return 2 if self.packed else 1
+
+    def is_aligned(self, field: Field) -> bool:
+        """Whether a field runs along the length by which batches are planned."""
+        return field.variable and (field.follows or field.name) == self.schema.length_field
+
+    def followers(self, leader: Field) -> list[Field]:
+        return [field for field in self.read if field.follows == leader.name]
+
+    def array(self, name: str, batch: Batch | None = None) -> Field:
+        """A field that is read and is not text. With `batch`, no earlier transform may have removed it."""
+        field = self.schema[name]
+        if name not in (self.by_name if batch is None else batch) or field.kind == "text":
+            raise UsageError(f"{name} is not among the batch's arrays. List it in fields.")
+        return field
+
+    def check_free(self, user: object, *keys: str) -> None:
+        """Refuses to let a transform put these keys in the place of fields."""
+        for key in keys:
+            if key in self.by_name:
+                raise UsageError(
+                    f"{type(user).__name__} adds {key}, and a field has that name. Leave it out of fields."
+                )
+
+    def dna(self, user: object, name: str | None) -> Field:
+        """The DNA field of that name. Without one: the length field if it is DNA, or else the first that is."""
+        candidates = [field for field in self.read if field.kind == "dna" and name in (None, field.name)]
+        if not candidates:
+            named = f" named {name}" if name else ""
+            raise UsageError(
+                f"{type(user).__name__} needs a DNA field{named}, and the batch has none. "
+                'Convert with ",dna", and list the field in fields.'
+            )
+        return next(filter(self.is_aligned, candidates), candidates[0])
+
+    def base_ids(self, user: object, name: str | None, batch: Batch) -> Field:
+        """Like `dna`, for a field that must still be rows of base ids in this batch."""
+        field = self.dna(user, name)
+        ids = entry(batch, field.name, type(user).__name__)
+        if len(ids.shape) != 2 or numpy_dtype(ids.dtype) != np.uint8:
+            raise UsageError(
+                f"{type(user).__name__} needs {field.name} as rows of base ids. Put it before OneHot and Kmers; "
+                "in packed batches, use it on the length field."
+            )
+        return field
+
+
+def entry(batch: Batch, key: str, user: str) -> Array:
+    """`batch[key]`, or an error that says who needs it."""
+    if key not in batch:
+        raise UsageError(
+            f"{user} needs {key!r}, and the batch has only {', '.join(batch)}.{did_you_mean(key, batch)} "
+            "A field must be listed in fields, and each transform must return the keys that later ones use."
+        )
+    return batch[key]
+
+
+def guess_fields(batch: Batch) -> BatchFields:
+    """For a batch that comes without its schema. Rows of uint8 count as DNA, and no field follows another."""
+    packed = "segment_ids" in batch
+    record_axes = 2 if packed else 1
+    fields = []
+    for name, values in batch.items():
+        dtype = numpy_dtype(values.dtype).name
+        is_length = name.endswith("_length") and name.removesuffix("_length") in batch
+        is_added = name == FLIPPED or name in map(is_real_key, batch)
+        if name in BATCH_KEYS or is_added or is_length or dtype not in DTYPES:
+            continue
+        if f"{name}_length" in batch:
+            is_aligned = not packed or values.shape[1] == batch["segment_ids"].shape[1]
+            shape = (None, *values.shape[2 if is_aligned else 3 :])
+        else:
+            shape = tuple(values.shape[record_axes:])
+        if None not in shape[1:]:
+            kind = "dna" if dtype == "uint8" and len(shape) == 1 else "array"
+            fields.append(Field(name, kind, dtype, shape))
+    return BatchFields(Schema.of(fields), tuple(fields), packed)
 
 
 class ChannelStatistics(Protocol):

@@ -1,12 +1,23 @@
-"""Where a field's positions lie in a batch, whether that is padded or packed. For arrays and tensors."""
+"""Where a field's positions lie in a padded or packed batch, which of them are real, and how they are moved.
 
+TensorFlow gathers through an index of every position. In NumPy that is some twenty times as slow as copying each
+record as one run of bytes, so NumPy does the latter. Both leave the padding as it is.
+"""
+
+import itertools
 from functools import cached_property
 
 import numpy as np
 
-from datapipe._core.arrays import Array, backend_of
+from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, spread
+from datapipe._core.base_ids import complement
+from datapipe._core.ragged import bytes_of, copy_runs, ranks_in_runs
+from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.transforms.batch_fields import Batch, BatchFields
+from datapipe.transforms.base import LABEL_MASK, LABELS, Batch, BatchFields, is_real_key
+
+# Rows are mirrored this many bytes at a time, so that they stay in the processor's cache.
+_MIRRORED_BYTES = 1 << 18
 
 
 class Positions:
@@ -80,3 +91,190 @@ class Positions:
             rows, first_columns = np.divmod(firsts, segments.shape[1])
             columns[rows, segments[rows, first_columns] - 1] = first_columns // self._field.bin
         return columns, lengths
+
+
+def real_values(batch: Batch, key: str, fields: BatchFields) -> Array:
+    """A mask with as many of the leading axes of `batch[key]` as it takes to tell padding from values."""
+    field = fields.by_name.get(key)
+    if field is None:
+        return _real_in_made(batch, key, fields)
+    real = batch["record_id"] >= 0
+    if field.kind == "text":
+        return real
+    outer_axes = 1 if fields.is_aligned(field) else fields.record_axes
+    if field.variable and len(batch[key].shape) > outer_axes:
+        real = Positions(batch, field, fields).real
+    shifted = is_real_key(key)
+    if (
+        shifted in batch
+        and shifted not in fields.by_name
+        and len(batch[key].shape) >= len(batch[shifted].shape)
+    ):
+        real = batch[shifted]
+    sizes = fields.schema.sizes_of(field)
+    if sizes is not None and sizes.name in batch and not fields.packed:
+        real = _within_true_sizes(real, batch[key], field, batch[sizes.name])
+    return real
+
+
+def _within_true_sizes(real: Array, values: Array, field: Field, sizes: Array) -> Array:
+    xp = backend_of(values)
+    axes, padded_axes = 1 + len(field.shape), sizes.shape[1]
+    if len(values.shape) < axes:
+        return real  # a transform has summed the padded axes away
+    real = real[(..., *[None] * (axes - len(real.shape)))]
+    for column, axis in enumerate(range(axes - padded_axes, axes)):
+        inside = xp.arange(xp.size(values, axis)) < xp.cast(sizes[:, column, None], "int32")
+        before, after = [None] * (axis - 1), [None] * (axes - axis - 1)
+        real = real & inside[(slice(None), *before, slice(None), *after)]
+    return real
+
+
+def _real_in_made(batch: Batch, key: str, fields: BatchFields) -> Array:
+    """An array that a transform made has a mask or lengths beside it, or else the positions of a stored field."""
+    values = batch[key]
+    xp = backend_of(values)
+    mask_key = LABEL_MASK if key == LABELS and LABEL_MASK in batch else f"{key}_mask"
+    if mask_key in batch:
+        return xp.cast(batch[mask_key], "bool")
+    records = batch["record_id"] >= 0
+    if len(values.shape) < 2:
+        return records[:, 0] if fields.packed else records
+    if not fields.packed and f"{key}_length" in batch:
+        return xp.arange(xp.size(values, 1)) < xp.cast(batch[f"{key}_length"], "int32")[:, None]
+    # In a TensorFlow graph with several buckets, a width that differs among them is None.
+    width = values.shape[1]
+    alike = [
+        field
+        for field in fields.read
+        if field.variable and field.kind != "text" and field.name in batch
+        if batch[field.name].shape[1:2] == (width,) and (fields.is_aligned(field) or not fields.packed)
+    ]
+    alike.sort(key=lambda field: not fields.is_aligned(field))
+    if alike and width is None:
+        return _real_of_equal_width(batch, key, alike)
+    # One size that matches shows nothing. But a packed row has only slots and positions, and buckets differ.
+    is_telling = (
+        width != records.shape[1] if fields.packed else any(f.name in fields.widths_vary for f in alike)
+    )
+    if (alike and not is_telling) or fields.made_by_position.setdefault(key, bool(alike)) != bool(alike):
+        raise UsageError(
+            f"A transform has made {key}, and its second axis is as long as a padded field in some batch, which may "
+            f'be chance. Have the transform add "{key}_mask" too: true on the real positions if it has positions, '
+            'and otherwise batch["record_id"] >= 0.'
+        )
+    if alike:
+        return Positions(batch, alike[0], fields).real
+    if not fields.packed:
+        return records
+    if width == records.shape[1]:
+        return records
+    if width == batch["segment_ids"].shape[1]:
+        return batch["segment_ids"] > 0
+    return records[:, 0]
+
+
+def _real_of_equal_width(batch: Batch, key: str, candidates: list[Field]) -> Array:
+    """The mask of the first candidate that turns out to be as wide as `batch[key]` when the graph runs."""
+    xp = backend_of(batch[key])
+    width = xp.size(batch[key], 1)
+    lengths = xp.cast(batch["record_id"] >= 0, "int32") * width
+    for field in reversed(candidates):
+        is_as_wide = xp.equal(xp.size(batch[field.name], 1), width)
+        lengths = xp.where(is_as_wide, batch.get(f"{field.name}_length", lengths), lengths)
+    return xp.arange(width) < lengths[:, None]
+
+
+def fill_padding(batch: Batch, key: str, fields: BatchFields, values: Array, filler: float) -> Array:
+    """`values`, which have the shape of `batch[key]`, with `filler` on its padding and filler rows."""
+    xp = backend_of(values)
+    return xp.where(spread(real_values(batch, key, fields), values), values, xp.scalar(filler, values))
+
+
+def changeable(values: Array, fields: BatchFields) -> Array:
+    """The array itself if nobody else has it, or else a copy. The functions below change NumPy arrays in place."""
+    return values if fields.in_place or is_tensor(values) else aligned_copy(values)
+
+
+def reverse_records(values: Array, at: Positions, chosen: Array, *, is_dna: bool) -> Array:
+    """Reverses the `chosen` records of `values` `[rows, positions, ...]`. DNA is also complemented."""
+    if is_tensor(values):
+        return _reverse_by_gather(values, at, chosen, is_dna)
+    return _reverse_by_runs(values, at, chosen, is_dna)
+
+
+def shift_records(values: Array, at: Positions, shifts: Array, filler: int) -> Array:
+    """Moves each record to the right by its shift, or to the left if that is negative."""
+    if is_tensor(values):
+        return _shift_by_gather(values, at, shifts, filler)
+    return _shift_by_runs(values, at, shifts, filler)
+
+
+def _reverse_by_gather(values: Array, at: Positions, chosen: Array, is_dna: bool) -> Array:
+    xp = backend_of(values)
+    moves = at.of_record(chosen) & at.real
+    result = at.gather(values, xp.where(moves, at.lengths - 1 - at.numbers, at.numbers))
+    return xp.where(moves, complement(result), result) if is_dna else result
+
+
+def _shift_by_gather(values: Array, at: Positions, shifts: Array, filler: int) -> Array:
+    xp = backend_of(values)
+    sources = at.numbers - at.of_record(xp.cast(shifts, "int32"))
+    inside = (sources >= 0) & (sources < at.lengths)
+    shifted = xp.where(spread(inside, values), at.gather(values, sources), xp.scalar(filler, values))
+    return xp.where(spread(at.real, values), shifted, values)
+
+
+def _reverse_by_runs(values: np.ndarray, at: Positions, chosen: np.ndarray, is_dna: bool) -> np.ndarray:
+    """Mirrors some rows that hold a chosen record as one long row, and copies those records out of the mirror."""
+    width, unit = values.shape[1], values[:1, :1].nbytes
+    columns, lengths = at.runs()
+    chosen = chosen.reshape(lengths.shape) & (lengths > 0)
+    rows = np.flatnonzero(chosen.any(axis=1))
+    if not len(rows):
+        return values
+    places = np.nonzero(chosen[rows])[0]  # of each chosen record's row among `rows`
+    columns, lengths = columns[chosen], lengths[chosen]
+    ends = (places * width + columns + lengths) * unit
+    targets, sizes = (rows[places] * width + columns) * unit, lengths * unit
+    data, step = bytes_of(values), max(_MIRRORED_BYTES // (width * unit), 1)
+    edges = places.searchsorted(np.arange(0, len(rows) + step, step)).tolist()
+    for block, (first, stop) in enumerate(itertools.pairwise(edges)):
+        block_rows = rows[block * step : (block + 1) * step]
+        mirror = _mirrored(bytes_of(values.take(block_rows, axis=0)), unit)
+        if is_dna:
+            mirror = complement(mirror)
+        block_end = block * step * width * unit + len(mirror)
+        copy_runs(mirror, block_end - ends[first:stop], data, targets[first:stop], sizes[first:stop])
+    return values
+
+
+def _mirrored(data: np.ndarray, unit: int) -> np.ndarray:
+    """Bytes with their units of `unit` bytes in reverse order."""
+    if unit > 1:
+        return bytes_of(data.view(f"V{unit}")[::-1])
+    # NumPy reverses words and swaps their bytes five times as fast as it reverses bytes.
+    rest = len(data) % 8
+    mirror = np.empty_like(data)
+    mirror[: len(data) - rest].view("<u8")[:] = data[rest:].view(">u8")[::-1]
+    mirror[len(data) - rest :] = data[:rest][::-1]
+    return mirror
+
+
+def _shift_by_runs(values: np.ndarray, at: Positions, shifts: np.ndarray, filler: int) -> np.ndarray:
+    width, unit = values.shape[1], values[:1, :1].nbytes
+    columns, lengths = at.runs()
+    shifts = shifts.reshape(lengths.shape)
+    moving = np.flatnonzero(shifts * lengths)
+    starts = moving // lengths.shape[1] * width + columns.take(moving)
+    lengths, shifts = lengths.take(moving), shifts.take(moving)
+    gaps = np.minimum(np.abs(shifts), lengths)
+    kept = lengths - gaps
+    data = bytes_of(values)
+    to_left = shifts < 0
+    sources = starts + gaps * to_left
+    targets = starts + gaps * ~to_left
+    copy_runs(data, sources * unit, data, targets * unit, kept * unit)
+    gap_positions = np.repeat(starts + kept * to_left, gaps) + ranks_in_runs(gaps)
+    values.reshape(-1, *values.shape[2:])[gap_positions] = filler
+    return values

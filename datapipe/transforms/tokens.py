@@ -10,9 +10,19 @@ from datapipe._core.checks import check_int
 from datapipe._core.hashing import draw as draw_numbers
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.transforms.base import BuiltIn, Draw, Setting, check_probability, is_below
-from datapipe.transforms.batch_fields import LABEL_MASK, LABELS, Batch, BatchFields, entry
-from datapipe.transforms.encode import Kmers
+from datapipe.transforms.base import (
+    LABEL_MASK,
+    LABELS,
+    Batch,
+    BatchFields,
+    BuiltIn,
+    Draw,
+    Setting,
+    check_probability,
+    entry,
+    is_below,
+)
+from datapipe.transforms.dna import Kmers
 from datapipe.transforms.positions import Positions
 
 

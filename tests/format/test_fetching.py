@@ -11,8 +11,8 @@ import pytest
 import datapipe
 from datapipe import storage
 from datapipe._core.ragged import offsets_of
-from datapipe.dataset.fetch import blocks, gather, ranges
-from datapipe.dataset.fetch.ranges import Ranges
+from datapipe.dataset import blocks, ranges
+from datapipe.dataset.ranges import Ranges
 from datapipe.format.schema import Field, Schema
 from datapipe.storage.store import LocalStore
 from tests.format.handmade import MIXED, compressed, mixed_records, write_part
@@ -149,8 +149,8 @@ def test_a_column_of_a_remote_subset_takes_a_request_for_each_shard(bucket, rows
 
 @pytest.mark.parametrize("names", [(), ("x", "image")])
 def test_columns_are_right_across_chunks(tmp_path, monkeypatch, names):
-    monkeypatch.setattr("datapipe.dataset.fetch.frames._LOCAL_CHUNK_BYTES", 2000)
-    monkeypatch.setattr("datapipe.dataset.fetch.frames._MOST_CHUNK_RECORDS", 17)
+    monkeypatch.setattr("datapipe.dataset.frames._LOCAL_CHUNK_BYTES", 2000)
+    monkeypatch.setattr("datapipe.dataset.frames._MOST_CHUNK_RECORDS", 17)
     records = mixed_records(60)
     stored = datapipe.open_records(write_part(tmp_path, compressed(MIXED, *names), records, shards=3))
     for name in ("y", "image", "x"):
@@ -185,5 +185,5 @@ def test_plain_reads_give_the_batches_that_gathering_gives(bucket, rows, monkeyp
         return [*local, *datapipe.numpy_batches(f"s3://{rows[0]}", batching=1500, shuffle_window=2)]
 
     gathered = read()
-    monkeypatch.setattr(gather, "_system_call", lambda: None)
+    monkeypatch.setattr(ranges, "_system_call", lambda: None)
     assert_batches_equal(read(), gathered)

@@ -5,8 +5,8 @@ import pytest
 
 import datapipe
 from datapipe import Buckets, DataError
-from datapipe.dataset.fetch import long_values
-from datapipe.dataset.fetch.ranges import LocalReader
+from datapipe.dataset import long_records
+from datapipe.dataset.ranges import LocalReader
 from tests.format.handmade import MIXED, compressed, flip, mixed_records, write_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are cropped")
@@ -91,7 +91,7 @@ def test_damage_is_caught_before_and_after_the_record_was_checked_whole(tmp_path
 
 
 def test_records_that_were_forgotten_for_want_of_memory_are_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(long_values, "_BUDGET", 1)
+    monkeypatch.setattr(long_records, "_BUDGET", 1)
     write_part(tmp_path, SCHEMAS["partly"], RECORDS)
     batches = datapipe.numpy_batches(tmp_path, batching=Buckets([4096], [8], too_long="split"))
     with pytest.warns(UserWarning, match=r"with track inflated.*without --compress"):

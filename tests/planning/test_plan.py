@@ -5,7 +5,7 @@ from datapipe import Buckets, Packing
 from datapipe._core.hashing import draw, permutation, scramble
 from datapipe.batching import shapes_of
 from datapipe.planning.lanes import Lanes, StoredPart
-from datapipe.planning.long_records import Pieces
+from datapipe.planning.pieces import Pieces
 from datapipe.planning.plan import Plan
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import datapipe
 from datapipe import Field
-from datapipe.dataset import report
+from datapipe.dataset import summary
 from tests.reading.small_datasets import stored, stored_arrays, stored_images
 from tests.support import ROOT
 
@@ -103,7 +103,7 @@ def test_of_many_classes_the_commonest_and_the_rarest_are_printed(cli, tmp_path)
 
 def test_a_large_dataset_is_sampled_evenly_and_says_so(values, cli, tmp_path, monkeypatch):
     stored_arrays(tmp_path, label=np.arange(1280) // 640)
-    monkeypatch.setattr(report, "SAMPLED_BYTES", 20_000)
+    monkeypatch.setattr(summary, "SAMPLED_BYTES", 20_000)
     counts = values(tmp_path)["label"]["classes"]
     assert counts["0"] == counts["1"] < 640
     assert f"those of {2 * counts['0']} of the 1,280 records. --all reads" in cli("inspect", tmp_path)[1]

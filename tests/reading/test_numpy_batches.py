@@ -14,7 +14,7 @@ import pytest
 
 import datapipe
 from datapipe import Buckets
-from datapipe.reading.adapters import read_ahead
+from datapipe.reading import loops
 from datapipe.transforms import OneHot, Shift
 from tests.support import assert_batches_equal, real_ids, wait_until
 
@@ -181,7 +181,7 @@ def test_a_batch_that_is_kept_is_never_overwritten_by_later_ones(reads):
 def test_a_loop_that_is_quick_at_first_gets_the_same_batches_and_is_read_ahead_for_once_it_slows(
     reads, monkeypatch
 ):
-    monkeypatch.setattr(read_ahead, "_HAND_OVER_SECONDS", 0.05)
+    monkeypatch.setattr(loops, "_HAND_OVER_SECONDS", 0.05)
     made_by = []
 
     def note(batch):

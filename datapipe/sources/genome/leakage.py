@@ -11,7 +11,7 @@ from datapipe.dataset.overlaps import (
     count_overlaps,
     has_coordinates,
 )
-from datapipe.dataset.stored_split import StoredSplit
+from datapipe.dataset.split import StoredSplit
 from datapipe.errors import UsageError
 from datapipe.format.genomes import GenomeSettings, genome_settings, is_same_genome
 from datapipe.format.manifest import Manifest

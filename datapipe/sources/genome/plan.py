@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from datapipe.dataset.overlaps import Places, count_overlaps, has_coordinates
-from datapipe.dataset.stored_split import StoredSplit
+from datapipe.dataset.split import StoredSplit
 from datapipe.errors import DataError, UsageError
 from datapipe.format.genomes import (
     are_divided_alike,

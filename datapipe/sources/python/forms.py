@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.ragged import offsets_of
-from datapipe.dataset.mixed_fields import batch_layout
+from datapipe.dataset.record_set import batch_layout
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema

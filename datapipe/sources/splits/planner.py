@@ -16,7 +16,7 @@ from datapipe._core.checks import did_you_mean
 from datapipe._core.ragged import Column
 from datapipe._core.threads import parallel_map
 from datapipe.dataset.overlaps import PLACE_FIELDS, Places, has_coordinates
-from datapipe.dataset.stored_split import StoredSplit
+from datapipe.dataset.split import StoredSplit
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import Framing
 from datapipe.format.index import Index

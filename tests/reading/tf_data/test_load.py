@@ -8,7 +8,7 @@ import pytest
 
 import datapipe
 from datapipe import Buckets
-from datapipe.reading.tf_data import load as load_module
+from datapipe.reading.tf import load as load_module
 from datapipe.tpu_padding import Folding
 from datapipe.transforms import OneHot, ReverseComplement, Shift
 from tests.support import as_numpy, assert_batches_equal

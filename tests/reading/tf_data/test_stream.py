@@ -11,8 +11,8 @@ import pytest
 
 import datapipe
 from datapipe import Buckets, Field, Packing, Schema, UsageError
-from datapipe.reading.tf_data.stream import credentials
-from datapipe.reading.tf_data.stream.stored import stream_plan
+from datapipe.reading.stream import rounds
+from datapipe.reading.stream import stored as stored_module
 from datapipe.transforms import ReverseComplement
 from tests.format.handmade import write_part
 from tests.support import as_numpy, assert_matches_source, ids_of, pieces_in, random_reads, real_ids
@@ -117,7 +117,7 @@ def test_a_chromosome_is_read_once_and_held_once(tf, tmp_path, too_long, others)
 
 @on_linux
 def test_a_shard_of_many_rounds_is_read_once(tf, tmp_path, monkeypatch):
-    monkeypatch.setattr(stream_plan, "_MOST_ROUND_BYTES", 200_000)
+    monkeypatch.setattr(stored_module, "_MOST_ROUND_BYTES", 200_000)
     schema = Schema.of([Field("x", "array", "uint8", (10_000,))])
     write_part(tmp_path, schema, [{"x": np.full(10_000, row % 256)} for row in range(400)])
     dataset = datapipe.stream(tmp_path, batching=16)
@@ -197,6 +197,6 @@ def test_credentials_that_tensorflow_cannot_use_are_named(tmp_path, monkeypatch,
     (tmp_path / "made-up.json").write_text(json.dumps(content))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "made-up.json"))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        credentials.warn_of_unusable_credentials("/a/local/dataset")
-        credentials.warn_of_unusable_credentials("gs://bucket/reads")
+        rounds.warn_of_unusable_credentials("/a/local/dataset")
+        rounds.warn_of_unusable_credentials("gs://bucket/reads")
     assert [content["type"] in str(warning.message) for warning in caught] == ([] if is_usable else [True])

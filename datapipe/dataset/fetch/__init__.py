@@ -1,1 +1,0 @@
-"""Getting the bytes of chosen records out of the shards, checked against the index."""

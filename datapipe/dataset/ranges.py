@@ -1,0 +1,275 @@
+"""Reading ranges of bytes from a split's shards: from local files, or with requests to an object store.
+
+A `pread` for each piece costs up to eight times as much. Copying them with NumPy would be as fast, but a file
+that is truncated meanwhile, or a failing disk, would end the process with SIGBUS. So the kernel copies them
+within this process, with Linux's `process_vm_writev`, and reports such trouble as an error.
+"""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import resource
+import weakref
+from collections import OrderedDict
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from datapipe._core.arrays import aligned_bytes
+from datapipe._core.ragged import copy_runs, offsets_of
+from datapipe._core.threads import ForkSafeLock
+from datapipe.format.manifest import DamageError, Split, vanished
+from datapipe.storage import join, store_for
+
+_MOST_PIECES = 1024  # IOV_MAX
+_FEWEST_PIECES = 8
+_LARGEST_MEAN_PIECE = 64 << 10
+_MOST_OPEN = 4096
+_mapping = ForkSafeLock()
+REQUEST_BYTES = 8 << 20
+_REMOTE_GAP_BYTES = 64 << 10  # fetching this much more is cheaper than another request
+_PAGE_BYTES = 4096
+_COLD_SHARE = 1 / 32  # of a read's pages: if more came from the disk, the next read is announced to it
+_CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")
+
+
+@functools.cache
+def _system_call() -> Any:
+    """None where the system lacks the call, or a sandbox forbids it."""
+    function = getattr(ctypes.CDLL(None), "process_vm_writev", None)
+    if function is None or ctypes.sizeof(ctypes.c_void_p) != 8:
+        return None
+    pointer, count = ctypes.c_void_p, ctypes.c_ulong
+    function.argtypes = [ctypes.c_int, pointer, count, pointer, count, ctypes.c_ulong]
+    function.restype = ctypes.c_ssize_t
+    copied_nothing = function(os.getpid(), None, 0, None, 0, 0) == 0
+    return function if copied_nothing else None
+
+
+def gather_pays(offsets: np.ndarray) -> bool:
+    """Whether `gather` is available, and faster for these pieces than a call for each."""
+    count = len(offsets) - 1
+    many_and_small = count >= _FEWEST_PIECES and offsets[-1] <= _LARGEST_MEAN_PIECE * count
+    return many_and_small and _system_call() is not None
+
+
+def gather(addresses: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Bytes in which the piece at `addresses[i]` fills `offsets[i]` to `offsets[i + 1]`. Raises OSError."""
+    pieces = np.stack([addresses, np.diff(offsets)], axis=1, dtype=np.int64)
+    joined = aligned_bytes(int(offsets[-1]))
+    process = os.getpid()
+    for first in range(0, len(pieces), _MOST_PIECES):
+        sources = pieces[first : first + _MOST_PIECES]
+        start, stop = offsets[first], offsets[first + len(sources)]
+        target = np.array([joined.ctypes.data + start, stop - start], np.int64)
+        copied = _system_call()(process, sources.ctypes.data, len(sources), target.ctypes.data, 1, 0)
+        if copied != stop - start:
+            raise OSError("A mapped file could not be read.")
+    return joined
+
+
+class Handle:
+    """An open file of `size` bytes that closes once no thread holds it."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        self._size = size
+        self._mapped: np.ndarray | None = None
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    def address(self) -> int:
+        """Where the file is mapped, for `gather` alone. Raises OSError or ValueError if it cannot be mapped."""
+        with _mapping:
+            if self._mapped is None:
+                mapped = mmap.mmap(self.descriptor, self._size, prot=mmap.PROT_READ)
+                mapped.madvise(mmap.MADV_RANDOM)
+                self._mapped = np.frombuffer(mapped, np.uint8)
+        return self._mapped.ctypes.data
+
+
+class OpenShards:
+    """With their maps, which hold a descriptor too, they take at most half of the limit."""
+
+    def __init__(self) -> None:
+        self._handles: OrderedDict[tuple[object, int], Handle] = OrderedDict()
+        self._lock = ForkSafeLock()
+        self.limit = _MOST_OPEN
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if allowed != resource.RLIM_INFINITY:
+            self.limit = min(max(allowed // 4, 8), _MOST_OPEN)
+
+    def get(self, owner: object, shard: int) -> Handle | None:
+        return self._handles.get((owner, shard))
+
+    def add(self, owner: object, shard: int, handle: Handle) -> None:
+        with self._lock:
+            self._handles[owner, shard] = handle
+            if len(self._handles) > self.limit:
+                self._handles.popitem(last=False)
+
+    def release(self, owner: object) -> None:
+        with self._lock:
+            for key in list(self._handles):
+                if key[0] is owner:
+                    self._handles.pop(key, None)
+
+
+open_shards = OpenShards()
+
+
+class Ranges(NamedTuple):
+    """Range `i` begins at byte `starts[i]` of shard `shards[i]`, and fills `offsets[i]` to `offsets[i + 1]`."""
+
+    shards: np.ndarray
+    starts: np.ndarray
+    offsets: np.ndarray
+
+    def merged(self, gap: int = 0) -> tuple["Ranges", np.ndarray]:
+        """Joins ranges that follow each other in a shard with at most `gap` bytes between, up to a few megabytes.
+
+        Returns:
+            the joined ranges, and where in their bytes each of the given ranges begins.
+        """
+        sizes = np.diff(self.offsets)
+        gaps = self.starts[1:] - self.starts[:-1] - sizes[:-1]
+        joins = (gaps >= 0) & (gaps <= gap) & (self.shards[1:] == self.shards[:-1])
+        if not joins.any():
+            return self, self.offsets[:-1]
+        joins &= np.diff(self.starts // REQUEST_BYTES) == 0
+        sizes[:-1] += gaps * joins
+        offsets = offsets_of(sizes)
+        firsts = np.flatnonzero(np.concatenate([[True], ~joins]))
+        joined = Ranges(self.shards[firsts], self.starts[firsts], np.append(offsets[firsts], offsets[-1]))
+        return joined, offsets[:-1]
+
+    def targets(self, buffer: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
+        """The shard and start of each range, and the part of `buffer` that it fills."""
+        parts = [buffer[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+        return list(zip(self.shards.tolist(), self.starts.tolist(), parts))
+
+
+def in_requests(start: int, size: int) -> list[range]:
+    """Cuts a large range into equal parts that can be fetched at once, since one connection is slow."""
+    count = max(round(size / REQUEST_BYTES), 1)
+    return [range(start + size * part // count, start + size * (part + 1) // count) for part in range(count)]
+
+
+class RangeReader(Protocol):
+    def read(self, ranges: Ranges) -> np.ndarray:
+        """The ranges back to back, as uint8. Zeros stand for what lies beyond the end of a shard."""
+
+
+class RemoteReader:
+    """One request for each run of nearby ranges, several at a time."""
+
+    def __init__(self, folder: str, split: Split) -> None:
+        self._folder = folder
+        self._split = split
+
+    def read(self, ranges: Ranges) -> np.ndarray:
+        merged, places = ranges.merged(_REMOTE_GAP_BYTES)
+        fetched = np.empty(merged.offsets[-1], np.uint8)
+        requests = [
+            (shard, part.start, target[part.start - start : part.stop - start])
+            for shard, start, target in merged.targets(fetched)
+            for part in in_requests(start, len(target))
+        ]
+        store_for(self._folder).map(lambda request: self.read_into(*request), requests)
+        if len(fetched) == ranges.offsets[-1]:
+            return fetched
+        buffer = np.empty(ranges.offsets[-1], np.uint8)
+        copy_runs(fetched, places, buffer, ranges.offsets[:-1], np.diff(ranges.offsets))
+        return buffer
+
+    def read_into(self, shard: int, start: int, target: np.ndarray) -> None:
+        file = self._split.shards[shard]
+        try:
+            done = store_for(self._folder).read_into(join(self._folder, file.name), start, target)
+        except FileNotFoundError:
+            file.check_size(self._folder)
+            raise vanished(join(self._folder, file.name)) from None
+        target[done:] = 0
+
+
+def _bytes_from_disk() -> int:
+    """What this thread has read so far that was not in the page cache."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock * 512 if _CAN_ADVISE else 0
+
+
+class LocalReader:
+    """Many small ranges are gathered from maps of the shards. Others get a system call each."""
+
+    def __init__(self, folder: str, split: Split) -> None:
+        self._folder = folder
+        self._split = split
+        self._owner = object()
+        self._cold = _CAN_ADVISE
+        weakref.finalize(self, open_shards.release, self._owner).atexit = False
+
+    def read(self, ranges: Ranges) -> np.ndarray:
+        before = _bytes_from_disk()
+        ranges, _ = ranges.merged()
+        if self._cold and len(ranges.shards) > 1:
+            self._advise(ranges)
+        buffer = self._gather(ranges)
+        if buffer is None:
+            buffer = self._read_each(ranges)
+        touched = len(buffer) + _PAGE_BYTES * len(ranges.shards)
+        self._cold = _bytes_from_disk() - before > _COLD_SHARE * touched
+        return buffer
+
+    def cache(self, shard: int, start: int, size: int) -> None:
+        """Brings bytes into the page cache. It never fails: reading them will say what is wrong.
+
+        Sending them to the null device copies nothing, and takes a third of the processor time that advice does.
+        """
+        self._cold = False  # so the next read needs no advice
+        with contextlib.suppress(OSError, DamageError), open(os.devnull, "wb", buffering=0) as nowhere:
+            handle = self._handle(shard)
+            os.sendfile(nowhere.fileno(), handle.descriptor, start, size)
+
+    def _advise(self, ranges: Ranges) -> None:
+        """Lets the disk work on all ranges at once."""
+        sizes = np.diff(ranges.offsets)
+        for shard, start, size in zip(ranges.shards.tolist(), ranges.starts.tolist(), sizes.tolist()):
+            handle = self._handle(shard)
+            if size:  # 0 would mean the rest of the file
+                os.posix_fadvise(handle.descriptor, start, size, os.POSIX_FADV_WILLNEED)
+
+    def _gather(self, ranges: Ranges) -> np.ndarray | None:
+        """None leaves it to plain reads, which can also say what is wrong with a file."""
+        if not gather_pays(ranges.offsets) or len(self._split.shards) > open_shards.limit:
+            return None
+        shards = np.flatnonzero(np.bincount(ranges.shards))
+        handles = [self._handle(shard) for shard in shards.tolist()]  # which keep the maps alive
+        addresses = np.zeros(len(self._split.shards), np.int64)
+        try:
+            addresses[shards] = [handle.address() for handle in handles]
+            return gather(addresses[ranges.shards] + ranges.starts, ranges.offsets)
+        except (OSError, ValueError):
+            return None
+
+    def _read_each(self, ranges: Ranges) -> np.ndarray:
+        buffer = aligned_bytes(int(ranges.offsets[-1]))
+        for shard, start, target in ranges.targets(buffer):
+            handle = self._handle(shard)
+            try:
+                done = os.preadv(handle.descriptor, [target.data], start)
+            except OSError as error:
+                error.filename = join(self._folder, self._split.shards[shard].name)
+                raise
+            if done < len(target):
+                target[done:] = 0
+        return buffer
+
+    def _handle(self, shard: int) -> Handle:
+        handle = open_shards.get(self._owner, shard)
+        if handle is None:
+            file = self._split.shards[shard]
+            file.check_size(self._folder)
+            handle = Handle(join(self._folder, file.name), file.size)
+            open_shards.add(self._owner, shard, handle)
+        return handle

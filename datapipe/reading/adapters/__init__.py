@@ -1,1 +1,0 @@
-"""The batches, as each framework wants them."""

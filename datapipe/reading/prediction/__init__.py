@@ -1,1 +1,0 @@
-"""`predict`: a function's results for every record, back in the records' order."""

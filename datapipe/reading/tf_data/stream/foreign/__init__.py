@@ -1,1 +1,0 @@
-"""How `stream` reads TFRecords that others wrote, which have no index."""

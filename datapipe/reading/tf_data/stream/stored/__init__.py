@@ -1,1 +1,0 @@
-"""How `stream` reads the datasets that datapipe writes, which have an index."""

@@ -1,0 +1,371 @@
+"""The transforms of DNA: the other strand, shifts, windows within a margin, one-hots and k-mers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, spread
+from datapipe._core.base_ids import MASKED, KmerNumbers, N, channel_ids, one_hot_rows
+from datapipe._core.checks import check_int
+from datapipe.dna import KmerEncoder
+from datapipe.errors import DataError, UsageError
+from datapipe.format.genomes import lookalike_strands
+from datapipe.format.schema import Field, Schema
+from datapipe.transforms.base import (
+    FLIPPED,
+    LABELS,
+    Batch,
+    BatchFields,
+    BuiltIn,
+    Draw,
+    Setting,
+    check_probability,
+    is_below,
+    is_real_key,
+)
+from datapipe.transforms.positions import Positions, changeable, reverse_records, shift_records
+
+# A row of this many real numbers is more likely a profile than a label for each of some tasks.
+_SHORTEST_PROFILE = 32
+
+
+@dataclass(frozen=True)
+class ReverseComplement(BuiltIn):
+    """Gives a share of the records as their other strand. Padding stays on the right.
+
+    Fields that follow the DNA are reversed with it, cropped ones too, and tracks are swapped with the partners
+    that the schema gives them. Any other field that may have positions must be named in `reverse` or `keep`.
+    The batch gains `record_flipped`, which is shaped like `record_id`, and true for the records that are turned.
+
+    Args:
+        field: the DNA field. By default the length field if it is DNA, or else the first that is.
+        probability: that a record is turned. 1 turns all, for averaging the predictions of both strands.
+        strand_pairs: for a field of stranded tracks, the partner of each track on its last axis, such as
+            `{"targets": [1, 0, 2]}`. It takes the place of the stored pairs. It swaps, and does not reverse.
+        reverse: further fields to reverse along their first axis, which were stored without `follows`.
+        keep: fields that stay as they are on both strands.
+
+    Example:
+        batches = datapipe.numpy_batches("reads", batching=32, transforms=[ReverseComplement()])
+    """
+
+    field: str | None = None
+    _: KW_ONLY
+    probability: float = 0.5
+    strand_pairs: Mapping[str, Sequence[int]] | None = None
+    reverse: Sequence[str] = ()
+    keep: Sequence[str] = ()
+
+    _moves = True
+
+    def __post_init__(self) -> None:
+        check_probability(self.probability)
+        for option in ("reverse", "keep"):
+            if isinstance(getattr(self, option), str):
+                object.__setattr__(self, option, (getattr(self, option),))
+        for name, pairs in (self.strand_pairs or {}).items():
+            is_permutation = sorted(pairs) == list(range(len(pairs)))
+            if not is_permutation or any(pairs[partner] != track for track, partner in enumerate(pairs)):
+                raise UsageError(f"In strand_pairs, each track of {name} must name a partner that names it.")
+        for name in self.keep:
+            if name in self.reverse or name in (self.strand_pairs or {}):
+                raise UsageError(f"{name} is in keep, and also in reverse or strand_pairs. Choose one.")
+
+    def _prepare(self, setting: Setting) -> BuiltIn:
+        fields = setting.fields
+        leader = fields.dna(self, self.field)
+        fields.check_free(self, FLIPPED)
+        kept = [fields.schema[name] for name in self.keep]
+        if leader in kept:
+            raise UsageError(f"{leader.name} is the DNA that is turned, so it cannot be in keep.")
+        reversed_fields = self._reversed_fields(leader, fields)
+        for field in reversed_fields:
+            is_packed_apart = fields.packed and not fields.is_aligned(field)
+            if field.name in fields.partial_bins or not field.shape or is_packed_apart:
+                raise UsageError(
+                    f"{field.name} cannot be reversed with {leader.name}: it needs an axis of positions, and "
+                    "whole bins in every record. Leave it out of fields, or cut records to whole bins."
+                )
+        for name, pairs in (self.strand_pairs or {}).items():
+            field = fields.array(name)
+            if field.shape[-1:] != (len(pairs),):
+                raise UsageError(
+                    f"strand_pairs has {len(pairs)} tracks for {name}, which is {field.describe()}."
+                )
+        for field in reversed_fields:
+            is_settled = field.strand_pairs is not None or field.name in (self.strand_pairs or {})
+            names = None if is_settled else lookalike_strands(field.tracks or ())
+            if names:
+                raise UsageError(
+                    f"In {field.name}, {names[0]} and {names[1]} look like two strands, and the dataset does not say "
+                    f"whether they are. Pass strand_pairs={{{field.name!r}: [...]}} with each track's partner, or its "
+                    "own number if it has none."
+                )
+        for field in fields.read:
+            if field not in (*reversed_fields, *kept) and self._may_lie_along(field, leader):
+                raise UsageError(
+                    f"ReverseComplement turns {leader.name}, and cannot tell what to do with {field.name}, which is "
+                    f"{field.describe()}. If it lies along {leader.name}, pass reverse=[{field.name!r}], or "
+                    f"convert it with follows={leader.name} (and crop=, if it covers only the middle). If "
+                    f"not, pass keep=[{field.name!r}]."
+                )
+        return self
+
+    def _may_lie_along(self, field: Field, leader: Field) -> bool:
+        if field.kind == "text" or not field.shape:
+            return False
+        if field.variable or len(field.shape) > 1 or field.shape == leader.shape:
+            return True
+        has_tracks_only = field.tracks or field.strand_pairs or field.name in (self.strand_pairs or {})
+        is_profile = field.dtype.startswith("float") and field.unit_shape[0] >= _SHORTEST_PROFILE
+        return is_profile and not has_tracks_only
+
+    def _reversed_fields(self, leader: Field, fields: BatchFields) -> list[Field]:
+        named = [fields.array(name) for name in self.reverse]
+        by_name = {field.name: field for field in (leader, *fields.followers(leader), *named)}
+        return [field for name, field in by_name.items() if name not in self.keep]
+
+    def _swapped_tracks(self, leader: Field, fields: BatchFields) -> dict[str, Sequence[int]]:
+        stored = {
+            field.name: field.strand_pairs
+            for field in fields.read
+            if field.strand_pairs and field.follows in (None, leader.name) and field.name not in self.keep
+        }
+        all_pairs = {**stored, **(self.strand_pairs or {})}
+        return {name: pairs for name, pairs in all_pairs.items() if list(pairs) != sorted(pairs)}
+
+    def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
+        leader = fields.base_ids(self, self.field, batch)
+        if self.probability == 1:
+            turned = backend_of(batch["record_id"]).ones_like(batch["record_id"], "bool")
+        else:
+            turned = is_below(draw(), self.probability)
+        flipped = turned & (batch["record_id"] >= 0)
+        changed = {FLIPPED: flipped ^ batch[FLIPPED] if FLIPPED in batch else flipped}
+        for field in self._reversed_fields(leader, fields):
+            if field.name in batch:
+                at = Positions(batch, field, fields)
+                changed[field.name] = reverse_records(
+                    changeable(batch[field.name], fields), at, turned, is_dna=field.kind == "dna"
+                )
+                if (key := is_real_key(field.name)) in batch and key not in fields.by_name:
+                    changed[key] = reverse_records(changeable(batch[key], fields), at, turned, is_dna=False)
+        for name, pairs in self._swapped_tracks(leader, fields).items():
+            if name in batch:
+                field = fields.by_name[name]
+                values = changed[name] if name in changed else changeable(batch[name], fields)
+                shares_rows = fields.packed and fields.is_aligned(field)
+                chosen = Positions(batch, field, fields).of_record(turned) if shares_rows else turned
+                changed[name] = _swap_tracks(values, chosen, name, list(pairs))
+        return batch | changed
+
+
+def _swap_tracks(values: Array, chosen: Array, name: str, pairs: list[int]) -> Array:
+    """`chosen` has the leading axes of `values`."""
+    if values.shape[-1] != len(pairs):
+        raise UsageError(
+            f"{name} has strand pairs for {len(pairs)} tracks, and a transform has left it {values.shape[-1]}. "
+            "Put ReverseComplement before that transform."
+        )
+    if is_tensor(values):
+        xp = backend_of(values)
+        return xp.where(spread(chosen, values), xp.take(values, pairs, axis=-1), values)
+    values[chosen] = np.take(values[chosen], pairs, axis=-1)
+    return values
+
+
+@dataclass(frozen=True)
+class Shift(BuiltIn):
+    """Moves each record's DNA a few bases to either side, within its length, and fills with N.
+
+    Fields that follow it base by base move with it and are filled with 0. For each, the batch gains
+    `<field>_is_real`, which is false there, and as labels they have no weight there. Binned ones stay, as in Basenji.
+    For shifts that bring in real flanks, see `Jitter`.
+
+    Args:
+        max_shift: the largest move, in bases. All from `-max_shift` to `max_shift` are equally likely.
+        field: the DNA field. By default the length field if it is DNA, or else the first that is.
+
+    Example:
+        batches = datapipe.numpy_batches("reads", batching=32, transforms=[Shift(3)])
+    """
+
+    max_shift: int
+    field: str | None = None
+
+    _moves = True
+
+    def __post_init__(self) -> None:
+        check_int("max_shift", self.max_shift, 0)
+
+    def _prepare(self, setting: Setting) -> BuiltIn:
+        setting.fields.check_free(self, *(is_real_key(field.name) for field in setting.fields.read))
+        return self
+
+    def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
+        leader = fields.base_ids(self, self.field, batch)
+        shifts = draw() % (2 * self.max_shift + 1) - self.max_shift
+        changed = {}
+        for field in (leader, *fields.followers(leader)):
+            if field.name in batch and (field is leader or field.bin == 1):
+                at = Positions(batch, field, fields)
+                filler = N if field.kind == "dna" else 0
+                changed[field.name] = shift_records(changeable(batch[field.name], fields), at, shifts, filler)
+                if field is not leader:
+                    key = is_real_key(field.name)
+                    is_real = changeable(batch.get(key, at.real), fields)
+                    changed[key] = shift_records(is_real, at, shifts, False)
+        return batch | changed
+
+
+@dataclass(frozen=True)
+class Jitter(BuiltIn):
+    """Cuts a random window of the asked length from records that were stored with `--margin`.
+
+    The sequence and the targets move together, by whole bins, up to the margin to either side. What comes into
+    the window is the real flank. Without this transform, readers give the middle window.
+
+    The batch gains `record_offset`, the window's start within the stored sequence, from 0 to twice the margin.
+    Fields such as `start` and `end` stay those of the middle window: add `record_offset - margin` to them.
+
+    Example:
+        batches = datapipe.numpy_batches("yeast", batching=8, transforms=[Jitter(), ReverseComplement()])
+    """
+
+    _moves = True
+
+    def _prepare(self, setting: Setting) -> BuiltIn:
+        if not any(field.margin for field in setting.fields.read):
+            raise UsageError(
+                "Jitter needs a field that was stored with a margin, and the batch has none. Make the dataset "
+                "with datapipe genome --margin, or use Shift, which fills with N."
+            )
+        if setting.fields.packed:
+            raise UsageError("Jitter cannot cut packed records. Pass a batch size or Buckets as batching.")
+        if self in setting.earlier:
+            raise UsageError("Jitter is listed twice, and the first leaves no margin. List it once.")
+        return self
+
+    def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
+        xp = backend_of(batch["record_id"])
+        draws = draw() * xp.cast(batch["record_id"] >= 0, "int64")
+        changed = {}
+        for field in fields.read:
+            if field.margin and field.name in batch:
+                step = _whole_bins(field, fields.schema)
+                offsets = xp.cast(draws % (2 * field.margin // step + 1) * step, "int32")
+                width = _cut_width(field, batch, axis=1)
+                changed[field.name] = xp.slice_rows(batch[field.name], offsets // field.bin, width)
+                if "record_offset" not in batch:
+                    changed.setdefault("record_offset", offsets)
+        return batch | changed
+
+
+class CutMargins(BuiltIn):
+    """The middle window. A reader without `Jitter` runs this first."""
+
+    _moves = True
+
+    def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
+        changed = {}
+        for field in fields.read:
+            if field.margin:
+                start = field.margin // field.bin
+                rows = slice(start, start + _cut_width(field, batch, fields.record_axes))
+                middle = batch[field.name][(*[slice(None)] * fields.record_axes, rows)]
+                changed[field.name] = middle if is_tensor(middle) else aligned_copy(middle)
+        return batch | changed
+
+
+def _whole_bins(field: Field, schema: Schema) -> int:
+    """The least move that keeps all bins whole. Fields that are not read count, so as not to change the draw."""
+    leader = field.follows or field.name
+    return math.lcm(*(other.bin for other in schema if other.follows == leader))
+
+
+def _cut_width(field: Field, batch: Batch, axis: int) -> int:
+    stored = field.unit_shape[0]
+    if batch[field.name].shape[axis] != stored:
+        raise UsageError(
+            f"Jitter needs {field.name} with its margins, {stored:,} long, and it is "
+            f"{batch[field.name].shape[axis]}. Put Jitter first among the reader's transforms."
+        )
+    return stored - 2 * field.margin // field.bin
+
+
+@dataclass(frozen=True)
+class OneHot(BuiltIn):
+    """Replaces base ids `[rows, length]` by one-hot rows `[rows, length, 4]`.
+
+    Padding, and bases that `MaskTokens` has hidden, are all zeros. Put it last among the transforms of DNA.
+
+    Args:
+        field: the DNA field. By default the length field if it is DNA, or else the first that is.
+        order: the base of each channel. An order that names N, such as ACGTN, gives N a fifth channel.
+        dtype: of the result. A narrower one, such as "float16", is quicker to make and to send to a device.
+        n_value: what N has in every channel, if it has no channel of its own. 0 and 0.25 are usual.
+
+    Example:
+        batches = datapipe.numpy_batches("reads", batching=32, transforms=[OneHot(dtype="float16")])
+    """
+
+    field: str | None = None
+    _: KW_ONLY
+    order: str = "ACGT"
+    dtype: Any = "float32"
+    n_value: float = 0.0
+
+    _expands = True
+
+    def __post_init__(self) -> None:
+        channel_ids(self.order)
+
+    def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
+        name = fields.base_ids(self, self.field, batch).name
+        ids = batch[name]
+        if not is_tensor(ids) and ids.max(initial=0) > MASKED:
+            raise DataError(f"A transform has put the id {ids.max()} into {name}. Base ids run from 0 to 5.")
+        return batch | {name: one_hot_rows(ids, self.order, self.dtype, self.n_value)}
+
+
+@dataclass(frozen=True)
+class Kmers(BuiltIn):
+    """Replaces base ids by the int32 tokens of `KmerEncoder(k)`, and the field's length by their number.
+
+    Fields that follow it keep one row for each base. It cannot be used on packed batches.
+
+    Args:
+        k: the bases in a token, or a `datapipe.dna.KmerEncoder`.
+        field: the DNA field. By default the length field if it is DNA, or else the first that is.
+
+    Example:
+        batches = datapipe.numpy_batches("reads", batching=32, transforms=[Kmers(6)])
+    """
+
+    k: int | KmerEncoder
+    field: str | None = None
+
+    @property
+    def _encoder(self) -> KmerEncoder:
+        return self.k if isinstance(self.k, KmerEncoder) else KmerEncoder(self.k)
+
+    def _prepare(self, setting: Setting) -> BuiltIn:
+        if setting.fields.packed:
+            raise UsageError("K-mers would join the ends of packed records. Use Buckets with Kmers.")
+        if any(isinstance(earlier, BuiltIn) and LABELS in earlier._adds for earlier in setting.earlier):
+            raise UsageError("Kmers would leave the labels as bases. Put it before MaskTokens and NextToken.")
+        return self
+
+    def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
+        field = fields.base_ids(self, self.field, batch)
+        encoder, ids = self._encoder, batch[field.name]
+        # `PadValues` may have filled the padding with bases.
+        ids = ids * backend_of(ids).cast(Positions(batch, field, fields).real, "uint8")
+        changed = {field.name: KmerNumbers(encoder.k, encoder.delimiter).tokens(ids)}
+        length_key = f"{field.name}_length"
+        if length_key in batch:
+            changed[length_key] = (batch[length_key] + encoder.k - 1) // encoder.k
+        return batch | changed
