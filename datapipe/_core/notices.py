@@ -1,13 +1,48 @@
-"""Telling the user: warnings, and text from users' files made safe to print and to paste."""
+"""Telling the user: a conversion's notices, warnings, and text from users' files made safe to print and to paste.
 
+Any code of a conversion may `say` or `notify`, and whoever began it listens with `reporting`. This is not `logging`,
+so that a program's logging settings cannot hide a notice, and conversions in several threads do not mix theirs.
+"""
+
+import contextlib
 import inspect
 import re
 import shlex
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 
 # Control characters but tab and line end, and those that turn the direction of the text around.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udc9f\u202a-\u202e\u2066-\u2069]")
+
+
+_listener: ContextVar[tuple[Callable[[str], None], list[str]] | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def reporting(show: Callable[[str], None] = lambda line: None) -> Iterator[list[str]]:
+    """Passes each line that this thread says to `show`, and gives the list in which the notices collect."""
+    notices: list[str] = []
+    token = _listener.set((show, notices))
+    try:
+        yield notices
+    finally:
+        _listener.reset(token)
+
+
+def say(line: str) -> None:
+    """Tells what a job is doing. Outside `reporting`, as when a source is opened again to verify it, nobody hears."""
+    if listener := _listener.get():
+        show, _ = listener
+        show(line)
+
+
+def notify(line: str) -> None:
+    """Says something of the inputs, which the summary keeps too."""
+    if listener := _listener.get():
+        show, notices = listener
+        notices.append(line)
+        show(line)
 
 
 def warn(message: str) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from datapipe._core.notices import shell_command
+from datapipe._core.notices import say, shell_command
 from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job import RunOptions, WriteOptions, explained
 from datapipe.dataset.records import Records
@@ -21,6 +21,7 @@ from datapipe.sources.python.forms import (
     schema_of_view,
 )
 from datapipe.sources.python.spool import SpooledSource, SpoolWriter, schema_of_spools
+from datapipe.sources.source import Source
 from datapipe.sources.splits.options import Assignments, Shares
 
 
@@ -107,33 +108,32 @@ def convert(
     keywords = dict(locals())
     options, running = WriteOptions.among(keywords), RunOptions.among(keywords)
     conversion = Conversion(output, options, running)
-    named_splits = as_list(splits) + as_list(split)
-    inputs = input_patterns(inputs)
-    if folder := basenji_folder_among(inputs, has_fields=bool(fields or preset)):
-        return conversion.run(BasenjiSource.open(folder, named_splits, conversion.notice))
-    base = conversion.base()
-    earlier = base.source_options("files") if base else []
-    if earlier and not fields and not preset:
-        fields = list(earlier[0]["fields"])
-        flags = shell_command(word for field in fields for word in ("-f", field))
-        conversion.say(f"Taking the dataset's fields: {flags}")
-    if earlier and not named_splits:
-        named_splits = _splits_to_repeat(earlier[0], as_list(inputs) + as_list(fields))
-    with explained():
-        source = open_files(
-            inputs,
-            fields,
+
+    def open_source() -> Source:
+        patterns, named_splits = input_patterns(inputs), as_list(splits) + as_list(split)
+        if folder := basenji_folder_among(patterns, has_fields=bool(fields or preset)):
+            return BasenjiSource.open(folder, named_splits)
+        base, named_fields = conversion.base(), fields
+        earlier = base.source_options("files") if base else []
+        if earlier and not fields and not preset:
+            named_fields = list(earlier[0]["fields"])
+            flags = shell_command(word for field in named_fields for word in ("-f", field))
+            say(f"Taking the dataset's fields: {flags}")
+        if earlier and not named_splits:
+            named_splits = _splits_to_repeat(earlier[0], as_list(patterns) + as_list(named_fields))
+        return open_files(
+            patterns,
+            named_fields,
             named_splits,
-            conversion.notice,
             length_field=length_field,
             preset=preset,
             base_order=base_order,
             quality_offset=quality_offset,
             output=os.fspath(output),
             earlier=earlier,
-            progress=conversion.say,
         )
-    return conversion.run(source)
+
+    return conversion.run(open_source)
 
 
 def _splits_to_repeat(first: dict[str, Any], inputs_and_fields: list[str]) -> list[str]:
@@ -254,7 +254,7 @@ def _declared_fields(
             f'fields is a list of Field objects, as in [Field("x", "array", "float32", (None,))], not {fields!r}.'
         )
     if isinstance(records, Records):
-        schema = schema_of_view(records, conversion.notice)
+        schema = schema_of_view(records)
     else:
         base = conversion.base()
         if base is None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from datapipe._core import typed_json
 from datapipe._core.hashing import derive
-from datapipe._core.notices import printable
+from datapipe._core.notices import printable, reporting, say
 from datapipe._version import VERSION
 from datapipe.beam_jobs import planner, staging
 from datapipe.beam_jobs.job import (
@@ -58,10 +58,8 @@ Summary = dict[str, Any]
 _DISK_POLL_SECONDS, _OBJECT_STORE_POLL_SECONDS = 0.25, 5
 
 
-def summarize(
-    output: str, seal: Seal, asked_shards: int | None, say: Callable[[str], None]
-) -> dict[str, Any]:
-    """Prints the summary through `say`, and returns it as `datapipe.convert` does."""
+def summarize(output: str, seal: Seal, asked_shards: int | None) -> dict[str, Any]:
+    """Says the summary, and returns it as `datapipe.convert` does."""
     manifest = Manifest.decode(seal.manifest.encode(), join(output, MANIFEST))
     counts = seal.counts or RecordCounts(**manifest.counts)
     verb = "added" if seal.kept else "written"
@@ -193,7 +191,6 @@ class Conversion:
         self.output = locate(output)
         self._options, self._running = options or WriteOptions(), running or RunOptions()
         self._stages, self._limits = stages, limits
-        self._notices: list[str] = []
         self._runner = self._choose_runner()
         named_scratch = [locate(self._running.scratch)] if self._running.scratch else []
         self._runner.check_paths([self.output, *named_scratch])
@@ -207,16 +204,6 @@ class Conversion:
             if not staging.has_unfinished_work(self.output):
                 self._check_output()
 
-    def say(self, line: str) -> None:
-        """Prints a notice, unless the job is quiet."""
-        if not self._running.quiet:
-            print(printable(line), flush=True)
-
-    def notice(self, line: str) -> None:
-        """Says something of the inputs, which the summary keeps too."""
-        self._notices.append(line)
-        self.say(line)
-
     def base(self) -> Manifest | None:
         """The dataset that the job adds to, if it does."""
         if not self._options.append:
@@ -224,25 +211,32 @@ class Conversion:
         with explained():
             return planner.dataset_in(self.output)
 
-    def run(self, source: Source) -> Summary:
-        """Writes a source. If that fails, finished work is kept for the same call to resume."""
-        self._runner.check_paths(source.worker_paths)
-        key = self._hash(encode_source(source))
-
-        def prepare(folder: str) -> Source:
+    def run(self, open_source: Callable[[], Source]) -> Summary:
+        """Opens a source and writes it. If that fails, finished work is kept for the same call to resume."""
+        with reporting(self._show) as notices:
             with explained():
-                return source.prepare(folder)
+                source = open_source()
+            self._runner.check_paths(source.worker_paths)
 
-        try:
-            return self._run(key, prepare, resumable=True)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"Interrupted. {RESUME}") from None
-        except PassingFailure as error:
-            raise PassingFailure(f"{error} {RESUME}") from error.__cause__
+            def prepare(folder: str) -> Source:
+                with explained():
+                    return source.prepare(folder)
+
+            try:
+                return self._run(self._hash(encode_source(source)), prepare, notices, resumable=True)
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(f"Interrupted. {RESUME}") from None
+            except PassingFailure as error:
+                raise PassingFailure(f"{error} {RESUME}") from error.__cause__
 
     def run_once(self, make_source: Callable[[str], SpooledSource]) -> Summary:
         """Writes records that cannot be read twice. `make_source` puts them into the folder that it is given."""
-        return self._run(uuid.uuid4().hex[:16], make_source, resumable=False)
+        with reporting(self._show) as notices:
+            return self._run(uuid.uuid4().hex[:16], make_source, notices, resumable=False)
+
+    def _show(self, line: str) -> None:
+        if not self._running.quiet:
+            print(printable(line), flush=True)
 
     def _hash(self, records: object) -> str:
         settings = [VERSION, records, replace(self._options, overwrite=False), self._scratch]
@@ -255,14 +249,16 @@ class Conversion:
         if name.lower() in ("dask", "daskrunner") or name.endswith(".DaskRunner"):
             return DaskRunner(self._running)
         if name.lower() in ("dataflow", "dataflowrunner"):
-            return DataflowRunner(self._running, self.say)
+            return DataflowRunner(self._running)
         return RemoteRunner(name, self._running)
 
     def _check_output(self) -> None:
         if self.base() is None:
             files_to_replace(self.output, self._options.overwrite)
 
-    def _run(self, key: str, make_source: Callable[[str], Source], resumable: bool) -> Summary:
+    def _run(
+        self, key: str, make_source: Callable[[str], Source], notices: list[str], resumable: bool
+    ) -> Summary:
         job = staging.new_job(self.output, key, self._scratch, self._limits)
         with explained():
             lock = lock_folder(self.output)
@@ -270,15 +266,15 @@ class Conversion:
             with explained():
                 followed = self._follow_live_job(job, lock)
                 if not followed:
-                    staging.settle_swaps(job, self._options.overwrite, self.say)
+                    staging.settle_swaps(job, self._options.overwrite)
                 is_new = not followed and not job.sealed
             finished = self._start(job, lock, make_source, resumable) if is_new else job
             if finished is None:
-                self.say("The job is prepared, and was not submitted.")
+                say("The job is prepared, and was not submitted.")
                 return {"path": self.output}
             with explained():
                 seal = self._close(finished)
-        return summarize(self.output, seal, self._options.num_shards, self.say) | {"notices": self._notices}
+        return summarize(self.output, seal, self._options.num_shards) | {"notices": notices}
 
     def _close(self, job: Job) -> Seal:
         """Clears up. Files that are left over fail no job, since its caller would add the records again."""
@@ -302,9 +298,9 @@ class Conversion:
         submitted = dataflow.find_live_job(job, endpoint)
         if submitted is None:
             return False
-        self.say(f"Dataflow job {submitted.id} is still running. Waiting for it; Ctrl-C cancels it.")
+        say(f"Dataflow job {submitted.id} is still running. Waiting for it; Ctrl-C cancels it.")
         with self._progress(job):
-            dataflow.follow(submitted, job, lock, self.say)
+            dataflow.follow(submitted, job, lock)
         return True
 
     def _start(
@@ -328,7 +324,7 @@ class Conversion:
                 if isinstance(source, SpooledSource) and self._options.append:
                     request = self._hash(source.content)
                     if earlier := staging.find_unreported(job, request):
-                        self.say("The call that was interrupted had stored these records already.")
+                        say("The call that was interrupted had stored these records already.")
                         staging.clear(job)
                         return earlier
                     save(job.staged(RUN_CHOICES), replace(choices, request=request))
@@ -355,16 +351,16 @@ class Conversion:
         if not resumable or (is_refusal and not staging.has_finished_steps(job)):
             staging.clear(job)
         elif is_refusal:
-            self.say(f"The work so far is kept in {job.scratch}, until the next run resumes or discards it.")
+            say(f"The work so far is kept in {job.scratch}, until the next run resumes or discards it.")
         return False
 
     def _plan(self, job: Job, source: Source) -> None:
         base = self.base()
         if self._options.append and base is None:
-            self.say(f"{self.output} holds no dataset to add to, so a new one is made.")
-        plan = planner.plan_job(self.output, base, source, self._options, self.say)
-        staging.discard_other_jobs(job, self.say)
-        staging.adopt_plan(job, plan, self.say)
+            say(f"{self.output} holds no dataset to add to, so a new one is made.")
+        plan = planner.plan_job(self.output, base, source, self._options)
+        staging.discard_other_jobs(job)
+        staging.adopt_plan(job, plan)
 
     def _progress(self, job: Job) -> contextlib.AbstractContextManager[None]:
         if self._running.quiet:

@@ -12,7 +12,6 @@ from datapipe._core.threads import parallel_map
 from datapipe._version import VERSION
 from datapipe.beam_jobs.job import DividedSource, JobPlan, WriteOptions
 from datapipe.beam_jobs.stages.spill import compressed_where_it_gains
-from datapipe.beam_jobs.staging import Say
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.manifest import (
@@ -44,7 +43,7 @@ def plan_for_slabs(options: WriteOptions) -> JobPlan:
     return JobPlan(replace(options, overwrite=False), made)  # which is no reason to discard finished work
 
 
-def plan_job(folder: str, base: Manifest | None, source: Source, options: WriteOptions, say: Say) -> JobPlan:
+def plan_job(folder: str, base: Manifest | None, source: Source, options: WriteOptions) -> JobPlan:
     """For a prepared source. `base` is the dataset in `folder` that it is added to, if it is."""
     plan = plan_for_slabs(options)
     stored = options_of(source)
@@ -61,7 +60,7 @@ def plan_job(folder: str, base: Manifest | None, source: Source, options: WriteO
     else:
         plan = replace(plan, schema=source.schema)
     earlier = EarlierDataset(folder, base) if base else None
-    rule = plan_splits(source, options.split_options, options.seed, say, earlier)
+    rule = plan_splits(source, options.split_options, options.seed, earlier)
     made = replace(made, **asdict(rule.options), holdout_owed=dict(rule.owed))
     return replace(plan, made=made, divided=DividedSource(encode_source(source), rule))
 

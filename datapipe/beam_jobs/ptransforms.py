@@ -9,7 +9,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from datapipe._core.notices import warn
+from datapipe._core.notices import reporting, warn
 from datapipe.beam_jobs import lock, staging
 from datapipe.beam_jobs.graph import OnBeamWorker, billing_settings, cut_range, run_after
 from datapipe.beam_jobs.job import (
@@ -73,9 +73,12 @@ class ReadHDF5(beam.PTransform):
         quality_offset: int | None = None,
     ) -> None:
         super().__init__()
-        self._source = open_files(
-            inputs, fields, splits, warn, length_field=length_field, quality_offset=quality_offset
-        )
+        with reporting() as notices:
+            self._source = open_files(
+                inputs, fields, splits, length_field=length_field, quality_offset=quality_offset
+            )
+        for notice in notices:
+            warn(notice)
         self._skip_bad_records = skip_bad_records
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
@@ -168,12 +171,12 @@ class WriteDataset(beam.PTransform):
     def _begin(self, pipeline: beam.Pipeline) -> Job:
         job = staging.new_job(self._output, uuid.uuid4().hex[:16], None)
         lock.hold(job, pipeline)
-        with _unlocking_on_failure(job):
+        with _unlocking_on_failure(job), reporting(warn):
             find_live_job(job, None)
-            staging.settle_swaps(job, self._options.overwrite, warn)
+            staging.settle_swaps(job, self._options.overwrite)
             if _base(job, self._options) is None:
                 files_to_replace(job.output, self._options.overwrite)
-            staging.discard_other_jobs(job, warn)
+            staging.discard_other_jobs(job)
             save(job.staged(RUN_CHOICES), RunChoices(None, self._options.overwrite))
         return job
 
@@ -235,7 +238,7 @@ def _unlocking_on_failure(job: Job) -> Iterator[None]:
 def _plan(
     received: tuple[int, Iterable[Received]], job: Job, options: WriteOptions, split: str
 ) -> tuple[int, int]:
-    with _unlocking_on_failure(job):
+    with _unlocking_on_failure(job), reporting(warn):
         _save_plan(job, options, split, list(received[1]))
     return 0, 0
 
@@ -252,7 +255,7 @@ def _save_plan(job: Job, options: WriteOptions, split: str, items: list[Received
         save(job.staged(PLAN), plan_for_slabs(options))
         return
     source = SpooledSource.of(job.spilled(SOURCE_FOLDER), spools, split, schema_of_spools(spools))
-    save(job.staged(PLAN), plan_job(job.output, _base(job, options), source, options, warn))
+    save(job.staged(PLAN), plan_job(job.output, _base(job, options), source, options))
 
 
 def _clear(_committed: object, job: Job) -> str:

@@ -10,10 +10,10 @@ import contextlib
 import os
 import tempfile
 import uuid
-from collections.abc import Callable
 
 from datapipe._core import typed_json
 from datapipe._core.hashing import derive
+from datapipe._core.notices import say
 from datapipe.beam_jobs.job import (
     DISK_LIMITS,
     OBJECT_STORE_LIMITS,
@@ -45,8 +45,6 @@ from datapipe.format.manifest import (
 from datapipe.format.tfds import is_exported, refresh_tfds
 from datapipe.storage import is_remote, join, store_for
 from datapipe.storage.store import remove_partial_files
-
-Say = Callable[[str], None]
 
 
 def files_to_replace(output: str, overwrite: bool) -> list[str]:
@@ -180,7 +178,7 @@ def earlier_jobs(output: str) -> list[Job]:
     return jobs
 
 
-def settle_swaps(job: Job, overwrite: bool, say: Say) -> None:
+def settle_swaps(job: Job, overwrite: bool) -> None:
     """Ends the swap of any job that was stopped in it. A job that this finishes stays sealed.
 
     A rerun of the same job finishes it. Any other takes it back if that can be done: its user saw it fail.
@@ -210,7 +208,7 @@ def find_unreported(job: Job, request: str) -> Job | None:
     return None
 
 
-def discard_other_jobs(job: Job, say: Say) -> None:
+def discard_other_jobs(job: Job) -> None:
     for earlier in earlier_jobs(job.output):
         if earlier.key == job.key:
             continue
@@ -219,7 +217,7 @@ def discard_other_jobs(job: Job, say: Say) -> None:
         clear(earlier)
 
 
-def adopt_plan(job: Job, plan: JobPlan, say: Say) -> None:
+def adopt_plan(job: Job, plan: JobPlan) -> None:
     """Gives the workers their plan. Earlier work is kept only if it followed the same one."""
     path, store = job.staged(PLAN), store_for(job.output)
     if exists(path) and store.read(path) == typed_json.encode(plan):

@@ -9,7 +9,6 @@ targets' span; with --intervals also strand. Files are local, gs:// or s3://. An
 
 import argparse
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from datapipe.cli.running import add_running_arguments, parse, run_conversion
@@ -96,9 +95,9 @@ def run(args: argparse.Namespace) -> None:
 
     options = _options_of(args)
 
-    def open_source(say: Callable[[str], None]) -> GenomeSource:
+    def open_source() -> GenomeSource:
         folder = locate(args.output)
-        return GenomeSource.open(options, say, folder if args.append and dataset_in(folder) else None)
+        return GenomeSource.open(options, folder if args.append and dataset_in(folder) else None)
 
     run_conversion(args, open_source)
 

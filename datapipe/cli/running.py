@@ -58,17 +58,15 @@ def as_command(parser: argparse.ArgumentParser) -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def run_conversion(
-    args: argparse.Namespace, open_source: Callable[[Callable[[str], None]], "Source"]
-) -> None:
-    """Writes a source that has divided its records itself. `open_source` is given the function that prints notices."""
+def run_conversion(args: argparse.Namespace, open_source: Callable[[], "Source"]) -> None:
+    """Writes a source that has divided its records itself."""
     from datapipe.beam_jobs.conversion import Conversion
     from datapipe.beam_jobs.job import RunOptions, WriteOptions
 
     keywords = keywords_of(args) | {"holdout": None, "assign": None, "split_by": None}
     with as_command(args.parser):
         conversion = Conversion(args.output, WriteOptions.among(keywords), RunOptions.among(keywords))
-        summary = conversion.run(open_source(conversion.notice))
+        summary = conversion.run(open_source)
     if args.json:
         print_json(summary)
 

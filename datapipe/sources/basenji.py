@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 
 from datapipe import dna
+from datapipe._core.notices import notify
 from datapipe._core.ragged import Column
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import is_frame_header
@@ -237,8 +238,8 @@ class BasenjiSource(Source):
     stamps: Mapping[str, Stamp]
 
     @classmethod
-    def open(cls, folder: str, splits: Sequence[str], say: Callable[[str], None]) -> Self:
-        """Takes `splits`, or else all. Raises for whatever can be known to be wrong. Notices go to `say`."""
+    def open(cls, folder: str, splits: Sequence[str]) -> Self:
+        """Takes `splits`, or else all. Raises for whatever can be known to be wrong."""
         paths = _find_shards(folder, splits)
         files = [join(folder, name) for name in (STATISTICS, TARGETS, SEQUENCES)]
         files += itertools.chain.from_iterable(paths.values())
@@ -251,17 +252,17 @@ class BasenjiSource(Source):
             fields[1], tracks=told.tracks, strand_pairs=told.strand_pairs, scaling=told.scaling
         )
         if not told.tracks:
-            say(f"{folder} has no {TARGETS}, so the tracks have no names, and count as unstranded.")
+            notify(f"{folder} has no {TARGETS}, so the tracks have no names, and count as unstranded.")
         if stamps[join(folder, SEQUENCES)]:
             bed = read_bed(join(folder, SEQUENCES), with_names=True)
             _check_widths(bed, layout)
             shards = _place_shards(paths, bed)
             absent = [split for split in bed.names.words if split and split not in paths]
             if absent and not splits:
-                say(f"{bed.path} also lists {list_names(absent)}, of which the folder has no records.")
+                notify(f"{bed.path} also lists {list_names(absent)}, of which the folder has no records.")
             fields += COORDINATES
         else:
-            say(f"{folder} has no {SEQUENCES}, so the records have no coordinates.")
+            notify(f"{folder} has no {SEQUENCES}, so the records have no coordinates.")
             shards = [BasenjiShard(path, split) for split in paths for path in paths[split]]
         return cls(folder, Schema.of(fields), shards, span, stamps)
 
@@ -352,7 +353,7 @@ class BasenjiSource(Source):
 
     @classmethod
     def reopen(cls, options: Mapping[str, Any]) -> Self:
-        return cls.open(options["folder"], options["splits"], lambda _: None)
+        return cls.open(options["folder"], options["splits"])
 
 
 def _fields_of(layout: BasenjiLayout, first_shard: str, statistics_path: str) -> list[Field]:

@@ -29,7 +29,7 @@ def run_job(
 ):
     """Like `datapipe.convert`."""
     conversion = Conversion(output, WriteOptions.among(options), running, stages=stages, limits=limits)
-    return conversion.run(open_files(inputs, fields, None, conversion.say))
+    return conversion.run(lambda: open_files(inputs, fields, None))
 
 
 def around(name, wrapper, stages=STAGES):

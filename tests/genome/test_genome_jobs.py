@@ -99,7 +99,7 @@ def test_the_json_summary_keeps_the_notes(make, genome):
 
 def test_workers_need_to_reach_only_the_bigwig_and_hdf5_tracks(genome, tmp_path):
     tracks = [str(genome.bigwigs[0]), str(write_bed(tmp_path / "peaks.bed", [["chr1", 5, 9]]))]
-    source = GenomeSource.open(GenomeOptions(str(genome.fasta), WindowShape(100), tracks), print)
+    source = GenomeSource.open(GenomeOptions(str(genome.fasta), WindowShape(100), tracks))
     assert source.worker_paths == tracks[:1]
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import h5py
 
+from datapipe._core.notices import reporting
 from datapipe.sources.files.open_files import open_files
 from datapipe.sources.registry import decode_source, encode_source
 from datapipe.sources.splits.options import SplitOptions
@@ -22,9 +23,10 @@ class ReadRecords(list):
 def read(inputs, *fields, split="train", splits=None, skip_bad_records=False, seed=0, **options):
     said = []
     dividing = SplitOptions.parse(**{key: options.pop(key) for key in _DIVIDING if key in options})
-    opened = open_files(inputs, fields, splits, said.append, **options)
-    source = decode_source(json.loads(json.dumps(encode_source(opened))))
-    rule = plan_splits(source, dividing, seed, said.append)
+    with reporting(said.append):
+        opened = open_files(inputs, fields, splits, **options)
+        source = decode_source(json.loads(json.dumps(encode_source(opened))))
+        rule = plan_splits(source, dividing, seed)
     found = SimpleNamespace(splits={name: [] for name in rule.splits}, skipped=[], changes=Counter())
     for task in range(source.task_count):
         for slab in source.read(task, skip_bad_records):

@@ -179,7 +179,7 @@ def failing(error):
     ],
 )
 def test_a_failing_disk_is_never_blamed_on_the_file(write, monkeypatch, target, error):
-    source = open_files.open_files(write({"x": [1]}), "x=x", None, print)
+    source = open_files.open_files(write({"x": [1]}), "x=x", None)
     monkeypatch.setattr(target, failing(error))
     with pytest.raises(OSError, match=r"Input/output error.*source\.h5"):
         list(source.read(0, skip_bad_records=True))

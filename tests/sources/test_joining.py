@@ -129,8 +129,8 @@ def test_a_huge_declared_shape_is_refused_or_planned_without_listing_its_tasks(t
         file.create_dataset("absurd", (4 * 10**9, 10**9), "u1", chunks=(1, 1024))
         file.create_dataset("huge", (10**9, 10**6), "u1", chunks=(1, 1024))
     with pytest.raises(DataError, match="above the limit"):
-        open_files(tmp_path / "a.h5", "x=absurd,fill", None, print)
-    assert open_files(tmp_path / "a.h5", "x=huge,fill", None, print).task_count > 7_000_000
+        open_files(tmp_path / "a.h5", "x=absurd,fill", None)
+    assert open_files(tmp_path / "a.h5", "x=huge,fill", None).task_count > 7_000_000
 
 
 @pytest.mark.parametrize("records", [np.ones((3, 2)), {"x": [1]}, ({"x": n} for n in range(3)), 7])
@@ -150,9 +150,8 @@ def test_many_files_are_checked_in_processes_in_order_and_with_progress(write, m
     monkeypatch.setattr(describing, "_PROGRESS_SECONDS", 0)
     monkeypatch.setattr(describing, "core_count", lambda: 2)
     sources = [write({"x": [n]}, f"{n}.h5") for n in range(40)]
-    progress = []
-    records = read(sources, "x=x", progress=progress.append)
-    assert (column(records, "x"), progress[0]) == (
+    records = read(sources, "x=x")
+    assert (column(records, "x"), records.said.splitlines()[0]) == (
         list(range(40)),
         "Checked 16 of 40 files.",
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from datapipe import DataError
+from datapipe._core.notices import reporting
 from datapipe.sources.autodetect.choice import choose
 from datapipe.sources.files.open_files import open_files
 from tests.sources.direct import read
@@ -19,8 +20,8 @@ NAMES = [b"a", b"b", b"c", b"d"]
 
 
 def notices(source, *fields):
-    said = []
-    open_files(source, fields, None, said.append)
+    with reporting() as said:
+        open_files(source, fields, None)
     return "\n".join(said)
 
 

@@ -99,12 +99,12 @@ def test_a_glob_matches_as_on_a_disk(bucket, pattern, expected):
 def test_files_are_checked_side_by_side_with_few_requests(bucket):
     bucket.objects = {f"{n}.h5": hdf5_bytes(x=[n]) for n in range(16)}
     bucket.delay = 0.03
-    source = open_files("s3://bucket/*.h5", "x=x", None, print)
+    source = open_files("s3://bucket/*.h5", "x=x", None)
     assert bucket.most_flying > 1
     assert bucket.count <= 2 * 16 + 4
     assert [file.count for file in source.inputs] == [1] * 16
     with pytest.raises(DataError, match=r"s3://bucket/16\.h5 does not exist"):
-        open_files([f"s3://bucket/{n}.h5" for n in range(17)], "x=x", None, print)
+        open_files([f"s3://bucket/{n}.h5" for n in range(17)], "x=x", None)
 
 
 @pytest.mark.parametrize("first_refused", [0, 1], ids=["at once", "later"])

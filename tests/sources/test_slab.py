@@ -5,7 +5,7 @@ from datapipe.sources.tally import Tally
 
 
 def first_slab(path, *fields, **options):
-    return next(open_files(path, fields, None, print, **options).read(0))
+    return next(open_files(path, fields, None, **options).read(0))
 
 
 def test_changing_fields_keeps_the_length_field_for_as_long_as_it_can_be_one(write):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from datapipe._core.extras import require
 from datapipe._core.hashing import derive
+from datapipe._core.notices import say
 from datapipe.beam_jobs import staging
 from datapipe.beam_jobs.job import Job, PassingFailure, RunOptions, exists, failure_in, save
 from datapipe.beam_jobs.lock import FolderLock
@@ -139,7 +140,7 @@ def find_live_job(job: Job, endpoint: str | None) -> DataflowJob | None:
     return None
 
 
-def follow(submitted: DataflowJob, job: Job, lock: FolderLock, say: Callable[[str], None]) -> None:
+def follow(submitted: DataflowJob, job: Job, lock: FolderLock) -> None:
     """Returns when the job is done, and passes its warnings on. Ctrl-C cancels it.
 
     A lost lock only ends the waiting: whoever took it over finds this job, and follows it.
@@ -147,7 +148,7 @@ def follow(submitted: DataflowJob, job: Job, lock: FolderLock, say: Callable[[st
     service = _Service(submitted)
     patience = job.limits.patience_seconds
     try:
-        state, errors = _wait_for_end(service, lock, patience, say)
+        state, errors = _wait_for_end(service, lock, patience)
     except KeyboardInterrupt:
         try:
             service.cancel()
@@ -170,9 +171,7 @@ def follow(submitted: DataflowJob, job: Job, lock: FolderLock, say: Callable[[st
         raise PassingFailure(f"Dataflow job {submitted.id} was {state.removeprefix('JOB_STATE_').lower()}.")
 
 
-def _wait_for_end(
-    service: _Service, lock: FolderLock, patience: float, say: Callable[[str], None]
-) -> tuple[str, list[str]]:
+def _wait_for_end(service: _Service, lock: FolderLock, patience: float) -> tuple[str, list[str]]:
     """The job's last state, and its error messages."""
     shown: set[str] = set()
     pause = _FIRST_PAUSE_SECONDS
@@ -211,7 +210,7 @@ def _patiently(request: Callable[[], Any], patience: float) -> Any:
 
 
 class DataflowRunner(RemoteRunner):
-    def __init__(self, options: RunOptions, say: Callable[[str], None]) -> None:
+    def __init__(self, options: RunOptions) -> None:
         require("google.cloud.dataflow_v1beta3", "gcp")
         super().__init__("DataflowRunner", options)
         missing = [f"--{option}" for option in ("project", "region") if not self.given.get(option)]
@@ -219,7 +218,6 @@ class DataflowRunner(RemoteRunner):
             raise UsageError(f"--runner dataflow needs {' and '.join(missing)}.")
         if options.workers:
             self._flags.insert(0, f"--max_num_workers={options.workers}")
-        self._say = say
 
     def check_paths(self, paths: Sequence[str]) -> None:
         for path in paths:
@@ -248,9 +246,9 @@ class DataflowRunner(RemoteRunner):
             anonymous=bool(self.given.get("no_auth")),
             impersonate=self.given.get("impersonate_service_account"),
         )
-        self._say(f"Dataflow job {submitted.id} is submitted. Waiting for it; Ctrl-C cancels it.")
+        say(f"Dataflow job {submitted.id} is submitted. Waiting for it; Ctrl-C cancels it.")
         save(job.staged(SUBMITTED), submitted)
-        follow(submitted, job, lock, self._say)
+        follow(submitted, job, lock)
         return True
 
     def _new_pipeline(self, flags: list[str]) -> "Pipeline":

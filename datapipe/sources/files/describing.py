@@ -1,10 +1,11 @@
 """Opening every input before a job starts, many at a time."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from datapipe._core.notices import say
 from datapipe._core.processes import ProcessPool, core_count
 from datapipe.errors import DataError
 from datapipe.sources.file_formats import format_of
@@ -34,15 +35,14 @@ def describe_files(
     inputs: Sequence[tuple[str, str]],
     specs: Sequence[FieldSpec],
     options: FileOptions,
-    progress: Callable[[str], None] | None,
 ) -> Iterator[DescribedFile]:
-    """Each `(path, split)`, in order. If it takes long, `progress` gets a line now and then."""
+    """Each `(path, split)`, in order. If it takes long, it says now and then how far it is."""
     done, last_said = 0, time.monotonic()
     for batch in _batches(inputs, specs, options):
         yield from batch
         done += len(batch)
-        if progress and done < len(inputs) and time.monotonic() - last_said > _PROGRESS_SECONDS:
-            progress(f"Checked {done:,} of {len(inputs):,} files.")
+        if done < len(inputs) and time.monotonic() - last_said > _PROGRESS_SECONDS:
+            say(f"Checked {done:,} of {len(inputs):,} files.")
             last_said = time.monotonic()
 
 

@@ -1,7 +1,7 @@
 """Joining files into one source: they must have the same types, and their numbers must mean the same."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -84,7 +84,6 @@ def join_files(
     own_splits: OwnSplits | None = None,
     length_field: str | None = None,
     of_dataset: Sequence[Legend] = (),
-    progress: Callable[[str], None] | None = None,
 ) -> Joined:
     """Opens each `(path, split)`, and raises for whatever can be known to be wrong.
 
@@ -95,7 +94,7 @@ def join_files(
     types: dict[str, dict[Field, str]] = {spec.name: {} for spec in specs}
     notices: dict[str, None] = {}
     packed: dict[str, tuple[str, ...]] = {}
-    for described in describe_files(inputs, specs, options, progress):
+    for described in describe_files(inputs, specs, options):
         file, info = described.file, described.info
         files.append(file)
         packed = info.packed | packed
@@ -116,7 +115,6 @@ def join_files(
             own_splits=own_splits,
             length_field=length_field,
             of_dataset=of_dataset,
-            progress=progress,
         )
         joined.notices[:0] = [
             f"{name} is decoded by its attributes {', '.join(attributes)}. The option raw keeps the stored numbers."

@@ -1,9 +1,9 @@
 """From the inputs and fields that a user names to a source."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from datapipe._core.notices import shell_command
+from datapipe._core.notices import notify, shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
 from datapipe.sources import paths
@@ -29,7 +29,6 @@ def open_files(
     inputs: Inputs,
     fields: str | Sequence[str] | None,
     splits: str | Sequence[str] | None,
-    say: Callable[[str], None],
     *,
     length_field: str | None = None,
     preset: str | None = None,
@@ -37,7 +36,6 @@ def open_files(
     quality_offset: int | None = None,
     output: str = "dataset",
     earlier: Sequence[Mapping[str, Any]] = (),
-    progress: Callable[[str], None] | None = None,
 ) -> FileSource:
     """Opens every input, and raises for whatever can be known to be wrong.
 
@@ -45,14 +43,12 @@ def open_files(
         inputs: paths, URLs or globs, which may hold `{split}`.
         fields: in the field syntax. Without any they are chosen, if the choice is beyond doubt.
         splits: those to read. The default is what the files list or the choice finds, or else `train`.
-        say: takes each notice.
         length_field: the field that batches are planned by.
         preset: a known layout, whose fields come before `fields`.
         base_order: the channel order of the preset's one-hot DNA.
         quality_offset: the ASCII code of a FASTQ quality of 0. By default 33, with a stop where it may be 64.
         output: the folder to name in suggested commands.
         earlier: when appending, the `made` of each part of the dataset. The new files must mean the same.
-        progress: takes a line every few seconds while many files are checked.
     """
     patterns, texts, splits = paths.input_patterns(inputs), as_list(fields), as_list(splits)
     specs = [parse_field(text) for text in texts]
@@ -66,9 +62,9 @@ def open_files(
     elif not specs:
         reading = _evident_reading(given, command)
         specs, splits = reading.fields, splits or reading.splits
-        say(f"Taking {shell_command(reading.flags())}")
+        notify(f"Taking {shell_command(reading.flags())}")
         for note in reading.notes():
-            say(note)
+            notify(note)
     specs, splits = with_carried_packing(specs), splits or given.listed_splits(specs)
     if not splits:
         check_names(given.first_files)
@@ -83,7 +79,6 @@ def open_files(
             own_splits=OwnSplits(options.marked_splits, bool(splits)),
             length_field=length_field,
             of_dataset=legends,
-            progress=progress,
         )
     except Mismatch as error:
         mended = that_work([reading], given) if reading else []
@@ -96,7 +91,7 @@ def open_files(
             if file.format == "FASTQ":
                 check_phred33(file.path)
     for notice in joined.notices:
-        say(notice)
+        notify(notice)
     return FileSource(joined.schema, joined.files, joined.specs, options, joined.legends)
 
 

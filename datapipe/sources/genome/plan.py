@@ -2,12 +2,13 @@
 
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from datapipe._core.notices import notify
 from datapipe.dataset.overlaps import Places, count_overlaps, has_coordinates
 from datapipe.dataset.split import StoredSplit
 from datapipe.errors import DataError, UsageError
@@ -74,8 +75,8 @@ class GenomePlan:
     facts: dict[str, Any]
 
 
-def plan_genome(options: GenomeOptions, say: Callable[[str], None]) -> GenomePlan:
-    """Opens every file, and raises for whatever can be known to be wrong. Notices go to `say`."""
+def plan_genome(options: GenomeOptions) -> GenomePlan:
+    """Opens every file, and raises for whatever can be known to be wrong."""
     files = [
         path for path in (options.fasta, options.intervals, options.blacklist, options.unmappable) if path
     ]
@@ -92,25 +93,25 @@ def plan_genome(options: GenomeOptions, say: Callable[[str], None]) -> GenomePla
     chromosomes = TrackChromosomes(tracks, assembly, options.missing_as_zero)
     check_signs_of_pairs(tracks, assembly)
     if options.blacklist:
-        _read_regions(options.blacklist, assembly, options.skip_bad_records, say)
+        _read_regions(options.blacklist, assembly, options.skip_bad_records)
     if options.intervals:
-        windows = plan_centred(options.intervals, chromosomes, options, assembly, say)
+        windows = plan_centred(options.intervals, chromosomes, options, assembly)
     else:
-        windows = plan_tiled(contigs, chromosomes, options, assembly, say)
+        windows = plan_tiled(contigs, chromosomes, options, assembly)
     if options.unmappable:
-        regions = _read_regions(options.unmappable, assembly, options.skip_bad_records, say)
-        windows = without_unmappable(windows, regions, options, say)
+        regions = _read_regions(options.unmappable, assembly, options.skip_bad_records)
+        windows = without_unmappable(windows, regions, options)
 
     facts: dict[str, Any] = {"landmarks": landmarks_of(assembly.names, assembly.lengths, assembly.checksums)}
     if options.splits.by_name:
-        report_named_splits(windows, options.shape, say)
+        report_named_splits(windows, options.shape)
         checksum = zlib.crc32(windows.windows.view(np.uint8).data)
         facts["windows_checksum"] = zlib.crc32(" ".join(windows.splits).encode(), checksum)
     else:
-        windows = in_stretches(windows, stretches, options.shape, assembly, say)
+        windows = in_stretches(windows, stretches, options.shape, assembly)
         facts["held_out"] = _held_out(stretches, windows.splits, assembly)
     if lookalikes:
-        _report_lookalikes(lookalikes, windows, say)
+        _report_lookalikes(lookalikes, windows)
     return GenomePlan(assembly, tracks, not lookalikes, windows, stamps, facts)
 
 
@@ -125,7 +126,7 @@ def _held_out(stretches: np.ndarray, splits: list[str], assembly: Assembly) -> d
     return held_out
 
 
-def _report_lookalikes(names: tuple[str, str], windows: WindowPlan, say: Callable[[str], None]) -> None:
+def _report_lookalikes(names: tuple[str, str], windows: WindowPlan) -> None:
     """Whether the two are a pair matters only where a window is turned."""
     doubt = f"{names[0]} and {names[1]} look like two strands, and nothing says whether they are"
     remedy = "List the tracks in a table whose strand_pair column names each one's partner, or its own row"
@@ -134,7 +135,7 @@ def _report_lookalikes(names: tuple[str, str], windows: WindowPlan, say: Callabl
             f"{doubt}, which decides whether windows on the minus strand swap them. {remedy}; or pass "
             "--ignore-strand."
         )
-    say(f"{doubt}, so ReverseComplement will ask for strand_pairs. {remedy}.")
+    notify(f"{doubt}, so ReverseComplement will ask for strand_pairs. {remedy}.")
 
 
 def _check_is_one_file(path: str) -> None:
@@ -171,7 +172,7 @@ def _check_record_size(options: GenomeOptions, track_count: int) -> None:
         )
 
 
-def _read_regions(path: str, assembly: Assembly, skip: bool, say: Callable[[str], None]) -> Intervals:
+def _read_regions(path: str, assembly: Assembly, skip: bool) -> Intervals:
     """A list for the whole genome may be used with a part of it, but not with another assembly.
 
     Two assemblies' chromosomes have nearly the same length, so a list that reaches twice as far is for the whole.
@@ -189,17 +190,17 @@ def _read_regions(path: str, assembly: Assembly, skip: bool, say: Callable[[str]
             "be of another assembly. Use the list for this genome, or pass --skip-bad-records if it is that."
         )
     if len(beyond):
-        say(
+        notify(
             f"{len(beyond):,} intervals of {path} lie beyond the end of their chromosome, and have no effect."
         )
     return Intervals.of_bed(bed, assembly)
 
 
-def as_in_dataset(options: GenomeOptions, dataset: Manifest, say: Callable[[str], None]) -> GenomeOptions:
+def as_in_dataset(options: GenomeOptions, dataset: Manifest) -> GenomeOptions:
     """Takes over the dataset's splits, scaling and handling of strands. Raises if others were asked for."""
     stranded = "strand" in dataset.schema
     if options.stranded and not stranded:
-        say("As in the dataset, all windows are stored on the forward strand.")
+        notify("As in the dataset, all windows are stored on the forward strand.")
     if stranded and options.intervals and not options.stranded:
         raise UsageError(f"The dataset was made without --ignore-strand. {_REMEDY}")
     has_pairs = "targets" in dataset.schema and dataset.schema["targets"].strand_pairs is not None
@@ -211,11 +212,11 @@ def as_in_dataset(options: GenomeOptions, dataset: Manifest, say: Callable[[str]
     _check_same("--dtype", first.dtype_name, options.dtype or first.dtype_name)
     for key, flag in _FLAGS_OF_VALUES.items():
         _check_same(flag, getattr(first, key), getattr(options, key))
-    splits = _same_splits(options.splits, first.splits, say)
+    splits = _same_splits(options.splits, first.splits)
     return replace(options, splits=splits, scaling=first.scaling, dtype=first.dtype)
 
 
-def _same_splits(asked: SplitScheme, stored: SplitScheme, say: Callable[[str], None]) -> SplitScheme:
+def _same_splits(asked: SplitScheme, stored: SplitScheme) -> SplitScheme:
     """The seed is not compared, since it is also that of the shuffle."""
     if asked.by_name or stored.by_name:
         return asked
@@ -227,7 +228,7 @@ def _same_splits(asked: SplitScheme, stored: SplitScheme, say: Callable[[str], N
             f"its split. {_REMEDY}"
         )
     if asked.flags != stored.flags:
-        say(f"As in the dataset: {stored.flags}.")
+        notify(f"As in the dataset: {stored.flags}.")
     return stored
 
 
@@ -247,9 +248,7 @@ def _check_same(subject: str, stored: object, new: object) -> None:
         raise UsageError(f"{subject} is {before} in the dataset, and {now} here. {_REMEDY}")
 
 
-def check_no_leak(
-    plan: GenomePlan, options: GenomeOptions, folder: str, dataset: Manifest, say: Callable[[str], None]
-) -> None:
+def check_no_leak(plan: GenomePlan, options: GenomeOptions, folder: str, dataset: Manifest) -> None:
     """Raises if a new window overlaps a stored one of another split, unless a file names the new ones' splits."""
     stored = genome_settings(dataset)
     new = options.to_json() | plan.facts
@@ -272,7 +271,7 @@ def check_no_leak(
         ).overlapping_inputs
         leak = f"{counted(count, 'new window')} of other splits would overlap the dataset's split {split}"
         if count and options.splits.by_name:
-            say(f"Warning: in the splits that the file names, {leak}.")
+            notify(f"Warning: in the splits that the file names, {leak}.")
         elif count:
             raise DataError(
                 f"{leak}, since the dataset's splits were not divided as these are. Name each new window's split "

@@ -1,6 +1,6 @@
 """A genome, its intervals and its tracks as a source of records."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from datapipe._core.base_ids import AMBIGUOUS, N, complement
+from datapipe._core.notices import notify
 from datapipe._core.ragged import Column, Ragged
 from datapipe._core.typed_json import NOT_STORED
 from datapipe.errors import UsageError
@@ -82,29 +83,28 @@ class GenomeSource(Source):
     windows: np.ndarray | None = field(default=None, repr=False, metadata=NOT_STORED)
 
     @classmethod
-    def open(cls, options: GenomeOptions, say: Callable[[str], None], add_to: str | None = None) -> Self:
+    def open(cls, options: GenomeOptions, add_to: str | None = None) -> Self:
         """Opens every file, and raises for whatever can be known to be wrong.
 
         Args:
             options: what to make.
-            say: takes each notice.
             add_to: the folder of the dataset that the windows will join, if there is one.
         """
         if add_to is None:
-            plan = plan_genome(options, say)
+            plan = plan_genome(options)
             check_filled(plan.windows, options, each_split=True)
             if len(plan.windows.filled_splits) > 1 and not options.splits.by_name:
-                say(
+                notify(
                     "No window shares a base with another split, so nothing leaks by position. That holds across "
                     f"all datasets made from this genome with {options.splits.flags}."
                 )
             return cls._of_plan(plan, options)
         dataset = read_manifest(add_to)
-        options = as_in_dataset(options, dataset, say)
-        plan = plan_genome(options, say)
+        options = as_in_dataset(options, dataset)
+        plan = plan_genome(options)
         check_filled(plan.windows, options, each_split=False)
         check_same_scaling(plan.tracks, dataset)
-        check_no_leak(plan, options, add_to, dataset, say)
+        check_no_leak(plan, options, add_to, dataset)
         return cls._of_plan(plan, options)
 
     @classmethod
@@ -267,6 +267,6 @@ class GenomeSource(Source):
                     "repeated. Leave out --source, or convert it anew."
                 )
             genome = replace(genome, splits=SplitScheme())  # that draw left no interval out
-        plan = plan_genome(genome, lambda _: None)
+        plan = plan_genome(genome)
         check_filled(plan.windows, genome, each_split=False)
         return cls._of_plan(plan, genome)

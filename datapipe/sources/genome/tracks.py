@@ -6,7 +6,7 @@ import math
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ import numpy as np
 
 from datapipe._core.checks import did_you_mean
 from datapipe._core.extras import require
+from datapipe._core.notices import notify
 from datapipe.errors import DataError, UsageError
 from datapipe.format.genomes import TableRow, is_heading, parse_table, strand_pairs_of
 from datapipe.sources.file_formats import is_hdf5
@@ -382,7 +383,7 @@ class TrackChromosomes:
     def _unpack(self, listed: bytes) -> np.ndarray:
         return np.unpackbits(np.frombuffer(listed, np.uint8), count=len(self._assembly.names)).astype(bool)
 
-    def report_missing(self, windows: np.ndarray, are_kept: bool, say: Callable[[str], None]) -> None:
+    def report_missing(self, windows: np.ndarray, are_kept: bool) -> None:
         """Says what becomes of the windows whose chromosome a track lacks. `windows` counts them by chromosome."""
         lacked = ~self.in_all & (windows > 0)
         if not lacked.any():
@@ -396,10 +397,10 @@ class TrackChromosomes:
         names = list_names(self._assembly.names[number] for number in np.flatnonzero(lacked))
         which = f"{counted(windows[lacked].sum(), 'window')} on {names}, which a track lacks ({list_names(files)})"
         if are_kept:
-            say(f"Zeros stand in for what was not measured in {which}.")
+            notify(f"Zeros stand in for what was not measured in {which}.")
         else:
             flags = "--assign" if self._missing_as_zero else "--missing-as-zero"
-            say(f"Left out {which}. {flags} keeps such windows.")
+            notify(f"Left out {which}. {flags} keeps such windows.")
 
 
 def _check_bed(path: str, assembly: Assembly) -> None:

@@ -1,10 +1,11 @@
 """Where the windows lie, tiled or centred on intervals, and which split each belongs to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from datapipe._core.notices import notify
 from datapipe.dataset.overlaps import Spans, count_overlaps
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
@@ -132,7 +133,6 @@ def plan_centred(
     tracks: TrackChromosomes,
     options: GenomeOptions,
     assembly: Assembly,
-    say: Callable[[str], None],
 ) -> WindowPlan:
     """A window for each interval of the file `path`."""
     scheme = options.splits
@@ -142,17 +142,17 @@ def plan_centred(
     bad = _find_bad_intervals(bed, assembly, options.skip_bad_records)
     windows = np.delete(_centre_windows(bed, assembly, options.shape), [interval.row for interval in bad])
     counts = np.bincount(windows["chromosome"], minlength=len(assembly.names))
-    tracks.report_missing(counts, options.missing_as_zero, say)
+    tracks.report_missing(counts, options.missing_as_zero)
     if not options.missing_as_zero:
         windows = windows[tracks.in_all[windows["chromosome"]]]
     on_summits = np.count_nonzero(bed.summits[windows["row"]] >= 0)
     if on_summits:
-        say(
+        notify(
             f"Centred {on_summits:,} of {counted(len(windows), 'window')} on a summit, from the tenth column."
         )
     on_minus = np.count_nonzero(windows["strand"] < 0)
     if on_minus:
-        say(
+        notify(
             f"Reverse-complemented {on_minus:,} of {counted(len(windows), 'window')}, for their minus strand in "
             "the sixth column. --ignore-strand stores all forward."
         )
@@ -167,7 +167,6 @@ def plan_tiled(
     tracks: TrackChromosomes,
     options: GenomeOptions,
     assembly: Assembly,
-    say: Callable[[str], None],
 ) -> WindowPlan:
     """Windows along the contigs."""
     scheme, shape = options.splits, options.shape
@@ -185,14 +184,14 @@ def plan_tiled(
     if options.missing_as_zero:
         named = {name for names in scheme.assign.values() for name in names}
         wanted = tracks.in_any | [name in named for name in assembly.names]
-        tracks.report_missing(counts * wanted, True, say)
-    tracks.report_missing(counts * ~wanted, False, say)
+        tracks.report_missing(counts * wanted, True)
+    tracks.report_missing(counts * ~wanted, False)
     contigs = [contig for contig in contigs if wanted[contig.chromosome]]
     windows = _tile(contigs, shape.span, stride)
     if len(windows):
         total = int(np.array(assembly.lengths)[wanted].sum())
         in_gaps = total - sum(contig.end - contig.start for contig in contigs)
-        say(
+        notify(
             f"Tiled {counted(len(windows), 'window')} at a stride of {stride:,}. Their targets cover "
             f"{_covered_bases(windows, shape.span, assembly):,} of {total:,} bases; {in_gaps:,} are in runs of N."
         )
@@ -209,7 +208,6 @@ def in_stretches(
     stretches: np.ndarray,
     shape: WindowShape,
     assembly: Assembly,
-    say: Callable[[str], None],
 ) -> WindowPlan:
     """Gives each window the split of the stretch that holds all of its input, and leaves out the others."""
     windows = plan.windows
@@ -224,35 +222,33 @@ def in_stretches(
     unplaced = left_out[~np.isin(left_out, stretches["chromosome"])]
     if len(unplaced):
         names = list_names(assembly.names[number] for number in np.unique(unplaced))
-        say(
+        notify(
             f"Left out {counted(len(unplaced), 'window')} on {names}. Such a contig belongs to a chromosome that "
             "is divided among the splits, and its place there is unknown."
         )
     if len(left_out) > len(unplaced):
-        say(
+        notify(
             f"Left out {len(left_out) - len(unplaced):,} of {counted(len(windows), 'window')}, whose inputs "
             "reach across the border of two splits."
         )
     return replace(plan, windows=windows[windows["split"] != NO_SPLIT])
 
 
-def without_unmappable(
-    plan: WindowPlan, regions: Intervals, options: GenomeOptions, say: Callable[[str], None]
-) -> WindowPlan:
+def without_unmappable(plan: WindowPlan, regions: Intervals, options: GenomeOptions) -> WindowPlan:
     """Leaves out the windows that have too many unmappable bins."""
     shape, windows = options.shape, plan.windows
     keep = np.empty(len(windows), bool)
     for window, (chromosome, start) in enumerate(zip(windows["chromosome"], windows["start"])):
         marked = regions.bins(chromosome, start, start + shape.span, shape.bin)
         keep[window] = np.count_nonzero(marked) / len(marked) < options.unmappable_share
-    say(
+    notify(
         f"Left out {np.count_nonzero(~keep):,} of {counted(len(windows), 'window')}, in which at least "
         f"{100 * options.unmappable_share:g}% of the bins are unmappable."
     )
     return replace(plan, windows=windows[keep])
 
 
-def report_named_splits(plan: WindowPlan, shape: WindowShape, say: Callable[[str], None]) -> None:
+def report_named_splits(plan: WindowPlan, shape: WindowShape) -> None:
     """Splits that a file names are kept as they are, so their windows may overlap."""
     spans, splits = plan.spans(shape), plan.windows["split"]
     targets = inputs = 0
@@ -262,7 +258,7 @@ def report_named_splits(plan: WindowPlan, shape: WindowShape, say: Callable[[str
         inputs += overlaps.overlapping_inputs
     if inputs:
         of_targets = f"so do the targets of {targets:,}" if targets else "no targets do"
-        say(
+        notify(
             f"Warning: in the splits that the file names, the inputs of {counted(inputs, 'window')} overlap those "
             f"of another split; {of_targets}. datapipe verify --leakage counts this for each split."
         )

@@ -9,12 +9,13 @@ import operator
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from datapipe._core.notices import notify
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.record_set import batch_layout
 from datapipe.dataset.records import Records, record_set_of
@@ -205,7 +206,7 @@ def check_form(records: object) -> None:
         raise UsageError(f"A {type(records).__name__} holds no records. {_FORMS}")
 
 
-def schema_of_view(records: Records, say: Callable[[str], None]) -> Schema:
+def schema_of_view(records: Records) -> Schema:
     """Raises for a mixture whose parts no one schema describes."""
     parts, schema = record_set_of(records).used_parts, records.schema
     for part in parts[1:]:
@@ -217,7 +218,7 @@ def schema_of_view(records: Records, say: Callable[[str], None]) -> Schema:
                 )
     left_out = {name for part in parts for name in part.schema.names} - set(schema.names)
     if left_out:
-        say(f"Left out, since not all parts have them alike: {', '.join(sorted(left_out))}.")
+        notify(f"Left out, since not all parts have them alike: {', '.join(sorted(left_out))}.")
     return schema
 
 

@@ -1,11 +1,12 @@
 """How a user asks for records to be divided among splits, and how a dataset that is added to was divided."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from datapipe._core.notices import say
 from datapipe._core.ragged import Column
 from datapipe.dataset.records import open_records, record_set_of
 from datapipe.errors import UsageError
@@ -128,7 +129,7 @@ class EarlierDataset:
     def column(self, split: str, field: str, ids: np.ndarray | None = None) -> Column:
         return record_set_of(open_records(self.folder, split)).column(field, ids)
 
-    def keep_division(self, source: Source, asked: SplitOptions, say: Callable[[str], None]) -> SplitOptions:
+    def keep_division(self, source: Source, asked: SplitOptions) -> SplitOptions:
         """Takes over the fields by which the dataset was divided, so that no group leaks into another split."""
         newest_first = [part.made for part in reversed(self.manifest.parts)]
         group_by = next((made.group_by for made in newest_first if made.group_by), None)

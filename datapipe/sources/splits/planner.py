@@ -7,12 +7,13 @@ overlapping windows. A draw that the dataset has already stays in its split, and
 import contextlib
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from datapipe._core.checks import did_you_mean
+from datapipe._core.notices import say
 from datapipe._core.ragged import Column
 from datapipe._core.threads import parallel_map
 from datapipe.dataset.overlaps import PLACE_FIELDS, Places, has_coordinates
@@ -145,7 +146,6 @@ def plan_splits(
     source: Source,
     options: SplitOptions,
     seed: int,
-    say: Callable[[str], None],
     earlier: EarlierDataset | None = None,
 ) -> SplitRule:
     """The rule for a source. Without options it leaves every slab as it is.
@@ -154,11 +154,10 @@ def plan_splits(
         source: the records to divide.
         options: how to divide them.
         seed: of the holdout.
-        say: takes a line of progress.
         earlier: the dataset that the records join. A split may then get no new record.
     """
     if earlier:
-        options = earlier.keep_division(source, options, say)
+        options = earlier.keep_division(source, options)
     name = options.split_by or options.group_by
     if name:
         say(f"Reading the values of {name}, to divide the records.")
