@@ -11,7 +11,7 @@ from datapipe.dataset.records import Records
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field, Schema, check_name
 from datapipe.sources.basenji import BasenjiSource, basenji_folder_among
-from datapipe.sources.files.open_files import open_files
+from datapipe.sources.files.opening import open_files
 from datapipe.sources.paths import Inputs, as_list, input_patterns
 from datapipe.sources.python.forms import (
     PythonRecords,

@@ -30,7 +30,7 @@ from datapipe.beam_jobs.staging import files_to_replace
 from datapipe.errors import DataError, UsageError
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import check_name
-from datapipe.sources.files.open_files import open_files
+from datapipe.sources.files.opening import open_files
 from datapipe.sources.paths import Inputs, as_list
 from datapipe.sources.python.spool import Spool, SpooledSource, SpoolWriter, schema_of_spools
 from datapipe.sources.registry import decode_source, encode_source

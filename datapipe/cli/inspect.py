@@ -124,7 +124,7 @@ def run(args: argparse.Namespace) -> None:
             f"--plot draws a dataset, and {args.path} is not a dataset's folder. Convert it first."
         )
     else:
-        from datapipe.sources.files.file_report import inspect_source
+        from datapipe.sources.files.suggestions import inspect_source
 
         report = inspect_source(args.path)
         (print_json if args.json else _show_source)(report)

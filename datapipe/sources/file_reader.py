@@ -10,7 +10,7 @@ from datapipe._core.ragged import Column
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources.source import SLAB_BYTES
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values.findings import Findings
+from datapipe.sources.values import Findings
 
 PACKING, UNITS = "packing attributes", "units"  # topics of legends
 _MOST_KEPT_ENTRIES = 16

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
-from datapipe.sources.path_patterns import natural_key
+from datapipe.sources.syntax import natural_key
 from datapipe.storage import ObjectStore, is_remote, locate, store_for
 
 Inputs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -11,7 +11,7 @@ from datapipe.sources.source import Source
 
 # Each is imported only when it is needed. A manifest can name no class but these.
 _CLASSES = {
-    "files": ("datapipe.sources.files.file_source", "FileSource"),
+    "files": ("datapipe.sources.files.source", "FileSource"),
     "genome": ("datapipe.sources.genome.source", "GenomeSource"),
     "basenji": ("datapipe.sources.basenji", "BasenjiSource"),
     "python": ("datapipe.sources.python.spool", "SpooledSource"),

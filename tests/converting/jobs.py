@@ -11,7 +11,7 @@ import datapipe
 from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job import RunOptions, WriteOptions
 from datapipe.beam_jobs.stages import STAGES
-from datapipe.sources.files.open_files import open_files
+from datapipe.sources.files.opening import open_files
 from datapipe.storage.store import LocalStore
 
 IN_PROCESS = RunOptions(workers=1, quiet=True)

@@ -1,7 +1,7 @@
 import pytest
 
 from datapipe.sources.file_reader import FileLimits
-from datapipe.sources.files import open_files
+from datapipe.sources.files import opening
 from tests.sources.direct import write_marked
 
 
@@ -15,4 +15,4 @@ def write(tmp_path):
 def tiny_steps(monkeypatch):
     """Makes small files cross the boundaries of slabs and tasks, and take the paths of large ones."""
     limits = FileLimits(slab_bytes=700, slab_rows=23, task_bytes=6000, direct_chunk_bytes=0, band_bytes=4000)
-    monkeypatch.setattr(open_files, "LIMITS", limits)
+    monkeypatch.setattr(opening, "LIMITS", limits)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import h5py
 
 from datapipe._core.notices import reporting
-from datapipe.sources.files.open_files import open_files
+from datapipe.sources.files.opening import open_files
 from datapipe.sources.registry import decode_source, encode_source
 from datapipe.sources.splits.options import SplitOptions
 from datapipe.sources.splits.planner import plan_splits

@@ -11,9 +11,9 @@ import pytest
 
 from datapipe import DataError, open_records
 from datapipe.sources.file_reader import FileLimits
-from datapipe.sources.files import open_files
+from datapipe.sources.files import opening
 from datapipe.sources.hdf5.chunks import RowReader
-from datapipe.sources.text import MAX_LINE_BYTES, text_lines
+from datapipe.sources.streams import MAX_LINE_BYTES, text_lines
 from tests.sources.direct import read
 from tests.support import column, write_h5
 
@@ -139,7 +139,7 @@ def test_a_damaged_chunk_stops_the_job_even_when_skipping(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"chunks": (2,), "compression": "gzip", "shuffle": True}])
 def test_a_variable_length_record_above_the_limit_is_never_read(tmp_path, monkeypatch, options):
     source = write_h5(tmp_path / "x.h5", {"x": [np.ones(n) for n in (1, 5000, 2)]}, **options)
-    monkeypatch.setattr(open_files, "LIMITS", FileLimits(slab_bytes=500, record_bytes=1000))
+    monkeypatch.setattr(opening, "LIMITS", FileLimits(slab_bytes=500, record_bytes=1000))
     rows, read_rows = [], RowReader.read
     monkeypatch.setattr(
         RowReader, "read", lambda self, *span: rows.extend(range(*span[:2])) or read_rows(self, *span)
@@ -179,7 +179,7 @@ def failing(error):
     ],
 )
 def test_a_failing_disk_is_never_blamed_on_the_file(write, monkeypatch, target, error):
-    source = open_files.open_files(write({"x": [1]}), "x=x", None)
+    source = opening.open_files(write({"x": [1]}), "x=x", None)
     monkeypatch.setattr(target, failing(error))
     with pytest.raises(OSError, match=r"Input/output error.*source\.h5"):
         list(source.read(0, skip_bad_records=True))

@@ -11,11 +11,10 @@ import pytest
 from xopen import xopen
 
 from datapipe import DataError, dna, open_records
-from datapipe.sources.fastx.fasta_parser import parse_fasta
-from datapipe.sources.fastx.fastq_parser import parse_fastq
+from datapipe.sources.fastx.parsers import parse_fasta, parse_fastq
 from datapipe.sources.file_reader import FileLimits
-from datapipe.sources.files import open_files
-from datapipe.sources.text import text_blocks
+from datapipe.sources.files import opening
+from datapipe.sources.streams import text_blocks
 from tests.sources.direct import read
 from tests.support import column
 
@@ -178,7 +177,7 @@ def test_qualities_that_look_like_phred64_stop_until_the_offset_is_given(tmp_pat
 
 @pytest.mark.parametrize("start", [b"B" * 50, b"II#I5" * 10], ids=["bad first reads", "joined files"])
 def test_phred64_is_noticed_beyond_the_first_reads(tmp_path, monkeypatch, start):
-    monkeypatch.setattr(open_files, "LIMITS", FileLimits(slab_bytes=50_000))
+    monkeypatch.setattr(opening, "LIMITS", FileLimits(slab_bytes=50_000))
     path = saved(tmp_path, fastq_of(start) * 1500 + fastq_of(b"hhfcB" * 10) * 1500)
     with pytest.raises(DataError, match=r"from line \d+ on: .*Phred\+64"):
         read(path, skip_bad_records=True)
@@ -205,7 +204,7 @@ def test_an_append_to_old_reads_never_guesses_their_offset(tmp_path, cli):
 
 
 def test_a_record_above_the_limit_can_be_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(open_files, "LIMITS", FileLimits(slab_bytes=50, record_bytes=300))
+    monkeypatch.setattr(opening, "LIMITS", FileLimits(slab_bytes=50, record_bytes=300))
     path = saved(tmp_path, b">a\nAC\n>long\n" + b"ACGTACGT\n" * 100 + b">c\nGT\n>bad\nAJ\n")
     records = read(path, skip_bad_records=True)
     assert column(records, "name") == [b"a", b"c"]

@@ -8,8 +8,8 @@ import pytest
 
 import datapipe
 from datapipe import DataError, UsageError
-from datapipe.sources.files import describing
-from datapipe.sources.files.open_files import open_files
+from datapipe.sources.files import joining
+from datapipe.sources.files.opening import open_files
 from tests.sources.direct import read
 from tests.support import column
 
@@ -146,9 +146,9 @@ def test_paths_may_come_from_a_generator(write, tmp_path):
 
 @pytest.mark.slow
 def test_many_files_are_checked_in_processes_in_order_and_with_progress(write, monkeypatch):
-    monkeypatch.setattr(describing, "_LOCAL_FILES_PER_PROCESS", 10)
-    monkeypatch.setattr(describing, "_PROGRESS_SECONDS", 0)
-    monkeypatch.setattr(describing, "core_count", lambda: 2)
+    monkeypatch.setattr(joining, "_LOCAL_FILES_PER_PROCESS", 10)
+    monkeypatch.setattr(joining, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(joining, "core_count", lambda: 2)
     sources = [write({"x": [n]}, f"{n}.h5") for n in range(40)]
     records = read(sources, "x=x")
     assert (column(records, "x"), records.said.splitlines()[0]) == (

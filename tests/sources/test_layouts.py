@@ -9,7 +9,7 @@ import pytest
 import datapipe
 from datapipe import DataError, dna
 from datapipe.sources.file_reader import FileLimits
-from datapipe.sources.files import open_files
+from datapipe.sources.files import opening
 from datapipe.sources.hdf5 import chunks
 from tests.sources.direct import read
 from tests.support import assert_rows_equal, column, convert, ids_of, write_h5
@@ -235,7 +235,7 @@ def test_groups_that_differ_in_type_are_never_narrowed_silently(source, monkeypa
             file.create_group(name).attrs["y"] = value
         file.create_group("metadata")
     assert column(read(source, "y=*@y"), "y") == [1, 2, 2.5]
-    monkeypatch.setattr(open_files, "LIMITS", FileLimits(sampled_groups=1))
+    monkeypatch.setattr(opening, "LIMITS", FileLimits(sampled_groups=1))
     with pytest.raises(DataError, match=r"2\.5 does not fit int64"):
         read(source, "y=*@y")
 

@@ -11,7 +11,7 @@ import pytest
 import datapipe
 from datapipe import DataError
 from datapipe.sources.file_reader import FileLimits
-from datapipe.sources.files import open_files
+from datapipe.sources.files import opening
 from datapipe.sources.hdf5.chunks import RowReader
 from datapipe.sources.hdf5.readable import check_readable
 from tests.sources.direct import read
@@ -140,7 +140,7 @@ def test_external_storage_is_not_taken_from_a_namesake_in_the_current_folder():
 @pytest.mark.parametrize("field", ["x=g5/x", "x=g*/x", "x=g*/x,rows", "x=g5/x,whole", "x=g0/x,lengths=g5/x"])
 @pytest.mark.parametrize("chunks", [None, (2,)])
 def test_unwritten_parts_stop_the_job_in_every_layout(monkeypatch, field, chunks):
-    monkeypatch.setattr(open_files, "LIMITS", FileLimits(sampled_groups=1))
+    monkeypatch.setattr(opening, "LIMITS", FileLimits(sampled_groups=1))
     with h5py.File(write_h5("a.h5", {f"g{n}/x": np.ones(4, "i2") for n in range(5)}), "a") as file:
         unwritten = file.create_dataset("g5/x", (4,), "i2", chunks=chunks, fillvalue=1)
         if chunks:

@@ -7,7 +7,7 @@ import datapipe
 from datapipe import DataError
 from datapipe.format.manifest import SourceOptions
 from datapipe.sources.file_reader import FileLimits
-from datapipe.sources.files import open_files
+from datapipe.sources.files import opening
 from datapipe.sources.registry import reopen_source
 from tests.sources.direct import read
 from tests.support import column
@@ -54,7 +54,7 @@ def test_one_packed_file_among_plain_ones_gives_all_one_type(write):
 def test_each_group_is_decoded_by_its_own_attributes_even_outside_the_sample(write, monkeypatch, field):
     source = write(marked(STORED, "g0/x") | marked(STORED, "g1/x", scale_factor=2))
     assert np.ravel(column(read(source, field), "x")).tolist() == [4, -1, 0, 8, -2, 0]
-    monkeypatch.setattr(open_files, "LIMITS", FileLimits(sampled_groups=1))
+    monkeypatch.setattr(opening, "LIMITS", FileLimits(sampled_groups=1))
     with pytest.raises(DataError, match=r"scale_factor, unlike the first records.*physical"):
         read(source, field)
 

@@ -9,8 +9,8 @@ import pytest
 
 from datapipe import DataError
 from datapipe._core.notices import reporting
-from datapipe.sources.autodetect.choice import choose
-from datapipe.sources.files.open_files import open_files
+from datapipe.sources.files.opening import open_files
+from datapipe.sources.hdf5.choice import choose
 from tests.sources.direct import read
 from tests.support import assert_rows_equal, column
 

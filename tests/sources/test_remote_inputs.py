@@ -12,7 +12,7 @@ import pytest
 
 from datapipe import DataError
 from datapipe.sources import paths
-from datapipe.sources.files.open_files import open_files
+from datapipe.sources.files.opening import open_files
 from tests.sources.direct import read
 from tests.support import column, serving
 

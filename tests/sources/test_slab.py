@@ -1,7 +1,7 @@
 import numpy as np
 
-from datapipe.sources.files.open_files import open_files
-from datapipe.sources.tally import Tally
+from datapipe.sources.files.opening import open_files
+from datapipe.sources.slab import Tally
 
 
 def first_slab(path, *fields, **options):

@@ -21,7 +21,7 @@ from datapipe.format import index
 from datapipe.format.framing import crc32c
 from datapipe.format.manifest import MANIFEST, Manifest, Part, Split, StoredFile, append_part, read_manifest
 from datapipe.format.schema import Schema
-from datapipe.sources.tally import Tally
+from datapipe.sources.slab import Tally
 from datapipe.storage import join, store_for
 
 _SHARDS_AT_ONCE = 64

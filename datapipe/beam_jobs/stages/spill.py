@@ -23,9 +23,8 @@ from datapipe.format.framing import (
     crc32c,
 )
 from datapipe.format.schema import Schema, check_name
-from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, columns_for
+from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, Tally, columns_for
 from datapipe.sources.source import Source, stamp_of
-from datapipe.sources.tally import Tally
 from datapipe.storage import store_for
 
 _NOTES_AT_ONCE = 256

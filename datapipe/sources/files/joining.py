@@ -1,25 +1,212 @@
-"""Joining files into one source: they must have the same types, and their numbers must mean the same."""
+"""Opening every input before a job starts. All must mean the same, and keep the splits that they have."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import replace
+import posixpath
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from datapipe._core.notices import say
+from datapipe._core.processes import ProcessPool, core_count
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.manifest import MAX_RECORDS
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, FileOptions, Legend
-from datapipe.sources.files.describing import describe_files
-from datapipe.sources.files.own_splits import OwnSplits
-from datapipe.sources.files.source_file import SourceFile
+from datapipe.sources import split_words
+from datapipe.sources.fastx import reader as fastx_reader
+from datapipe.sources.fields import Mismatch, common_field
+from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, FileOptions, FileReader, Legend
+from datapipe.sources.files.formats import format_of
+from datapipe.sources.hdf5 import reader as hdf5_reader
+from datapipe.sources.hdf5.marked_splits import Runs
+from datapipe.sources.paths import does_not_exist
 from datapipe.sources.slab import too_large
+from datapipe.sources.source import Input, Stamp, stamp_of
+from datapipe.sources.streams import opening_as
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values.common_field import Mismatch, common_field
 from datapipe.sources.wording import field_flags
+from datapipe.storage import is_remote, store_for
 
+READERS: dict[str, FileReader] = {"HDF5": hdf5_reader, "FASTA": fastx_reader, "FASTQ": fastx_reader}
+_BATCH_FILES = 16
+# h5py lets one thread of a process in at a time, even while it waits for a store. So many files take
+# processes: one for so many files, which repays its start.
+_REMOTE_FILES_PER_PROCESS, _LOCAL_FILES_PER_PROCESS = 64, 256
+_LEAST_REMOTE_PROCESSES = 6
+_PROGRESS_SECONDS = 3.0
+_MOST_SHOWN = 8
 _MOST_BYTES = 1 << 50
 _MOST_NOTICES = 30
+
+
+@dataclass(frozen=True)
+class SourceFile(Input):
+    """One file as one split reads it.
+
+    Attributes:
+        format: its key in `READERS`.
+        runs: the rows to read, as `(start, stop)`, or None if it can be read only from start to end.
+        chunk_rows: tasks should start at multiples of this.
+        least_rows: shorter tasks would decompress the same chunks again and again.
+        stamps: of every file that holds its data.
+    """
+
+    format: str
+    runs: list[tuple[int, int]] | None
+    chunk_rows: int
+    least_rows: int
+    stamps: dict[str, Stamp]
+
+
+@dataclass(frozen=True)
+class DescribedFile:
+    file: SourceFile
+    info: FileInfo
+
+
+def describe_files(
+    inputs: Sequence[tuple[str, str]],
+    specs: Sequence[FieldSpec],
+    options: FileOptions,
+) -> Iterator[DescribedFile]:
+    """Each `(path, split)`, in order. If it takes long, it says now and then how far it is."""
+    done, last_said = 0, time.monotonic()
+    for batch in _batches(inputs, specs, options):
+        yield from batch
+        done += len(batch)
+        if done < len(inputs) and time.monotonic() - last_said > _PROGRESS_SECONDS:
+            say(f"Checked {done:,} of {len(inputs):,} files.")
+            last_said = time.monotonic()
+
+
+def _batches(
+    inputs: Sequence[tuple[str, str]], specs: Sequence[FieldSpec], options: FileOptions
+) -> Iterator[list[DescribedFile]]:
+    batches = [inputs[start : start + _BATCH_FILES] for start in range(0, len(inputs), _BATCH_FILES)]
+    if is_remote(inputs[0][0]):
+        processes = min(len(inputs) // _REMOTE_FILES_PER_PROCESS, max(core_count(), _LEAST_REMOTE_PROCESSES))
+    else:
+        processes = min(len(inputs) // _LOCAL_FILES_PER_PROCESS, core_count())
+    if processes < 2:
+        for batch in batches:
+            yield _describe_batch(batch, specs, options)
+        return
+    with ProcessPool(processes) as pool:
+        waiting: list[Future[list[DescribedFile]]] = []
+        for batch in batches:
+            waiting.append(pool.submit(_describe_batch, batch, specs, options))
+            if len(waiting) > 4 * processes:  # results are held only until they are compared
+                yield waiting.pop(0).result()
+        for future in waiting:
+            yield future.result()
+
+
+def _describe_batch(
+    inputs: Sequence[tuple[str, str]], specs: Sequence[FieldSpec], options: FileOptions
+) -> list[DescribedFile]:
+    return store_for(inputs[0][0]).map(lambda named: describe_file(*named, specs, options), inputs)
+
+
+def describe_file(path: str, split: str, specs: Sequence[FieldSpec], options: FileOptions) -> DescribedFile:
+    stat = store_for(path).stat(path)
+    if stat is None:
+        raise does_not_exist(path)
+    with opening_as(path, stat):
+        file_format = format_of(path)
+        info = READERS[file_format].describe(path, [spec.in_split(split) for spec in specs], options)
+    stamps: dict[str, Stamp] = {path: [stat.size, stat.version]}
+    stamps |= {other: stamp_of(other) for other in sorted(info.linked)}
+    count, size, runs = info.count, info.size, None
+    if count is not None:
+        runs = [(0, count)] if count else []
+    if count and options.marked_splits:
+        runs = info.marked_runs.get(split)
+        if runs is None:
+            raise DataError(
+                f"{path} lists no split {split} that has these fields. It lists "
+                f"{', '.join(info.marked_runs) or 'none'}. Choose from those with --split, or take every "
+                "record with --split all."
+            )
+        if runs and runs[-1][1] > count:
+            raise DataError(
+                f"{path} lists rows up to {runs[-1][1]:,} for {split}, and has {count:,}. Mend the file."
+            )
+        size = size * sum(stop - start for start, stop in runs) // count
+        count = None  # a count would say that its rows are numbered from 0, without gaps
+    file = SourceFile(path, split, count, size, file_format, runs, info.chunk_rows, info.least_rows, stamps)
+    return DescribedFile(file, info)
+
+
+def check_names(paths: Sequence[str]) -> None:
+    """For inputs that go to `train` only because no split was named."""
+    home = posixpath.dirname(posixpath.commonprefix(list(paths)))
+    pair = split_words.parted([path.removeprefix(home).lstrip("/") for path in paths])
+    if pair:
+        raise DataError(
+            f"{pair[0]} and {pair[1]} seem to be of different splits, and both would go to train. To keep them "
+            "apart, write {split} in the inputs' names and give each --split. To join them, give --split train."
+        )
+
+
+class OwnSplits:
+    """Checks each file against the splits that it lists or names.
+
+    Args:
+        are_marked: whether each split has only the records that the files list for it.
+        are_named: whether the splits were asked for or found, and are not `train` for want of any.
+    """
+
+    def __init__(self, are_marked: bool, are_named: bool) -> None:
+        self._are_marked, self._are_named = are_marked, are_named
+        self._taken: dict[str, dict[str, Runs]] = defaultdict(dict)
+        self._counts: dict[str, int] = {}
+
+    def add(self, described: DescribedFile) -> None:
+        file, info = described.file, described.info
+        if self._are_marked:
+            self._taken[file.path][file.split], self._counts[file.path] = file.runs or [], info.count or 0
+            return
+        held_out = [split for split in info.marked_runs if split.lower() in split_words.HELD_OUT]
+        if held_out and file.split.lower() in split_words.TRAINING:
+            flags = " ".join(f"--split {split}" for split in list(info.marked_runs)[:_MOST_SHOWN])
+            raise DataError(
+                f"{file.path} lists records for {held_out[0]}, which would go to {file.split}. Convert it apart "
+                f"from files that list none, and choose from: {flags}. Or take every record with --split all."
+            )
+        if info.parted_groups and not self._are_named:
+            first, second = info.parted_groups
+            raise DataError(
+                f"{file.path}: /{first} and /{second} seem to be of different splits, and both would go to train. "
+                "To keep them apart, write {split} in the fields' paths and give each --split. To join them, "
+                "give --split train."
+            )
+
+    def finish(self) -> Iterator[str]:
+        """Raises if a file lists a record both for training and as held out, and gives the notices."""
+        for path, runs_of in self._taken.items():
+            for ours, theirs in itertools.permutations(runs_of, 2):
+                both = runs_of[ours] + runs_of[theirs]
+                shared = sum(stop - start for start, stop in both) - _covered(both)
+                if shared and split_words.parted([ours, theirs]):
+                    raise DataError(
+                        f"{path} lists {shared:,} of its records for both {ours} and {theirs}. Mend the lists, or "
+                        "name only one of the two with --split."
+                    )
+            left = self._counts[path] - _covered([run for runs in runs_of.values() for run in runs])
+            notice = f"Each split has the records that {path} lists for it."
+            yield f"{notice} {left:,} are in none of these, and are left out." if left else notice
+
+
+def _covered(runs: Runs) -> int:
+    """How many rows lie in any of these runs."""
+    count, reached = 0, 0
+    for start, stop in sorted(runs):
+        count += max(stop - max(start, reached), 0)
+        reached = max(reached, stop)
+    return count
 
 
 class Joined(NamedTuple):

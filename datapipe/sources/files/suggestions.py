@@ -1,26 +1,82 @@
-"""Trying readings on the inputs, so that the commands which are suggested work and give what is said."""
+"""Choosing fields when the user names none, and reporting on a file. Each suggested command has been tried."""
 
 import contextlib
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from datapipe._core.notices import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
-from datapipe.sources.autodetect.choice import Choice, Reading
+from datapipe.sources import paths, split_words
+from datapipe.sources.fastx import reader as fastx_reader
+from datapipe.sources.fields import Mismatch
 from datapipe.sources.file_reader import FileOptions
-from datapipe.sources.files.joining import Joined, join_files
-from datapipe.sources.files.named_inputs import NamedInputs
-from datapipe.sources.files.own_splits import check_names
-from datapipe.sources.files.source_file import READERS, SourceFile
+from datapipe.sources.files.formats import format_of
+from datapipe.sources.files.joining import READERS, Joined, SourceFile, check_names, join_files
+from datapipe.sources.hdf5.choice import Choice, Reading, choose
+from datapipe.sources.hdf5.marked_splits import names_of
+from datapipe.sources.hdf5.survey import Entry
 from datapipe.sources.hdf5.types import name_of_type
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values.common_field import Mismatch
 from datapipe.sources.wording import counted, some
 
 _TRIED_FILES, _TRIED_RECORDS, _MOST_SCANNED_BYTES = 1000, 64, 256 << 20
 _MOST_FIELDS = 100  # of a reading that is not the likeliest; nobody would paste more
 _SHOWN_READINGS, _SHOWN_FIELDS, _SHOWN_LOSSES, _SHOWN_DATASETS = 3, 5, 4, 20
+_MOST_NOTES = 20
+
+
+@dataclass
+class NamedInputs:
+    """`patterns` are paths, URLs or globs, which may hold `{split}`. `splits` are those asked for, if any."""
+
+    patterns: list[str]
+    splits: list[str]
+    _expanded: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
+
+    @property
+    def has_splits_in_names(self) -> bool:
+        return all("{split}" in pattern for pattern in self.patterns)
+
+    @property
+    def first_files(self) -> list[str]:
+        return self.files_of((self.splits or ["train"])[0])
+
+    def files_of(self, split: str) -> list[str]:
+        filled = tuple(pattern.replace("{split}", split) for pattern in self.patterns)
+        if filled not in self._expanded:
+            self._expanded[filled] = paths.expand(filled)
+        return self._expanded[filled]
+
+    def _lists(self, specs: Sequence[FieldSpec]) -> tuple[list[str], list[str]]:
+        """The splits that the first file lists and the usual ones among them, unless `{split}` tells them apart."""
+        if self.has_splits_in_names or _have_splits(specs) or format_of(self.first_files[0]) != "HDF5":
+            return [], []
+        return names_of(self.first_files[0])
+
+    def listed_splits(self, specs: Sequence[FieldSpec]) -> list[str]:
+        """Those to keep if none is asked for. Lists of held-out records alone do not say what the rest is."""
+        usual = self._lists(specs)[1]
+        return [] if all(split.lower() in split_words.HELD_OUT for split in usual) else usual
+
+    def are_marked(self, specs: Sequence[FieldSpec], splits: list[str]) -> bool:
+        """Whether the files' own lists tell these splits apart. Raises if nothing does."""
+        if not splits or self.has_splits_in_names or _have_splits(specs):
+            return False
+        if not set(self._lists(specs)[0]).isdisjoint(splits):
+            return True
+        if len(splits) > 1:
+            raise UsageError(
+                f"The splits {', '.join(splits)} would hold the same records. Write {{split}} in the fields' "
+                "paths or in every input's name, or divide the records with --holdout."
+            )
+        return False
+
+
+def _have_splits(specs: Sequence[FieldSpec]) -> bool:
+    return any(spec.in_split("") != spec for spec in specs)
 
 
 def that_work(readings: list[Reading], inputs: NamedInputs) -> list[Reading]:
@@ -128,3 +184,53 @@ def _fields(specs: list[FieldSpec], schema: Schema) -> str:
     if len(shown) > _SHOWN_FIELDS + 1:
         shown[_SHOWN_FIELDS:] = [f"{len(shown) - _SHOWN_FIELDS:,} more fields"]
     return "; ".join(shown)
+
+
+def inspect_source(pattern: str) -> dict[str, Any]:
+    """Of a file, or the first that a glob matches.
+
+    `ambiguous` says why `command` is doubtful, if it is. `readings` has it and the other plausible ones.
+    """
+    given, command = NamedInputs([pattern], []), paths.gen_command([pattern], "dataset")
+    path = given.first_files[0]
+    file_format, choice = format_of(path), choose(path, [], len(given.first_files) > 1)
+    readings, doubt = _tried(choice, given)
+    if file_format == "FASTQ" and fastx_reader.may_be_phred64(path):
+        doubt, usual = "its qualities look like Phred+64, as Illumina wrote them before 2011", readings[0]
+        readings = [
+            replace(usual, result=f"Phred+{n}", options=["--quality-offset", n]) for n in ("64", "33")
+        ]
+    if not readings:
+        doubt = doubt or "it has no records"
+    notes = [*choice.remarks[:_MOST_NOTES], *(readings[0].notes() if readings else ())]
+    commands = [shell_command([*command, *reading.flags()]) for reading in readings]
+    return {
+        "path": path,
+        "format": file_format,
+        "entries": [_entry(entry) for entry in choice.entries],
+        "ambiguous": doubt,
+        "notes": list(dict.fromkeys(notes)),
+        "readings": [{"gives": reading.result, "command": line} for reading, line in zip(readings, commands)],
+        "command": commands[0] if commands else shell_command([*command, "-f", "NAME=PATH"]),
+    }
+
+
+def _tried(choice: Choice, given: NamedInputs) -> tuple[list[Reading], str | None]:
+    """The readings with what they give, and the doubt. An evident reading that fails is kept, with the cause."""
+    if choice.doubt:
+        return that_work(choice.readings, given), choice.doubt
+    try:
+        return [tried(reading, given) for reading in choice.readings], None
+    except (DataError, UsageError) as error:
+        return choice.readings, str(error).removeprefix(f"{choice.path}: ").rstrip(".")
+
+
+def _entry(entry: Entry) -> dict[str, Any]:
+    return {
+        "path": entry.pattern,
+        "attribute": entry.attribute is not None,
+        "type": name_of_type(entry.dtype),
+        "shape": list(entry.shape),
+        "members": entry.members,
+        "storage": entry.storage,
+    }

@@ -17,7 +17,7 @@ from datapipe._core.base_ids import AMBIGUOUS, ID_OF_LETTER, INVALID, N
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
 from datapipe.format.genomes import bare_name
-from datapipe.sources.text import MAX_LINE_BYTES, text_blocks
+from datapipe.sources.streams import MAX_LINE_BYTES, text_blocks
 
 _LISTED_NAMES = 8
 _MOST_RENAMED = 100

@@ -9,7 +9,7 @@ import numpy as np
 
 from datapipe.errors import DataError
 from datapipe.sources.genome.assembly import Assembly
-from datapipe.sources.text import text_lines
+from datapipe.sources.streams import text_lines
 from datapipe.storage import store_for
 
 _NARROW_PEAK_COLUMNS = 10

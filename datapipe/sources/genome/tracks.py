@@ -19,16 +19,14 @@ from datapipe._core.extras import require
 from datapipe._core.notices import notify
 from datapipe.errors import DataError, UsageError
 from datapipe.format.genomes import TableRow, is_heading, parse_table, strand_pairs_of
-from datapipe.sources.file_formats import is_hdf5
+from datapipe.sources.files.formats import is_hdf5
 from datapipe.sources.genome.assembly import Assembly, Locus, list_names
 from datapipe.sources.genome.bed import Intervals, is_bedgraph, read_bed
 from datapipe.sources.hdf5.access import open_hdf5
 from datapipe.sources.hdf5.conventions import calibration_of
 from datapipe.sources.hdf5.readable import MissingValues, check_readable, load_filters
-from datapipe.sources.text import open_decompressed, text_blocks, text_lines
-from datapipe.sources.values.findings import Unsuitable
-from datapipe.sources.values.numbers import Calibration
-from datapipe.sources.watched_file import WatchedFile
+from datapipe.sources.streams import WatchedFile, open_decompressed, text_blocks, text_lines
+from datapipe.sources.values import Calibration, Unsuitable
 from datapipe.sources.wording import counted
 from datapipe.storage import is_remote, join, locate, store_for
 
@@ -266,7 +264,7 @@ class BedCoverage:
 
 
 @contextlib.contextmanager
-def _open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
+def open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
     pybigtools = require("pybigtools", "bigwig")
     with WatchedFile(path) as file:
         try:
@@ -283,7 +281,7 @@ def _open_bigwig(path: str, assembly: Assembly) -> Iterator[BigWigCoverage]:
 
 
 @contextlib.contextmanager
-def _open_hdf5_track(path: str, assembly: Assembly) -> Iterator[Hdf5Coverage]:
+def open_hdf5_track(path: str, assembly: Assembly) -> Iterator[Hdf5Coverage]:
     with open_hdf5(path) as file:
         yield Hdf5Coverage(file, path, assembly)
 
@@ -332,14 +330,14 @@ def _format_of(path: str) -> str:
             "these values. For 1 inside the intervals, keep only three columns: cut -f 1-3."
         )
     if kind == "bigWig":
-        with _open_bigwig(path, Assembly("", (), ())):
+        with open_bigwig(path, Assembly("", (), ())):
             pass
     return kind
 
 
 def open_track(track: Track, assembly: Assembly) -> AbstractContextManager[BigWigCoverage | Hdf5Coverage]:
     """For a bigWig or HDF5 track."""
-    return (_open_bigwig if track.format == "bigWig" else _open_hdf5_track)(track.file, assembly)
+    return (open_bigwig if track.format == "bigWig" else open_hdf5_track)(track.file, assembly)
 
 
 class TrackChromosomes:

@@ -13,7 +13,7 @@ import h5py
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
-from datapipe.sources.watched_file import WatchedFile
+from datapipe.sources.streams import WatchedFile
 from datapipe.storage import is_remote
 
 READ_ERRORS = (OSError, RuntimeError, KeyError)  # what h5py makes of the library's failures

@@ -12,8 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe.sources.values.findings import Unsuitable
-from datapipe.sources.values.numbers import Calibration
+from datapipe.sources.values import Calibration, Unsuitable
 
 _SCALES = ("scale_factor", "slope", "conversion")
 _OFFSETS = ("add_offset", "intercept", "offset")

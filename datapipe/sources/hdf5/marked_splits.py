@@ -10,8 +10,7 @@ from datapipe.sources import split_words
 from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.access import open_hdf5
 from datapipe.sources.hdf5.readable import check_readable
-from datapipe.sources.path_patterns import unescape
-from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.syntax import FieldSpec, unescape
 
 _TABLE_COLUMNS = {"split", "source", "start", "stop"}
 

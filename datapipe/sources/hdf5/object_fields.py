@@ -14,17 +14,14 @@ import numpy as np
 from datapipe._core.ragged import Ragged
 from datapipe.errors import DataError
 from datapipe.format.schema import Field, Schema
+from datapipe.sources.fields import RawType, apply_options, field_for, pad_for
 from datapipe.sources.file_reader import FileInfo, FileLimits, RawRecords
-from datapipe.sources.hdf5 import access, conventions, packing, types
-from datapipe.sources.hdf5.legends import check_field, describe_dataset
+from datapipe.sources.hdf5 import access, conventions, types
+from datapipe.sources.hdf5.meaning import check_field, check_not_packed, describe_dataset
 from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.hdf5.wildcards import match
-from datapipe.sources.path_patterns import Key, fill, unescape
-from datapipe.sources.syntax import FieldSpec, render_shape
-from datapipe.sources.values.field_options import RawType, apply_options, field_for
-from datapipe.sources.values.findings import Findings, Unsuitable
-from datapipe.sources.values.numbers import Calibration, cast
-from datapipe.sources.values.reshaping import pad_for
+from datapipe.sources.syntax import FieldSpec, Key, fill, render_shape, unescape
+from datapipe.sources.values import Calibration, Findings, Unsuitable, cast
 
 OPENING_BYTES = 16 << 10  # opening an object takes as long as reading this much
 _VALUE_OVERHEAD = 256
@@ -132,7 +129,7 @@ class ObjectField(ABC):
         data, calibration = self.open(number), Calibration()
         if isinstance(data, h5py.Dataset):
             self.linked |= check_field(data, self._path, self.spec)
-            packing.check_not_packed(data, self.spec)
+            check_not_packed(data, self.spec)
             if self.spec.physical:
                 calibration = conventions.calibration_of(data)
         if data.nbytes > self._limits.record_bytes:

@@ -1,32 +1,32 @@
-"""Fields whose records are the rows of a dataset, or runs of rows that offsets or lengths cut."""
+"""Fields whose records are the rows of a dataset or of many blocks, or runs of rows that offsets or lengths cut."""
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import h5py
 import numpy as np
 
 from datapipe._core.ragged import Column, Ragged, offsets_of
 from datapipe.errors import DataError
+from datapipe.format.schema import Field
+from datapipe.sources.fields import apply_options, common_field, field_for
 from datapipe.sources.file_reader import FileInfo, FileLimits, RawRecords
-from datapipe.sources.hdf5 import access, conventions, packing, types
-from datapipe.sources.hdf5.by_column import TransposedValues
-from datapipe.sources.hdf5.chunks import RowReader
-from datapipe.sources.hdf5.legends import category_names, check_field, describe_dataset
+from datapipe.sources.hdf5 import access, conventions, types
+from datapipe.sources.hdf5.access import lookup
+from datapipe.sources.hdf5.chunks import RowReader, TransposedValues
+from datapipe.sources.hdf5.meaning import category_names, check_field, check_not_packed, describe_dataset
+from datapipe.sources.hdf5.object_fields import OPENING_BYTES
 from datapipe.sources.hdf5.readable import check_readable
-from datapipe.sources.path_patterns import Key, fill, unescape
-from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values.field_options import apply_options, field_for
-from datapipe.sources.values.findings import Unsuitable
-from datapipe.sources.values.numbers import Calibration
+from datapipe.sources.hdf5.wildcards import Matches
+from datapipe.sources.syntax import FieldSpec, Key, fill, unescape
+from datapipe.sources.values import Calibration, Unsuitable
 
 _SAMPLES, _SAMPLE_ROWS = 8, 64
 _MOST_CATEGORIES = 4096
 _RUN_OVERHEAD = 16  # bytes that a variable-length row takes beside its values
-
 SharedReaders = dict[tuple[str, str | None, int], RowReader]
 """By dataset, attribute and axis, so that the columns of a table decompress it once."""
 
@@ -212,7 +212,7 @@ class RowField:
         if isinstance(self._data, h5py.Dataset):
             try:
                 check_field(self._data, self._path, self.spec)
-                packing.check_not_packed(self._data, self.spec)
+                check_not_packed(self._data, self.spec)
             except Unsuitable as error:
                 raise DataError(f"{self._path}: {self.place} {error}.") from None
 
@@ -285,4 +285,91 @@ class RowField:
             ) from error
         records.columns[self.spec.name] = apply_options(
             self.spec, self._raw, column, findings, self._calibration
+        )
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The blocks of one file.
+
+    Attributes:
+        matches: one for each block.
+        starts: the first record of each, and then the number of records.
+        examples: the numbers of some blocks that between them have every type of row that occurs.
+    """
+
+    matches: Matches
+    starts: np.ndarray
+    examples: list[int]
+
+    @classmethod
+    def count_rows(
+        cls, file: h5py.File, path: str, specs: Sequence[FieldSpec], matches: Matches, limits: FileLimits
+    ) -> "Blocks":
+        """`specs` are the fields with `rows`. They must agree on every block's records."""
+        counts = []
+        example_of: dict[Hashable, int] = {}
+        for number, key in enumerate(matches.keys):
+            count_of = {}
+            for spec in specs:
+                count, row_type = _count_and_type(file, path, spec, key, limits)
+                count_of[f"/{fill(spec.path, key)}"] = count
+                if count:
+                    example_of.setdefault((spec.name, row_type), number)
+            check_counts(path, count_of)
+            counts.append(count)
+        return cls(matches, offsets_of(np.array(counts, np.int64)), list(example_of.values()))
+
+    def describe(
+        self, file: h5py.File, path: str, specs: Sequence[FieldSpec], limits: FileLimits, info: FileInfo
+    ) -> None:
+        """Every type of row has a say in the fields. The sizes and notices are those of a sample."""
+        in_rows = [spec for spec in specs if spec.rows and spec.wildcards]
+        counts = np.diff(self.starts)
+        filled = np.flatnonzero(counts).tolist() or [0]
+        opened = sorted({*filled[:: max(len(filled) // limits.sampled_groups, 1)], *self.examples})
+        types: dict[str, dict[Field, str]] = {spec.name: {} for spec in in_rows}
+        size_before = info.size
+        for number in opened:
+            for field in open_block(file, path, in_rows, self.matches, number, limits):
+                field.describe(info, specs)
+                info.least_rows = max(info.least_rows, field.reader.band_rows)
+                types[field.spec.name].setdefault(info.fields[field.spec.name], f"{path} {field.place}")
+        row_bytes = (info.size - size_before) / max(int(counts[opened].sum()), 1)
+        info.size = (
+            size_before + int(row_bytes * self.starts[-1]) + OPENING_BYTES * len(filled) * len(in_rows)
+        )
+        for spec in in_rows:
+            info.fields[spec.name] = common_field(
+                spec, [(at, found) for found, at in types[spec.name].items()]
+            )
+
+
+def _count_and_type(
+    file: h5py.File, path: str, spec: FieldSpec, key: Key, limits: FileLimits
+) -> tuple[int, Hashable]:
+    """Of one block's rows. A file may have many thousand blocks, so a plain dataset is only asked for its shape."""
+    data = None if spec.attribute or spec.cut_by else lookup(file, path, fill(spec.path, key))
+    shape = data.shape if isinstance(data, h5py.Dataset) else None
+    if data is not None and shape and -len(shape) <= spec.axis < len(shape):
+        axis = spec.axis % len(shape)
+        return shape[axis], (data.id.get_type().encode(), shape[:axis] + shape[axis + 1 :])
+    field = RowField(file, path, spec, limits, {}, key)
+    return field.count, field.field
+
+
+def open_block(
+    file: h5py.File, path: str, specs: Sequence[FieldSpec], matches: Matches, number: int, limits: FileLimits
+) -> list[RowField]:
+    readers: SharedReaders = {}
+    return [RowField(file, path, spec, limits, readers, matches.keys[number]) for spec in specs]
+
+
+def check_counts(path: str, counts: dict[str, int]) -> None:
+    if len(set(counts.values())) > 1:
+        raise DataError(
+            f"{path}: the fields have different numbers of records: "
+            + ", ".join(f"{place} has {count:,}" for place, count in counts.items())
+            + ". Leave out what is not per record, or add axis=-1 where records lie along the last axis. If each "
+            "file is one record, add whole to every field."
         )

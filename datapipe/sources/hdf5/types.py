@@ -9,9 +9,9 @@ import numpy as np
 
 from datapipe._core.checks import did_you_mean
 from datapipe._core.ragged import Column, Ragged
+from datapipe.sources.fields import TEXT, RawType
 from datapipe.sources.hdf5.access import names_in, stored
-from datapipe.sources.values.field_options import TEXT, RawType
-from datapipe.sources.values.findings import Unsuitable
+from datapipe.sources.values import Unsuitable
 
 
 def column_path(dtype: np.dtype, column: str | None) -> list[str]:

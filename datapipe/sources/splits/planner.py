@@ -23,10 +23,9 @@ from datapipe.format.framing import Framing
 from datapipe.format.index import Index
 from datapipe.format.manifest import NextPart, read_sources
 from datapipe.format.schema import Field, check_name
-from datapipe.sources.fastx.first_records import first_records
-from datapipe.sources.fastx.text_records import first_word, fragment_of
-from datapipe.sources.files.file_source import FileSource
-from datapipe.sources.path_patterns import natural_key
+from datapipe.sources.fastx.parsers import first_word, fragment_of
+from datapipe.sources.fastx.reader import first_records
+from datapipe.sources.files.source import FileSource
 from datapipe.sources.slab import Slab, origins
 from datapipe.sources.source import Source
 from datapipe.sources.split_words import HELD_OUT, TRAINING, WORDS
@@ -39,6 +38,7 @@ from datapipe.sources.splits.rule import (
     group_name,
     listed,
 )
+from datapipe.sources.syntax import natural_key
 from datapipe.sources.wording import counted, field_flags
 
 _FIRST_READS = 64  # of each file

@@ -14,10 +14,10 @@ from datapipe import dna
 from datapipe._core.hashing import derive, digest, scramble
 from datapipe._core.ragged import Column, Ragged
 from datapipe.format.schema import Field
-from datapipe.sources.fastx.text_records import fragment_of
-from datapipe.sources.path_patterns import natural_key
+from datapipe.sources.fastx.parsers import fragment_of
 from datapipe.sources.slab import Slab
 from datapipe.sources.splits.options import SplitOptions
+from datapipe.sources.syntax import natural_key
 
 _MOST_LISTED = 30
 

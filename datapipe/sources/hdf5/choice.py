@@ -13,16 +13,22 @@ import h5py
 
 from datapipe.errors import DataError
 from datapipe.format.schema import collides
-from datapipe.sources.autodetect import doubts
-from datapipe.sources.autodetect.candidates import Candidate, Way, candidates
-from datapipe.sources.autodetect.contents import FEW, MANY, MOST_COLUMNS, TOO_MUCH, Entry, Fold, Survey
-from datapipe.sources.fastx import fastx_reader
-from datapipe.sources.file_formats import format_of
+from datapipe.sources.fastx import reader as fastx_reader
+from datapipe.sources.files.formats import format_of
 from datapipe.sources.hdf5 import marked_splits
 from datapipe.sources.hdf5.access import open_hdf5
-from datapipe.sources.path_patterns import split_at
+from datapipe.sources.hdf5.candidates import (
+    Candidate,
+    Way,
+    about_records,
+    about_rivals,
+    about_siblings,
+    candidates,
+    why_whole,
+)
+from datapipe.sources.hdf5.survey import FEW, MANY, MOST_COLUMNS, TOO_MUCH, Entry, Fold, Survey
 from datapipe.sources.split_words import WORDS, finder
-from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.syntax import FieldSpec, split_at
 from datapipe.sources.wording import some
 
 _COMPARED_FILES = 4
@@ -163,7 +169,7 @@ def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> Rea
     of_splits: dict[str | None, dict[FieldSpec, Candidate]] = {}
     for split, own in _by_split(found, pool, asked, reading).items():
         taken = _agreeing(own, found.transposed, reading)
-        if why := doubts.why_whole(taken, several_files):
+        if why := why_whole(taken, several_files):
             reading.doubts.insert(0, why)
             reading.may_be_whole = True
         of_splits[split] = {_template(candidate.spec, split): candidate for candidate in taken}
@@ -199,8 +205,8 @@ def _agreeing(own: list[Candidate], are_transposed: bool, reading: Reading) -> l
     reading.left_out |= {rival.entry.pattern: "not one for each record" for rival in rivals}
     rivals = [rival for rival in rivals if not h5py.check_ref_dtype(rival.entry.dtype)]  # cells of names
     if taken:
-        alike = list(doubts.about_siblings(taken))
-        reading.doubts += [*doubts.about_rivals(taken, rivals), *alike, *doubts.about_records(taken)]
+        alike = list(about_siblings(taken))
+        reading.doubts += [*about_rivals(taken, rivals), *alike, *about_records(taken)]
         reading.has_like_fields |= bool(alike)
     if are_transposed and (rivals or count == 1):
         reading.doubts.append("its arrays agree on a record count along neither their first nor last axis")

@@ -5,10 +5,9 @@ import os
 from typing import IO
 
 from datapipe.errors import DataError
-from datapipe.sources.fastx.first_records import first_records
+from datapipe.sources.fastx.reader import first_records
 from datapipe.sources.paths import does_not_exist
-from datapipe.sources.text import open_decompressed
-from datapipe.sources.watched_file import WatchedFile
+from datapipe.sources.streams import WatchedFile, open_decompressed
 from datapipe.storage import is_remote
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"

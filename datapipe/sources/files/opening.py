@@ -1,4 +1,4 @@
-"""From the inputs and fields that a user names to a source."""
+"""From the inputs and the fields or the preset that a user names to a source."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,22 +7,47 @@ from datapipe._core.notices import notify, shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
 from datapipe.sources import paths
-from datapipe.sources.autodetect.choice import Reading, choose_for_files
-from datapipe.sources.fastx.fastx_reader import check_phred33
+from datapipe.sources.fastx.reader import check_phred33
+from datapipe.sources.fields import Mismatch
 from datapipe.sources.file_reader import PACKING, FileLimits, FileOptions, Legend
-from datapipe.sources.files.describing import describe_file
-from datapipe.sources.files.file_source import FileSource, as_converted
-from datapipe.sources.files.joining import Joined, join_files
-from datapipe.sources.files.known_layouts import apply_preset
-from datapipe.sources.files.named_inputs import NamedInputs
-from datapipe.sources.files.own_splits import OwnSplits, check_names
-from datapipe.sources.files.suggestions import offers, that_work, tree
-from datapipe.sources.hdf5.packing import with_carried_packing
+from datapipe.sources.files.joining import Joined, OwnSplits, check_names, describe_file, join_files
+from datapipe.sources.files.source import FileSource, as_converted
+from datapipe.sources.files.suggestions import NamedInputs, offers, that_work, tree
+from datapipe.sources.hdf5.access import find, open_hdf5
+from datapipe.sources.hdf5.choice import Reading, choose_for_files
+from datapipe.sources.hdf5.meaning import with_carried_packing
 from datapipe.sources.paths import Inputs, as_list
 from datapipe.sources.syntax import parse_field
-from datapipe.sources.values.common_field import Mismatch
 
+PRESETS = ("gene-expression",)
 LIMITS = FileLimits()
+
+
+def apply_preset(
+    name: str, base_order: str | None, path: str, splits: list[str]
+) -> tuple[list[str], list[str]]:
+    """The fields and splits of Tensor2Tensor's and early Basenji's `<split>_in`, `_out` and `_na`."""
+    if name not in PRESETS:
+        raise UsageError(f"There is no preset {name!r}. The presets are: {', '.join(PRESETS)}.")
+    if not base_order:
+        raise UsageError(
+            "The file does not say which channel is which base: Basenji wrote ACGT, and Tensor2Tensor reads "
+            "ACTG. Add --base-order ACGT or --base-order ACTG."
+        )
+    with open_hdf5(path) as file:
+        splits = (
+            splits or [split for split in ("train", "valid", "test") if f"{split}_in" in file] or ["train"]
+        )
+        sequence, targets = (find(file, path, f"{splits[0]}_{part}").shape for part in ("in", "out"))
+        masked = any(f"{split}_na" in file for split in splits)
+    if len(sequence) != 3 or len(targets) != 3 or not targets[1] or sequence[1] % targets[1]:
+        raise DataError(
+            f"{path}: {splits[0]}_in is {list(sequence)} and {splits[0]}_out is {list(targets)}, not [n, L, 4] "
+            "and [n, T, P] with L a multiple of T. Name the fields with -f."
+        )
+    aligned = f"follows=sequence,bin={sequence[1] // targets[1]}"
+    fields = [f"sequence={{split}}_in,dna={base_order}", f"targets={{split}}_out,{aligned}"]
+    return fields + [f"mask={{split}}_na,{aligned},invert"] * masked, splits
 
 
 def open_files(

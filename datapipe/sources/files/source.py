@@ -1,21 +1,80 @@
-"""From the records that a reader gives to a slab: aligned, within the size limit, and without the bad ones."""
+"""The source made of files: its tasks, and the slabs that it makes of what a reader gives."""
 
+import bisect
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
-from datapipe._core.ragged import Column, Ragged
+from datapipe._core.ragged import Column, Ragged, round_up
+from datapipe._core.typed_json import NOT_STORED
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.sources.file_reader import FileLimits, RawRecords
+from datapipe.sources import paths
+from datapipe.sources.file_reader import FileLimits, FileOptions, Legend, RawRecords
+from datapipe.sources.files.joining import READERS, SourceFile, join_files
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, first_axis, rows_to_follow
-from datapipe.sources.source import Input
-from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values.findings import count_in_each
+from datapipe.sources.source import Input, Source, check_unchanged
+from datapipe.sources.syntax import FieldSpec, parse_field
+from datapipe.sources.values import count_in_each
 
 _framing_of = functools.lru_cache(maxsize=8)(Framing)  # making one costs as much as reading a small block
+
+
+@dataclass
+class _TaskSeries:
+    """One task of whole files, or with `rows` the tasks of one large file, which have so many rows each."""
+
+    first_task: int
+    file_numbers: list[int]
+    rows: int | None = None
+
+
+class FileTasks:
+    """The tasks of some files, in the files' order."""
+
+    def __init__(self, files: Sequence[SourceFile], task_bytes: int) -> None:
+        self._files = files
+        self._series: list[_TaskSeries] = []
+        self.count = 0
+        room = 0  # in the last task, for more whole files
+        for number, file in enumerate(files):
+            if file.runs == []:
+                continue
+            if file.runs and file.weight > task_bytes:
+                first, end = file.runs[0][0], file.runs[-1][1]
+                rows = max(task_bytes * (end - first) // file.weight, file.least_rows)
+                rows = round_up(rows, file.chunk_rows)
+                self._series.append(_TaskSeries(self.count, [number], rows))
+                self.count += (end - 1) // rows - first // rows + 1
+                room = 0
+            elif self._series and 0 < file.weight <= room:
+                self._series[-1].file_numbers.append(number)
+                room -= file.weight
+            else:
+                self._series.append(_TaskSeries(self.count, [number]))
+                self.count += 1
+                room = task_bytes - file.weight
+
+    def spans(self, task: int) -> Iterator[tuple[int, list[range] | None]]:
+        """The number of each of a task's files, and the rows to read of it. None is all."""
+        place = bisect.bisect_right(self._series, task, key=lambda series: series.first_task)
+        series = self._series[place - 1]
+        for number in series.file_numbers:
+            runs = self._files[number].runs
+            if runs is None:
+                yield number, None
+            elif series.rows is None:
+                yield number, [range(start, stop) for start, stop in runs]
+            else:
+                low = (runs[0][0] // series.rows + task - series.first_task) * series.rows
+                inside = (range(max(start, low), min(stop, low + series.rows)) for start, stop in runs)
+                yield number, [rows for rows in inside if rows]
 
 
 def make_slab(
@@ -156,3 +215,77 @@ def _place(records: RawRecords, spec: FieldSpec, record: int) -> str:
     else:
         place = f"{spec.place} row {row}"
     return place if spec.name == spec.path else f"field {spec.name}, {place}"
+
+
+@dataclass(frozen=True)
+class FileSource(Source):
+    """Files whose records follow each other. `open_files` makes one.
+
+    Attributes:
+        specs: the fields as the user asked for them. The schema has one more for each that has `pad`.
+        file_options: what holds for all files.
+        legends: what the fields' numbers stand for. The manifest keeps them, to check appended files by.
+    """
+
+    kind: ClassVar[str] = "files"
+    schema: Schema
+    inputs: Sequence[SourceFile]
+    specs: Sequence[FieldSpec]
+    file_options: FileOptions
+    legends: Sequence[Legend] = dataclasses.field(default=(), metadata=NOT_STORED)
+
+    @property
+    def task_bytes(self) -> int:
+        return self.file_options.limits.task_bytes or super().task_bytes
+
+    @cached_property
+    def _tasks(self) -> FileTasks:
+        return FileTasks(self.inputs, self.task_bytes)
+
+    @property
+    def task_count(self) -> int:
+        return self._tasks.count
+
+    def read(self, task: int, skip_bad_records: bool = False) -> Iterator[Slab]:
+        for number, runs in self._tasks.spans(task):
+            file = self.inputs[number]
+            specs = [spec.in_split(file.split) for spec in self.specs]
+            check_unchanged(file.stamps)
+            for records in READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options):
+                yield make_slab(records, specs, self.schema, file, number, skip_bad_records)
+            check_unchanged(file.stamps)
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "fields": [str(spec) for spec in self.specs],
+            "inputs": [[file.path, file.split] for file in self.inputs],
+            "quality_offset": self.file_options.quality_offset or 33,
+            "marked_splits": self.file_options.marked_splits,
+            "legends": [[legend.field, legend.topic, list(legend.entries)] for legend in self.legends],
+        }
+
+    @classmethod
+    def reopen(cls, options: Mapping[str, Any]) -> Source:
+        specs, file_options = as_converted(options)
+        inputs = [(paths.expand([path])[0], split) for path, split in options["inputs"]]
+        joined = join_files(inputs, specs, file_options)
+        return cls(joined.schema, joined.files, specs, file_options)
+
+    def only(self, names: Collection[str]) -> Source:
+        """Fields with wildcards stay, since together they decide what the records are."""
+        needed = {
+            spec.name
+            for spec in self.specs
+            if spec.name in names or spec.wildcards or (spec.pad and spec.shape_field in names)
+        }
+        needed |= {self.schema[name].follows or name for name in needed}
+        specs = [spec for spec in self.specs if spec.name in needed]
+        needed |= {spec.shape_field for spec in specs if spec.pad}
+        return replace(self, schema=Schema.of([f for f in self.schema if f.name in needed]), specs=specs)
+
+
+def as_converted(made: Mapping[str, Any]) -> tuple[list[FieldSpec], FileOptions]:
+    """The fields and options that read a dataset's inputs as they were read then, with nothing left to decide."""
+    specs = [parse_field(text) for text in made["fields"]]
+    settled = [replace(spec, fill=True, raw=not spec.physical) for spec in specs]
+    return settled, FileOptions(made.get("quality_offset", 33), made.get("marked_splits", False))

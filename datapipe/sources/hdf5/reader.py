@@ -28,13 +28,10 @@ from datapipe.sources.hdf5.object_fields import (
     RepeatedValue,
     read_one_each,
 )
-from datapipe.sources.hdf5.pairing import pair_with_rows
-from datapipe.sources.hdf5.row_blocks import Blocks, check_counts, open_block
-from datapipe.sources.hdf5.row_fields import RowField, SharedReaders
-from datapipe.sources.hdf5.wildcards import Matches, match
-from datapipe.sources.path_patterns import literals, unescape
+from datapipe.sources.hdf5.row_fields import Blocks, RowField, SharedReaders, check_counts, open_block
+from datapipe.sources.hdf5.wildcards import Matches, match, pair_with_rows
 from datapipe.sources.source import stamp_of
-from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.syntax import FieldSpec, literals, unescape
 
 
 @dataclass(frozen=True)

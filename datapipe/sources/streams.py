@@ -1,21 +1,79 @@
-"""Text files as people save them: compressed or not, with any line ends and byte-order marks."""
+"""Opening an input, as bytes or as text: compressed or not, with any line ends and byte-order marks."""
 
 import codecs
 import contextlib
 import io
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import IO, Any
 
 from xopen import xopen
 
 from datapipe.errors import DataError
-from datapipe.sources.watched_file import WatchedFile
+from datapipe.storage import BlockFile, Stat, is_remote
 
+_known: ContextVar[Mapping[str, Stat]] = ContextVar("known", default=MappingProxyType({}))
 _BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 16 << 20  # of a table's line or a sequence's header
 _BGZF_FLAGS, _BGZF_FIELD = b"\x1f\x8b\x08\x04", b"BC\x02\x00"
 _BGZF_END = bytes.fromhex("1f8b08040000000000ff0600424302001b0003000000000000000000")
+
+
+@contextlib.contextmanager
+def opening_as(path: str, stat: Stat) -> Iterator[None]:
+    """Within the block, this thread opens a remote file without asking its store for the size again."""
+    token = _known.set({path: stat})
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+class WatchedFile(io.RawIOBase):
+    """A local or remote file to read. It has no name, so that no library takes its format from one.
+
+    It remembers when its disk or store failed. Libraries that read through a file report that failure and a damaged
+    file in the same way. Only the first may pass, and so it must never be blamed on the file.
+    """
+
+    _file: io.RawIOBase | None = None
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._file = BlockFile(path, _known.get().get(path)) if is_remote(path) else io.FileIO(path)
+        self._failure: OSError | None = None
+
+    def raise_failure(self) -> None:
+        """Raises the error of the last read that failed, if any has."""
+        if self._failure is not None:
+            raise self._failure
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        assert self._file
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int | None:
+        assert self._file
+        try:
+            return self._file.readinto(buffer)
+        except OSError as error:
+            if error.errno and not error.filename:
+                error.filename = self._path
+            self._failure = error
+            raise
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
 
 
 @contextlib.contextmanager

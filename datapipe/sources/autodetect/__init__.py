@@ -1,1 +1,0 @@
-"""Choosing the fields and splits of a file when the user names none, and reporting on a file."""
