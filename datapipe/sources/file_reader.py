@@ -1,16 +1,18 @@
 """What the reader of one file format is given, and what it gives."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import IO, Protocol
 
 from datapipe._core.ragged import Column
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources.source import SLAB_BYTES
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import Findings
+from datapipe.sources.wording import some
 
 PACKING, UNITS = "packing attributes", "units"  # topics of legends
 _MOST_KEPT_ENTRIES = 16
@@ -50,11 +52,13 @@ class FileOptions:
     Attributes:
         quality_offset: the ASCII code of a FASTQ quality of 0. None is 33, for files that do not look like 64.
         marked_splits: whether a split has only the records that its file lists for it.
+        follows_phred64: whether the files are appended to reads whose offset was 64.
     """
 
     quality_offset: int | None = None
     marked_splits: bool = False
     limits: FileLimits = FileLimits()
+    follows_phred64: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,10 +143,81 @@ class RawRecords:
         return cls(start, count, {}, {spec.name: Findings() for spec in specs})
 
 
-class FileReader(Protocol):
-    """A module that reads one format. `read` is given no `runs` of rows if `describe` gave no count."""
+@dataclass
+class Reading:
+    """One way to convert a file.
 
-    def describe(self, path: str, specs: Sequence[FieldSpec], options: FileOptions) -> FileInfo: ...
+    Attributes:
+        left_out: the reason for each path that gives no field.
+        hints: sentences for the user.
+        options: further flags.
+        result: what it gives. If this is empty, the reading is tried before it is offered.
+    """
+
+    fields: list[FieldSpec] = field(default_factory=list)
+    splits: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    hints: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
+    result: str = ""
+
+    def flags(self) -> list[str]:
+        pairs = [*(("-f", str(spec)) for spec in self.fields), *(("--split", split) for split in self.splits)]
+        return list(itertools.chain(*pairs, self.options))
+
+    def notes(self) -> Iterator[str]:
+        for reason in dict.fromkeys(self.left_out.values()):
+            patterns = [pattern for pattern, own in self.left_out.items() if own == reason]
+            yield f"Leaving out {some(patterns, 6)}: {reason}."
+        yield from self.hints
+
+
+@dataclass(frozen=True)
+class Item:
+    """Something that a file holds, as `datapipe inspect` lists it.
+
+    Attributes:
+        path: in the field syntax.
+        shape: None along an axis whose size varies.
+        size: about how many bytes it has.
+        members: how many things the path stands for, if it has a wildcard.
+        storage: its chunks and compression, in a few words.
+    """
+
+    path: str
+    type: str
+    shape: tuple[int | None, ...]
+    size: int
+    is_attribute: bool = False
+    members: int | None = None
+    storage: str = ""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The readings of a file, likeliest first. Without a `doubt` there is one, or none if the file has no rows."""
+
+    path: str
+    readings: list[Reading]
+    doubt: str | None = None
+    items: Sequence[Item] = ()
+    remarks: Sequence[str] = ()
+
+
+class FileReader(Protocol):
+    """A module that reads one format, or a few like ones. `files/formats.py` lists it under their names."""
+
+    def sniff(self, path: str, file: IO[bytes], within: int) -> str | None:
+        """The name of the file's format, if it is one of this reader's. It seeks no further than `within`."""
+
+    def suggest(self, path: str, splits: list[str], several_files: bool, options: FileOptions) -> Choice:
+        """How to read the file if the user names no fields. `splits` are those asked for, if any."""
+
+    def listed_splits(self, path: str) -> tuple[list[str], list[str]]:
+        """All the splits that the file lists itself, and those to take unasked."""
+
+    def describe(self, path: str, specs: Sequence[FieldSpec], options: FileOptions) -> FileInfo:
+        """Raises DataError if the file cannot give these fields."""
 
     def read(
         self,
@@ -151,4 +226,5 @@ class FileReader(Protocol):
         schema: Schema,
         runs: list[range] | None,
         options: FileOptions,
-    ) -> Iterator[RawRecords]: ...
+    ) -> Iterator[RawRecords]:
+        """The records in these runs of rows. There are no `runs` if `describe` gave no count."""

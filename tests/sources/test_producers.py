@@ -9,8 +9,9 @@ import pytest
 
 from datapipe import DataError
 from datapipe._core.notices import reporting
+from datapipe.sources.file_reader import FileOptions
 from datapipe.sources.files.opening import open_files
-from datapipe.sources.hdf5.choice import choose
+from datapipe.sources.hdf5.reader import suggest
 from tests.sources.direct import read
 from tests.support import assert_rows_equal, column
 
@@ -26,7 +27,7 @@ def notices(source, *fields):
 
 
 def chosen(path):
-    choice = choose(path, [])
+    choice = suggest(path, [], False, FileOptions())
     assert choice.doubt is None
     return [str(spec) for spec in choice.readings[0].fields]
 
@@ -127,7 +128,7 @@ def test_the_bookkeeping_of_tables_in_groups_is_no_field(write):
     for name in ("meter1", "meter2"):
         items[f"{name}/table"] = np.zeros(4, [("index", "i8"), ("power", "f4")])
         items |= {f"{name}@pandas_type": "frame_table", f"{name}/table@FIELD_0_NAME": "index"}
-    by_row, by_table = choose(write(items), []).readings
+    by_row, by_table = suggest(write(items), [], False, FileOptions()).readings
     assert list(map(str, by_row.fields)) == [
         f"{name}=meter*/table,column={name},rows" for name in ("index", "power")
     ]
@@ -166,7 +167,7 @@ def test_netcdf_variables_are_paired_by_dimension_and_not_by_length(write):
             for axis, scale in enumerate(own):
                 file[scale].make_scale(scale)
                 file[name].dims[axis].attach_scale(file[scale])
-    choice = choose(source, [])
+    choice = suggest(source, [], False, FileOptions())
     assert "y_bounds lie along different dimensions" in choice.doubt
     assert list(map(str, choice.readings[0].fields)) == [*(f"band{n}=band{n}" for n in range(9)), "t=t"]
 

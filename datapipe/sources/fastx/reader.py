@@ -6,7 +6,7 @@ import re
 import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import IO
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.sources.fastx.parsers import TextRecords, fragment_of, parse_fasta, parse_fastq
 from datapipe.sources.fields import TEXT, RawType, apply_options, field_for
-from datapipe.sources.file_reader import FileInfo, FileOptions, RawRecords
+from datapipe.sources.file_reader import Choice, FileInfo, FileOptions, RawRecords, Reading
 from datapipe.sources.streams import text_blocks
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import Findings, Unsuitable, first_in_each, reject_letters
@@ -71,7 +71,7 @@ class FirstRecords:
         return SequenceKind.DNA
 
 
-def looks_like_phred64(records: TextRecords) -> bool:
+def _looks_like_phred64(records: TextRecords) -> bool:
     """No quality is below ';', and many are above 'K'. Unlike in PacBio's Phred+33, few are near '~'."""
     codes = np.frombuffer(b"".join(records.qualities), np.uint8)
     if not len(codes) or codes.min() < ord(";"):
@@ -99,9 +99,8 @@ def first_records(path: str) -> FirstRecords | None:
     if first[1].startswith(b">"):
         return FirstRecords("FASTA", _joined(list(parse_fasta([text], MAX_RECORD_BYTES, path))))
     found = []
-    with contextlib.suppress(
-        DataError
-    ):  # its last record is cut here, and reading it will name any other fault
+    # The last record is cut here, and reading the file will name any other fault.
+    with contextlib.suppress(DataError):
         for records in parse_fastq([text], MAX_RECORD_BYTES, path):
             found.append(records)
     return FirstRecords("FASTQ", _joined(found))
@@ -116,24 +115,43 @@ def _joined(parts: list[TextRecords]) -> TextRecords:
     return joined
 
 
-class UsualFields(NamedTuple):
-    gives: str
-    specs: list[FieldSpec]
-    hints: list[str]
+def sniff(path: str, file: IO[bytes], within: int) -> str | None:
+    first = first_records(path)
+    return first.format if first else None
 
 
-def usual_fields(path: str) -> tuple[list[UsualFields], str | None]:
-    """Each plausible reading, and why a person must choose, if one must. A file without records has none."""
+def listed_splits(path: str) -> tuple[list[str], list[str]]:
+    return [], []
+
+
+def suggest(path: str, splits: list[str], several_files: bool, options: FileOptions) -> Choice:
     first = _start_of(path)
     if first.is_empty:
-        return [], None
+        return Choice(path, [])
+    _check_spec(path, first, FieldSpec("sequence", "sequence"))
+    readings, doubt = _readings(first)
+    records = first.records
+    if options.quality_offset is None and _looks_like_phred64(records):
+        doubt = "its qualities look like Phred+64, as Illumina wrote them before 2011"
+        readings = [
+            replace(readings[0], result=f"Phred+{offset}", options=["--quality-offset", offset])
+            for offset in ("64", "33")
+        ]
+    parts = {"name": records.names, "sequence": records.sequences, "quality": records.qualities}
+    starts = [
+        f"First {part}: {rows[0][:60].decode(errors='replace')}" for part, rows in parts.items() if rows
+    ]
+    return Choice(path, readings, doubt, remarks=starts)
+
+
+def _readings(first: FirstRecords) -> tuple[list[Reading], str | None]:
+    """Each plausible reading of the letters, and why a person must choose, if one must."""
     sequence, rest = FieldSpec("sequence", "sequence"), [FieldSpec("name", "name")]
     if first.format == "FASTQ":
         rest.append(FieldSpec("quality", "quality", follows="sequence"))
-    _check_spec(path, first, sequence)
-    dna = UsualFields("DNA", [replace(sequence, dna=True), *rest], [])
-    protein = UsualFields("protein", [replace(sequence, protein=True), *rest], [])
-    text = UsualFields("text", [sequence, *rest], [])
+    dna = Reading([replace(sequence, dna=True), *rest], result="DNA")
+    protein = Reading([replace(sequence, protein=True), *rest], result="protein")
+    text = Reading([sequence, *rest], result="text")
     kind = first.sequence_kind
     if kind is SequenceKind.DNA:
         return [dna], None
@@ -141,23 +159,16 @@ def usual_fields(path: str) -> tuple[list[UsualFields], str | None]:
         return [protein, dna], "its letters may be protein, or DNA with many ambiguity codes"
     if kind is SequenceKind.OTHER:
         return [text], "much of its text is neither bases nor amino acids, and may be comments or structures"
-    hint = (
+    text.hints.append(
         "sequence seems to be protein, and is stored as text. For ids that can be bucketed and packed: "
         "-f sequence=sequence,protein -f name=name"
     )
-    return [text._replace(hints=[hint])], None
+    return [text], None
 
 
-def first_lines(path: str) -> list[str]:
-    """The start of each part of the first record, for a person to look at."""
-    records = _start_of(path).records
-    parts = {"name": records.names, "sequence": records.sequences, "quality": records.qualities}
-    return [f"First {part}: {rows[0][:60].decode(errors='replace')}" for part, rows in parts.items() if rows]
-
-
-def check_phred33(path: str) -> None:
+def _check_phred33(path: str, records: TextRecords) -> None:
     """For a file that joins Phred+64 reads with no offset given: its qualities must rule that out."""
-    qualities = b"".join(_start_of(path).records.qualities)
+    qualities = b"".join(records.qualities)
     if qualities and min(qualities) >= ord("@"):
         raise DataError(
             f"{path}: the dataset was made with --quality-offset 64, and these qualities may be Phred+64 or "
@@ -165,12 +176,8 @@ def check_phred33(path: str) -> None:
         )
 
 
-def may_be_phred64(path: str) -> bool:
-    return looks_like_phred64(_start_of(path).records)
-
-
 def _check_not_phred64(place: str, records: TextRecords) -> None:
-    if looks_like_phred64(records):
+    if _looks_like_phred64(records):
         raise DataError(
             f"{place}: the qualities look like Phred+64, as Illumina wrote them before 2011. If they are, pass "
             "--quality-offset 64. If they are Phred+33, and all very high, pass --quality-offset 33."
@@ -199,6 +206,8 @@ def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> Fil
             raise DataError(f"{path}: {spec.path} {error}.") from None
     if options.quality_offset is None and any(spec.path == "quality" for spec in specs):
         _check_not_phred64(path, first.records)
+        if options.follows_phred64:
+            _check_phred33(path, first.records)
     return info
 
 

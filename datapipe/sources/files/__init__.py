@@ -1,1 +1,1 @@
-"""The source made of HDF5, FASTA and FASTQ files, each of which adds records."""
+"""The source made of files in any format that has a reader. Each file adds records."""

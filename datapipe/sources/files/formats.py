@@ -1,16 +1,19 @@
-"""Telling a file's format by its content, and never by its name."""
+"""The formats that can be read, and telling a file's format by its content, and never by its name."""
 
 import io
 import os
-from typing import IO
 
 from datapipe.errors import DataError
-from datapipe.sources.fastx.reader import first_records
+from datapipe.sources.fastx import reader as fastx_reader
+from datapipe.sources.file_reader import FileReader
+from datapipe.sources.hdf5 import reader as hdf5_reader
+from datapipe.sources.hdf5.access import SIGNATURE
 from datapipe.sources.paths import does_not_exist
 from datapipe.sources.streams import WatchedFile, open_decompressed
 from datapipe.storage import is_remote
 
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+READERS: dict[str, FileReader] = {"HDF5": hdf5_reader, "FASTA": fastx_reader, "FASTQ": fastx_reader}
+
 _NEAR_BYTES = 32 << 10  # a store gives these with its first answer
 
 
@@ -19,7 +22,7 @@ def _recipe(what: str) -> str:
 
 
 _LOOKALIKES = {
-    _HDF5_SIGNATURE: "It is compressed HDF5: unpack it first.",
+    SIGNATURE: "It is compressed HDF5: unpack it first.",
     b"\x93NUMPY": _recipe("a NumPy .npy array"),
     b"PAR1": _recipe("Parquet"),
     b"\x8bPOD": _recipe("POD5"),
@@ -36,7 +39,7 @@ _LOOKALIKES = {
 
 
 def format_of(path: str) -> str:
-    """HDF5, FASTA or FASTQ. Anything else raises DataError, with what to do instead."""
+    """One of `READERS`. Anything else raises DataError, with what to do instead."""
     if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
         raise DataError(f"{path} is not a regular file, and workers open inputs by name. Save it to a file.")
     try:
@@ -47,24 +50,11 @@ def format_of(path: str) -> str:
         size = file.seek(0, os.SEEK_END)
         if not size:
             raise DataError(f"{path} is empty, so it has no records. Copy it again, or leave it out.")
-        if is_hdf5(file, within=_NEAR_BYTES):  # each far place costs a request
-            return "HDF5"
-        first = first_records(path)
-        if first:
-            return first.format
-        if is_hdf5(file):
-            return "HDF5"
+        for within in (_NEAR_BYTES, size):  # each far place costs a request
+            for reader in dict.fromkeys(READERS.values()):
+                if name := reader.sniff(path, file, within):
+                    return name
     raise _unknown_format(path)
-
-
-def is_hdf5(file: IO[bytes], within: int = 1 << 62) -> bool:
-    """HDF5 may follow a user block of 512 bytes times a power of two, which is looked for up to `within` bytes."""
-    last = min(file.seek(0, os.SEEK_END), within)
-    for start in [0, *(1 << power for power in range(9, last.bit_length()))]:
-        file.seek(start)
-        if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
-            return True
-    return False
 
 
 def _unknown_format(path: str) -> DataError:
@@ -76,4 +66,5 @@ def _unknown_format(path: str) -> DataError:
         hint = _recipe("a NumPy .npz archive of .npy arrays")
     elif head[257:262] == b"ustar":
         hint = "It is a tar archive: unpack it first."
-    return DataError(f"{path} is not HDF5, FASTA or FASTQ: it begins with {head[:24]!r}. {hint}")
+    *others, last = READERS
+    return DataError(f"{path} is not {', '.join(others)} or {last}: it begins with {head[:24]!r}. {hint}")

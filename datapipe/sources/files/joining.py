@@ -16,11 +16,9 @@ from datapipe.format.framing import Framing
 from datapipe.format.manifest import MAX_RECORDS
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources import split_words
-from datapipe.sources.fastx import reader as fastx_reader
 from datapipe.sources.fields import Mismatch, common_field
-from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, FileOptions, FileReader, Legend
-from datapipe.sources.files.formats import format_of
-from datapipe.sources.hdf5 import reader as hdf5_reader
+from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, FileOptions, Legend
+from datapipe.sources.files.formats import READERS, format_of
 from datapipe.sources.hdf5.marked_splits import Runs
 from datapipe.sources.paths import does_not_exist
 from datapipe.sources.slab import too_large
@@ -30,7 +28,6 @@ from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.wording import field_flags
 from datapipe.storage import is_remote, store_for
 
-READERS: dict[str, FileReader] = {"HDF5": hdf5_reader, "FASTA": fastx_reader, "FASTQ": fastx_reader}
 _BATCH_FILES = 16
 # h5py lets one thread of a process in at a time, even while it waits for a store. So many files take
 # processes: one for so many files, which repays its start.

@@ -1,53 +1,25 @@
 """From the inputs and the fields or the preset that a user names to a source."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from datapipe._core.notices import notify, shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
 from datapipe.sources import paths
-from datapipe.sources.fastx.reader import check_phred33
 from datapipe.sources.fields import Mismatch
-from datapipe.sources.file_reader import PACKING, FileLimits, FileOptions, Legend
+from datapipe.sources.file_reader import PACKING, FileLimits, FileOptions, Legend, Reading
 from datapipe.sources.files.joining import Joined, OwnSplits, check_names, describe_file, join_files
 from datapipe.sources.files.source import FileSource, as_converted
-from datapipe.sources.files.suggestions import NamedInputs, offers, that_work, tree
+from datapipe.sources.files.suggestions import NamedInputs, choose_for_files, offers, that_work, tree
 from datapipe.sources.hdf5.access import find, open_hdf5
-from datapipe.sources.hdf5.choice import Reading, choose_for_files
 from datapipe.sources.hdf5.meaning import with_carried_packing
 from datapipe.sources.paths import Inputs, as_list
 from datapipe.sources.syntax import parse_field
 
 PRESETS = ("gene-expression",)
 LIMITS = FileLimits()
-
-
-def apply_preset(
-    name: str, base_order: str | None, path: str, splits: list[str]
-) -> tuple[list[str], list[str]]:
-    """The fields and splits of Tensor2Tensor's and early Basenji's `<split>_in`, `_out` and `_na`."""
-    if name not in PRESETS:
-        raise UsageError(f"There is no preset {name!r}. The presets are: {', '.join(PRESETS)}.")
-    if not base_order:
-        raise UsageError(
-            "The file does not say which channel is which base: Basenji wrote ACGT, and Tensor2Tensor reads "
-            "ACTG. Add --base-order ACGT or --base-order ACTG."
-        )
-    with open_hdf5(path) as file:
-        splits = (
-            splits or [split for split in ("train", "valid", "test") if f"{split}_in" in file] or ["train"]
-        )
-        sequence, targets = (find(file, path, f"{splits[0]}_{part}").shape for part in ("in", "out"))
-        masked = any(f"{split}_na" in file for split in splits)
-    if len(sequence) != 3 or len(targets) != 3 or not targets[1] or sequence[1] % targets[1]:
-        raise DataError(
-            f"{path}: {splits[0]}_in is {list(sequence)} and {splits[0]}_out is {list(targets)}, not [n, L, 4] "
-            "and [n, T, P] with L a multiple of T. Name the fields with -f."
-        )
-    aligned = f"follows=sequence,bin={sequence[1] // targets[1]}"
-    fields = [f"sequence={{split}}_in,dna={base_order}", f"targets={{split}}_out,{aligned}"]
-    return fields + [f"mask={{split}}_na,{aligned},invert"] * masked, splits
 
 
 def open_files(
@@ -80,12 +52,14 @@ def open_files(
     _check_call(patterns, splits, preset, base_order, quality_offset)
 
     given, command = NamedInputs(patterns, splits), paths.gen_command(patterns, output)
+    follows_phred64 = any(made.get("quality_offset") == 64 for made in earlier)
+    options = FileOptions(quality_offset, limits=LIMITS, follows_phred64=follows_phred64)
     reading = None
     if preset:
-        chosen, splits = apply_preset(preset, base_order, given.first_files[0], splits)
+        chosen, splits = _apply_preset(preset, base_order, given.first_files[0], splits)
         specs = [*map(parse_field, chosen), *specs]
     elif not specs:
-        reading = _evident_reading(given, command)
+        reading = _evident_reading(given, options, command)
         specs, splits = reading.fields, splits or reading.splits
         notify(f"Taking {shell_command(reading.flags())}")
         for note in reading.notes():
@@ -93,7 +67,7 @@ def open_files(
     specs, splits = with_carried_packing(specs), splits or given.listed_splits(specs)
     if not splits:
         check_names(given.first_files)
-    options = FileOptions(quality_offset, given.are_marked(specs, splits), LIMITS)
+    options = replace(options, marked_splits=given.are_marked(specs, splits))
     named = [(path, split) for split in splits or ["train"] for path in given.files_of(split)]
     legends, lost = _legends_of(earlier)
     try:
@@ -110,11 +84,6 @@ def open_files(
         raise DataError("\n".join([str(error), *offers(mended, command)])) from None
     if lost:
         _check_needs_no_legends(joined, lost)
-    follows_phred64 = quality_offset is None and any(made.get("quality_offset") == 64 for made in earlier)
-    if follows_phred64 and any(spec.path == "quality" for spec in specs):
-        for file in joined.files:
-            if file.format == "FASTQ":
-                check_phred33(file.path)
     for notice in joined.notices:
         notify(notice)
     return FileSource(joined.schema, joined.files, joined.specs, options, joined.legends)
@@ -137,8 +106,9 @@ def _check_call(
         raise UsageError(f"--quality-offset is 33 or 64, not {quality_offset!r}.")
 
 
-def _evident_reading(given: NamedInputs, command: list[str]) -> Reading:
-    choice = choose_for_files(given.first_files, given.splits[: 1 if given.has_splits_in_names else None])
+def _evident_reading(given: NamedInputs, options: FileOptions, command: list[str]) -> Reading:
+    splits = given.splits[:1] if given.has_splits_in_names else given.splits
+    choice = choose_for_files(given.first_files, splits, options)
     if choice.doubt is None:
         return choice.readings[0]
     lines = offers(that_work(choice.readings, given), command)
@@ -174,3 +144,32 @@ def _check_needs_no_legends(joined: Joined, made: Mapping[str, Any]) -> None:
             f"The dataset's first input, {made['inputs'][0][0]}, cannot be opened, so nothing shows whether the "
             f"new files have the same {' and '.join(sorted(topics))}. Restore it, or convert all inputs anew."
         )
+
+
+def _apply_preset(
+    name: str, base_order: str | None, path: str, splits: list[str]
+) -> tuple[list[str], list[str]]:
+    """The fields and splits of Tensor2Tensor's and early Basenji's `<split>_in`, `_out` and `_na`."""
+    if name not in PRESETS:
+        raise UsageError(f"There is no preset {name!r}. The presets are: {', '.join(PRESETS)}.")
+    if not base_order:
+        raise UsageError(
+            "The file does not say which channel is which base: Basenji wrote ACGT, and Tensor2Tensor reads "
+            "ACTG. Add --base-order ACGT or --base-order ACTG."
+        )
+    with open_hdf5(path) as file:
+        splits = (
+            splits or [split for split in ("train", "valid", "test") if f"{split}_in" in file] or ["train"]
+        )
+        sequence, targets = (find(file, path, f"{splits[0]}_{part}").shape for part in ("in", "out"))
+        masked = any(f"{split}_na" in file for split in splits)
+    if len(sequence) != 3 or len(targets) != 3 or not targets[1] or sequence[1] % targets[1]:
+        raise DataError(
+            f"{path}: {splits[0]}_in is {list(sequence)} and {splits[0]}_out is {list(targets)}, not [n, L, 4] "
+            "and [n, T, P] with L a multiple of T. Name the fields with -f."
+        )
+    aligned = f"follows=sequence,bin={sequence[1] // targets[1]}"
+    fields = [f"sequence={{split}}_in,dna={base_order}", f"targets={{split}}_out,{aligned}"]
+    if masked:
+        fields.append(f"mask={{split}}_na,{aligned},invert")
+    return fields, splits

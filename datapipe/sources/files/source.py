@@ -17,7 +17,8 @@ from datapipe.format.framing import Framing
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources import paths
 from datapipe.sources.file_reader import FileLimits, FileOptions, Legend, RawRecords
-from datapipe.sources.files.joining import READERS, SourceFile, join_files
+from datapipe.sources.files.formats import READERS
+from datapipe.sources.files.joining import SourceFile, join_files
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, first_axis, rows_to_follow
 from datapipe.sources.source import Input, Source, check_unchanged
 from datapipe.sources.syntax import FieldSpec, parse_field

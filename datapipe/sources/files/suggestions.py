@@ -10,15 +10,10 @@ from datapipe._core.notices import shell_command
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
 from datapipe.sources import paths, split_words
-from datapipe.sources.fastx import reader as fastx_reader
 from datapipe.sources.fields import Mismatch
-from datapipe.sources.file_reader import FileOptions
-from datapipe.sources.files.formats import format_of
-from datapipe.sources.files.joining import READERS, Joined, SourceFile, check_names, join_files
-from datapipe.sources.hdf5.choice import Choice, Reading, choose
-from datapipe.sources.hdf5.marked_splits import names_of
-from datapipe.sources.hdf5.survey import Entry
-from datapipe.sources.hdf5.types import name_of_type
+from datapipe.sources.file_reader import Choice, FileOptions, Item, Reading
+from datapipe.sources.files.formats import READERS, format_of
+from datapipe.sources.files.joining import Joined, SourceFile, check_names, join_files
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.wording import counted, some
 
@@ -26,6 +21,7 @@ _TRIED_FILES, _TRIED_RECORDS, _MOST_SCANNED_BYTES = 1000, 64, 256 << 20
 _MOST_FIELDS = 100  # of a reading that is not the likeliest; nobody would paste more
 _SHOWN_READINGS, _SHOWN_FIELDS, _SHOWN_LOSSES, _SHOWN_DATASETS = 3, 5, 4, 20
 _MOST_NOTES = 20
+_COMPARED_FILES = 4
 
 
 @dataclass
@@ -52,9 +48,10 @@ class NamedInputs:
 
     def _lists(self, specs: Sequence[FieldSpec]) -> tuple[list[str], list[str]]:
         """The splits that the first file lists and the usual ones among them, unless `{split}` tells them apart."""
-        if self.has_splits_in_names or _have_splits(specs) or format_of(self.first_files[0]) != "HDF5":
+        if self.has_splits_in_names or _have_splits(specs):
             return [], []
-        return names_of(self.first_files[0])
+        path = self.first_files[0]
+        return READERS[format_of(path)].listed_splits(path)
 
     def listed_splits(self, specs: Sequence[FieldSpec]) -> list[str]:
         """Those to keep if none is asked for. Lists of held-out records alone do not say what the rest is."""
@@ -77,6 +74,28 @@ class NamedInputs:
 
 def _have_splits(specs: Sequence[FieldSpec]) -> bool:
     return any(spec.in_split("") != spec for spec in specs)
+
+
+def choose_for_files(files: list[str], splits: list[str], options: FileOptions) -> Choice:
+    """From the first file that has records. A few others must hold nothing more."""
+
+    def suggest(path: str) -> Choice:
+        return READERS[format_of(path)].suggest(path, splits, len(files) > 1, options)
+
+    choices = (suggest(path) for path in files)
+    first = next((choice for choice in choices if choice.readings or choice.doubt), None)
+    if first is None:
+        raise DataError(f"{files[0]} has no records: any datasets in it are empty. Name attributes with -f.")
+    others = [] if first.doubt else files[files.index(first.path) + 1 :]
+    for path in others[:: max(len(others) // _COMPARED_FILES, 1)]:
+        other = suggest(path)
+        if other.doubt:
+            return other
+        places = {spec.place for reading in other.readings for spec in reading.fields}
+        extra = places - {spec.place for spec in first.readings[0].fields}
+        if extra:
+            raise DataError(f"{path} has {min(extra)}, which {first.path} lacks. Name the fields with -f.")
+    return first
 
 
 def that_work(readings: list[Reading], inputs: NamedInputs) -> list[Reading]:
@@ -104,14 +123,16 @@ def offers(readings: list[Reading], command: list[str]) -> list[str]:
 
 def tree(choice: Choice) -> list[str]:
     """Lines that show a file's datasets. Of many, they are the largest."""
-    datasets = [entry for entry in choice.entries if not entry.attribute]
-    shown = sorted(datasets, key=lambda entry: -entry.size)[:_SHOWN_DATASETS]
+    datasets = [item for item in choice.items if not item.is_attribute]
+    shown = sorted(datasets, key=lambda item: -item.size)[:_SHOWN_DATASETS]
     lines = ["It holds:"] if shown else []
-    for entry in sorted(shown, key=datasets.index):
-        shape = ", ".join("*" if size is None else str(size) for size in entry.shape)
-        matches = f" ({counted(entry.members, 'time')})" if entry.members else ""
-        lines.append(f"  /{entry.pattern}: {name_of_type(entry.dtype)[:80]} [{shape}]{matches}")
-    return lines + [f"  and {len(datasets) - len(shown):,} more"] * (len(datasets) > len(shown))
+    for item in sorted(shown, key=datasets.index):
+        shape = ", ".join("*" if size is None else str(size) for size in item.shape)
+        matches = f" ({counted(item.members, 'time')})" if item.members else ""
+        lines.append(f"  /{item.path}: {item.type[:80]} [{shape}]{matches}")
+    if len(datasets) > len(shown):
+        lines.append(f"  and {len(datasets) - len(shown):,} more")
+    return lines
 
 
 def tried(reading: Reading, inputs: NamedInputs) -> Reading:
@@ -193,13 +214,9 @@ def inspect_source(pattern: str) -> dict[str, Any]:
     """
     given, command = NamedInputs([pattern], []), paths.gen_command([pattern], "dataset")
     path = given.first_files[0]
-    file_format, choice = format_of(path), choose(path, [], len(given.first_files) > 1)
+    file_format = format_of(path)
+    choice = READERS[file_format].suggest(path, [], len(given.first_files) > 1, FileOptions())
     readings, doubt = _tried(choice, given)
-    if file_format == "FASTQ" and fastx_reader.may_be_phred64(path):
-        doubt, usual = "its qualities look like Phred+64, as Illumina wrote them before 2011", readings[0]
-        readings = [
-            replace(usual, result=f"Phred+{n}", options=["--quality-offset", n]) for n in ("64", "33")
-        ]
     if not readings:
         doubt = doubt or "it has no records"
     notes = [*choice.remarks[:_MOST_NOTES], *(readings[0].notes() if readings else ())]
@@ -207,7 +224,7 @@ def inspect_source(pattern: str) -> dict[str, Any]:
     return {
         "path": path,
         "format": file_format,
-        "entries": [_entry(entry) for entry in choice.entries],
+        "entries": [_entry(item) for item in choice.items],
         "ambiguous": doubt,
         "notes": list(dict.fromkeys(notes)),
         "readings": [{"gives": reading.result, "command": line} for reading, line in zip(readings, commands)],
@@ -225,12 +242,12 @@ def _tried(choice: Choice, given: NamedInputs) -> tuple[list[Reading], str | Non
         return choice.readings, str(error).removeprefix(f"{choice.path}: ").rstrip(".")
 
 
-def _entry(entry: Entry) -> dict[str, Any]:
+def _entry(item: Item) -> dict[str, Any]:
     return {
-        "path": entry.pattern,
-        "attribute": entry.attribute is not None,
-        "type": name_of_type(entry.dtype),
-        "shape": list(entry.shape),
-        "members": entry.members,
-        "storage": entry.storage,
+        "path": item.path,
+        "attribute": item.is_attribute,
+        "type": item.type,
+        "shape": list(item.shape),
+        "members": item.members,
+        "storage": item.storage,
     }

@@ -19,10 +19,9 @@ from datapipe._core.extras import require
 from datapipe._core.notices import notify
 from datapipe.errors import DataError, UsageError
 from datapipe.format.genomes import TableRow, is_heading, parse_table, strand_pairs_of
-from datapipe.sources.files.formats import is_hdf5
 from datapipe.sources.genome.assembly import Assembly, Locus, list_names
 from datapipe.sources.genome.bed import Intervals, is_bedgraph, read_bed
-from datapipe.sources.hdf5.access import open_hdf5
+from datapipe.sources.hdf5.access import is_hdf5, open_hdf5
 from datapipe.sources.hdf5.conventions import calibration_of
 from datapipe.sources.hdf5.readable import MissingValues, check_readable, load_filters
 from datapipe.sources.streams import WatchedFile, open_decompressed, text_blocks, text_lines

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 import h5py
 
@@ -16,11 +16,22 @@ from datapipe.errors import DataError
 from datapipe.sources.streams import WatchedFile
 from datapipe.storage import is_remote
 
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 READ_ERRORS = (OSError, RuntimeError, KeyError)  # what h5py makes of the library's failures
 DEEPEST = 32  # how many groups down a search goes
 _CACHE_BYTES = 16 << 20
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is Lustre's and NFS's ENOTSUPP
 _BAD_ADDRESS = (errno.EINVAL, errno.EOVERFLOW)  # the system's answers to an address from a damaged file
+
+
+def is_hdf5(file: IO[bytes], within: int = 1 << 62) -> bool:
+    """HDF5 may follow a user block of 512 bytes times a power of two, which is looked for up to `within` bytes."""
+    last = min(file.seek(0, os.SEEK_END), within)
+    for start in [0, *(1 << power for power in range(9, last.bit_length()))]:
+        file.seek(start)
+        if file.read(len(SIGNATURE)) == SIGNATURE:
+            return True
+    return False
 
 
 class DamagedFile(DataError):

@@ -5,18 +5,15 @@ import itertools
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import h5py
 
 from datapipe.errors import DataError
 from datapipe.format.schema import collides
-from datapipe.sources.fastx import reader as fastx_reader
-from datapipe.sources.files.formats import format_of
+from datapipe.sources.file_reader import Choice, Item, Reading
 from datapipe.sources.hdf5 import marked_splits
-from datapipe.sources.hdf5.access import open_hdf5
 from datapipe.sources.hdf5.candidates import (
     Candidate,
     Way,
@@ -27,11 +24,10 @@ from datapipe.sources.hdf5.candidates import (
     why_whole,
 )
 from datapipe.sources.hdf5.survey import FEW, MANY, MOST_COLUMNS, TOO_MUCH, Entry, Fold, Survey
+from datapipe.sources.hdf5.types import name_of_type
 from datapipe.sources.split_words import WORDS, finder
 from datapipe.sources.syntax import FieldSpec, split_at
-from datapipe.sources.wording import some
 
-_COMPARED_FILES = 4
 _ONE_HOT = "looks like one-hot DNA, and stays a plain array until you give its order, such as ,dna=ACGT."
 _LIST = re.compile("idx|ind|ids|rows|mask|set|is_|(^|/)(train|test|val|valid)$", re.IGNORECASE)
 
@@ -39,87 +35,47 @@ _Splits = dict[str | None, list[Candidate]]
 
 
 @dataclass
-class Reading:
-    """One way to convert a file.
+class _Guess(Reading):
+    """A reading, with what speaks against it.
 
     Attributes:
-        left_out: the reason for each pattern that gives no field.
         share: how much it keeps of the data that may hold records.
         may_be_whole: whether the same datasets may be one record.
         has_like_fields: whether its fields may be records instead.
         may_leak: whether it may put held-out records into training. It is then never offered.
-        options: further flags.
-        result: what it gives, once it has been tried.
     """
 
-    fields: list[FieldSpec] = field(default_factory=list)
-    splits: list[str] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)
-    hints: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     share: float = 1.0
     may_be_whole: bool = False
     has_like_fields: bool = False
     may_leak: bool = False
-    options: list[str] = field(default_factory=list)
-    result: str = ""
 
     @property
     def is_fit(self) -> bool:
         """Whether it may be offered. One that drops most of the file is not."""
         return bool(self.fields) and self.share > 0.5 and not self.may_leak
 
-    def flags(self) -> list[str]:
-        pairs = [*(("-f", str(spec)) for spec in self.fields), *(("--split", split) for split in self.splits)]
-        return list(itertools.chain(*pairs, self.options))
 
-    def notes(self) -> Iterator[str]:
-        for reason in dict.fromkeys(self.left_out.values()):
-            patterns = [pattern for pattern, own in self.left_out.items() if own == reason]
-            yield f"Leaving out {some(patterns, 6)}: {reason}."
-        yield from self.hints
+def choose(file: h5py.File, path: str, splits: list[str], several_files: bool) -> Choice:
+    found = Survey(file, path)
+    readings, doubt = _readings(found, lambda survey, way: _read(survey, way, splits, several_files))
+    return Choice(path, list(readings), doubt, [_item(entry) for entry in found.entries], list(found.remarks))
 
 
-class Choice(NamedTuple):
-    """The readings of a file, likeliest first. Without a `doubt` there is one, or none if the file has no rows."""
-
-    path: str
-    readings: list[Reading]
-    doubt: str | None
-    entries: list[Entry]
-    remarks: list[str]
-
-
-def choose_for_files(files: list[str], splits: list[str]) -> Choice:
-    """From the first file that has records. A few others must hold nothing more."""
-    choices = (choose(path, splits, len(files) > 1) for path in files)
-    first = next((choice for choice in choices if choice.readings or choice.doubt), None)
-    if first is None:
-        raise DataError(f"{files[0]} has no records: any datasets in it are empty. Name attributes with -f.")
-    others = [] if first.doubt else files[files.index(first.path) + 1 :]
-    for path in others[:: max(len(others) // _COMPARED_FILES, 1)]:
-        other = choose(path, splits, True)
-        if other.doubt:
-            return other
-        places = {spec.place for reading in other.readings for spec in reading.fields}
-        extra = places - {spec.place for spec in first.readings[0].fields}
-        if extra:
-            raise DataError(f"{path} has {min(extra)}, which {first.path} lacks. Name the fields with -f.")
-    return first
+def _item(entry: Entry) -> Item:
+    return Item(
+        path=entry.pattern,
+        type=name_of_type(entry.dtype),
+        shape=entry.shape,
+        size=entry.size,
+        is_attribute=entry.attribute is not None,
+        members=entry.members,
+        storage=entry.storage,
+    )
 
 
-def choose(path: str, splits: list[str], several_files: bool = False) -> Choice:
-    if format_of(path) != "HDF5":
-        options, doubt = fastx_reader.usual_fields(path)
-        readings = [Reading(fields, hints=hints, result=what) for what, fields, hints in options]
-        return Choice(path, readings, doubt, [], fastx_reader.first_lines(path))
-    with open_hdf5(path) as file:
-        found = Survey(file, path)
-        readings, doubt = _readings(found, lambda survey, way: _read(survey, way, splits, several_files))
-    return Choice(path, readings, doubt, found.entries, list(found.remarks))
-
-
-def _readings(found: Survey, read: Callable[[Survey, Way], Reading]) -> tuple[list[Reading], str | None]:
+def _readings(found: Survey, read: Callable[[Survey, Way], _Guess]) -> tuple[list[_Guess], str | None]:
     if TOO_MUCH in found.doubts:
         return [], TOO_MUCH
     usual, others = read(found, Way.FIRST_AXIS), []
@@ -162,9 +118,9 @@ def _readings(found: Survey, read: Callable[[Survey, Way], Reading]) -> tuple[li
     return sorted(offered, key=lambda reading: (reading.share < 0.9, len(reading.doubts))), usual.doubts[0]
 
 
-def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> Reading:
+def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> _Guess:
     """The likeliest fields if records are what `way` says, with the reasons to doubt them."""
-    reading = Reading(hints=list(found.remarks), doubts=list(found.doubts))
+    reading = _Guess(hints=list(found.remarks), doubts=list(found.doubts))
     pool = candidates(found, way, reading.left_out)
     of_splits: dict[str | None, dict[FieldSpec, Candidate]] = {}
     for split, own in _by_split(found, pool, asked, reading).items():
@@ -194,7 +150,7 @@ def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> Rea
     return reading
 
 
-def _agreeing(own: list[Candidate], are_transposed: bool, reading: Reading) -> list[Candidate]:
+def _agreeing(own: list[Candidate], are_transposed: bool, reading: _Guess) -> list[Candidate]:
     """Those of one split that have the record count of most data. The doubts about them go into `reading`."""
     count = _heaviest(own, lambda candidate: candidate.count)
     # Where axes have names, equal lengths alone do not make them the same.
@@ -220,7 +176,7 @@ def _heaviest(pool: list[Candidate], key: Callable[[Candidate], object]) -> obje
     return max(weights, key=lambda value: weights[value], default=None)
 
 
-def _weigh(found: Survey, kept: list[Candidate], reading: Reading) -> None:
+def _weigh(found: Survey, kept: list[Candidate], reading: _Guess) -> None:
     """What is left out should not outweigh what is kept, unless it cuts that or lists one of its axes."""
     size = sum({candidate.entry.pattern: candidate.entry.size for candidate in kept}.values())
     explained = {c.spec.cut_by for c in kept} | {(size,) for c in kept for size in c.inner if size}
@@ -236,7 +192,7 @@ def _template(spec: FieldSpec, split: str | None) -> FieldSpec:
     return spec.with_paths(lambda text: finder([split]).sub("{split}", text)) if split else spec
 
 
-def _by_split(found: Survey, pool: list[Candidate], asked: list[str], reading: Reading) -> _Splits:
+def _by_split(found: Survey, pool: list[Candidate], asked: list[str], reading: _Guess) -> _Splits:
     """Finds the splits in the paths, unless the file lists its own."""
     if marked_splits.usual_names(found.file):
         return {None: [c for c in pool if not marked_splits.is_list(found.file, c.spec)]}
@@ -266,7 +222,7 @@ def _by_split(found: Survey, pool: list[Candidate], asked: list[str], reading: R
     return {split: groups[split] for split in reading.splits}
 
 
-def _undivided(pool: list[Candidate], expression: re.Pattern[str], reading: Reading) -> list[Candidate]:
+def _undivided(pool: list[Candidate], expression: re.Pattern[str], reading: _Guess) -> list[Candidate]:
     """Where the paths give no splits, a name such as `x_test` or `test_rows` still tells of one."""
     names = {_letters(candidate.entry.pattern) for candidate in pool}
     for candidate in pool:
@@ -286,7 +242,7 @@ def _letters(pattern: str) -> str:
     return re.sub(r"[\W_]", "", pattern).lower()
 
 
-def _names(fields: dict[FieldSpec, Candidate], reading: Reading) -> list[str]:
+def _names(fields: dict[FieldSpec, Candidate], reading: _Guess) -> list[str]:
     """The last part of each path, and as many parts before it as tell the fields apart."""
     words = []
     for spec in fields:

@@ -8,7 +8,6 @@ import numpy as np
 
 from datapipe.sources import split_words
 from datapipe.sources.hdf5 import conventions
-from datapipe.sources.hdf5.access import open_hdf5
 from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.syntax import FieldSpec, unescape
 
@@ -55,18 +54,14 @@ def is_list(file: h5py.File, spec: FieldSpec) -> bool:
     return spec.path.startswith("mask/") and bool(_name_lists(file))
 
 
-def names_of(path: str) -> tuple[list[str], list[str]]:
-    """All the splits that a file lists, and those to take unasked."""
-    with open_hdf5(path) as file:
-        return split_names(file), usual_names(file)
-
-
 def rows_in_table(file: h5py.File, specs: Sequence[FieldSpec]) -> dict[str, Runs]:
     """The rows of each split that has the same rows of all these fields."""
     table = _table(file)
+    if table is None:
+        return {}
     sources = {unescape(spec.path) for spec in specs}
     found: dict[str, list[Runs]] = {}
-    for entry in () if table is None else table:
+    for entry in table:
         split, source = conventions.texts(np.array([entry["split"], entry["source"]]))
         if source not in sources:
             continue

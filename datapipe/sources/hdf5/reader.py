@@ -11,6 +11,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import IO
 
 import h5py
 import numpy as np
@@ -18,9 +19,10 @@ import numpy as np
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
-from datapipe.sources.file_reader import FileInfo, FileLimits, FileOptions, RawRecords
+from datapipe.sources.file_reader import Choice, FileInfo, FileLimits, FileOptions, RawRecords
 from datapipe.sources.hdf5 import marked_splits
-from datapipe.sources.hdf5.access import lookup, open_hdf5, stored
+from datapipe.sources.hdf5.access import is_hdf5, lookup, open_hdf5, stored
+from datapipe.sources.hdf5.choice import choose
 from datapipe.sources.hdf5.object_fields import (
     CellField,
     MatchedField,
@@ -234,6 +236,20 @@ def _has_no_rows(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> bool
                 has_rows = not (spec.cut_by or spec.whole)
                 sizes.append(shape[spec.axis % len(shape)] if shape and has_rows else None)
     return set(sizes) == {0}
+
+
+def sniff(path: str, file: IO[bytes], within: int) -> str | None:
+    return "HDF5" if is_hdf5(file, within) else None
+
+
+def suggest(path: str, splits: list[str], several_files: bool, options: FileOptions) -> Choice:
+    with open_hdf5(path) as file:
+        return choose(file, path, splits, several_files)
+
+
+def listed_splits(path: str) -> tuple[list[str], list[str]]:
+    with open_hdf5(path) as file:
+        return marked_splits.split_names(file), marked_splits.usual_names(file)
 
 
 def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> FileInfo:

@@ -73,7 +73,7 @@ def find_mates(source: Source, earlier: EarlierDataset | None, among_new: bool) 
     """
     if not isinstance(source, FileSource):
         return None
-    paths = list(dict.fromkeys(file.path for file in source.inputs if file.format != "HDF5"))
+    paths = list(dict.fromkeys(file.path for file in source.inputs if file.format in ("FASTA", "FASTQ")))
     if not paths:
         return None
     texts = {spec.path: spec.name for spec in source.specs if source.schema[spec.name].kind == "text"}
