@@ -17,7 +17,7 @@ from datapipe._core.ragged import offsets_of
 from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.ranges import RangeReader, Ranges, RemoteReader, gather, gather_pays, in_requests
-from datapipe.dataset.split import Fetcher
+from datapipe.dataset.split import StoredSplit
 from datapipe.storage.store import CONNECTIONS
 
 # Room for the blocks in use, for those read ahead, and for those that rare buckets still hold on to.
@@ -67,32 +67,31 @@ class BlockFetcher:
     """Meant for one pass after another over the steps of a plan; any other order only costs more requests.
 
     Args:
-        fetcher: of the split.
         edges: block `k` holds the stored positions from `edges[k]` up to `edges[k + 1]`, all in one shard.
         lane_of_block: the lane of each block.
         blocks_in_use: how many blocks this host mixes at a time.
     """
 
     def __init__(
-        self, fetcher: Fetcher, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int
+        self, split: StoredSplit, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int
     ) -> None:
-        self._fetcher = fetcher
+        self._split = split
         self._edges = edges
         self._lane_of_block = lane_of_block
-        index = fetcher.index
+        index = split.index
         self._shards = index.shard_of(edges[:-1])
         self._starts = index.rows["offset"][edges[:-1]].astype(np.int64)
         lasts = index.rows[edges[1:] - 1]
-        stops = lasts["offset"].astype(np.int64) + fetcher.framing.sizes(lasts["lengths"])
+        stops = lasts["offset"].astype(np.int64) + split.framing.sizes(lasts["lengths"])
         self._sizes = stops - self._starts
-        self._shard_starts = offsets_of(np.array([shard.size for shard in fetcher.split.shards]))
+        self._shard_starts = offsets_of(np.array([shard.size for shard in split.files.shards]))
         self._budget = max(_HELD_WINDOWS * blocks_in_use * int(self._sizes.max()), _LEAST_HELD_BYTES)
         self._lock = ForkSafeLock()
         self._reset()
 
     def _reset(self) -> None:
         self._process = os.getpid()
-        is_remote = isinstance(self._fetcher.reader, RemoteReader)
+        is_remote = isinstance(self._split.reader, RemoteReader)
         self._queue = TaskQueue(CONNECTIONS if is_remote else _DISK_THREADS)
         self._held: OrderedDict[int, _Block] = OrderedDict()
         self._held_bytes = 0
@@ -101,24 +100,24 @@ class BlockFetcher:
     def read(
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
     ) -> dict[str, Values]:
-        """As `Fetcher.read`. Safe in several threads, and after a fork."""
+        """As `StoredSplit.read`. Safe in several threads, and after a fork."""
         if windows and self._sizes[order.reads > 0].sum() > _SPARSE_BYTES * order.reads.sum():
             # As when chromosomes are cropped: a request for each window is far cheaper than their blocks.
-            return self._fetcher.read(ids, names, windows)
-        return self._fetcher.read(ids, names, windows, self._reader_for(ids, order))
+            return self._split.read(ids, names, windows)
+        return self._split.read(ids, names, windows, self._reader_for(ids, order))
 
     def _reader_for(self, ids: np.ndarray, order: BlockOrder) -> RangeReader:
         if not len(ids):
-            return self._fetcher.reader
-        blocks = self._edges.searchsorted(self._fetcher.index.positions.take(ids), side="right") - 1
+            return self._split.reader
+        blocks = self._edges.searchsorted(self._split.index.positions.take(ids), side="right") - 1
         needed, counts = np.unique(blocks, return_counts=True)
         with self._lock:
             if self._process != os.getpid():
                 self._reset()  # the threads that were fetching are not in this process
             held = self._take(needed, counts, order)
         data = [block.wait() for block in held]
-        if not isinstance(self._fetcher.reader, RemoteReader):
-            return self._fetcher.reader
+        if not isinstance(self._split.reader, RemoteReader):
+            return self._split.reader
         starts = self._shard_starts[self._shards[needed]] + self._starts[needed]
         return _HeldBlocks(data, starts, self._shard_starts)
 
@@ -174,7 +173,7 @@ class BlockFetcher:
 
     def _request(self, block: int) -> _Block:
         shard, start, size = int(self._shards[block]), int(self._starts[block]), int(self._sizes[block])
-        reader = self._fetcher.reader
+        reader = self._split.reader
         data = aligned_bytes(size if isinstance(reader, RemoteReader) else 0)
         requests = []
         for part in in_requests(start, size):

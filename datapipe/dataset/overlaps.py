@@ -100,7 +100,7 @@ class Places:
     def of_split(self, split: StoredSplit, ids: np.ndarray | None = None, genome: int = 0) -> Spans:
         """Of some stored records, by default of all, in no particular order. It reads them once."""
         parts = []
-        for _, values in split.fetcher.scan(PLACE_FIELDS, ids):
+        for _, values in split.scan(PLACE_FIELDS, ids):
             names, starts, ends = (values[name].to_column(split.schema[name]) for name in PLACE_FIELDS)
             assert isinstance(starts, np.ndarray) and isinstance(ends, np.ndarray)
             chromosomes = names.byte_rows() if isinstance(names, Ragged) else names.tolist()

@@ -270,7 +270,7 @@ class RecordSet:
         places, columns = [], []
         for part, part_places, ids in self.by_part(indices):
             places.append(part_places)
-            columns.append(part.fetcher.column(ids, name))
+            columns.append(part.column(ids, name))
         if len(columns) == 1:
             return columns[0]
         order = np.empty(sum(map(len, places)), np.int64)

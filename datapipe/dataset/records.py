@@ -258,7 +258,7 @@ class Records:
     def _read(self, indices: np.ndarray) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = [{} for _ in indices]
         for part, places, ids in self._set.by_part(indices):
-            for name, values in part.fetcher.read(ids, part.schema.names).items():
+            for name, values in part.read(ids, part.schema.names).items():
                 for place, value in zip(places.tolist(), _each_value(part.schema[name], values)):
                     records[place][name] = value
         return records

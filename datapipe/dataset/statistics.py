@@ -75,7 +75,7 @@ def statistics_of(records: RecordSet, name: str, axis: int = -1) -> Statistics:
     for part, _, ids in records.by_part():
         stored = part.schema[name]
         sizes = part.schema.sizes_of(stored)
-        for _, found in part.fetcher.scan([name] if sizes is None else [name, sizes.name], ids):
+        for _, found in part.scan([name] if sizes is None else [name, sizes.name], ids):
             values, real = values_and_mask(stored, part.schema, found)
             moments.add(np.moveaxis(values, axis, -1), None if real is None else np.moveaxis(real, axis, -1))
     return moments.result()

@@ -35,7 +35,7 @@ def summarize(part: StoredSplit, share: float) -> tuple[int, dict[str, "FieldSum
     """Reads about this share of the records. Gives how many those are, and the summary of each field."""
     ids = _sampled_ids(part, share)
     summaries = {field.name: FieldSummary(field, part.schema, len(ids)) for field in part.schema}
-    for places, fetched in part.fetcher.scan(part.schema.names, ids):
+    for places, fetched in part.scan(part.schema.names, ids):
         for summary in summaries.values():
             summary.add(fetched, len(places))
     return len(ids), summaries

@@ -23,7 +23,7 @@ from datapipe.reading.collate import Collator, PlacedPieces
 from datapipe.reading.labels import features_of_first_row
 from datapipe.reading.options import ReadOptions
 from datapipe.reading.postprocess import KnownStatistics, Postprocessor, possible_folds
-from datapipe.reading.spec import BatchRules, BatchSpec, check_losses
+from datapipe.reading.spec import BatchSpec, check_losses
 from datapipe.storage import is_remote
 
 # Large records are copied and checked outside the GIL, so more threads help. With small ones they hinder.
@@ -45,10 +45,10 @@ class PlannedReader:
     def __init__(self, records: RecordSet, options: ReadOptions) -> None:
         self._records = records
         self._options = options
-        rules = BatchRules.of(records, options)
-        shapes = rules.shapes
+        spec = BatchSpec.of(records.schema, options, int(records.lengths.max()))
+        shapes = spec.shapes
         pieces = Pieces(records.lengths, shapes.limit, shapes.too_long, records.name_of)
-        self._lanes = self._choose_lanes(pieces, rules)
+        self._lanes = self._choose_lanes(pieces, spec)
         self._plan = Plan(
             pieces,
             shapes,
@@ -57,20 +57,20 @@ class PlannedReader:
             shuffle=options.shuffle,
             seed=options.seed,
             drop_remainder=options.drop_remainder,
-            alignment=rules.alignment,
+            alignment=spec.alignment,
         )
         self.steps_per_epoch = self._plan.steps_per_epoch
-        self.spec = BatchSpec.measure(rules, records, pieces, self._plan.slots)
+        self.spec = spec.measured(records, pieces, self._plan.slots)
         check_losses(pieces, self._plan.quotas, shapes)
         self._collator = Collator(self.spec)
-        self._names = [field.name for field in self.spec.fields]
+        self._names = [field.name for field in self.spec.read]
         self._dataset_ids = np.array(records.dataset_ids or [0])
         self._block_fetchers = [] if self._lanes is None else self._open_blocks(self._lanes)
         self._block_orders: dict[int, list[BlockOrder]] = {}
         record_bytes = max(part.record_bytes for part in records.used_parts)
         self.step_bytes = int(record_bytes * records.epoch_size) // options.host_count // self.steps_per_epoch
 
-    def _choose_lanes(self, pieces: Pieces, rules: BatchRules) -> Lanes | None:
+    def _choose_lanes(self, pieces: Pieces, spec: BatchSpec) -> Lanes | None:
         records, options = self._records, self._options
         if options.window is None:
             return None
@@ -79,20 +79,20 @@ class PlannedReader:
         ]
         # Lanes of equally many records keep their rows, and so fetch no block twice. The others lose no row.
         loads = None
-        if records.is_view or pieces.splits_records or rules.shapes.top_up or options.drop_remainder:
+        if records.is_view or pieces.splits_records or spec.shapes.top_up or options.drop_remainder:
             loads = pieces.per_record()
         if records.weights is not None:
             loads = pieces.per_record() * records.weights.times
-        lanes = Lanes(parts, records.stored_positions(), rules.shapes.batch_sizes, options.window, loads)
+        lanes = Lanes(parts, records.stored_positions(), spec.shapes.batch_sizes, options.window, loads)
         if lanes.count % options.host_count:
-            warn(why_hosts_share_lanes(parts, rules.shapes.batch_sizes, options.host_count))
+            warn(why_hosts_share_lanes(parts, spec.shapes.batch_sizes, options.host_count))
         return lanes
 
     def _open_blocks(self, lanes: Lanes) -> list[BlockFetcher]:
         hosts = self._options.host_count
         blocks_in_use = round_up(lanes.count, hosts) // hosts * lanes.window
         return [
-            BlockFetcher(part.fetcher, edges, lane_of_block, blocks_in_use)
+            BlockFetcher(part, edges, lane_of_block, blocks_in_use)
             for part, edges, lane_of_block in zip(self._records.parts, lanes.edges, lanes.lanes_by_part)
         ]
 
@@ -189,7 +189,7 @@ class PlannedReader:
                 count=round_up(pieces.lengths, field.bin) // field.bin,
                 limit=spec.limit // field.bin,
             )
-            for field in spec.fields
+            for field in spec.read
             if spec.is_aligned(field)
         }
 
@@ -197,7 +197,7 @@ class PlannedReader:
         self, epoch: int, part: int, ids: np.ndarray, windows: Mapping[str, Window], lanes: Lanes | None
     ) -> dict[str, Values]:
         if lanes is None:
-            return self._records.parts[part].fetcher.read(ids, self._names, windows)
+            return self._records.parts[part].read(ids, self._names, windows)
         order = self._block_order(lanes, epoch)[part]
         return self._block_fetchers[part].read(ids, self._names, windows, order)
 

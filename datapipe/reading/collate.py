@@ -52,7 +52,7 @@ class Collator:
         places = pieces.places
         rows, row_starts = self._rows(pieces)
         stack = {}
-        for field in spec.fields:
+        for field in spec.read:
             name, found = field.name, values[field.name]
             if field.kind == "text":
                 stack[name] = _per_record(arrays[name], places, _texts(found), filler=b"")

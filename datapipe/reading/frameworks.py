@@ -81,20 +81,7 @@ def torch_batches(
     require("torch", "torch")
     from datapipe.reading.torch import TorchBatches
 
-    options = ReadOptions(
-        batching=batching,
-        fields=fields,
-        label=label,
-        weight=weight,
-        transforms=transforms,
-        shuffle=shuffle,
-        shuffle_window=shuffle_window,
-        seed=seed,
-        epochs=epochs,
-        start_step=start_step,
-        drop_remainder=drop_remainder,
-        static_shapes=static_shapes,
-    )
+    options = ReadOptions.of(locals(), host_index=0, host_count=1)
     return TorchBatches(as_records(path, split), options, (host_index, host_count), workers, pin_memory)
 
 
@@ -155,19 +142,10 @@ def keras_batches(
     from datapipe.reading.keras import KerasBatches
 
     records = as_records(path, split)
-    options = ReadOptions(
-        batching=batching,
+    options = ReadOptions.of(
+        locals(),
         fields=fields_without_text(records.schema) if fields is None else fields,
-        label=label,
-        weight=weight,
-        transforms=transforms,
-        shuffle=shuffle,
-        shuffle_window=shuffle_window,
-        seed=seed,
         epochs=None,
-        drop_remainder=drop_remainder,
-        host_index=host_index,
-        host_count=host_count,
         static_shapes=static_shapes or keras.distribution.distribution() is not None,
     )
     return KerasBatches(Batches(records, options), check_int("initial_epoch", initial_epoch, 0))

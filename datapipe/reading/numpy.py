@@ -65,21 +65,7 @@ def numpy_batches(
             for batch in batches:
                 print(batch["sequence"].shape)
     """
-    options = ReadOptions(
-        batching=batching,
-        fields=fields,
-        label=label,
-        weight=weight,
-        transforms=transforms,
-        shuffle=shuffle,
-        shuffle_window=shuffle_window,
-        seed=seed,
-        epochs=epochs,
-        start_step=start_step,
-        drop_remainder=drop_remainder,
-        host_index=host_index,
-        host_count=host_count,
-    )
+    options = ReadOptions.of(locals())
     return NumpyBatches(Batches(as_records(path, split), options))
 
 

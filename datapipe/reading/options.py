@@ -1,6 +1,7 @@
 """The keywords that all readers take."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -34,6 +35,12 @@ class ReadOptions:
     host_index: int = 0
     host_count: int = 1
     static_shapes: bool = True
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any], **others: Any) -> "ReadOptions":
+        """Those among a reader's `locals()`. Each reader spells its keywords out, for `help` and for editors."""
+        names = {option.name for option in dataclasses.fields(ReadOptions)}
+        return ReadOptions(**{name: value for name, value in arguments.items() if name in names} | others)
 
     def __post_init__(self) -> None:
         if not isinstance(self.batching, Buckets | Packing):

@@ -69,7 +69,7 @@ class Placement:
         return values
 
     def _window_starts(self, step: StepResults) -> np.ndarray:
-        if self._batches.spec.batching.too_long != "split":
+        if self._batches.spec.shapes.too_long != "split":
             return np.zeros(step.indices.shape, np.int64)
         return entry(step.batch, "record_offset", "predict")
 
@@ -79,7 +79,7 @@ class ByRecord(Placement):
 
     def __init__(self, name: str, sample: StepResults, batches: Batches) -> None:
         spec, windows = batches.spec, None
-        if spec.batching.too_long == "split":
+        if spec.shapes.too_long == "split":
             windows = np.maximum(-(-batches.records.lengths // spec.limit), 1)
         super().__init__(name, sample.arrays[name], sample.indices.ndim, batches, windows)
 
@@ -97,7 +97,7 @@ class ByPosition(Placement):
     def __init__(self, name: str, sample: StepResults, batches: Batches, field: Field, stride: int) -> None:
         spec = batches.spec
         self._field, self._stride = field, stride
-        self._is_split = spec.is_aligned(field) and spec.batching.too_long == "split"
+        self._is_split = spec.is_aligned(field) and spec.shapes.too_long == "split"
         self._is_packed = spec.slots is not None
         self._step = field.bin * stride
         lengths = batches.records.lengths_of(field.name).astype(np.int64)
@@ -105,7 +105,7 @@ class ByPosition(Placement):
             raise UsageError(
                 f"{name} runs along {field.name}, whose bins differ between the parts. Predict each part by itself."
             )
-        if spec.is_aligned(field) and spec.batching.too_long == "truncate":
+        if spec.is_aligned(field) and spec.shapes.too_long == "truncate":
             lengths = np.minimum(lengths, spec.limit // field.bin)
         if self._is_split and spec.limit % self._step:
             raise UsageError(
@@ -224,7 +224,7 @@ def _fields_along(
     if not any(found):
         return []
     spec = batches.spec
-    fields = [field for field in spec.fields if spec.is_aligned(field) and field.kind != "text"]
+    fields = [field for field in spec.read if spec.is_aligned(field) and field.kind != "text"]
     if spec.slots is None:
         fields += spec.independent
     widths = {field.name: [_width(field, sample, batches) for sample in samples] for field in fields}

@@ -16,7 +16,7 @@ from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.reading.labels import split_labels
 from datapipe.reading.spec import ArraySpec, BatchSpec
-from datapipe.transforms.base import Batch, BatchFields, ChannelStatistics, Setting, no_statistics
+from datapipe.transforms.base import Batch, ChannelStatistics, Setting, no_statistics
 from datapipe.transforms.chain import Chain
 
 # Small batches go through the transforms together, since NumPy has a high cost for each call. This much of
@@ -52,19 +52,12 @@ class Postprocessor:
     ) -> None:
         self._spec = spec
         self._options = options = spec.options
-        self._fields = BatchFields(
-            spec.schema,
-            tuple(spec.fields),
-            packed=spec.slots is not None,
-            partial_bins=spec.partial_bins,
-            widths_vary=frozenset(name for name, widths in spec.widths.items() if len(set(widths)) > 1),
-        )
-        if options.weight is not None and options.weight in self._fields.by_name:
-            self._fields.array(options.weight)
+        if options.weight is not None and options.weight in self._spec.by_name:
+            self._spec.array(options.weight)
         known = {} if statistics is None else statistics
         find = functools.partial(_training_statistics, folders, known) if folders else no_statistics
-        has_windows = spec.batching.too_long == "split"
-        setting = Setting(self._fields, statistics=find, folds=folds)
+        has_windows = spec.shapes.too_long == "split"
+        setting = Setting(self._spec, statistics=find, folds=folds)
         self._chain = Chain(options.transforms, setting, seed=options.seed, has_windows=has_windows)
         always = bool(options.labels) or REPEAT_KEY in spec.arrays(0)
         self.changes_batches = always or len(self._chain) > 0
@@ -126,7 +119,7 @@ class Postprocessor:
             return batch
         batch = self._chain.run(batch, epoch, start=step)
         batch.pop(REPEAT_KEY, None)
-        return split_labels(batch, self._fields, self._options) if self._options.labels else batch
+        return split_labels(batch, self._spec, self._options) if self._options.labels else batch
 
 
 def _shortened(batch: Batch) -> Batch:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from datapipe.planning.pieces import Pieces
 from datapipe.planning.shapes import Quotas, Shapes
 from datapipe.reading.labels import fields_to_read
 from datapipe.reading.options import ReadOptions
+from datapipe.transforms.base import BatchFields
 
 _WIDTH_MULTIPLE = 8
 _NOTABLE_LOSS = 0.01
@@ -35,23 +36,54 @@ class ArraySpec(NamedTuple):
         return math.prod(self.shape) * item_bytes
 
 
-@dataclass(frozen=True)
-class BatchRules:
-    """What follows from a schema and a reader's options alone. Making one checks that the two go together."""
+@dataclass(frozen=True, kw_only=True)
+class BatchSpec(BatchFields):
+    """Every array of every bucket. `of` gives what the schema and the options tell, and `measured` adds the rest.
 
-    schema: Schema
+    Attributes:
+        independent_widths: the padded length of each of the `independent` fields, for each bucket.
+        slots: the most records in a packed row, or None if nothing is packed.
+        has_dataset_id: whether batches say which part each record is of.
+        has_repeats: whether batches carry `REPEAT_KEY` to the transforms.
+    """
+
     options: ReadOptions
-    batching: Buckets | Packing
+    shapes: Shapes
+    independent_widths: Mapping[str, list[int]] = field(default_factory=dict)
+    slots: int | None = None
+    has_dataset_id: bool = False
+    has_repeats: bool = False
 
     @staticmethod
-    def of(records: RecordSet, options: ReadOptions) -> "BatchRules":
-        """A plain batch size becomes one bucket that fits the longest record."""
-        batching = options.batching
-        if not isinstance(batching, Buckets | Packing):
-            batching = Buckets([max(int(records.lengths.max()), 1)], [batching])
-        return BatchRules(records.schema, options, batching)
+    def of(schema: Schema, options: ReadOptions, longest: int = 1) -> "BatchSpec":
+        """Checks that the two go together. A plain batch size becomes one bucket that fits the `longest` record."""
+        shapes, read = shapes_of(options.batching, longest), tuple(fields_to_read(schema, options))
+        spec = BatchSpec(schema, read, shapes.packed, options=options, shapes=shapes)
+        spec._check()
+        return spec
 
-    def __post_init__(self) -> None:
+    def measured(self, records: RecordSet, pieces: Pieces, slots: int | None) -> "BatchSpec":
+        """The spec of batches that hold these pieces of these records."""
+        if pieces.long_records:
+            self.check_labels_are_cut()
+        has_dataset_id = records.dataset_ids is not None
+        if has_dataset_id and "dataset_id" in self.by_name:
+            raise UsageError(
+                "The records have a field dataset_id, and batches of a mixture or of several splits have such a "
+                "key of their own. Leave the field out with fields=[...], or convert it under another name."
+            )
+        binned = [f for f in self.read if f.follows and f.variable and f.bin > 1]
+        partial = [f.name for f in binned if (_covered(f, records.lengths_of(f.follows or "")) % f.bin).any()]
+        return replace(
+            self,
+            independent_widths={f.name: _widths_of(f, self, records, pieces) for f in self.independent},
+            slots=slots,
+            partial_bins=frozenset(partial),
+            has_dataset_id=has_dataset_id,
+            has_repeats=records.has_repeats,
+        )
+
+    def _check(self) -> None:
         hosts = self.options.host_count
         sizes = list(self.shapes.batch_sizes)
         if any(size % hosts for size in sizes):
@@ -65,7 +97,7 @@ class BatchRules:
                 "Packing and cutting need a variable-length field, and all of this dataset's are of fixed size. "
                 "Pass a batch size as batching."
             )
-        cropped = [field for field in self.fields if field.crop and self.is_aligned(field)]
+        cropped = [field for field in self.read if field.crop and self.is_aligned(field)]
         if cuts and cropped:
             raise UsageError(
                 f"{cropped[0].name} leaves {cropped[0].crop:,} positions uncovered at each end of its record, so "
@@ -88,18 +120,9 @@ class BatchRules:
             )
 
     @cached_property
-    def shapes(self) -> Shapes:
-        return shapes_of(self.batching)
-
-    @cached_property
-    def fields(self) -> list[Field]:
-        """Those that are read."""
-        return fields_to_read(self.schema, self.options)
-
-    @cached_property
     def independent(self) -> list[Field]:
         """The padded fields that have lengths of their own."""
-        return [f for f in self.fields if f.variable and f.kind != "text" and not self.is_aligned(f)]
+        return [f for f in self.read if f.variable and f.kind != "text" and not self.is_aligned(f)]
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -124,75 +147,25 @@ class BatchRules:
     @property
     def has_offsets(self) -> bool:
         """Whether batches say where in its record each row starts."""
-        return self.batching.too_long in ("crop", "split")
-
-    def is_aligned(self, field: Field) -> bool:
-        """Whether a field runs along the length by which batches are planned."""
-        return field.variable and (field.follows or field.name) == self.schema.length_field
-
-
-@dataclass(frozen=True)
-class BatchSpec(BatchRules):
-    """The rules, with the sizes that only the records can tell. It gives every array of every bucket.
-
-    Attributes:
-        independent_widths: the padded length of each of the `independent` fields, for each bucket.
-        slots: the most records in a packed row, or None if nothing is packed.
-        partial_bins: the binned fields whose last bin is not always whole.
-        has_dataset_id: whether batches say which part each record is of.
-        has_repeats: whether batches carry `REPEAT_KEY` to the transforms.
-    """
-
-    independent_widths: Mapping[str, list[int]] = field(default_factory=dict)
-    slots: int | None = None
-    partial_bins: frozenset[str] = frozenset()
-    has_dataset_id: bool = False
-    has_repeats: bool = False
-
-    @staticmethod
-    def measure(rules: BatchRules, records: RecordSet, pieces: Pieces, slots: int | None) -> "BatchSpec":
-        """The spec of batches that hold these pieces of these records."""
-        if pieces.long_records:
-            rules.check_labels_are_cut()
-        has_dataset_id = records.dataset_ids is not None
-        if has_dataset_id and any(read.name == "dataset_id" for read in rules.fields):
-            raise UsageError(
-                "The records have a field dataset_id, and batches of a mixture or of several splits have such a "
-                "key of their own. Leave the field out with fields=[...], or convert it under another name."
-            )
-        partial_bins = frozenset(
-            f.name
-            for f in rules.fields
-            if f.follows
-            and f.variable
-            and f.bin > 1
-            and (_covered(f, records.lengths_of(f.follows)) % f.bin).any()
-        )
-        return BatchSpec(
-            schema=rules.schema,
-            options=rules.options,
-            batching=rules.batching,
-            independent_widths={f.name: _widths_of(f, rules, records, pieces) for f in rules.independent},
-            slots=slots,
-            partial_bins=partial_bins,
-            has_dataset_id=has_dataset_id,
-            has_repeats=records.has_repeats,
-        )
+        return self.shapes.too_long in ("crop", "split")
 
     @cached_property
     def widths(self) -> dict[str, list[int]]:
         """Each variable-length field's padded length, for each bucket."""
         widths = dict(self.independent_widths)
-        for aligned in filter(self.is_aligned, self.fields):
+        for aligned in filter(self.is_aligned, self.read):
             widths[aligned.name] = _bins_beside(aligned, np.array(self.lengths))
         return widths
+
+    def width_varies(self, field: Field) -> bool:
+        return len(set(self.widths[field.name])) > 1
 
     def arrays(self, bucket: int) -> dict[str, ArraySpec]:
         """The keys of one host's batch, before transforms."""
         per_row = (self.rows[bucket],)
         per_record = per_row if self.slots is None else (*per_row, self.slots)
         arrays = {}
-        for read in self.fields:
+        for read in self.read:
             if read.kind == "text":
                 arrays[read.name] = ArraySpec(per_record, "string")
             elif read.variable:
@@ -218,14 +191,14 @@ class BatchSpec(BatchRules):
         return arrays
 
 
-def _widths_of(padded: Field, rules: BatchRules, records: RecordSet, pieces: Pieces) -> list[int]:
+def _widths_of(padded: Field, spec: BatchSpec, records: RecordSet, pieces: Pieces) -> list[int]:
     """An independent field is padded to the longest value that each bucket can hold."""
     lengths = pieces.by_piece(records.lengths_of(padded.follows or padded.name))
-    buckets = rules.shapes.bucket_of(pieces.lengths)
-    longest = np.array([lengths[buckets == bucket].max(initial=1) for bucket in range(len(rules.rows))])
-    if rules.shapes.top_up:
+    buckets = spec.shapes.bucket_of(pieces.lengths)
+    longest = np.array([lengths[buckets == bucket].max(initial=1) for bucket in range(len(spec.rows))])
+    if spec.shapes.top_up:
         longest = np.maximum.accumulate(longest)
-    multiple = _WIDTH_MULTIPLE if isinstance(rules.options.batching, Buckets | Packing) else 1
+    multiple = _WIDTH_MULTIPLE if isinstance(spec.options.batching, Buckets | Packing) else 1
     return _bins_beside(padded, round_up(longest.astype(np.int64), multiple))
 
 

@@ -34,13 +34,12 @@ def is_real_key(name: str) -> str:
 
 @dataclass(frozen=True)
 class BatchFields:
-    """The stored fields in a reader's batches.
+    """The stored fields in some batches. A reader gives its `BatchSpec`, which also knows their shapes.
 
     Attributes:
         read: the fields of `schema` that batches hold.
         packed: whether a row holds several records.
         partial_bins: the binned fields whose last bin is not always whole.
-        widths_vary: the fields that the buckets pad to different lengths.
         made_by_position: for each array that a transform has made, whether it was as wide as a padded field.
         in_place: whether the arrays are contiguous and nobody else has them, so that transforms may change them.
     """
@@ -49,7 +48,6 @@ class BatchFields:
     read: tuple[Field, ...]
     packed: bool = False
     partial_bins: frozenset[str] = frozenset()
-    widths_vary: frozenset[str] = frozenset()
     made_by_position: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
     in_place: bool = False
 
@@ -65,6 +63,10 @@ class BatchFields:
     def is_aligned(self, field: Field) -> bool:
         """Whether a field runs along the length by which batches are planned."""
         return field.variable and (field.follows or field.name) == self.schema.length_field
+
+    def width_varies(self, field: Field) -> bool:
+        """Whether buckets are known to pad a variable-length field to different lengths."""
+        return False
 
     def followers(self, leader: Field) -> list[Field]:
         return [field for field in self.read if field.follows == leader.name]

@@ -154,9 +154,7 @@ def _real_in_made(batch: Batch, key: str, fields: BatchFields) -> Array:
     if alike and width is None:
         return _real_of_equal_width(batch, key, alike)
     # One size that matches shows nothing. But a packed row has only slots and positions, and buckets differ.
-    is_telling = (
-        width != records.shape[1] if fields.packed else any(f.name in fields.widths_vary for f in alike)
-    )
+    is_telling = width != records.shape[1] if fields.packed else any(map(fields.width_varies, alike))
     if (alike and not is_telling) or fields.made_by_position.setdefault(key, bool(alike)) != bool(alike):
         raise UsageError(
             f"A transform has made {key}, and its second axis is as long as a padded field in some batch, which may "

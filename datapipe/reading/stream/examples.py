@@ -113,7 +113,7 @@ class StoredDecoder:
     def decode(self, items: Items, bucket: tf.Tensor) -> dict[str, tf.Tensor]:
         values = self._parse(items.values[EXAMPLE]) if EXAMPLE in items.values else items.values
         batch = record_keys(items, self._spec)
-        for field in self._spec.fields:
+        for field in self._spec.read:
             strings = values[field.name]
             strings.set_shape(items.ids.shape)
             if field.variable:
@@ -126,7 +126,7 @@ class StoredDecoder:
 
     def _parse(self, examples: tf.Tensor) -> dict[str, tf.Tensor]:
         """Each field's plain bytes, in the shape of `examples`."""
-        fields = self._spec.fields
+        fields = self._spec.read
         if not fields:
             return {}
         is_packed = self._spec.slots is not None
@@ -192,19 +192,19 @@ class RecordWindows:
     def __init__(self, spec: BatchSpec, layout: ExampleLayout) -> None:
         self._spec = spec
         self._layout = layout
-        self.value_dtypes = {_PLACE: tf.int32} | {field.name: tf.string for field in spec.fields}
+        self.value_dtypes = {_PLACE: tf.int32} | {field.name: tf.string for field in spec.read}
 
     def pending_values(self, examples: tf.Tensor) -> dict[str, tf.Tensor]:
         """Values that point to these records."""
         empty = tf.zeros_like(examples)
-        return {_PLACE: tf.range(tf.size(examples))} | {field.name: empty for field in self._spec.fields}
+        return {_PLACE: tf.range(tf.size(examples))} | {field.name: empty for field in self._spec.read}
 
     def sources(self, examples: tf.Tensor) -> tuple[ValueSource, ...]:
         """The Examples themselves for the plain fields, and the inflated values of each compressed one."""
         stored = self._layout.ranges(examples)
-        plain = {field.name: stored[field.name] for field in self._spec.fields if not field.compressed}
+        plain = {field.name: stored[field.name] for field in self._spec.read if not field.compressed}
         sources = [ValueSource(examples, tf.strings.length(examples), plain)] if plain else []
-        for field in self._spec.fields:
+        for field in self._spec.read:
             if field.compressed:
                 streams = tf.strings.substr(examples, *stored[field.name])
                 values = self._layout.inflated(streams, examples, field)

@@ -10,7 +10,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from datapipe.format.genomes import STATISTICS, BasenjiLayout, read_layout
 from datapipe.format.manifest import MANIFEST
 from datapipe.format.schema import Field, Schema
 from datapipe.reading.options import ReadOptions
-from datapipe.reading.spec import BatchRules, BatchSpec
+from datapipe.reading.spec import BatchSpec
 from datapipe.reading.stream.rounds import (
     EXAMPLE,
     Items,
@@ -225,7 +225,7 @@ class ForeignDecoder:
 
     def decode(self, items: Items, bucket: tf.Tensor) -> dict[str, tf.Tensor]:
         batch = {}
-        for field in self._spec.fields:
+        for field in self._spec.read:
             values, lengths = self._values(items, field)
             if field.name in self._spec.widths:
                 values, lengths = self._to_width(values, lengths, field, items, bucket)
@@ -419,16 +419,14 @@ def _spec_of(features: Mapping[str, Feature], options: ReadOptions) -> BatchSpec
     batching = options.batching
     if isinstance(batching, Packing) or (schema.length_field and not isinstance(batching, Buckets)):
         raise UsageError("Without an index the lengths are unknown. Use Buckets, such as Buckets.geometric.")
-    if not isinstance(batching, Buckets):
-        batching = Buckets([1], [batching])
-    rules = BatchRules(schema, options, batching)
-    rules.check_labels_are_cut()
+    spec = BatchSpec.of(schema, options)
+    spec.check_labels_are_cut()
     widths = {}
-    for field in rules.independent:
+    for field in spec.independent:
         longest = features[field.name].max_length
         if longest is None:
             raise UsageError(
                 f"{field.name} varies in length on its own. Give its Feature a max_length, or follows."
             )
-        widths[field.name] = [longest] * len(rules.rows)
-    return BatchSpec(schema, options, batching, widths)
+        widths[field.name] = [longest] * len(spec.rows)
+    return replace(spec, independent_widths=widths)

@@ -65,21 +65,7 @@ def stream(
     Example:
         dataset = datapipe.stream("gs://bucket/reads", batching=buckets, epochs=None, shuffle_window=4)
     """
-    options = ReadOptions(
-        batching=batching,
-        fields=fields,
-        label=label,
-        weight=weight,
-        transforms=transforms,
-        shuffle=shuffle,
-        shuffle_window=shuffle_window,
-        seed=seed,
-        epochs=epochs,
-        start_step=start_step,
-        drop_remainder=drop_remainder,
-        host_index=host_index,
-        host_count=host_count,
-    )
+    options = ReadOptions.of(locals())
     if isinstance(path, Records):
         if schema is not None:
             raise UsageError("Open records have a schema of their own. Leave out schema, or pass a path.")

@@ -27,7 +27,7 @@ from datapipe.planning.packing import Packer
 from datapipe.planning.pieces import Pieces
 from datapipe.planning.shapes import RowCounts, quotas_for
 from datapipe.reading.options import ReadOptions
-from datapipe.reading.spec import BatchRules, BatchSpec, check_losses
+from datapipe.reading.spec import BatchSpec, check_losses
 from datapipe.reading.stream.examples import FRAME_BYTES, ExampleLayout, RecordWindows, StoredDecoder
 from datapipe.reading.stream.rounds import (
     EXAMPLE,
@@ -73,30 +73,28 @@ class StreamPlan:
         self.split = split = stored_split_of(records)
         if split.folder.startswith("s3://"):
             raise UsageError("TensorFlow cannot read s3:// itself. Use load with shuffle_window.")
-        self._rules = rules = BatchRules.of(record_set_of(records), options)
-        pieces = Pieces(split.lengths, rules.limit, rules.shapes.too_long)
+        self.spec = spec = BatchSpec.of(split.schema, options, int(split.lengths.max()))
+        pieces = Pieces(split.lengths, spec.limit, spec.shapes.too_long)
         self.has_long_records = bool(pieces.long_records)
 
         by_host = [self._stretches_of(host) for host in range(options.host_count)]
         rounds = max(map(len, by_host))
         own = by_host[options.host_index]
         self.stretches = own + [Stretch(0, 0, 0)] * (rounds - len(own))
-        self.row_counts = np.zeros((options.host_count, rounds, len(rules.rows)), np.int64)
+        self.row_counts = np.zeros((options.host_count, rounds, len(spec.rows)), np.int64)
         self.packed_places = [np.zeros((0, 2), np.int32)] * rounds
         self._slots: int | None = None
         self._count_rows(by_host, pieces)
 
         rows = self.row_counts.sum(axis=1)
-        quotas = quotas_for(
-            RowCounts(rows, rows), replace(rules.shapes, top_up=False), options.drop_remainder
-        )
-        check_losses(pieces, quotas, rules.shapes)
+        quotas = quotas_for(RowCounts(rows, rows), replace(spec.shapes, top_up=False), options.drop_remainder)
+        check_losses(pieces, quotas, spec.shapes)
         self.batches = quotas.batches
         self.steps_per_epoch = int(self.batches.sum())
-        self.spec = BatchSpec.measure(rules, record_set_of(records), pieces, self._slots)
+        self.spec = spec.measured(record_set_of(records), pieces, self._slots)
 
     def _stretches_of(self, host: int) -> list[Stretch]:
-        files, hosts = self.split.files, self._rules.options.host_count
+        files, hosts = self.split.files, self.spec.options.host_count
         first = files.records * host // hosts
         end = files.records * (host + 1) // hosts
         stretches = []
@@ -109,7 +107,7 @@ class StreamPlan:
         return stretches
 
     def _count_rows(self, by_host: list[list[Stretch]], pieces: Pieces) -> None:
-        shapes = self._rules.shapes
+        shapes = self.spec.shapes
         places = [(host, number) for host, own in enumerate(by_host) for number in range(len(own))]
         starts = [by_host[host][number].start for host, number in places]
         stretch_of_piece = np.searchsorted(starts, pieces.by_piece(self.split.index.positions), "right") - 1
@@ -123,11 +121,11 @@ class StreamPlan:
 
     def _pack(self, lengths: np.ndarray, host: int, number: int) -> int:
         """Gives the rows that a stretch's pieces need, and notes their places if the stretch is this host's."""
-        shapes, alignment = self._rules.shapes, self._rules.alignment
+        shapes, alignment = self.spec.shapes, self.spec.alignment
         sizes = shapes.packed_sizes(np.sort(lengths), alignment)
         packer = Packer(sizes, shapes.row_capacity(alignment), shapes.slots)
         self._slots = max(self._slots or 1, packer.slots)
-        if host == self._rules.options.host_index:
+        if host == self.spec.options.host_index:
             rows = packer.rows(sizes)
             places = np.empty((len(sizes), 2), np.int32)
             places[rows.values, 0] = np.repeat(np.arange(len(rows)), rows.lengths)
@@ -142,7 +140,7 @@ class StretchReader:
     def __init__(self, split: StoredSplit, stretches: Sequence[Stretch]) -> None:
         self._folder = split.folder
         self._layout = ExampleLayout(split.framing)
-        self._paths = [split.fetcher.path(stretch.shard) for stretch in stretches]
+        self._paths = [split.frames.path(stretch.shard) for stretch in stretches]
         self._checksums = [str(split.files.shards[stretch.shard].crc32c) for stretch in stretches]
         self._offsets, self._counts, self._sizes, self._digests = np.zeros((4, len(stretches)), np.int64)
         first_ids = []
@@ -159,7 +157,7 @@ class StretchReader:
         # A fault that is there from the start is better found now than hours into an epoch.
         for shard in sorted({stretch.shard for stretch in stretches}):
             split.files.shards[shard].check_size(split.folder)
-        split.fetcher.check(np.array(first_ids, np.int64))
+        split.read(np.array(first_ids, np.int64), [])  # which checks them
 
     def read(self, number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The stretch's serialized Examples, and their ids."""

@@ -110,21 +110,7 @@ def load(
     Example:
         model.fit(datapipe.load("reads", batching=32, label="quality"), epochs=3)
     """
-    options = ReadOptions(
-        batching=batching,
-        fields=fields,
-        label=label,
-        weight=weight,
-        transforms=transforms,
-        shuffle=shuffle,
-        shuffle_window=shuffle_window,
-        seed=seed,
-        epochs=epochs,
-        start_step=start_step,
-        drop_remainder=drop_remainder,
-        host_index=host_index,
-        host_count=host_count,
-    )
+    options = ReadOptions.of(locals())
     loader = _Loader(Batches(as_records(path, split), options))
     return loader.dataset()
 
