@@ -64,7 +64,7 @@ def draw(record_ids: Any, epoch: Any, key: int, window: Any = None, repeat: Any 
         repeat: for each record, what tells its repeats within an epoch apart. None is like 0.
     """
     xp = backend_of(record_ids)
-    # The salt is 0 for the first repeat of the first window of an id below 2**32.
+    # A part that is 0 leaves the salt 0, so a record has the same draws whether or not others repeat or are split.
     salt = _mix(_word(record_ids // 2**32, xp))
     for part in (window, repeat):
         if part is not None:

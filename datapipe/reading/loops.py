@@ -3,7 +3,6 @@
 import os
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +20,6 @@ _START, _STOP, _SPAN, _DONE, _REPEATED_START, _REPEATED_STOP = range(6)
 # Transforms can make batches many times as large as they are stored. A group pauses when it has this much ready.
 _MOST_READY_BYTES = 16 << 20
 _LEAST_READY_BATCHES = 2
-# Handing a batch from one thread to another costs about this much. A loop that comes back sooner, this often in a row,
-# has no work that ours could overlap with: a DataLoader's worker is often such a loop.
-_HAND_OVER_SECONDS = 200e-6
-_QUICK_RETURNS = 32
 
 
 class Loops:
@@ -109,8 +104,6 @@ class ReadAhead:
         self._remaining = steps
         self._groups: deque[_Group] = deque()
         self._lock = ForkSafeLock()
-        self._left_at = 0.0
-        self._quick_returns = 0
         self._forget_reads()
 
     def _forget_reads(self) -> None:
@@ -152,8 +145,6 @@ class ReadAhead:
         if self._reading_in != os.getpid():
             self._forget_reads()  # their threads are in another process, or the last call did not end
         process, self._reading_in = self._reading_in, None
-        is_quick = time.perf_counter() - self._left_at < _HAND_OVER_SECONDS
-        self._quick_returns = self._quick_returns + 1 if is_quick else 0
         if not self._groups:
             self._start_reads()
         group = self._groups[0]
@@ -161,17 +152,12 @@ class ReadAhead:
         if not group.untaken:
             self._groups.popleft()
         self._start_reads()
-        self._left_at = time.perf_counter()
         self._reading_in = process
         return batch
 
     def _start_reads(self) -> None:
         threads, per_epoch = self._batches.threads, self._batches.steps_per_epoch
-        # For a loop that only waits, records are still read ahead, and the loop's own thread does the transforms.
-        only_reads = threads == 1 and self._quick_returns >= _QUICK_RETURNS
-        for group in self._groups:
-            group.only_reads = only_reads
-        if self._groups and not only_reads:
+        if self._groups:
             self._groups[0].resume()
         while self._unread and len(self._groups) <= threads:
             if sum(group.is_running for group in self._groups) >= threads:
@@ -179,7 +165,7 @@ class ReadAhead:
             first, stride = self._unread.start, self._unread.step
             rest_of_epoch = range(first, (first // per_epoch + 1) * per_epoch, stride)
             count = min(self._batches.group_steps, len(rest_of_epoch))
-            self._groups.append(_Group(self._batches, self._unread[:count], only_reads))
+            self._groups.append(_Group(self._batches, self._unread[:count]))
             self._unread = self._unread[count:]
 
     def close(self) -> None:
@@ -192,16 +178,12 @@ class _Group:
     """Steps that are read together. Each batch can be taken as soon as its own transforms are done.
 
     To pause, its thread ends, and `resume` starts another. A thread that waited would keep the program alive.
-
-    Attributes:
-        only_reads: whether the thread pauses after one batch, and leaves the others to `take`.
     """
 
-    def __init__(self, batches: Batches, steps: range, only_reads: bool) -> None:
+    def __init__(self, batches: Batches, steps: range) -> None:
         self.untaken = self._unmade = len(steps)
         self.is_running = False
         self.is_wanted = True
-        self.only_reads = only_reads
         self._source = batches.read(steps)
         self._most_ready = _LEAST_READY_BATCHES
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -225,7 +207,7 @@ class _Group:
             with self._lock:
                 self._unmade -= 1
                 self._most_ready = max(_MOST_READY_BYTES // max(_bytes_in(batch), 1), _LEAST_READY_BATCHES)
-                has_room = not self.only_reads and self._ready.qsize() + 1 < self._most_ready
+                has_room = self._ready.qsize() + 1 < self._most_ready
                 # A program that has ended must not wait for batches that nobody will take.
                 is_wanted = self.is_wanted and (asker is not threading.main_thread() or asker.is_alive())
                 self.is_running = goes_on = bool(self._unmade) and has_room and is_wanted
@@ -233,13 +215,8 @@ class _Group:
             del batch  # so that its memory can serve again as soon as the user lets go of it
 
     def take(self) -> Any:
-        with self._lock:
-            is_paused_and_empty = not self.is_running and self._ready.empty()
-        if is_paused_and_empty:
-            result = next(self._source)
-            self._unmade -= 1
-        else:
-            result = self._ready.get()
+        self.resume()
+        result = self._ready.get()
         if isinstance(result, BaseException):
             raise result
         self.untaken -= 1

@@ -14,7 +14,6 @@ import pytest
 
 import datapipe
 from datapipe import Buckets
-from datapipe.reading import loops
 from datapipe.transforms import OneHot, Shift
 from tests.support import assert_batches_equal, real_ids, wait_until
 
@@ -178,21 +177,14 @@ def test_a_batch_that_is_kept_is_never_overwritten_by_later_ones(reads):
         np.testing.assert_array_equal(found, table[plain["x"][1:, ::2]])
 
 
-def test_a_loop_that_is_quick_at_first_gets_the_same_batches_and_is_read_ahead_for_once_it_slows(
-    reads, monkeypatch
-):
-    monkeypatch.setattr(loops, "_HAND_OVER_SECONDS", 0.05)
+def test_batches_are_made_ahead_in_the_background(reads):
     made_by = []
 
     def note(batch):
         made_by.append(threading.current_thread())
         return batch
 
-    batches = datapipe.numpy_batches(reads[0], batching=4, transforms=[note], epochs=4, shuffle=False)
-    taken = list(itertools.islice(iter(lambda: next(batches), None), 500))
-    assert threading.current_thread() in made_by
-    time.sleep(0.06)
-    taken.append(next(batches))
-    wait_until(lambda: len(made_by) > 510)
-    taken += [next(batches) for _ in range(99)]
-    assert real_ids(taken) == 4 * list(range(600))
+    batches = datapipe.numpy_batches(reads[0], batching=4, transforms=[note])
+    next(batches)
+    wait_until(lambda: len(made_by) > 10)
+    assert threading.current_thread() not in made_by
