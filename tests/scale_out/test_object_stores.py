@@ -62,7 +62,9 @@ def test_with_a_window_all_hosts_together_fetch_each_byte_once_in_large_reads(tf
     for file in local.iterdir():
         upload(file, f"{remote}/{file.name}")
     batching = (
-        Packing(4096, 8) if packed else Buckets.fit(datapipe.open_records(local).lengths, batch_multiple=4)
+        Packing(4096, 8)
+        if packed
+        else Buckets.fit(datapipe.open_records(local).lengths, batch_multiple=4, top_up=False)
     )
     options = {"batching": batching, "shuffle_window": 2, "host_count": 4}
     hosts = [list(datapipe.load(remote, host_index=host, **options).as_numpy_iterator()) for host in range(4)]
@@ -72,7 +74,7 @@ def test_with_a_window_all_hosts_together_fetch_each_byte_once_in_large_reads(tf
     assert sorted(real_ids([batch for host in hosts for batch in host])) == list(range(20_000))
     assert_batches_equal(hosts[1], list(datapipe.numpy_batches(local, host_index=1, **options)))
     with pytest.warns(UserWarning, match="shuffle_window"):
-        assert len(real_ids([next(datapipe.numpy_batches(remote, batching=2))])) == 2
+        assert len(real_ids([next(datapipe.numpy_batches(remote, batching=2, shuffle_window=None))])) == 2
 
 
 def test_a_compressed_and_appended_dataset_is_read_in_a_forked_child_and_verified(cloud, tmp_path, cli):
