@@ -122,7 +122,8 @@ def test_two_replicas_on_buckets_give_the_run_of_one(data, tmp_path):
     for replicas in (1, 2):
         command(
             f"train wgan {data} -o {tmp_path}/{replicas} --field bases --label hot --steps 4 --depth 1 "
-            f"--max-shapes 2 --discriminator-steps 2 --joint --replicas {replicas} {TINY}"
+            f"--max-shapes 2 --discriminator-steps 2 --generator-steps 2 --joint "
+            f"--replicas {replicas} {TINY}"
         )
     one, two = (np.load(tmp_path / f"{replicas}/checkpoints/step-00000004.npz") for replicas in (1, 2))
     # The last two biases of the critic cancel in its loss, so Adam moves them by rounding errors alone.
@@ -352,7 +353,7 @@ def test_a_new_default_changes_no_old_run(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 3, "written_by": "9"}', "Upgrade datapipe"), ("{", "is damaged")]
+    ("text", "message"), [('{"format": 4, "written_by": "9"}', "Upgrade datapipe"), ("{", "is damaged")]
 )
 def test_later_or_damaged_description_is_refused(tmp_path, capsys, text, message):
     (tmp_path / "run.json").write_text(text)

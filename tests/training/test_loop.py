@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import datapipe
 from datapipe import DataError
+from datapipe.planning.plan import PLAN_VERSION
 from datapipe.training import DivergedError, Trainer, fit
 from datapipe.training.checkpoints import Checkpoints, weight_paths, weights_by_name
 from datapipe.training.loop import LoopOptions, ProgressBar, TrainingLoop, Validation
@@ -127,9 +128,23 @@ def test_checkpoint_of_another_model_or_a_later_format_is_refused(points, tmp_pa
     run_to(1, line(), points, tmp_path)
     with pytest.raises(DataError, match="another model"):
         run_to(2, Trainer(Duel()), points, tmp_path)
-    np.savez(tmp_path / "checkpoints" / "step-00000005.npz", format=3)
-    with pytest.raises(DataError, match=r"format 3.*Upgrade"):
+    np.savez(tmp_path / "checkpoints" / "step-00000005.npz", format=4)
+    with pytest.raises(DataError, match=r"format 4.*Upgrade"):
         run_to(9, line(), points, tmp_path)
+
+
+@pytest.mark.filterwarnings("error:.*plan")
+def test_resuming_warns_only_if_steps_are_left_under_another_plan(points, tmp_path):
+    run_to(1, trainer := line(), points, tmp_path)
+    run_to(2, trainer, points, tmp_path)
+    file = tmp_path / "checkpoints" / "step-00000002.npz"
+    np.savez(file, **dict(np.load(file)) | {"plan": PLAN_VERSION + 1})
+    run_to(2, trainer, points, tmp_path)
+    with pytest.warns(
+        UserWarning, match="step-00000002.npz was saved under another version of datapipe's plan"
+    ):
+        run_to(3, trainer, points, tmp_path)
+    assert run_to(4, trainer, points, tmp_path).steps_done == 4
 
 
 def poisoned(steps):

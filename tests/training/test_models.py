@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from datapipe.training import Noise, Schedule, Trainer
-from datapipe.training.models import couplings, flow
+from datapipe.training.models import couplings
 from datapipe.training.models.acgan import Doubling, Halving, as_on_accelerator
 from datapipe.training.models.couplings import CouplingStack
+from datapipe.training.models.flow import Bases, Levels, Numbers
 from datapipe.training.noise import activate
 from tests.training.datasets import model_of, spec_of
 from tests.training.formulas import convolve, convolve_transposed, normal, randomize
@@ -117,7 +118,7 @@ def test_flows_probabilities_of_whole_values_sum_to_one(tf, spec, values):
 
 def test_dequantised_values_decode_to_themselves():
     bases = RNG(0).integers(1, 6, (50, 20))
-    for coder in (flow.Bases([5, 1, 9, 3, 2]), flow.Levels(1, 5), flow.Numbers(True)):
+    for coder in (Bases([5, 1, 9, 3, 2]), Levels(1, 5), Numbers(True)):
         assert_array_equal(coder.decode(coder.encode(bases, noise(50))[0]), bases)
 
 
