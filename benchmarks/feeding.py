@@ -42,10 +42,10 @@ class TorchTrainer:
         self._optimizer = torch.optim.SGD(self._model.parameters(), _RATE)
 
     def batches(self, dataset, workers, **options):
-        batches = datapipe.torch_batches(dataset, **options)
+        # With static shapes, these are the batches that the steps without reading are timed on.
         on_gpu = self._device.type == "cuda"
-        return self._torch.utils.data.DataLoader(
-            batches, batch_size=None, num_workers=workers, pin_memory=on_gpu
+        return datapipe.torch_batches(
+            dataset, workers=workers, pin_memory=on_gpu, static_shapes=True, **options
         )
 
     def to_device(self, values):

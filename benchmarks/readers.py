@@ -27,7 +27,11 @@ class Job:
 
     @cached_property
     def batching(self):
-        return self.workload.batch_size or datapipe.Buckets.fit(datapipe.open_records(self.dataset).lengths)
+        """The shapes of all contestants. The options are spelt out, since an earlier datapipe has other defaults."""
+        if self.workload.batch_size:
+            return self.workload.batch_size
+        lengths = datapipe.open_records(self.dataset).lengths
+        return datapipe.Buckets.fit(lengths, tokens_per_batch=65536, top_up=True)
 
     @cached_property
     def plan(self):
