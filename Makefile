@@ -4,18 +4,21 @@ IS_3_11 := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[:2] == (3, 1
 # uv compiles nothing when it installs, so without this every process would compile TensorFlow and Beam anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := .venv/bin/pytest -q -n 2 --dist worksteal --ignore tests/estimators --ignore tests/tpu
+PYTEST := .venv/bin/pytest -q -n 2 --dist worksteal $(addprefix --ignore=tests/,estimators tpu benchmarks)
 
-.PHONY: demo test quick lint test-current test-estimators test-tpu docs benchmark
+.PHONY: demo test quick lint test-quick test-current test-estimators test-tpu test-benchmarks docs benchmark
 
 demo: .venv/demo.installed
 	.venv/bin/datapipe demo
 
-# The main suite fills both cores. The other parts need one each.
-test: test-current
-	$(MAKE) -j2 --output-sync test-estimators lint
+# The parts run at once, so that no core idles while a test waits or the last one ends.
+test: .venv/dev.installed
+	$(MAKE) -j3 --output-sync test-current test-estimators lint
 
-quick: lint
+quick: .venv/dev.installed
+	$(MAKE) -j2 --output-sync test-quick lint
+
+test-quick: .venv/dev.installed
 	$(PYTEST) -m "not slow"
 
 lint: .venv/dev.installed
@@ -38,10 +41,13 @@ endif
 test-tpu: .venv/dev.installed
 	.venv/bin/pytest -q -n 2 --dist worksteal --durations=5 tests/tpu
 
+test-benchmarks: .venv-benchmarks/benchmarks.installed
+	.venv-benchmarks/bin/pytest -q -n 2 --dist worksteal --durations=5 tests/benchmarks
+
 docs: .venv/dev.installed
 	.venv/bin/python -m tools.api_reference
 
-benchmark: .venv-benchmarks/benchmarks.installed
+benchmark: test-benchmarks
 	.venv-benchmarks/bin/python -m benchmarks $(ARGS)
 
 # uv installs in seconds what takes pip minutes; pip steps in where only its settings reach an index.

@@ -11,8 +11,6 @@ from benchmarks.peers import collate, converters
 from benchmarks.readers import Job
 from benchmarks.workloads import WORKLOADS, source_file
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module", params=["reads", "windows"])
 def job(request, tmp_path_factory):

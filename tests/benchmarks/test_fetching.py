@@ -2,12 +2,9 @@
 
 import shutil
 
-import pytest
-
 from benchmarks.fetching.__main__ import main
 
 
-@pytest.mark.slow
 def test_every_part_prints_its_table(tf, tmp_path, capsys):
     main(["--quick", "--workloads", "reads", "--folder", str(tmp_path)])
     text = capsys.readouterr().out

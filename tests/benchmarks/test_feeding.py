@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import feeding
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
 def test_the_benchmark_trains_in_both_frameworks(capsys):

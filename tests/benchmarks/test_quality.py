@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import quality_data, quality_flows, quality_gans
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("tf")
 
 
 @pytest.fixture
