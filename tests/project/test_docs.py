@@ -7,6 +7,7 @@ Commands after `<!-- own process: reason -->` are run by bash, as are any that a
 import importlib.util
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -18,6 +19,10 @@ from tests.support import ROOT
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (not run|needs|own process): (.*?) -->\n+)?```(bash|python)\n((?s:.*?))```")
+# A page that is missed here only takes longer.
+USES_TENSORFLOW = re.compile(
+    r"tensorflow|keras|datapipe( train|\.(load|stream|distribute|training))|import training"
+)
 
 
 def steps_of(page):
@@ -45,21 +50,56 @@ def stand_ins(tmp_path_factory):
     return list(folder.iterdir())
 
 
+@pytest.fixture(scope="module")
+def run_page():
+    """Runs a folder's `page.py` in a fork of a process that has imported some modules, and gives its exit status."""
+    programs = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = os.environ | {"PATH": programs, "PYTHONPATH": str(ROOT)}
+    servers = {}
+
+    def stop(modules):
+        with servers.pop(modules) as server:
+            os.killpg(server.pid, signal.SIGKILL)
+
+    def run(folder, modules):
+        if modules not in servers:
+            servers[modules] = subprocess.Popen(
+                [sys.executable, "-m", "tests.project.page_server", *modules],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        try:
+            print(folder, file=servers[modules].stdin, flush=True)
+            return int(servers[modules].stdout.readline())
+        except BaseException:  # such as a timeout, after which the server would answer for the wrong page
+            stop(modules)
+            raise
+
+    yield run
+    for modules in list(servers):
+        stop(modules)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(steps_of, PAGES)), ids=name_of)
-def test_the_examples_run(page, tmp_path, stand_ins):
+def test_the_examples_run(page, tmp_path, stand_ins, run_page):
     if page != README:  # which must run as pasted, with no file at hand
         for file in stand_ins:
             (tmp_path / file.name).symlink_to(file)
-    (tmp_path / "page.py").write_text(
-        "\n".join(["from tests.project import shell as _shell", *steps_of(page)])
-    )
-    programs = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    environment = os.environ | {"PATH": programs, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    program = "\n".join(["from tests.project import shell as _shell", *steps_of(page)])
+    (tmp_path / "page.py").write_text(program)
+    modules = ("apache_beam", "tensorflow", "keras") if USES_TENSORFLOW.search(program) else ("apache_beam",)
+    assert run_page(tmp_path, modules) == 0, (tmp_path / "page.log").read_text()[-3000:]
+
+
+def test_a_page_that_fails_is_told_and_leaves_nothing_for_the_next(tmp_path, run_page):
+    (tmp_path / "page.py").write_text("import json\nassert not hasattr(json, 'mark')\njson.mark = 1\n1 / 0")
+    for _ in range(2):
+        assert run_page(tmp_path, ("json",)) == 1
+        assert "ZeroDivisionError" in (tmp_path / "page.log").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
