@@ -1,6 +1,5 @@
 """Reading rows in order, so that each chunk is decompressed about once, and a sparse matrix across its stored order."""
 
-import io
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,15 +9,14 @@ import deflate
 import h5py
 import numpy as np
 
-from datapipe._core.ragged import Ragged, offsets_of, round_up
+from datapipe._core.ragged import offsets_of, round_up
 from datapipe.sources.file_reader import FileLimits
-from datapipe.sources.hdf5 import conventions, heap
+from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.readable import check_readable, filters_of
 from datapipe.sources.values import Unsuitable
 from datapipe.storage import is_remote, open_binary
 
 _GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
-_LEAST_HEAP_ROWS = 64  # HDF5 reads fewer as quickly
 _SCANNED_AT_ONCE = 1 << 22
 
 
@@ -131,33 +129,16 @@ class RowReader:
             return None
         return np.frombuffer(data, np.uint8) if len(data) == size else None
 
-    def read_runs(self, start: int, stop: int) -> Ragged | None:
-        """Variable-length text or numbers, faster than `read` gives them. None leaves them to `read`."""
-        element = _plain_element(self.data) if stop - start >= _LEAST_HEAP_ROWS else None
-        references = None if element is None else self._references(start, stop)
-        if element is None or references is None:
-            return None
-        try:
-            with self._open_file() as file:
-                rows = heap.read_rows(file, self.data.file.userblock_size, references, element.itemsize)
-        except OSError:
-            return None
-        if rows is None or (h5py.check_string_dtype(self.data.dtype) and not rows.values.all()):
-            return None  # HDF5 ends a text at its first zero
-        return Ragged(rows.values.view(element), rows.offsets // element.itemsize)
-
     def run_lengths(self, start: int, stop: int) -> np.ndarray | None:
-        """The lengths of variable-length rows, without reading them; None where the storage hides them."""
-        references = self._references(start, stop)
-        return None if references is None else references["length"].astype(np.int64)
+        """The lengths of variable-length rows, without reading them; None where the storage hides them.
 
-    def _references(self, start: int, stop: int) -> np.ndarray | None:
-        """What a variable-length dataset holds in place of its rows."""
+        h5py has no call for this, and without it nothing would bound a slab's memory. In place of each row, a
+        dataset holds its length in 4 bytes, an address, and an index in 4 bytes.
+        """
         data = self.data
         if not isinstance(data, h5py.Dataset) or data.ndim != 1 or h5py.check_vlen_dtype(data.dtype) is None:
             return None
-        dtype = heap.reference_dtype(address_bytes=data.file.id.get_create_plist().get_sizes()[0])
-        width = dtype.itemsize
+        width = 4 + data.file.id.get_create_plist().get_sizes()[0] + 4
         if self._chunks and self._has_readable_chunks:
             rows = self._chunks[0]
             chunks = [self._chunk((at,), width) for at in range(start // rows * rows, stop, rows)]
@@ -167,29 +148,16 @@ class RowReader:
         elif not self._chunks and data.id.get_storage_size() and data.id.get_offset() is not None:
             # Without storage, the offset is that of the byte before the end of a user block.
             try:
-                with self._open_file() as file:
+                with open_binary(self._path if is_remote(self._path) else data.file.filename) as file:
                     file.seek(data.id.get_offset() + start * width)
                     raw = file.read((stop - start) * width)
             except OSError:  # HDF5's own reading tells a failing store from a damaged file
                 return None
         else:
             return None
-        return np.frombuffer(raw, dtype, stop - start) if len(raw) >= (stop - start) * width else None
-
-    def _open_file(self) -> io.BufferedReader:
-        return open_binary(self._path if is_remote(self._path) else self.data.file.filename)
-
-
-def _plain_element(data: Any) -> np.dtype | None:
-    """The dtype of a variable-length dataset's values, if its heap holds them as NumPy would. Text is uint8."""
-    if not isinstance(data, h5py.Dataset) or data.file.id.get_create_plist().get_sizes() != (8, 8):
-        return None
-    element = h5py.check_vlen_dtype(data.dtype)
-    if element is str or element is bytes:
-        return np.dtype(np.uint8)
-    if element is None or element.kind not in "iuf" or not element.isnative:
-        return None
-    return element if data.id.get_type().get_super() == h5py.h5t.py_create(element, logical=True) else None
+        if len(raw) < (stop - start) * width:
+            return None
+        return np.ndarray(stop - start, "<u4", raw, strides=(width,)).astype(np.int64)
 
 
 def _is_stored_as_numpy_would(data: h5py.Dataset) -> bool:

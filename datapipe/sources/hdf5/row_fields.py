@@ -266,8 +266,7 @@ class RowField:
         elif self._unpadded is not None:
             rows = Ragged.of_matrix(self.reader.read(start, stop, limit)).cut(self._unpadded[start:stop])
         else:
-            runs = self.reader.read_runs(start, stop)
-            rows = self.reader.read(start, stop, limit) if runs is None else runs
+            rows = self.reader.read(start, stop, limit)
         return types.to_column(rows, self.spec.column)
 
     def read(self, records: RawRecords, start: int, limit: int) -> None:
