@@ -18,8 +18,10 @@ from datapipe.errors import UsageError
 BASES = "ACGTN"
 N = 5
 MASKED = 6  # what `transforms.MaskTokens` leaves in a batch; never stored
-# `ID_OF_LETTER` has two marks beside the ids.
-AMBIGUOUS = 6  # an IUPAC code other than N: stored as N, and counted
+# Marks for the letters that are stored as N, and counted.
+AMBIGUOUS = 6  # an IUPAC code other than N
+UNKNOWN = 7  # X
+GAP = 8
 INVALID = 255
 _COMPLEMENT = np.array([0, 4, 3, 2, 1, N], np.uint8)
 # `np.take` widens its indices to 8 bytes each. This many of them stay in the cache.
@@ -29,17 +31,19 @@ _RANK_OF_BASE = np.array([0, 0, 1, 2, 4, 3], np.int32)
 _RESERVED = 2  # padding and the end mark
 
 
-def _letter_table() -> bytes:
+def letter_table(last_mark: int) -> bytes:
+    """Each letter's id or mark, for `bytes.translate`. Letters with a later mark are INVALID, like all others."""
+    codes = {"A": 1, "C": 2, "G": 3, "TU": 4, "N": N, "RYSWKMBDHV": AMBIGUOUS, "X": UNKNOWN, "-.": GAP}
     table = bytearray([INVALID]) * 256
-    ids = {"A": 1, "C": 2, "G": 3, "T": 4, "U": 4, "N": N} | dict.fromkeys("RYSWKMBDHV", AMBIGUOUS)
-    for letter, base in ids.items():
-        table[ord(letter)] = base
-        table[ord(letter.lower())] = base
+    for letters, code in codes.items():
+        if code <= last_mark:
+            for letter in letters + letters.lower():
+                table[ord(letter)] = code
     return bytes(table)
 
 
-ID_OF_LETTER = _letter_table()
-"""For `bytes.translate`."""
+ID_OF_LETTER = letter_table(AMBIGUOUS)
+"""For text that a program gives, which may hold only the IUPAC codes."""
 
 
 def channel_ids(order: str) -> list[int]:

@@ -16,8 +16,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 
 from datapipe import dna
+from datapipe._core.base_ids import N
 from datapipe._core.notices import notify
-from datapipe._core.ragged import Column
+from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import is_frame_header
 from datapipe.format.genomes import STATISTICS, TARGETS, BasenjiLayout, read_statistics, with_tracks
@@ -27,6 +28,7 @@ from datapipe.sources.genome.bed import Bed, read_bed
 from datapipe.sources.genome.source import COORDINATES, coordinate_columns
 from datapipe.sources.slab import Slab
 from datapipe.sources.source import SLAB_BYTES, Input, Source, Stamp, check_unchanged, stamp_of
+from datapipe.sources.values import Findings, decode_one_hot, without_full_positions
 from datapipe.storage import is_remote, join, locate, open_binary, store_for
 
 _HEADER, _TRAILER = 12, 4
@@ -424,11 +426,10 @@ def _value_of(field: Field, features: Mapping[str, _StoredValue], place: str) ->
 
 
 def _ids_of_one_hot(one_hot: np.ndarray, place: str) -> np.ndarray:
-    """An N has no channel set, or all four where 0.25 was saved as a bool."""
-    hot = np.count_nonzero(one_hot, axis=1)
-    mixed = np.flatnonzero((hot == 2) | (hot == 3))
-    if len(mixed):
-        raise DataError(
-            f"{place}: position {mixed[0]} of the sequence is neither one-hot nor N. Copy it again."
-        )
-    return _ID_OF_CODE[np.where(hot == 1, one_hot.argmax(axis=1), len(_ID_OF_CODE) - 1)]
+    findings = Findings()
+    bits = without_full_positions(Ragged.of_matrix(one_hot[None] != 0))
+    ids = decode_one_hot(bits, "ACGT", findings).values
+    if findings.bad:
+        raise DataError(f"{place}: in the sequence, {findings.bad[0].reason}. Copy it again.")
+    ids[ids == 0] = N
+    return ids

@@ -31,6 +31,7 @@ from datapipe.sources.values import (
     encode_protein,
     one_hot_layout,
     physical_dtype,
+    without_full_positions,
 )
 from datapipe.sources.wording import field_flags
 
@@ -293,7 +294,7 @@ def _convert_positions(spec: FieldSpec, column: Column, findings: Findings) -> C
     )
     if spec.order:
         if spec.bits:
-            runs = _clear_full_positions(runs)
+            runs = without_full_positions(runs)
         runs = decode_one_hot(runs, spec.order, findings)
     if spec.trim:
         runs = trim(runs, findings)
@@ -310,11 +311,6 @@ def _convert_positions(spec: FieldSpec, column: Column, findings: Findings) -> C
     if spec.trim or isinstance(column, Ragged):
         return runs
     return runs.values.reshape(column.shape[:2] if spec.order else column.shape)
-
-
-def _clear_full_positions(runs: Ragged) -> Ragged:
-    """An N of 0.25 in each channel has every bit set once it is packed. It becomes the N of all zeros."""
-    return Ragged(runs.values * ~runs.values.all(axis=1, keepdims=True), runs.offsets)
 
 
 def _encode(spec: FieldSpec, text: Ragged, findings: Findings, otherwise: str) -> Ragged:

@@ -17,6 +17,8 @@ from datapipe.storage import BlockFile, Stat, is_remote
 _known: ContextVar[Mapping[str, Stat]] = ContextVar("known", default=MappingProxyType({}))
 _BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 16 << 20  # of a table's line or a sequence's header
+# A line end, a byte-order mark or a no-break space may straddle two blocks.
+_UNFINISHED = (b"", b"\r", b"\xef", b"\xef\xbb", b"\xc2")
 _BGZF_FLAGS, _BGZF_FIELD = b"\x1f\x8b\x08\x04", b"BC\x02\x00"
 _BGZF_END = bytes.fromhex("1f8b08040000000000ff0600424302001b0003000000000000000000")
 
@@ -142,10 +144,7 @@ def text_blocks(path: str, size: int = _BLOCK_BYTES) -> Generator[bytes, None, N
         held = b""
         for block in blocks:
             block = held + block
-            # A line end or a byte-order mark may straddle two blocks.
-            cut = len(block) - max(
-                len(end) for end in (b"", b"\r", b"\xef", b"\xef\xbb") if block.endswith(end)
-            )
+            cut = len(block) - max(len(end) for end in _UNFINISHED if block.endswith(end))
             block, held = block[:cut], block[cut:]
             if b"\r" in block:
                 block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.base_ids import BASES, INVALID, N, channel_ids
+from datapipe._core.base_ids import GAP, INVALID, N, channel_ids, letter_table
 from datapipe._core.ragged import Column, Ragged
 
 PROTEIN = "ACDEFGHIKLMNPQRSTVWYX"
-_INVALID = 255
-_MEND = "Mend the source"
 _CACHED_POSITIONS = 1 << 16
 
 
@@ -106,7 +104,7 @@ class _Encoding:
 
     @classmethod
     def of(cls, ids: Mapping[str, int], substitutes: Mapping[str, str], member: str) -> "_Encoding":
-        table, last_id = bytearray([_INVALID] * 256), max(ids.values())
+        table, last_id = bytearray([INVALID] * 256), max(ids.values())
         for code, letters in enumerate(substitutes.values(), last_id + 1):
             for letter in letters + letters.lower():
                 table[ord(letter)] = code
@@ -117,7 +115,7 @@ class _Encoding:
     def encode(self, text: Ragged, findings: Findings, remedy: str) -> Ragged:
         ids = np.frombuffer(bytearray(text.values.data).translate(self.table), np.uint8)
         if ids.max(initial=0) > self.last_id:
-            reject_letters(text, ids == _INVALID, self.member, findings, remedy)
+            reject_letters(text, ids == INVALID, self.member, findings, remedy)
             for code, what in enumerate(self.substitutes, self.last_id + 1):
                 findings.count(what, ids == code, text.offsets)
             np.minimum(ids, np.uint8(self.last_id), out=ids)
@@ -132,11 +130,8 @@ def _ids_in(alphabet: str) -> dict[str, int]:
     return ids
 
 
-_DNA = _Encoding.of(
-    _ids_in(BASES) | {"U": 4, "u": 4},
-    {"ambiguity codes stored as N": "RYSWKMBDHV", "X and '.' stored as N": "X.", "gaps stored as N": "-"},
-    "a base",
-)
+_BASE_SUBSTITUTES = ("ambiguity codes stored as N", "X stored as N", "gaps and '.' stored as N")
+_DNA = _Encoding(letter_table(GAP), N, _BASE_SUBSTITUTES, "a base")
 _PROTEIN = _Encoding.of(
     _ids_in(PROTEIN),
     {"other letters stored as X": string.ascii_uppercase, "gaps and stops stored as X": "-.*"},
@@ -144,17 +139,17 @@ _PROTEIN = _Encoding.of(
 )
 
 
-def encode_dna(text: Ragged, findings: Findings, remedy: str = _MEND) -> Ragged:
+def encode_dna(text: Ragged, findings: Findings, remedy: str) -> Ragged:
     """Base ids. U is T. Ambiguity codes, X, '.' and gaps are N, so that every position stays where it is."""
     return _DNA.encode(text, findings, remedy)
 
 
-def encode_protein(text: Ragged, findings: Findings, remedy: str = _MEND) -> Ragged:
+def encode_protein(text: Ragged, findings: Findings, remedy: str) -> Ragged:
     """Ids in `PROTEIN`. Any other letter, a gap and a stop are X."""
     return _PROTEIN.encode(text, findings, remedy)
 
 
-def encode_letters(text: Ragged, alphabet: str, findings: Findings, remedy: str = _MEND) -> Ragged:
+def encode_letters(text: Ragged, alphabet: str, findings: Findings, remedy: str) -> Ragged:
     """Ids in `alphabet`. A record with any other letter is bad."""
     return _encoding_of(alphabet).encode(text, findings, remedy)
 
@@ -201,6 +196,11 @@ def channels_last(column: Column, channels: int) -> Column:
     if channels_first:
         return column.reshape(len(column), channels, -1).swapaxes(1, 2)
     return column.reshape(len(column), -1, channels)
+
+
+def without_full_positions(bits: Ragged) -> Ragged:
+    """An N of 0.25 in each channel has all of them set once it is saved as bits. It becomes the N of all zeros."""
+    return Ragged(bits.values * ~bits.values.all(axis=1, keepdims=True), bits.offsets)
 
 
 def decode_one_hot(one_hot: Ragged, order: str, findings: Findings) -> Ragged:

@@ -140,11 +140,19 @@ def test_a_read_with_too_few_qualities_can_be_skipped_alone(tmp_path, qualities)
     assert column(read(saved(tmp_path, text), skip_bad_records=True), "name") == [b"b", b"c"]
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 100])
+def test_fasta_gives_the_same_records_wherever_its_blocks_end(tmp_path, size):
+    path = saved(tmp_path, ";x\n>a 1\r\nAC\u00a0G\n ;note >z\nT\n\n  >b\n>c\nN>\nAA\n>d".encode())
+    parts = list(parse_fasta(text_blocks(str(path), size), 100, str(path)))
+    found = [record for part in parts for record in zip(part.names, part.sequences, part.lines)]
+    assert found == [(b"a 1", b"ACGT", 2), (b"b", b"", 7), (b"c", b"N>AA", 8), (b"d", b"", 11)]
+
+
 def test_masks_dots_and_gaps_are_n_and_are_counted(tmp_path):
     records = read(saved(tmp_path, b">a\nAC--GTXx.RACGTACGTACGT\n"))
     assert dna.decode(records[0]["sequence"]) == "ACNNGTNNNNACGTACGTACGT"
     counts = {what: count for (_, what), count in records.changes.items()}
-    assert counts == {"gaps stored as N": 2, "X and '.' stored as N": 3, "ambiguity codes stored as N": 1}
+    assert counts == {"gaps and '.' stored as N": 3, "X stored as N": 2, "ambiguity codes stored as N": 1}
 
 
 def test_gaps_do_not_make_a_protein_alignment_dna(tmp_path):

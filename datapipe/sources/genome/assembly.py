@@ -13,21 +13,19 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from datapipe._core.base_ids import AMBIGUOUS, ID_OF_LETTER, INVALID, N
+from datapipe._core.base_ids import INVALID, UNKNOWN, N, letter_table
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
 from datapipe.format.genomes import bare_name
-from datapipe.sources.streams import MAX_LINE_BYTES, text_blocks
+from datapipe.sources.fastx.parsers import fasta_pieces
+from datapipe.sources.streams import text_blocks
 
 _LISTED_NAMES = 8
 _MOST_RENAMED = 100
 # As UCSC names a chromosome's other haplotypes, patches and unplaced parts, and as Ensembl names its haplotypes.
 _CONTIG_OF_CHROMOSOME = re.compile(r"([^_]+)_.*(?:_alt|_fix|_hap\d+|random)|(?:CHR_)?HSCHR([0-9XY]+)_.*")
-# X marks a masked base. The copy keeps AMBIGUOUS apart from N, so that the windows can count it.
-_ID_OF_LETTER = bytes(AMBIGUOUS if code in b"Xx" else ID_OF_LETTER[code] for code in range(256))
-_SPACE = b" \t\n\v\f"
-_MARKS = (b">", b";", b"#")
-_MARKED_LINE = re.compile(rb"\n[ \t]*([>;#][^\n]*)")
+# A gap would shift every coordinate. The copy keeps the marks apart from N, so that the windows can count them.
+_ID_OF_LETTER = letter_table(UNKNOWN)
 
 
 def list_names(names: Iterable[str]) -> str:
@@ -135,7 +133,7 @@ class Locus(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """The base ids of a chromosome from `start` on. Its header is a piece without bases."""
+    """The base ids of a chromosome from `start` on."""
 
     name: str
     start: int
@@ -148,8 +146,6 @@ def scan_fasta(path: str, least_gap: int) -> tuple[Assembly, list[Locus]]:
     checksums: dict[str, int] = {}
     gaps: dict[str, list[list[int]]] = {}
     for name, start, ids in _pieces(path):
-        if not ids and name in lengths:
-            raise DataError(f"{path} has two sequences named {name}. Remove or rename one.")
         lengths[name] = start + len(ids)
         checksums[name] = zlib.crc32(ids, checksums.get(name, 0))
         runs = gaps.setdefault(name, [])
@@ -185,63 +181,40 @@ def _runs_of_n(ids: bytes, least_gap: int) -> list[list[int]]:
 
 
 def _pieces(path: str) -> Iterator[_Piece]:
-    name, position = None, 0
-    for text in _headers_and_letters(path):
-        if isinstance(text, str):
-            name, position = text, 0
-            yield _Piece(name, 0, b"")
-            continue
-        ids = text.translate(_ID_OF_LETTER, _SPACE)
-        if not ids:
-            continue
-        if name is None:
+    name, position = "", 0
+    names: set[str] = set()
+    for letters, records in fasta_pieces(text_blocks(path), path, comments=b";#"):
+        if letters and not name:
             raise DataError(
-                f"{path} is not FASTA: it begins with {text.strip()[:24]!r}, and not with '>'. Name the "
+                f"{path} is not FASTA: it begins with {letters[:24]!r}, and not with '>'. Name the "
                 "genome's FASTA file. A .2bit file is converted by twoBitToFa."
             )
-        wrong = ids.find(INVALID)
-        if wrong >= 0:
-            letter = repr(text.translate(None, _SPACE)[wrong : wrong + 1])[1:]
-            raise DataError(
-                f"{path}: {letter} at position {position + wrong:,} of {name} is not a base. A genome has "
-                "A, C, G, T, N and the IUPAC codes: correct the file, or name another."
-            )
-        yield _Piece(name, position, ids)
-        position += len(ids)
+        if letters:
+            yield _Piece(name, position, _ids_of(letters, name, position, path))
+            position += len(letters)
+        for header, sequence in zip(records.names, records.sequences):
+            name, position = _name_in(header, path), len(sequence)
+            if name in names:
+                raise DataError(f"{path} has two sequences named {name}. Remove or rename one.")
+            names.add(name)
+            yield _Piece(name, 0, _ids_of(sequence, name, 0, path))
 
 
-def _headers_and_letters(path: str) -> Iterator[str | bytes]:
-    """Each header's name as text, and the lines between as bytes. Comments are left out."""
-    held = b""
-    for block in text_blocks(path):
-        block, held = held + block, b""
-        if not any(mark in block for mark in _MARKS):
-            yield block
-            continue
-        last_line = block[block.rfind(b"\n") + 1 :]
-        if last_line.lstrip(b" \t").startswith(_MARKS):
-            block, held = block[: -len(last_line)], last_line
-            _check_size(held, path)
-        for place, text in enumerate(_MARKED_LINE.split(b"\n" + block)):
-            if place % 2 == 0:
-                yield text
-                continue
-            _check_size(text, path)
-            if text.startswith(b">"):
-                yield _name_in(text, path)
-
-
-def _check_size(line: bytes, path: str) -> None:
-    if len(line) > MAX_LINE_BYTES:
+def _ids_of(letters: bytes, name: str, position: int, path: str) -> bytes:
+    ids = letters.translate(_ID_OF_LETTER)
+    wrong = ids.find(INVALID)
+    if wrong >= 0:
+        letter = repr(letters[wrong : wrong + 1]).removeprefix("b")
         raise DataError(
-            f"{path}: the line that begins with {line[:24]!r} is longer than the limit of {MAX_LINE_BYTES:,} bytes "
-            "for a header or a comment. Shorten it, or restore the file's line ends."
+            f"{path}: {letter} at position {position + wrong:,} of {name} is not a base. A genome has "
+            "A, C, G, T, N and the IUPAC codes: correct the file, or name another."
         )
+    return ids
 
 
 def _name_in(header: bytes, path: str) -> str:
     """The first word. The description after it may be in any encoding."""
-    words = header[1:].decode(errors="surrogateescape").split(maxsplit=1)
+    words = header.decode(errors="surrogateescape").split(maxsplit=1)
     if not words:
         raise DataError(f"{path} has a '>' line without a name. Give every chromosome a name.")
     try:

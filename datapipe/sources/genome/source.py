@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from datapipe._core.base_ids import AMBIGUOUS, N, complement
+from datapipe._core.base_ids import N, complement
 from datapipe._core.notices import notify
 from datapipe._core.ragged import Column, Ragged
 from datapipe._core.typed_json import NOT_STORED
@@ -236,9 +236,9 @@ class GenomeSource(Source):
         changes = {}
         starts = windows["start"] - shape.crop - shape.margin
         sequences = scratch.bases(windows["chromosome"], starts, shape.stored_length)
-        if sequences.max() == AMBIGUOUS:
-            changes["sequence", "ambiguity codes stored as N"] = int(np.count_nonzero(sequences == AMBIGUOUS))
-            sequences[sequences == AMBIGUOUS] = N
+        if sequences.max() > N:
+            changes["sequence", "ambiguity codes stored as N"] = int(np.count_nonzero(sequences > N))
+            sequences[sequences > N] = N
         on_minus = windows["strand"] < 0
         sequences[on_minus] = complement(sequences[on_minus, ::-1])
         columns["sequence"] = sequences
