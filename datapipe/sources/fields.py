@@ -20,9 +20,9 @@ from datapipe.sources.slab import values_of
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import (
     PROTEIN,
+    BadRecord,
     Calibration,
     Findings,
-    Unsuitable,
     cast,
     channels_last,
     decode_one_hot,
@@ -42,8 +42,8 @@ def _packed_axis(shape: Shape, bits: int) -> int:
     """The first axis that has as many bytes as these bits take."""
     size = -(-bits // 8)
     if size not in shape:
-        raise Unsuitable(
-            f"has records of shape {list(shape)}, with no axis of the {size:,} bytes that hold {bits:,} bits",
+        raise BadRecord(
+            f"it has records of shape {list(shape)}, with no axis of the {size:,} bytes that hold {bits:,} bits",
             "Give the length of the packed axis before it was packed",
         )
     return shape.index(size)
@@ -74,8 +74,8 @@ def reshaped_shape(shape: Shape, wanted: tuple[int, ...]) -> Shape:
         return (None, *wanted[1:]) if open_ended else wanted
     size, unit = math.prod(shape), math.prod(wanted[1:] if open_ended else wanted)
     if size % unit or (size != unit and not open_ended):
-        raise Unsuitable(
-            f"has {size:,} values in a record of shape {list(shape)}, which do not fill the shape {list(wanted)}",
+        raise BadRecord(
+            f"it has {size:,} values in a record of shape {list(shape)}, which do not fill the shape {list(wanted)}",
             "Correct shape",
         )
     return (size // unit, *wanted[1:]) if open_ended else wanted
@@ -118,9 +118,9 @@ def trim(runs: Ragged, findings: Findings) -> Ragged:
 def padded_shape(shape: Shape, sizes: tuple[int, ...]) -> Shape:
     kept = len(shape) - len(sizes)
     if kept < 0:
-        raise Unsuitable(f"has records of shape {list(shape)}, with fewer axes than pad has", "Correct pad")
+        raise BadRecord(f"it has records of shape {list(shape)}, with fewer axes than pad has", "Correct pad")
     if any(size is not None and size > limit for size, limit in zip(shape[kept:], sizes)):
-        raise Unsuitable(f"has the shape {list(shape)}, beyond the padded size {list(sizes)}", "Raise pad")
+        raise BadRecord(f"it has the shape {list(shape)}, beyond the padded size {list(sizes)}", "Raise pad")
     return (*shape[:kept], *sizes)
 
 
@@ -178,16 +178,16 @@ _UNCALIBRATED = Calibration()
 
 
 def field_for(spec: FieldSpec, raw: RawType) -> Field:
-    """The field that `apply_options` makes of such values. Raises Unsuitable if the options do not apply."""
+    """The field that `apply_options` makes of such values. Raises BadRecord if the options do not apply."""
     if raw.text:
         return _text_field(spec)
     if spec.bits and raw.dtype.name not in ("uint8", "int8"):
-        raise Unsuitable(f"holds {raw.dtype.name}, not packed bytes", "Leave out bits")
+        raise BadRecord(f"it holds {raw.dtype.name}, not packed bytes", "Leave out bits")
     shape = _reshaped(spec, raw)
     if 0 in shape:
-        raise Unsuitable(f"has records of the empty shape {list(shape)}", "Leave the field out")
+        raise BadRecord(f"it has records of the empty shape {list(shape)}", "Leave the field out")
     if spec.trim and not shape:
-        raise Unsuitable("holds one number for each record, so there is nothing to trim", "Leave out trim")
+        raise BadRecord("it holds one number for each record, so there is nothing to trim", "Leave out trim")
     if spec.has_letters:
         length = _sequence_length(spec, raw, shape)
         return _letters_field(spec, None if spec.trim else length)
@@ -203,8 +203,9 @@ def field_for(spec: FieldSpec, raw: RawType) -> Field:
 def _text_field(spec: FieldSpec) -> Field:
     for_numbers = (spec.order, spec.dtype, spec.trim, spec.invert, spec.bits, spec.physical, spec.pad)
     if any(for_numbers) or spec.shape is not None:
-        raise Unsuitable(
-            "holds text", "Text takes only the options dna (without an order), protein, alphabet and follows"
+        raise BadRecord(
+            "it holds text",
+            "Text takes only the options dna (without an order), protein, alphabet and follows",
         )
     if spec.has_letters:
         return _letters_field(spec, None)
@@ -225,7 +226,7 @@ def _reshaped(spec: FieldSpec, raw: RawType) -> Shape:
 def _sequence_length(spec: FieldSpec, raw: RawType, shape: Shape) -> int | None:
     if spec.order:
         if raw.dtype.kind == "c" or raw.dtype.itemsize > 8:
-            raise Unsuitable(f"holds {raw.dtype}, which is no one-hot", "Leave out dna")
+            raise BadRecord(f"it holds {raw.dtype}, which is no one-hot", "Leave out dna")
         return one_hot_layout(shape, len(spec.order))[0]
     if raw.dtype.name in ("uint8", "int8", "uint16") and len(shape) == 1:
         return shape[0]
@@ -234,12 +235,12 @@ def _sequence_length(spec: FieldSpec, raw: RawType, shape: Shape) -> int | None:
         remedy = (
             "If it is one-hot, give the order of its channels, such as dna=ACGT; the order is never guessed"
         )
-    raise Unsuitable(f"holds {raw.dtype.name} {list(shape)}, not letters", remedy)
+    raise BadRecord(f"it holds {raw.dtype.name} {list(shape)}, not letters", remedy)
 
 
 def _stored_dtype(spec: FieldSpec, raw: RawType) -> str:
     if spec.physical and raw.dtype.kind not in "iuf":
-        raise Unsuitable(f"holds {raw.dtype.name}, which has no physical values", "Leave out physical")
+        raise BadRecord(f"it holds {raw.dtype.name}, which has no physical values", "Leave out physical")
     if spec.invert:
         dtype = "bool"
     elif spec.dtype:
@@ -249,9 +250,9 @@ def _stored_dtype(spec: FieldSpec, raw: RawType) -> str:
     else:
         dtype = "uint8" if spec.bits else raw.dtype.name
     if dtype not in DTYPES:
-        raise Unsuitable(f"holds {dtype}, which TensorFlow lacks", "Convert it, such as with dtype=float64")
+        raise BadRecord(f"it holds {dtype}, which TensorFlow lacks", "Convert it, such as with dtype=float64")
     if raw.dtype.kind == "c" and not dtype.startswith("complex"):
-        raise Unsuitable(f"holds complex numbers, which {dtype} cannot", "Leave out dtype")
+        raise BadRecord(f"it holds complex numbers, which {dtype} cannot", "Leave out dtype")
     return dtype
 
 

@@ -11,29 +11,33 @@ import numpy as np
 
 from datapipe._core.base_ids import GAP, INVALID, N, channel_ids, letter_table
 from datapipe._core.ragged import Column, Ragged
+from datapipe.errors import DataError
 
 PROTEIN = "ACDEFGHIKLMNPQRSTVWYX"
 _CACHED_POSITIONS = 1 << 16
 
 
-@dataclass(frozen=True)
-class Problem:
-    """Why a record is bad, and the way out. Both are sentences without their full stop.
+class BadRecord(Exception):
+    """Why a record cannot be stored, and the way out. Whoever catches it knows the place.
 
-    `is_rare` is false where most records may be alike, so that skipping them would be harmful advice.
+    Attributes:
+        reason, remedy: sentences without their full stop. In the reason, "it" is the value at fault.
+        is_rare: false where most records may be alike, so that skipping them would be harmful advice.
+        field: the field at fault, if the catcher cannot know it.
     """
 
-    reason: str
-    remedy: str
-    is_rare: bool = True
+    def __init__(self, reason: str, remedy: str, is_rare: bool = True, field: str = "") -> None:
+        super().__init__(reason, remedy)
+        self.reason, self.remedy, self.is_rare, self.field = reason, remedy, is_rare, field
 
+    def __str__(self) -> str:
+        return f"{self.reason}. {self.remedy}"
 
-class Unsuitable(Exception):
-    """A type or shape cannot give the field. Whoever catches this knows the place, which `reason` follows."""
-
-    def __init__(self, reason: str, remedy: str, is_rare: bool = True) -> None:
-        super().__init__(f"{reason}. {remedy}")
-        self.reason, self.remedy, self.is_rare = reason, remedy, is_rare
+    def at(self, place: str) -> DataError:
+        """The error that stops a job. The place takes that of a leading "it"."""
+        if self.reason.startswith("it "):
+            return DataError(f"{place}{str(self).removeprefix('it')}.")
+        return DataError(f"{place}: {self}.")
 
 
 @dataclass
@@ -41,19 +45,19 @@ class Findings:
     """What was found in one field of some neighbouring records, which are numbered from 0.
 
     Attributes:
-        bad: the first problem of each bad record.
+        bad: the first fault of each bad record.
         changes: for each kind of deliberate change, how many there were in each record.
         untrimmed: each record's length before `trim`.
         unpadded: the sizes of each record's last axes before `pad`, as int32 `[records, axes]`.
     """
 
-    bad: dict[int, Problem] = field(default_factory=dict)
+    bad: dict[int, BadRecord] = field(default_factory=dict)
     changes: dict[str, np.ndarray] = field(default_factory=dict)
     untrimmed: np.ndarray | None = None
     unpadded: np.ndarray | None = None
 
     def reject(self, record: int, reason: str, remedy: str, is_rare: bool = True) -> None:
-        self.bad.setdefault(record, Problem(reason, remedy, is_rare))
+        self.bad.setdefault(record, BadRecord(reason, remedy, is_rare))
 
     def count(self, what: str, changed: np.ndarray, offsets: np.ndarray) -> None:
         """Notes a kind of change, given a flat mask of the changed values and where the records begin in it."""
@@ -122,18 +126,18 @@ class _Encoding:
         return Ragged(ids, text.offsets)
 
 
-def _ids_in(alphabet: str) -> dict[str, int]:
+def ids_in(alphabet: str) -> dict[str, int]:
     """Case is ignored, unless the alphabet has letters of both."""
     ids = {letter: code for code, letter in enumerate(alphabet, 1)}
     if alphabet.isupper() or alphabet.islower():
-        ids |= {letter.swapcase(): code for letter, code in ids.items()}
+        ids |= {letter.swapcase(): code for letter, code in ids.items() if letter.isascii()}
     return ids
 
 
 _BASE_SUBSTITUTES = ("ambiguity codes stored as N", "X stored as N", "gaps and '.' stored as N")
 _DNA = _Encoding(letter_table(GAP), N, _BASE_SUBSTITUTES, "a base")
 _PROTEIN = _Encoding.of(
-    _ids_in(PROTEIN),
+    ids_in(PROTEIN),
     {"other letters stored as X": string.ascii_uppercase, "gaps and stops stored as X": "-.*"},
     "an amino acid",
 )
@@ -156,7 +160,7 @@ def encode_letters(text: Ragged, alphabet: str, findings: Findings, remedy: str)
 
 @functools.lru_cache(maxsize=16)
 def _encoding_of(alphabet: str) -> _Encoding:
-    return _Encoding.of(_ids_in(alphabet), {}, f"in the alphabet {alphabet}")
+    return _Encoding.of(ids_in(alphabet), {}, f"in the alphabet {alphabet}")
 
 
 def looks_like_dna(text: Ragged) -> bool:
@@ -183,8 +187,8 @@ def one_hot_layout(shape: tuple[Any, ...], channels: int) -> tuple[int | None, b
         return axes[0], False
     if len(axes) == 2 and axes[0] == channels:
         return axes[1], True
-    raise Unsuitable(
-        f"has records of shape {list(shape)}, not one-hots with {channels} channels first or last",
+    raise BadRecord(
+        f"it has records of shape {list(shape)}, not one-hots with {channels} channels first or last",
         f"If records lie along another axis, add axis=-1; if they are flat, add shape=-1x{channels}",
     )
 
@@ -294,25 +298,29 @@ def physical_dtype(stored: np.dtype) -> np.dtype:
 
 
 def cast(runs: Ragged, dtype: str, findings: Findings, *, rounding: bool = True) -> Ragged:
-    """Converts numbers, rejecting records that overflow or lose an integer. Floats may be rounded."""
-    values, target = runs.values, np.dtype(dtype)
-    if values.dtype == target:
+    """Converts numbers, rejecting the records that `converted` finds wrong."""
+    values = runs.values
+    if values.dtype == dtype:
         return runs
-    with np.errstate(all="ignore"):
-        result = values.astype(target)
-        if values.dtype.kind in "fc" and target.kind in "fc":
-            changed = np.isinf(result) if rounding else result != values
-            wrong = changed & np.isfinite(values)
-        elif values.dtype.kind == "b":
-            wrong = np.zeros(values.shape, bool)
-        else:
-            back = result.real.astype(values.dtype)
-            wrong = (back != values) | ~_within(values, target) | ~_within(result.real, values.dtype)
+    result, wrong = converted(values, np.dtype(dtype), rounding)
     if wrong.any():
         unit = math.prod(values.shape[1:])
         for record, _, at in first_in_each(wrong.reshape(-1), runs.offsets * unit):
             findings.reject(record, f"{values.flat[at]} does not fit {dtype}", "Give a wider dtype")
     return replace(runs, values=result)
+
+
+def converted(values: np.ndarray, dtype: np.dtype, rounding: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The values in another dtype, and where they overflow, lose an integer or, unless that is allowed, are rounded."""
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        if values.dtype.kind in "fc" and dtype.kind in "fc":
+            changed = np.isinf(result) if rounding else result != values
+            return result, changed & np.isfinite(values)
+        if values.dtype.kind == "b":
+            return result, np.zeros(values.shape, bool)
+        back = result.real.astype(values.dtype)
+        return result, (back != values) | ~_within(values, dtype) | ~_within(result.real, values.dtype)
 
 
 def _within(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

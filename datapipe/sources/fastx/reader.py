@@ -19,7 +19,7 @@ from datapipe.sources.fields import TEXT, RawType, apply_options, field_for
 from datapipe.sources.file_reader import Choice, FileInfo, FileOptions, RawRecords, Reading
 from datapipe.sources.streams import text_blocks
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values import Findings, Unsuitable, first_in_each, reject_letters
+from datapipe.sources.values import BadRecord, Findings, first_in_each, reject_letters
 from datapipe.storage import store_for
 
 _BLOCK_BYTES, _MOST_BLOCKS = 30 << 10, 4
@@ -202,8 +202,8 @@ def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> Fil
         _check_spec(path, first, spec)
         try:
             info.fields[spec.name] = field_for(spec, _raw_type(spec))
-        except Unsuitable as error:
-            raise DataError(f"{path}: {spec.path} {error}.") from None
+        except BadRecord as error:
+            raise error.at(f"{path}: {spec.path}") from None
     if options.quality_offset is None and any(spec.path == "quality" for spec in specs):
         _check_not_phred64(path, first.records)
         if options.follows_phred64:

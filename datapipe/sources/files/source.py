@@ -197,7 +197,7 @@ def _bad_records(
         if not skip:
             other_way = ", or pass --skip-bad-records" if problem.is_rare else ""
             place = _place(records, spec, record)
-            raise DataError(f"{file.path}: {place}: {problem.reason}. {problem.remedy}{other_way}.")
+            raise DataError(f"{file.path}: {place}: {problem}{other_way}.")
         group = records.block[0] if records.block else records.groups[record] if records.groups else None
         line = records.lines[record] if records.lines else None
         row = records.start + record

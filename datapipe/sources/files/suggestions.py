@@ -186,7 +186,7 @@ def _read_first_records(file: SourceFile, joined: Joined, options: FileOptions) 
             if findings.bad:
                 row, problem = min(findings.bad.items())
                 place = f"{file.path}: field {name}, row {records.start + row}"
-                raise DataError(f"{place}: {problem.reason}. {problem.remedy}.")
+                raise DataError(f"{place}: {problem}.")
         return
 
 

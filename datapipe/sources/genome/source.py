@@ -110,10 +110,7 @@ class GenomeSource(Source):
     @classmethod
     def _of_plan(cls, plan: GenomePlan, options: GenomeOptions) -> Self:
         splits = plan.windows.filled_splits
-        skipped = [
-            SkippedRecord(str(options.intervals), splits[0], bad.row, "chrom", bad.reason, line=bad.line)
-            for bad in plan.windows.bad_intervals
-        ]
+        skipped = [replace(record, split=splits[0]) for record in plan.windows.skipped]
         return cls(
             genome=options,
             assembly=plan.assembly,

@@ -25,7 +25,7 @@ from datapipe.sources.hdf5.access import is_hdf5, open_hdf5
 from datapipe.sources.hdf5.conventions import calibration_of
 from datapipe.sources.hdf5.readable import MissingValues, check_readable, load_filters
 from datapipe.sources.streams import WatchedFile, open_decompressed, text_blocks, text_lines
-from datapipe.sources.values import Calibration, Unsuitable
+from datapipe.sources.values import BadRecord, Calibration
 from datapipe.sources.wording import counted
 from datapipe.storage import is_remote, join, locate, store_for
 
@@ -246,10 +246,9 @@ class Hdf5Coverage:
     def _calibration(self, array: h5py.Dataset) -> Calibration:
         try:
             return calibration_of(array)
-        except Unsuitable as error:
-            raise DataError(
-                f"{self._path}: {array.name} {error.reason}. Write the track without them."
-            ) from None
+        except BadRecord as error:
+            error.remedy = "Write the track without them"
+            raise error.at(f"{self._path}: {array.name}") from None
 
 
 class BedCoverage:

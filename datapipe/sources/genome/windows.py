@@ -14,22 +14,14 @@ from datapipe.sources.genome.bed import Bed, Intervals, read_bed
 from datapipe.sources.genome.options import WINDOW, GenomeOptions, WindowShape
 from datapipe.sources.genome.splits import MAX_SPLITS, NO_SPLIT, TRAIN, splits_holding
 from datapipe.sources.genome.tracks import TrackChromosomes
+from datapipe.sources.slab import SkippedRecord
 from datapipe.sources.wording import counted
 
 _MAX_WINDOWS = 100_000_000
 _WINDOWS_AT_ONCE = 1 << 20
 
 
-@dataclass(frozen=True)
-class BadInterval:
-    """An interval that is not on the genome."""
-
-    row: int
-    line: int
-    reason: str
-
-
-def _find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[BadInterval]:
+def _find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[SkippedRecord]:
     """Raises at the first, unless they are to be skipped. A chromosome that is spelled differently always raises."""
     unknown = bed.chromosome_numbers(assembly) < 0
     rows = np.union1d(np.flatnonzero(unknown), bed.past_the_end(assembly)).tolist()
@@ -46,7 +38,7 @@ def _find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[BadInt
                 f"{bed.place(row)}: {reason}. Use the genome that the intervals were made for, or pass "
                 f"--skip-bad-records to leave out the {len(rows):,} of {len(bed):,} that are not on this one."
             )
-        bad.append(BadInterval(row, int(bed.lines[row]), reason))
+        bad.append(SkippedRecord(bed.path, TRAIN, row, "chrom", reason, line=int(bed.lines[row])))
     return bad
 
 
@@ -111,11 +103,11 @@ def _tile(contigs: Sequence[Locus], span: int, stride: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class WindowPlan:
-    """The windows in source order, the names that their split numbers stand for, and the bad intervals."""
+    """The windows in source order, the names that their split numbers stand for, and the intervals off the genome."""
 
     windows: np.ndarray
     splits: list[str]
-    bad_intervals: Sequence[BadInterval] = ()
+    skipped: Sequence[SkippedRecord] = ()
 
     @property
     def filled_splits(self) -> list[str]:

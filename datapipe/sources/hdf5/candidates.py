@@ -20,7 +20,7 @@ from datapipe.sources.hdf5.row_fields import holds_only_ends
 from datapipe.sources.hdf5.survey import MANY, Entry, Survey
 from datapipe.sources.slab import values_of
 from datapipe.sources.syntax import FieldSpec, count_wildcards, parse_field, split_at, stem
-from datapipe.sources.values import Findings, Unsuitable, looks_like_dna
+from datapipe.sources.values import BadRecord, Findings, looks_like_dna
 from datapipe.sources.wording import counted
 
 _BOOKKEEPING = "CLASS|VERSION|TITLE|FLAVOR|FILTERS|EXTDIM|NROWS|DIMENSION_LIST|MATLAB_class"
@@ -77,8 +77,8 @@ def candidates(found: Survey, way: Way, left_out: dict[str, str]) -> list[Candid
             try:
                 placed = cuts.get(entry.pattern) or _placed(file, path, entry, way, block)
                 pool.append(_typed(file, path, replace(placed, spec=replace(placed.spec, column=column))))
-            except Unsuitable as error:
-                left_out[entry.pattern + (f" column {column}" if column else "")] = f"it {error.reason}"
+            except BadRecord as error:
+                left_out[entry.pattern + (f" column {column}" if column else "")] = error.reason
     return pool
 
 
@@ -196,7 +196,7 @@ def _typed(file: h5py.File, path: str, candidate: Candidate) -> Candidate:
     raw = types.raw_type(entry.dtype, (*shape[:1], *(size or 1 for size in shape[1:])), spec.column)
     field_for(FieldSpec(spec.name, spec.path), raw)
     candidate = replace(candidate, spec=spec, variable=raw.variable, is_text=raw.text)
-    with contextlib.suppress(Unsuitable, ValueError, *access.READ_ERRORS):
+    with contextlib.suppress(BadRecord, ValueError, *access.READ_ERRORS):
         if raw.text:
             text = _first_values(file, path, entry, spec)
             candidate.spec = replace(spec, dna=isinstance(text, Ragged) and looks_like_dna(text))
@@ -218,7 +218,7 @@ def _first_values(file: h5py.File, path: str, entry: Entry, spec: FieldSpec) -> 
     axis = spec.axis % dataset.ndim
     row_bytes = max(dataset.nbytes // max(dataset.shape[axis], 1), 1)
     if max(row_bytes, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize) > _LARGEST_CHUNK_BYTES:
-        raise Unsuitable("is too large to look at", "Name its options")
+        raise BadRecord("it is too large to look at", "Name its options")
     count = 16 if dataset.dtype.hasobject else min(max(_PEEK_BYTES // row_bytes, 1), 256)
     rows = np.moveaxis(dataset[(slice(None),) * axis + (slice(count),)], axis, 0)
     is_one_record = spec.cut_by or (entry.members and not spec.rows)

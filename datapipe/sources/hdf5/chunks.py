@@ -13,7 +13,7 @@ from datapipe._core.ragged import offsets_of, round_up
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.hdf5 import conventions
 from datapipe.sources.hdf5.readable import check_readable, filters_of
-from datapipe.sources.values import Unsuitable
+from datapipe.sources.values import BadRecord
 from datapipe.storage import is_remote, open_binary
 
 _GZIP, _SHUFFLE = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
@@ -190,7 +190,7 @@ class TransposedValues:
             or getattr(self._indices, "shape", None) != values.shape
             or len(pointers) - 1 not in sizes
         ):
-            raise Unsuitable("is not part of a sparse matrix with indices and a shape", "Leave out axis")
+            raise BadRecord("it is not part of a sparse matrix with indices and a shape", "Leave out axis")
         check_readable(self._indices, path)
         sizes.remove(len(pointers) - 1)
         if values == self._indices and len(pointers) - 2 > np.iinfo(values.dtype).max:
@@ -198,7 +198,7 @@ class TransposedValues:
         counts = np.zeros(sizes[0], np.int64)
         for _, indices in self._scan():
             if indices.min() < 0 or indices.max() >= len(counts):
-                raise Unsuitable(f"has indices outside its {len(counts):,} records", "Mend the file")
+                raise BadRecord(f"it has indices outside its {len(counts):,} records", "Mend the file")
             counts += np.bincount(indices.astype(np.int64), minlength=len(counts))
         self.offsets = offsets_of(counts)
 

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe.sources.values import Calibration, Unsuitable
+from datapipe.sources.values import BadRecord, Calibration
 
 _SCALES = ("scale_factor", "slope", "conversion")
 _OFFSETS = ("add_offset", "intercept", "offset")
@@ -58,24 +58,26 @@ def is_empty_matlab_array(dataset: h5py.Dataset) -> bool:
 
 
 def check_type(dataset: h5py.Dataset) -> None:
-    """Raises Unsuitable for what is not values, though it may look like numbers."""
+    """Raises BadRecord for what is not values, though it may look like numbers."""
     try:
         dtype = dataset.dtype
     except (TypeError, ValueError) as error:
-        raise Unsuitable(f"has a type that h5py cannot read ({error})", "Save it as plain numbers") from None
+        raise BadRecord(
+            f"it has a type that h5py cannot read ({error})", "Save it as plain numbers"
+        ) from None
     # The type is asked first because this runs for each record in a group, and attributes are slower.
     if dtype.hasobject and text_of(dataset, "PSEUDOATOM") == "object":
-        raise Unsuitable(
-            "holds pickled Python objects, which are never loaded",
+        raise BadRecord(
+            "it holds pickled Python objects, which are never loaded",
             'Save them as numbers or text; in pandas, with format="table", data_columns=True',
         )
     if dtype.kind == "u" and "MATLAB_object_decode" in dataset.attrs:
-        raise Unsuitable(
-            f"is a MATLAB object ({text_of(dataset, 'MATLAB_class')}), which is not supported",
+        raise BadRecord(
+            f"it is a MATLAB object ({text_of(dataset, 'MATLAB_class')}), which is not supported",
             "Save it as a numeric or char array",
         )
     if is_empty_matlab_array(dataset):
-        raise Unsuitable("is an empty MATLAB array", "Leave it out")
+        raise BadRecord("it is an empty MATLAB array", "Leave it out")
 
 
 def packing_of(dataset: h5py.Dataset) -> dict[str, tuple[Any, ...]]:
@@ -116,8 +118,8 @@ def calibration_of(dataset: h5py.Dataset) -> Calibration:
         or len(offsets) > 1
         or any(isinstance(value, str) for value in scales + offsets + fills)
     ):
-        raise Unsuitable(
-            f"has the attributes {', '.join(packing)}, which are not one scale, one offset and fill values",
+        raise BadRecord(
+            f"it has the attributes {', '.join(packing)}, which are not one scale, one offset and fill values",
             "Keep the stored numbers with the option raw, and apply them in a transform",
         )
     return Calibration(scales[0] if scales else 1.0, offsets[0] if offsets else 0.0, tuple(fills), unsigned)

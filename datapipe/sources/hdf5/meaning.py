@@ -12,7 +12,7 @@ from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, Legend
 from datapipe.sources.hdf5 import access, conventions
 from datapipe.sources.hdf5.readable import MissingValues, check_readable
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.values import Unsuitable
+from datapipe.sources.values import BadRecord
 from datapipe.sources.wording import field_flags
 
 _MOST_SCANNED_BYTES, _BYTES_AT_ONCE = 64 << 20, 16 << 20
@@ -56,8 +56,8 @@ def is_packed(dataset: h5py.Dataset, spec: FieldSpec) -> bool:
 def check_not_packed(dataset: h5py.Dataset, spec: FieldSpec) -> None:
     """For a match of a wildcard, which the sample that decided the field's type may not have held."""
     if spec.wildcards and is_packed(dataset, spec):
-        raise Unsuitable(
-            f"has the attributes {', '.join(conventions.packing_of(dataset))}, unlike the first records",
+        raise BadRecord(
+            f"it has the attributes {', '.join(conventions.packing_of(dataset))}, unlike the first records",
             f"Apply each one's own with {field_flags(str(spec.with_option('physical')))}",
             is_rare=False,
         )
@@ -86,8 +86,8 @@ def check_meaning(dataset: h5py.Dataset, path: str, spec: FieldSpec, specs: Sequ
         return False
     try:
         packed = is_packed(dataset, spec)
-    except Unsuitable as error:
-        raise stop(error.reason, "Mend them") from None
+    except BadRecord as error:
+        raise stop(error.reason.removeprefix("it "), "Mend them") from None
     physical = field_flags(str(spec.with_option("physical")))
     plain_words = [name for name in conventions.packing_of(dataset) if name not in conventions.CF_ATTRIBUTES]
     is_nwb = "conversion" in plain_words and "unit" in dataset.attrs
@@ -141,19 +141,21 @@ def _first_where(dataset: h5py.Dataset, is_wanted: Callable[[np.ndarray], np.nda
 
 
 def check_field(dataset: h5py.Dataset, path: str, spec: FieldSpec) -> set[str]:
-    """Like `check_readable`, for a field's dataset. What the field's options can mend raises Unsuitable."""
+    """Like `check_readable`, for a field's dataset. What the field's options can mend raises BadRecord."""
     conventions.check_type(dataset)
     try:
         return check_readable(dataset, path, fill=spec.fill)
     except MissingValues as error:
         flags = field_flags(str(spec.with_option("fill")))
-        raise Unsuitable(error.reason, f"Write the missing values, or accept those with {flags}") from None
+        raise BadRecord(
+            f"it {error.reason}", f"Write the missing values, or accept those with {flags}"
+        ) from None
 
 
 def describe_dataset(
     dataset: h5py.Dataset, path: str, spec: FieldSpec, specs: Sequence[FieldSpec], info: FileInfo
 ) -> None:
-    """Adds to `info` for the field `spec`, which is one of `specs`. Raises Unsuitable as `check_field` does."""
+    """Adds to `info` for the field `spec`, which is one of `specs`. Raises BadRecord as `check_field` does."""
     info.linked |= check_field(dataset, path, spec)
     if check_meaning(dataset, path, spec, specs):
         info.packed[spec.name] = tuple(conventions.packing_of(dataset))

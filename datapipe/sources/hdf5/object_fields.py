@@ -12,7 +12,6 @@ import h5py
 import numpy as np
 
 from datapipe._core.ragged import Ragged
-from datapipe.errors import DataError
 from datapipe.format.schema import Field, Schema
 from datapipe.sources.fields import RawType, apply_options, field_for, pad_for
 from datapipe.sources.file_reader import FileInfo, FileLimits, RawRecords
@@ -21,7 +20,7 @@ from datapipe.sources.hdf5.meaning import check_field, check_not_packed, describ
 from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.hdf5.wildcards import match
 from datapipe.sources.syntax import FieldSpec, Key, fill, render_shape, unescape
-from datapipe.sources.values import Calibration, Findings, Unsuitable, cast
+from datapipe.sources.values import BadRecord, Calibration, Findings, cast
 
 OPENING_BYTES = 16 << 10  # opening an object takes as long as reading this much
 _VALUE_OVERHEAD = 256
@@ -41,7 +40,7 @@ class ObjectField(ABC):
 
     @abstractmethod
     def open(self, number: int) -> Any:
-        """A value's dataset, not yet read, or an array. Raises Unsuitable if there is none."""
+        """A value's dataset, not yet read, or an array. Raises BadRecord if there is none."""
 
     @abstractmethod
     def name(self, number: int) -> str:
@@ -56,7 +55,7 @@ class ObjectField(ABC):
         info.fields[self.spec.name] = self._field(sample)
         size = 0
         for number in sample:
-            with contextlib.suppress(Unsuitable):
+            with contextlib.suppress(BadRecord):
                 data = self.open(number)
                 if isinstance(data, h5py.Dataset):
                     describe_dataset(data, self._path, self.spec, specs, info)
@@ -72,7 +71,7 @@ class ObjectField(ABC):
                 if isinstance(data, h5py.Dataset):
                     conventions.check_type(data)
                 field = self._types(data)[2]
-            except Unsuitable as error:
+            except BadRecord as error:
                 problem = problem or error
                 continue
             if not data.size:
@@ -84,9 +83,8 @@ class ObjectField(ABC):
         found = found or empty
         if found is None:
             self._explain_absence()
-            raise DataError(
-                f"{self._path}: {self.spec.place} {problem or 'matches no record. Check the path'}."
-            )
+            problem = problem or BadRecord("it matches no record", "Check the path")
+            raise problem.at(f"{self._path}: {self.spec.place}")
         is_only_match = self.spec.wildcards and self.count == 1  # as in single-read FAST5 files
         if found.shape and (empty or is_only_match) and len(self.spec.pad or ()) < len(found.shape):
             return replace(found, shape=(None, *found.shape[1:]))
@@ -103,7 +101,7 @@ class ObjectField(ABC):
         """The `pad` that all values fit in, or None if they need none. This opens every one."""
         shapes = set()
         for number in range(self.count):
-            with contextlib.suppress(Unsuitable):
+            with contextlib.suppress(BadRecord):
                 data = self.open(number)
                 unpadded = replace(self.spec, pad=None)
                 if data.size:
@@ -117,8 +115,8 @@ class ObjectField(ABC):
         findings = Findings()
         try:
             value = self._read(number, field, findings)
-        except Unsuitable as error:
-            findings.reject(0, f"it {error.reason}", error.remedy, error.is_rare)
+        except BadRecord as error:
+            findings.reject(0, error.reason, error.remedy, error.is_rare)
         except access.READ_ERRORS as error:
             raise access.read_failure(self._path, self.name(number), error) from error
         if findings.bad:
@@ -134,7 +132,7 @@ class ObjectField(ABC):
                 calibration = conventions.calibration_of(data)
         if data.nbytes > self._limits.record_bytes:
             reason, remedy = self._limits.oversize(data.nbytes)
-            raise Unsuitable(f"is too large: {reason}", remedy)
+            raise BadRecord(f"it is too large: {reason}", remedy)
         axis, raw, found = self._types(data)
         if (field.variable or self.spec.pad) and data.shape and not data.size:
             # `[]` has no type or shape worth comparing.
@@ -153,17 +151,17 @@ class ObjectField(ABC):
         same_kind = (found.kind, found.enum) == (field.kind, field.enum)
         unit_shape = value.shape[1:] if field.variable else value.shape
         if not same_kind or value.ndim != len(field.shape) or unit_shape != field.unit_shape:
-            reason = f"is {found.describe()}, unlike the other records, which are {field.describe()}"
+            reason = f"it is {found.describe()}, unlike the other records, which are {field.describe()}"
             if not same_kind or self.needed_pad is None:
-                raise Unsuitable(reason, "Leave the field out")
-            raise Unsuitable(
+                raise BadRecord(reason, "Leave the field out")
+            raise BadRecord(
                 reason,
                 f"Give all one size with pad={render_shape(self.needed_pad)}. If only their last axis varies, "
                 "axis=-1 makes that their length",
                 is_rare=False,
             )
         if (value.dtype.kind == "c") != field.dtype.startswith("complex"):
-            raise Unsuitable(f"is {found.dtype}, and the other records are {field.dtype}", "Give a dtype")
+            raise BadRecord(f"it is {found.dtype}, and the other records are {field.dtype}", "Give a dtype")
 
 
 class MatchedField(ObjectField):
@@ -182,14 +180,14 @@ class MatchedField(ObjectField):
         name = fill(self.spec.path, self._keys[number])
         node = access.lookup(self._file, self._path, name)
         if node is None:
-            raise Unsuitable(f"is missing: there is no /{name}", "Add it or narrow the wildcard")
+            raise BadRecord(f"it is missing: there is no /{name}", "Add it or narrow the wildcard")
         if node.id.fileno != self._file.id.fileno:
             self.linked.add(os.path.abspath(node.file.filename))
         if self.spec.attribute is not None:
             return types.read_attribute(node, unescape(self.spec.attribute))
         if not isinstance(node, h5py.Dataset) or node.shape is None:
-            raise Unsuitable(
-                "is a group or has no value",
+            raise BadRecord(
+                "it is a group or has no value",
                 "Name a dataset in it, write ** if keys hold a slash, or narrow the wildcard",
             )
         return node
@@ -242,7 +240,7 @@ class CellField(ObjectField):
         except (KeyError, ValueError) as error:
             raise access.read_failure(self._path, self.name(number), error) from error
         if not isinstance(node, h5py.Dataset) or node.shape is None:
-            raise Unsuitable("is a cell that holds no array", "Save its values as a plain dataset")
+            raise BadRecord("it is a cell that holds no array", "Save its values as a plain dataset")
         if conventions.is_empty_matlab_array(node):
             return np.zeros(0, np.uint8)
         if (
@@ -258,7 +256,7 @@ class CellField(ObjectField):
     def _holds_vectors(self) -> bool:
         shapes = []
         for number in range(0, self.count, max(self.count // self._limits.sampled_groups, 1)):
-            with contextlib.suppress(Unsuitable):
+            with contextlib.suppress(BadRecord):
                 shapes.append(self.open(number).shape)
         return all(len(shape) < 2 or _is_vector(shape) for shape in shapes)
 
@@ -277,7 +275,7 @@ def holds_cells(file: h5py.File, path: str, spec: FieldSpec) -> bool:
     try:
         for number in (0, field.count - 1):
             types.raw_type(field.open(number).dtype, (), None)
-    except Unsuitable:
+    except BadRecord:
         return False
     return True
 
@@ -340,7 +338,7 @@ def _types(
 ) -> tuple[int, RawType, Field]:
     """The axis along which a record runs, its type, and its field. Dtypes compare without their metadata."""
     if spec.axis and not -len(shape) <= spec.axis < len(shape):
-        raise Unsuitable(f"has the shape {list(shape)}, with no axis {spec.axis}", "Correct axis")
+        raise BadRecord(f"it has the shape {list(shape)}, with no axis {spec.axis}", "Correct axis")
     axis = spec.axis % len(shape) if shape else 0
     moved: tuple[Any, ...] = (shape[axis] or None, *shape[:axis], *shape[axis + 1 :]) if shape else ()
     raw = types.raw_type(dtype, moved, spec.column)

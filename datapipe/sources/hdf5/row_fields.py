@@ -22,7 +22,7 @@ from datapipe.sources.hdf5.object_fields import OPENING_BYTES
 from datapipe.sources.hdf5.readable import check_readable
 from datapipe.sources.hdf5.wildcards import Matches
 from datapipe.sources.syntax import FieldSpec, Key, fill, unescape
-from datapipe.sources.values import Calibration, Unsuitable
+from datapipe.sources.values import BadRecord, Calibration
 
 _SAMPLES, _SAMPLE_ROWS = 8, 64
 _MOST_CATEGORIES = 4096
@@ -64,8 +64,8 @@ class RowField:
         self._unpadded: np.ndarray | None = None  # the length of each row, where rows are padded
         try:
             self._open(readers)
-        except Unsuitable as error:
-            raise DataError(f"{path}: {self.place} {error}.") from None
+        except BadRecord as error:
+            raise error.at(f"{path}: {self.place}") from None
         self.count = self._offsets.count - 1 if self._offsets else self.reader.count
 
     def _open(self, readers: SharedReaders) -> None:
@@ -78,15 +78,15 @@ class RowField:
             self._data = self._dataset(self._name)
         shape = self._data.shape
         if not shape:
-            raise Unsuitable(
-                "is a single value, not one for each record",
+            raise BadRecord(
+                "it is a single value, not one for each record",
                 "Add a field that has rows or a wildcard, for whose records it is repeated, or add whole",
             )
         if spec.offsets and spec.axis == 1 and len(shape) == 1:
             self._open_transposed()
         else:
             if not -len(shape) <= spec.axis < len(shape):
-                raise Unsuitable(f"has the shape {list(shape)}, with no axis {spec.axis}", "Correct axis")
+                raise BadRecord(f"it has the shape {list(shape)}, with no axis {spec.axis}", "Correct axis")
             key = (self._name, spec.attribute, spec.axis % len(shape))
             if key not in readers:
                 readers[key] = RowReader(self._data, self._path, key[2], self._limits)
@@ -104,7 +104,7 @@ class RowField:
         self._calibration = conventions.calibration_of(self._data) if is_calibrated else Calibration()
         if self.reader.row_bytes > self._limits.record_bytes:
             reason, remedy = self._limits.oversize(self.reader.row_bytes)
-            raise Unsuitable(f"has rows that are too large: {reason}", f"{remedy}, or correct axis")
+            raise BadRecord(f"it has rows that are too large: {reason}", f"{remedy}, or correct axis")
 
     def _dataset(self, name: str) -> h5py.Dataset:
         dataset = access.find(self._file, self._path, name)
@@ -112,8 +112,8 @@ class RowField:
             members = list(itertools.islice(access.names_in(dataset), _SAMPLES + 1))
             if len(members) > _SAMPLES:
                 members[-1] = "..."
-            raise Unsuitable(
-                f"is a group ({', '.join(members) or 'empty'})",
+            raise BadRecord(
+                f"it is a group ({', '.join(members) or 'empty'})",
                 f"Name a dataset in it, or if each member is a record, {name}/*",
             )
         conventions.check_type(dataset)
@@ -124,12 +124,12 @@ class RowField:
     def _checked_offsets(self, values: int) -> h5py.Dataset:
         offsets = self._dataset(self._cutter)
         if offsets.dtype.kind not in "iu" or offsets.ndim != 1 or not len(offsets):
-            raise Unsuitable(
-                f"cannot be cut by /{self._cutter}, which is not a list of integers", "Correct offsets"
+            raise BadRecord(
+                f"it cannot be cut by /{self._cutter}, which is not a list of integers", "Correct offsets"
             )
         if offsets[-1] != values or offsets[0] < 0:
-            raise Unsuitable(
-                f"has {values:,} values, but /{self._cutter} runs from {offsets[0]:,} to {offsets[-1]:,}",
+            raise BadRecord(
+                f"it has {values:,} values, but /{self._cutter} runs from {offsets[0]:,} to {offsets[-1]:,}",
                 "Offsets must count from 0 and end at the number of values. If these are lengths, write lengths=",
             )
         return offsets
@@ -137,8 +137,8 @@ class RowField:
     def _open_offsets(self) -> h5py.Dataset | np.ndarray:
         offsets = self._checked_offsets(self.reader.count)
         if conventions.is_stored_by_column(offsets.parent) and not self.spec.raw:
-            raise Unsuitable(
-                "is stored by column (CSC), so its runs are not the matrix's rows",
+            raise BadRecord(
+                "it is stored by column (CSC), so its runs are not the matrix's rows",
                 "Add axis=1 to each of its fields for the rows, or raw for the columns",
             )
         if not holds_only_ends(offsets):
@@ -158,15 +158,15 @@ class RowField:
         is_list = dataset.ndim == 1 or (dataset.ndim == 2 and 1 in dataset.shape)
         has_column = dataset.ndim == 2 and column is not None and column < dataset.shape[1]
         if dataset.dtype.kind not in "iuf" or not (is_list if column is None else has_column):
-            raise Unsuitable(
-                f"cannot be cut by /{self._cutter}, which is {dataset.dtype} {list(dataset.shape or ())}",
+            raise BadRecord(
+                f"it cannot be cut by /{self._cutter}, which is {dataset.dtype} {list(dataset.shape or ())}",
                 "Name a list of lengths, or a column of a matrix as PATH[:,0]",
             )
         stored = dataset[()].reshape(-1) if column is None else dataset[:, column]
         wrong = np.flatnonzero((stored < 0) | (stored != np.floor(stored)))
         if len(wrong):
-            raise Unsuitable(
-                f"cannot be cut by /{self._cutter}, whose row {wrong[0]} is {stored[wrong[0]]}", "Mend it"
+            raise BadRecord(
+                f"it cannot be cut by /{self._cutter}, whose row {wrong[0]} is {stored[wrong[0]]}", "Mend it"
             )
         total = stored.sum(dtype=np.float64)
         width = self.reader.row_shape[0] if self.reader.row_shape else -1
@@ -175,8 +175,8 @@ class RowField:
         elif len(stored) == self.reader.count and stored.max() <= width:
             self._unpadded = stored.astype(np.int64)
         else:
-            raise Unsuitable(
-                f"has the shape {list(self._data.shape)}, but the {len(stored):,} lengths in /{self._cutter} add "
+            raise BadRecord(
+                f"it has the shape {list(self._data.shape)}, but the {len(stored):,} lengths in /{self._cutter} add "
                 f"up to {total:,.0f}",
                 "Lengths must add up to the number of rows, or else each must fit its row",
             )
@@ -188,8 +188,8 @@ class RowField:
         if isinstance(self._data, h5py.Dataset):
             try:
                 describe_dataset(self._data, self._path, self.spec, specs, info)
-            except Unsuitable as error:
-                raise DataError(f"{self._path}: {self.place} {error}.") from None
+            except BadRecord as error:
+                raise error.at(f"{self._path}: {self.place}") from None
             names = category_names(self._data, self._path)
             if 0 < len(names) <= _MOST_CATEGORIES:
                 enum = tuple((name, code) for code, name in enumerate(names))
@@ -213,8 +213,8 @@ class RowField:
             try:
                 check_field(self._data, self._path, self.spec)
                 check_not_packed(self._data, self.spec)
-            except Unsuitable as error:
-                raise DataError(f"{self._path}: {self.place} {error}.") from None
+            except BadRecord as error:
+                raise error.at(f"{self._path}: {self.place}") from None
 
     def _run_bytes(self, start: int, stop: int) -> np.ndarray | None:
         lengths = self.reader.run_lengths(start, stop)

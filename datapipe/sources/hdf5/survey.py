@@ -18,7 +18,7 @@ from datapipe.sources.hdf5 import access, conventions, readable
 from datapipe.sources.hdf5.conventions import name_of, text_of
 from datapipe.sources.hdf5.object_fields import CellField
 from datapipe.sources.syntax import count_wildcards, escape, expression_of, natural_key
-from datapipe.sources.values import Unsuitable
+from datapipe.sources.values import BadRecord
 
 _NAMES = "the names of the codes beside it"
 _GENES = "it describes the genes"
@@ -331,8 +331,8 @@ class Survey:
             readable.load_filters(dataset, self.path)
             if h5py.check_ref_dtype(entry.dtype) and "#refs#" in self.file:
                 entry.size *= max(CellField.typical_bytes(dataset) // entry.dtype.itemsize, 1)
-        except Unsuitable as error:
-            entry.problem = f"it {error}"
+        except BadRecord as error:
+            entry.problem = str(error)
         except DataError as error:
             self._remark(error)
         entry.aside = self._tables.why_aside(entry.pattern) or why_aside(dataset)

@@ -11,7 +11,7 @@ from datapipe._core.checks import did_you_mean
 from datapipe._core.ragged import Column, Ragged
 from datapipe.sources.fields import TEXT, RawType
 from datapipe.sources.hdf5.access import names_in, stored
-from datapipe.sources.values import Unsuitable
+from datapipe.sources.values import BadRecord
 
 
 def column_path(dtype: np.dtype, column: str | None) -> list[str]:
@@ -20,13 +20,13 @@ def column_path(dtype: np.dtype, column: str | None) -> list[str]:
     while column is not None:
         names = dtype.base.names
         if not names:
-            raise Unsuitable(f"is not a table, so it has no column {column}", "Leave out column")
+            raise BadRecord(f"it is not a table, so it has no column {column}", "Leave out column")
         name, rest = column, ""
         if column not in names:
             name, _, rest = column.partition(".")
         if name not in names:
-            raise Unsuitable(
-                "is not there", f"{did_you_mean(column, names)} The columns are {', '.join(names)}".strip()
+            raise BadRecord(
+                "it is not there", f"{did_you_mean(column, names)} The columns are {', '.join(names)}".strip()
             )
         steps.append(name)
         dtype, column = dtype.base[name], rest or None
@@ -38,31 +38,31 @@ def raw_type(dtype: np.dtype, shape: tuple[Any, ...], column: str | None) -> Raw
     element = h5py.check_vlen_dtype(dtype.base)
     if isinstance(element, np.dtype):
         if any(size != 1 for size in (*shape, *dtype.shape)):
-            raise Unsuitable("has several variable-length values in a record", "Only one axis may vary")
+            raise BadRecord("it has several variable-length values in a record", "Only one axis may vary")
         return raw_type(element, (None,), column)
     steps = column_path(dtype, column)
     if steps:
         return raw_type(dtype.base[steps[0]], (*shape, *dtype.shape), ".".join(steps[1:]) or None)
     shape, dtype = (*shape, *dtype.shape), dtype.base
     if dtype.names:
-        raise Unsuitable(
-            "is a table", f"Choose a column, such as column={dtype.names[0]}, of {', '.join(dtype.names)}"
+        raise BadRecord(
+            "it is a table", f"Choose a column, such as column={dtype.names[0]}, of {', '.join(dtype.names)}"
         )
     if h5py.check_ref_dtype(dtype):
-        raise Unsuitable(
-            "holds object references, which can be read only as a list with one for each record",
+        raise BadRecord(
+            "it holds object references, which can be read only as a list with one for each record",
             "Save their values as a plain or variable-length dataset",
         )
     if h5py.check_string_dtype(dtype) or is_opaque(dtype):
         axes = [size for size in shape if size != 1]
         is_letters = dtype.kind == "S" and dtype.itemsize == 1 and len(axes) == 1
         if axes and not is_letters:
-            raise Unsuitable(
-                "has several strings in a record, which is not supported", "Join them, or leave it out"
+            raise BadRecord(
+                "it has several strings in a record, which is not supported", "Join them, or leave it out"
             )
         return TEXT
     if dtype.kind not in "biufc":
-        raise Unsuitable(f"holds {dtype}, which is neither numbers nor text", "Leave it out")
+        raise BadRecord(f"it holds {dtype}, which is neither numbers nor text", "Leave it out")
     members = h5py.check_enum_dtype(dtype) or {}
     enum = tuple((name, int(members[name])) for name in sorted(members, key=members.__getitem__))
     return RawType(np.dtype(dtype.name), shape, enum=enum or None)
@@ -133,19 +133,19 @@ def _h5py_forgets_to_swap() -> bool:
 
 def read_attribute(node: Any, name: str) -> np.ndarray:
     if stored(name) not in node.attrs:
-        raise Unsuitable(
-            "is missing", f"{did_you_mean(name, names_in(node.attrs))} Correct its name, or add it".strip()
+        raise BadRecord(
+            "it is missing", f"{did_you_mean(name, names_in(node.attrs))} Correct its name, or add it".strip()
         )
     try:
         return attribute_array(node.attrs[stored(name)])
     except TypeError as error:
-        raise Unsuitable(f"has a type that h5py cannot read ({error})", "Leave it out") from None
+        raise BadRecord(f"it has a type that h5py cannot read ({error})", "Leave it out") from None
 
 
 def attribute_array(value: Any) -> np.ndarray:
     """An attribute's value in the form in which h5py gives a dataset's."""
     if isinstance(value, h5py.Empty):
-        raise Unsuitable("is empty", "Give it a value")
+        raise BadRecord("it is empty", "Give it a value")
     if isinstance(value, h5py.Reference):
         return np.array(value, h5py.ref_dtype)
     array = np.asarray(value, object if isinstance(value, str | bytes) else None)

@@ -17,6 +17,7 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.manifest import MAX_RECORDS
 from datapipe.format.schema import DTYPES, MAX_RECORD_BYTES, Field, Schema, check_name
 from datapipe.sources.slab import rows_to_follow
+from datapipe.sources.values import BadRecord, converted, ids_in
 
 _EXACT_IN_FLOAT64 = 2**53
 
@@ -27,14 +28,6 @@ def check_count(count: int) -> None:
             f"These are {count:,} records, above the limit of {MAX_RECORDS:,}. Put several values into each "
             "record, or write several datasets."
         )
-
-
-class BadValue(Exception):
-    """A record cannot be stored. `reason` and `remedy` are each a sentence without its full stop."""
-
-    def __init__(self, field: str, reason: str, remedy: str) -> None:
-        super().__init__(field, reason, remedy)
-        self.field, self.reason, self.remedy = field, reason, remedy
 
 
 class RecordChecker:
@@ -62,7 +55,7 @@ class RecordChecker:
             self.fields = self._first_fields(declared.names)
 
     def to_bytes(self, record: Mapping[str, Any]) -> list[bytes]:
-        """Each field's value, with DNA as `ID_OF_LETTER` has it. Raises BadValue, and then has learnt nothing."""
+        """Each field's value, with DNA as `ID_OF_LETTER` has it. Raises BadRecord, and then has learnt nothing."""
         fields = self.fields or self._first_fields(list(record))
         if record.keys() != fields.keys():
             raise _other_fields(record, fields)
@@ -70,7 +63,11 @@ class RecordChecker:
         learnt: dict[str, Field | None] = {}
         values: dict[str, bytes] = {}
         for name, field in fields.items():
-            learnt[name], values[name] = self._check(name, record[name], field)
+            try:
+                learnt[name], values[name] = self._check(name, record[name], field)
+            except BadRecord as error:
+                error.field = name
+                raise
         for follower in self._followers:
             _check_aligned(follower, learnt, values)
         self.fields = learnt
@@ -119,7 +116,7 @@ class RecordChecker:
             elif field and field.kind == "array":
                 raise _differs(field, "text")
             else:
-                data, field = _encoded(name, value), field or Field(name, "text", "uint8", (None,))
+                data, field = _encoded(value), field or Field(name, "text", "uint8", (None,))
             return self._with_length(field, len(data)), data
         if isinstance(value, np.ndarray) and value.dtype == object:  # such as the rows of a nested list
             value = value.tolist()
@@ -127,20 +124,18 @@ class RecordChecker:
                 return self._check(name, value, field)
         if isinstance(value, list | tuple) and not value:
             return self._check_empty_list(field), b""
-        array = _as_array(name, value)
+        array = _as_array(value)
         if is_dna:
-            array = _as_base_ids(name, array)
+            array = _as_base_ids(array)
         field = field or self._first_field(name, array, is_dna)
         if field.kind == "text" or array.ndim != len(field.shape) or array.shape[1:] != field.shape[1:]:
             raise _differs(field, _describe(array))
         if array.dtype.kind in "mM":
             array = _time_steps(field, array)
         if array.dtype != field.dtype:
-            array = _converted(field, array)
+            array = _exactly_as(field, array)
         if field.alphabet and not _are_ids(array, len(field.alphabet)):
-            raise BadValue(
-                name, f"it has an id outside 1 to {len(field.alphabet)}", "Give letters, or their ids"
-            )
+            raise BadRecord(f"it has an id outside 1 to {len(field.alphabet)}", "Give letters, or their ids")
         return (self._with_length(field, len(array)) if array.ndim else field), array.tobytes()
 
     def _check_empty_list(self, field: Field | None) -> Field | None:
@@ -154,11 +149,9 @@ class RecordChecker:
     def _first_field(self, name: str, array: np.ndarray, is_dna: bool) -> Field:
         shape: tuple[int | None, ...] = array.shape
         if 0 in shape[1:]:
-            raise BadValue(name, f"it is {_describe(array)}", "Only the first axis may be empty")
+            raise BadRecord(f"it is {_describe(array)}", "Only the first axis may be empty")
         if name in self._had_empty_list and not shape:
-            raise BadValue(
-                name, "it is a number, and an empty list in earlier records", "Give lists throughout"
-            )
+            raise BadRecord("it is a number, and an empty list in earlier records", "Give lists throughout")
         if name in self._had_empty_list or shape[:1] == (0,) or (shape and name in self._variable):
             shape = (None, *shape[1:])
         if array.dtype.kind in "mM":
@@ -169,8 +162,7 @@ class RecordChecker:
         if field.variable or field.shape[0] == length:
             return field
         if field.name in self._declared:
-            raise BadValue(
-                field.name,
+            raise BadRecord(
                 f"it has the length {length:,}, and the field is {field.describe()}",
                 "Pad or cut it to that size, or write the dataset anew with fields= and None as this field's length",
             )
@@ -184,7 +176,7 @@ def _check_size(record: Mapping[str, Any]) -> None:
         total += getattr(value, "nbytes", None) or _least_bytes(value)
         if total > MAX_RECORD_BYTES:
             reason = f"with it the record has {total:,} bytes, above the limit of {MAX_RECORD_BYTES:,}"
-            raise BadValue(name, reason, "Cut it into shorter records")
+            raise BadRecord(reason, "Cut it into shorter records", field=name)
 
 
 def _least_bytes(value: Any) -> int:
@@ -193,37 +185,37 @@ def _least_bytes(value: Any) -> int:
     return len(value) if isinstance(value, str | bytes | bytearray | list | tuple | range) else 0
 
 
-def _encoded(name: str, text: str | bytes | bytearray) -> bytes:
+def _encoded(text: str | bytes | bytearray) -> bytes:
     try:
         return text.encode(errors="surrogateescape") if isinstance(text, str) else bytes(text)
     except UnicodeEncodeError as error:
-        raise BadValue(name, f"position {error.start} is no Unicode character", "Give it as bytes") from None
+        raise BadRecord(f"position {error.start} is no Unicode character", "Give it as bytes") from None
 
 
-def _as_array(name: str, value: Any) -> np.ndarray:
+def _as_array(value: Any) -> np.ndarray:
     if value is None:
-        raise BadValue(name, "it is None", "Put a value in its place, such as NaN, -1 or an empty text")
+        raise BadRecord("it is None", "Put a value in its place, such as NaN, -1 or an empty text")
     is_list = isinstance(value, list | tuple)
     has_rows = is_list and isinstance(value[0], np.ndarray)
     if np.ma.is_masked(value) or (has_rows and any(map(np.ma.is_masked, value))):
         remedy = "Fill them first, as with value.filled(-1), fillna or fill_null"
-        raise BadValue(name, "it has null or masked values", remedy)
+        raise BadRecord("it has null or masked values", remedy)
     try:
         array = np.asarray(value)
     except ValueError:
-        raise BadValue(name, "its rows differ in length", "Pad them: only the first axis may vary") from None
+        raise BadRecord("its rows differ in length", "Pad them: only the first axis may vary") from None
     if array.dtype.kind in "SUT":
-        raise BadValue(name, "it holds several texts", "Join them into one, or store ids")
+        raise BadRecord("it holds several texts", "Join them into one, or store ids")
     if array.dtype.kind not in "biufcmM" or (array.itemsize > 8 and array.dtype.name not in DTYPES):
         what = type(value).__name__ if array.dtype == object else array.dtype.name
         remedy = "Give numbers of up to 64 bits, np.datetime64, an array of these, str or bytes"
-        raise BadValue(name, f"it is a {what}, which cannot be stored", remedy)
+        raise BadRecord(f"it is a {what}, which cannot be stored", remedy)
     if is_list and array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_EXACT_IN_FLOAT64)).any():
-        return _without_rounding(name, value, array)
+        return _without_rounding(value, array)
     return array
 
 
-def _without_rounding(name: str, value: Any, array: np.ndarray) -> np.ndarray:
+def _without_rounding(value: Any, array: np.ndarray) -> np.ndarray:
     """NumPy makes floats of a list in which whole numbers stand beside a float, or beside one from 2**63 up."""
     items = np.array(value, object).reshape(-1).tolist()
     items = [item.item() if hasattr(item, "item") else item for item in items]
@@ -232,7 +224,7 @@ def _without_rounding(name: str, value: Any, array: np.ndarray) -> np.ndarray:
     for item, stored in zip(items, array.reshape(-1).tolist()):
         if isinstance(item, int) and item != stored:
             reason = f"no dtype holds {item} together with the list's other numbers"
-            raise BadValue(name, reason, "Put them into separate fields, or round them with float()")
+            raise BadRecord(reason, "Put them into separate fields, or round them with float()")
     return array
 
 
@@ -241,13 +233,11 @@ def _time_steps(field: Field, times: np.ndarray) -> np.ndarray:
     if field.time_dtype is None or np.dtype(field.time_dtype).kind != times.dtype.kind:
         raise _differs(field, _describe(times))
     if np.isnat(times).any():
-        raise BadValue(field.name, "it has NaT, which is no time", "Put a time in its place")
+        raise BadRecord("it has NaT, which is no time", "Put a time in its place")
     converted = times.astype(field.time_dtype)
     if not np.array_equal(converted.astype(times.dtype), times):
         reason = f"it is {_describe(times)}, which does not fit the field's {field.time_dtype}"
-        raise BadValue(
-            field.name, reason, f'Give every record the same unit, as with x.astype("{times.dtype}")'
-        )
+        raise BadRecord(reason, f'Give every record the same unit, as with x.astype("{times.dtype}")')
     return converted.astype(np.int64)
 
 
@@ -272,14 +262,15 @@ def _ids_of_bases(name: str, text: str | bytes | bytearray) -> bytes:
     if at >= 0:
         letter = repr(text[at] if isinstance(text, str) else bytes(text[at : at + 1])).removeprefix("b")
         remedy = f"Put N in its place, or leave {name} out of dna to store plain text"
-        raise BadValue(name, f"{letter} at position {at} is not a base", remedy)
+        raise BadRecord(f"{letter} at position {at} is not a base", remedy)
     return ids
 
 
 @functools.lru_cache(maxsize=16)
-def _letter_tables(alphabet: str) -> tuple[dict[int, int | None], dict[int, int | None]]:
+def _letter_tables(alphabet: str) -> tuple[dict[int, None], dict[int, int]]:
     """For `str.translate`: one that removes the alphabet's letters, and one that gives their ids."""
-    return dict.fromkeys(map(ord, alphabet)), {ord(letter): code for code, letter in enumerate(alphabet, 1)}
+    ids = {ord(letter): code for letter, code in ids_in(alphabet).items()}
+    return dict.fromkeys(ids), ids
 
 
 def _ids_of_letters(field: Field, text: str | bytes | bytearray) -> bytes:
@@ -287,8 +278,7 @@ def _ids_of_letters(field: Field, text: str | bytes | bytearray) -> bytes:
     removing, encoding = _letter_tables(str(field.alphabet))
     others = letters.translate(removing)
     if others:
-        raise BadValue(
-            field.name,
+        raise BadRecord(
             f"{others[0]!r} at position {letters.index(others[0])} is not in the alphabet",
             f"Use only the letters {field.alphabet}",
         )
@@ -305,34 +295,29 @@ def _check_aligned(follower: Field, fields: Mapping[str, Field | None], values: 
     rows, positions = length(follower.name), length(str(follower.follows))
     wanted = int(rows_to_follow(follower, np.array(positions)))
     if rows != wanted:
-        raise BadValue(
-            follower.name,
+        raise BadRecord(
             f"it has {rows:,} rows, and needs {wanted:,} to follow the {positions:,} positions of {follower.follows}",
             "Correct the values, or the field's follows, bin and crop",
+            field=follower.name,
         )
 
 
-def _as_base_ids(name: str, array: np.ndarray) -> np.ndarray:
+def _as_base_ids(array: np.ndarray) -> np.ndarray:
     if array.ndim != 1 or not _are_ids(array, len(BASES)):
-        raise BadValue(
-            name,
+        raise BadRecord(
             f"it is {_describe(array)}, which is neither text nor base ids from 1 to 5",
             "For one-hot ACGT, give np.where(x.any(1), x.argmax(1) + 1, 5)",
         )
     return array.astype(np.uint8, copy=False)
 
 
-def _converted(field: Field, array: np.ndarray) -> np.ndarray:
+def _exactly_as(field: Field, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind != "c" or np.dtype(field.dtype).kind == "c":
-        with np.errstate(all="ignore"):
-            converted = array.astype(field.dtype)
-            back = converted.real.astype(array.dtype) if array.dtype.kind != "c" else converted
-        # Comparing promotes, which can hide a rounding; converting back can hide a changed sign.
-        if np.array_equal(converted, array, equal_nan=True) and np.array_equal(back, array, equal_nan=True):
-            return converted
+        result, wrong = converted(array, np.dtype(field.dtype), rounding=False)
+        if not wrong.any():
+            return result
     shown = repr(array.item()) if array.ndim == 0 else _describe(array)
-    raise BadValue(
-        field.name,
+    raise BadRecord(
         f"it is {shown}, which does not fit the field's {field.dtype}",
         "Give every record the same dtype, as with float(x) or np.asarray(x, dtype), or declare it in fields=",
     )
@@ -342,18 +327,17 @@ def _describe(array: np.ndarray) -> str:
     return f"{array.dtype.name} {list(array.shape)}" if array.ndim else f"a single {array.dtype.name}"
 
 
-def _differs(field: Field, found: str) -> BadValue:
-    return BadValue(
-        field.name,
+def _differs(field: Field, found: str) -> BadRecord:
+    return BadRecord(
         f"it is {found}, and the field is {field.describe()}",
         "Give all records one type and shape: only the first axis may vary, so pad any other",
     )
 
 
-def _other_fields(record: Mapping[str, Any], fields: Collection[str]) -> BadValue:
+def _other_fields(record: Mapping[str, Any], fields: Collection[str]) -> BadRecord:
     remedy = f"Give every record the fields {', '.join(fields)}"
     for name in fields:
         if name not in record:
-            return BadValue(name, "it is missing", remedy)
+            return BadRecord("it is missing", remedy, field=name)
     extra = next(name for name in record if name not in fields)
-    return BadValue(str(extra), "the other records have no such field", remedy)
+    return BadRecord("the other records have no such field", remedy, field=str(extra))

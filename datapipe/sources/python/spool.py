@@ -22,9 +22,10 @@ from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, DatapipeError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.schema import Field, Schema
-from datapipe.sources.python.checker import BadValue, RecordChecker, check_count
+from datapipe.sources.python.checker import RecordChecker, check_count
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import SLAB_BYTES, Input, Source
+from datapipe.sources.values import BadRecord
 from datapipe.storage import join, store_for
 
 ORIGIN = "<records>"
@@ -101,7 +102,7 @@ class SpoolWriter:
         self._next_row += 1
         try:
             values = self._checker.to_bytes(record)
-        except BadValue as bad:
+        except BadRecord as bad:
             self._reject(row, bad)
             self._held_bytes += 4 * _VALUE_OVERHEAD
         else:
@@ -134,12 +135,10 @@ class SpoolWriter:
     def _place(self, row: int) -> str:
         return f"Record {row}" if self._numbered else "A record"
 
-    def _reject(self, row: int, bad: BadValue) -> None:
+    def _reject(self, row: int, bad: BadRecord) -> None:
         if not self._skip_bad_records:
             skipping = ", or pass skip_bad_records=True" if self._numbered else ""
-            raise DataError(
-                f"{self._place(row)}, field {bad.field}: {bad.reason}. {bad.remedy}{skipping}."
-            ) from None
+            raise DataError(f"{self._place(row)}, field {bad.field}: {bad}{skipping}.") from None
         self._skipped.append(SkippedRecord(ORIGIN, self._split, row, bad.field, bad.reason))
 
     def _write_spool(self) -> None:
