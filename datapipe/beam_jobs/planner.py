@@ -3,8 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields, replace
-from itertools import zip_longest
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from datapipe._core.hashing import digest
@@ -23,7 +22,8 @@ from datapipe.format.manifest import (
     read_manifest,
     read_sources,
 )
-from datapipe.format.schema import Field, Schema
+from datapipe.format.schema import Schema
+from datapipe.sources.fields import why_different
 from datapipe.sources.registry import encode_source, options_of
 from datapipe.sources.source import Source
 from datapipe.sources.splits.options import EarlierDataset
@@ -89,19 +89,8 @@ def _check_fields(folder: str, stored: Schema, new: Schema) -> None:
             f"{', '.join(new.names)}. {remedy}"
         )
     for field in stored:
-        other = as_stored(new[field.name], field)
-        if other != field:
-            raise DataError(f"{_first_difference(folder, field, other)}. {remedy}")
-
-
-def _first_difference(folder: str, stored: Field, new: Field) -> str:
-    if stored.describe() != new.describe():
-        return f"{stored.name} is {stored.describe()} in {folder}, but {new.describe()} in the new records"
-    key = next(item.name for item in fields(Field) if getattr(stored, item.name) != getattr(new, item.name))
-    old_value, new_value = getattr(stored, key), getattr(new, key)
-    if isinstance(old_value, tuple) and isinstance(new_value, tuple):  # such as thousands of tracks
-        old_value, new_value = next(pair for pair in zip_longest(old_value, new_value) if pair[0] != pair[1])
-    return f"The {key} of {stored.name}: {folder} has {old_value} where the new records have {new_value}"
+        if difference := why_different(field, folder, as_stored(new[field.name], field), "the new records"):
+            raise DataError(f"{difference}. {remedy}")
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ record's shape has one function that gives the new shape, and one that changes a
 None if it varies.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -334,36 +335,53 @@ class Mismatch(DataError):
         return [new for spec in specs for new in (self.mended if spec.name == self.field else [spec])]
 
 
+def with_common_length(fields: Sequence[Field]) -> list[Field]:
+    """The same fields, of variable length if their first axes differ."""
+    if len({field.shape[:1] for field in fields}) == 1:
+        return list(fields)
+    return [replace(field, shape=(None, *field.shape[1:])) if field.shape else field for field in fields]
+
+
+def why_different(first: Field, first_place: str, other: Field, place: str) -> str | None:
+    """The first difference between a field in one place and in another, as a sentence without its full stop."""
+    if first == other:
+        return None
+    if members := set(first.enum or ()) ^ set(other.enum or ()):
+        name, code = min(members, key=lambda member: (member[1], member[0]))
+        return (
+            f"The codes of {first.name} mean different things in {first_place} and {place}: only one has "
+            f"{name}={code}"
+        )
+    if first.describe() != other.describe():
+        return f"{first.name} is {first.describe()} in {first_place} but {other.describe()} in {place}"
+    theirs = asdict(other)
+    key, ours = next((key, value) for key, value in asdict(first).items() if value != theirs[key])
+    pair = ours, theirs[key]
+    if all(isinstance(value, tuple) for value in pair):  # such as thousands of tracks
+        pair = next(items for items in itertools.zip_longest(*pair) if items[0] != items[1])
+    return f"The {key} of {first.name}: {first_place} has {pair[0]}, but there is {pair[1]} in {place}"
+
+
 def common_field(spec: FieldSpec, found: Sequence[tuple[str, Field]]) -> Field:
-    """Given the field's type in each of several places, which messages name.
+    """The one type that a field has in all of some files or blocks, each given after its name.
 
     The first axis may differ where a record is a dataset or a block's row, and the length then varies.
     """
     places, fields = [place for place, _ in found], [field for _, field in found]
-    may_vary = spec.wildcards or spec.rows or spec.whole
-    if may_vary and len({field.shape[:1] for field in fields}) > 1:
-        fields = [
-            replace(field, shape=(None, *field.shape[1:])) if field.shape else field for field in fields
-        ]
-    first = fields[0]
+    if spec.wildcards or spec.rows or spec.whole:
+        fields = with_common_length(fields)
     for place, field in zip(places, fields):
-        if field.enum != first.enum:
-            differing = set(field.enum or ()) ^ set(first.enum or ())
-            name, code = min(differing, key=lambda member: (member[1], member[0]))
+        difference = why_different(fields[0], places[0], field, place)
+        if difference is None:
+            continue
+        if field.enum != fields[0].enum:
             raise DataError(
-                f"The codes of {spec.name} mean different things in {places[0]} and {place}: only one has "
-                f"{name}={code}. Save both with the same categories, leave the field out, or convert the files "
-                "apart."
+                f"{difference}. Save both with the same categories, leave the field out, or convert the files apart."
             )
-        if field != first:
-            pad = None if spec.has_letters else pad_for([field.shape for field in fields])
-            raise Mismatch(
-                f"{spec.name} is {first.describe()} in {places[0]} but {field.describe()} in {place}. "
-                f"{_remedy(spec, fields)}, or convert them apart.",
-                spec.name,
-                [replace(spec, pad=pad, as_typed=None) if pad else spec],
-            )
-    return first
+        sizes = None if spec.has_letters else pad_for([field.shape for field in fields])
+        mended = replace(spec, pad=sizes, as_typed=None) if sizes else spec
+        raise Mismatch(f"{difference}. {_remedy(spec, fields)}, or convert them apart.", spec.name, [mended])
+    return fields[0]
 
 
 def _remedy(spec: FieldSpec, fields: list[Field]) -> str:

@@ -22,6 +22,7 @@ from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, DatapipeError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.schema import Field, Schema
+from datapipe.sources.fields import why_different, with_common_length
 from datapipe.sources.python.checker import RecordChecker, check_count
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import SLAB_BYTES, Input, Source
@@ -260,14 +261,13 @@ def _merged(name: str, found: list[Field | None]) -> Field:
     known = [field for field in distinct if field is not None]
     if not known:
         return Field(name, "array", "float64", (None,))  # as NumPy takes an empty list
-    if len(distinct) == 1:
-        return known[0]
-    variable = [replace(field, shape=(None, *field.shape[1:])) for field in known]
-    for field, as_variable in zip(known, variable):
-        if as_variable != variable[0] or not field.shape:
-            other = next((other.describe() for other in known if other != field), "an empty list")
+    if None in distinct:
+        known.append(replace(known[0], shape=(None, *known[0].shape[1:])))  # as an empty list would be
+    first, *others = with_common_length(known)
+    for other in others:
+        if difference := why_different(first, "some records", other, "others"):
             raise DataError(
-                f"{name} is {field.describe()} in some records, and {other} in others. Give all records one "
-                "dtype and shape, as with np.asarray(x, dtype): only the first axis may vary."
+                f"{difference}. Give all records one dtype and shape, as with np.asarray(x, dtype): only the "
+                "first axis may vary."
             )
-    return variable[0]
+    return first
