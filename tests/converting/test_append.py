@@ -176,7 +176,7 @@ def test_what_cannot_join_is_refused_and_changes_nothing(tmp_path):
         (UsageError, "0.h5 is already in", [other, source], {}),
         (UsageError, "is already in", tmp_path / "link.h5", {"split": "test"}),
         (UsageError, "copy.h5 is a copy of .*0.h5", copy, {}),
-        (DataError, "y is int64 in .*, but float32 in the new", other, {"fields": ["y=f"]}),
+        (DataError, "y is int64 in .* but float32 in the new", other, {"fields": ["y=f"]}),
         (DataError, "the new records have y, f", other, {"fields": ["y=y", "f=f"]}),
         (UsageError, "No field of .* is compressed", other, {"compress": True}),
         (UsageError, "Pass one of them", other, {"overwrite": True}),

@@ -83,17 +83,16 @@ def test_leakage_counts_the_margins_that_jitter_shows(make, cli, genome, tmp_pat
     assert (counts["a", "b"], counts["b", "c"]) == ([1, 1, 1], [0, 0, 0])
 
 
-def test_a_random_holdout_of_overlapping_windows_from_any_source_gets_a_warning(cli, tmp_path):
+def test_a_holdout_is_refused_if_the_windows_of_any_source_all_overlap_by_a_base(cli, tmp_path):
     starts = np.arange(0, 2000, 50)
-    for width, warns in ((51, True), (50, False)):
+    for width, overlap in ((51, True), (50, False)):
         columns = {"chrom": ["chr1"] * len(starts), "start": starts, "end": starts + width}
         source = write_h5(tmp_path / "windows.h5", columns)
         fields = [f"--field={name}={name}" for name in columns]
         status, printed = cli(
             "gen", source, "-o", tmp_path / "out", "--overwrite", *fields, "--holdout", "valid=0.2"
         )
-        assert status == 0
-        assert ("40 windows of train overlap" in printed) == warns
+        assert (status, "chains of overlapping windows" in printed) == (int(overlap), overlap)
 
 
 def test_a_plain_reverse_complement_and_jitter_keep_targets_on_their_bases(make, genome, tmp_path):
