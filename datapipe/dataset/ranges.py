@@ -1,8 +1,8 @@
 """Reading ranges of bytes from a split's shards: from local files, or with requests to an object store.
 
-A `pread` for each piece costs up to eight times as much. Copying them with NumPy would be as fast, but a file
-that is truncated meanwhile, or a failing disk, would end the process with SIGBUS. So the kernel copies them
-within this process, with Linux's `process_vm_writev`, and reports such trouble as an error.
+Many small local ranges are gathered from memory maps, since a `pread` for each costs up to eight times as much.
+Copying them with NumPy would be as fast, but a file that is truncated meanwhile, or a failing disk, would end the
+process with SIGBUS. So Linux copies them, with `process_vm_writev`, and reports such trouble as an error.
 """
 
 import contextlib

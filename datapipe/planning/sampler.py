@@ -9,8 +9,6 @@ Drawing that last time at random would give each epoch another size. So it is sa
 The marks move on from epoch to epoch, so the records come in turn. Any stretch of the line holds the same
 number of marks in every epoch, give or take one. Records that compete for the same rows (a *stratum*, such as a
 bucket) lie together, ordered by size, which bounds what any epoch can ask of the plan: see `most` and `fewest`.
-
-The records that this module picks are part of the interface, since checkpoints resume on them.
 """
 
 from collections.abc import Sequence

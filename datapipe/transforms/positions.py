@@ -1,6 +1,6 @@
 """Where a field's positions lie in a padded or packed batch, which of them are real, and how they are moved.
 
-TensorFlow gathers through an index of every position. In NumPy that is some twenty times as slow as copying each
+To move them, TensorFlow gathers through an index of each. In NumPy that is some twenty times as slow as copying each
 record as one run of bytes, so NumPy does the latter. Both leave the padding as it is.
 """
 

@@ -1,6 +1,6 @@
 """Other people's TFRecords, which have no index: their features, their files, their decoding and their rounds.
 
-Without one, hosts cannot know what the others will find. So each host reads all files, forms the same global
+Without an index, hosts cannot know what the others will find. So each host reads all files, forms the same global
 batches and keeps its own rows: more reading, but the same shapes and step count everywhere.
 """
 
