@@ -18,7 +18,7 @@ from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import UsageError
 from datapipe.planning.lanes import Lanes, StoredPart, why_hosts_share_lanes
 from datapipe.planning.pieces import Pieces, crop_starts
-from datapipe.planning.plan import Plan, PlannedSteps
+from datapipe.planning.plan import PLAN_VERSION, Plan, PlannedSteps
 from datapipe.reading.collate import Collator, PlacedPieces
 from datapipe.reading.labels import features_of_first_row
 from datapipe.reading.options import ReadOptions
@@ -296,6 +296,21 @@ class Batches:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.records, self.spec.options, self._statistics)
+
+    def identity(self) -> dict[str, Any]:
+        """All that the order depends on, in plain values for a saved position."""
+        options, shapes = self.spec.options, self.spec.shapes
+        return {
+            "plan": PLAN_VERSION,
+            "records": self.records.fingerprint,
+            "lengths": list(shapes.lengths),
+            "batch_sizes": list(shapes.batch_sizes),
+            **{name: getattr(shapes, name) for name in ("limit", "too_long", "top_up", "gap", "slots")},
+            "steps_per_epoch": self.steps_per_epoch,
+            "seed": options.seed,
+            "shuffle": bool(options.shuffle),
+            "shuffle_window": options.window,
+        }
 
     def on_host(self, index: int, count: int) -> "Batches":
         """Another host's share of the same global batches."""

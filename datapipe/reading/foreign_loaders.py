@@ -44,24 +44,17 @@ def prefetch_factor() -> int:
     )
 
 
-def check_loaders(dataset: object, knows_epoch: bool, epochs: int | None) -> None:
+def check_loaders(dataset: object, knows_epoch: bool) -> None:
     """Refuses the loaders that would lose, repeat or stack batches."""
-    for frame in _looping_frames():
-        library = frame.f_globals.get("__name__", "").partition(".")[0]
-        if library == "accelerate":
-            only_skips = type(frame.f_locals.get("self")).__name__ == "SkipDataLoader"
-            if not (only_skips and knows_epoch):
-                raise UsageError(
-                    "Accelerate would divide or skip these batches, which are each rank's share already, and so "
-                    "lose records. Loop over torch_batches itself, which needs no DataLoader and no prepare, and "
-                    "resume it with load_state_dict. With Transformers' Trainer, return it from "
-                    "get_train_dataloader, as docs/guides/transformers.md shows."
-                )
-        if library in ("lightning", "pytorch_lightning") and epochs != 1:
-            raise UsageError(
-                f"Lightning counts the epochs itself, and could not resume a loop of epochs={epochs} exactly. "
-                "Leave out epochs, and give the Trainer max_epochs or max_steps."
-            )
+    of_accelerate = [f for f in _looping_frames() if f.f_globals.get("__name__") == "accelerate.data_loader"]
+    kinds = {type(frame.f_locals.get("self")).__name__ for frame in of_accelerate}
+    if kinds and not (kinds == {"SkipDataLoader"} and knows_epoch):
+        raise UsageError(
+            "Accelerate would divide or skip these batches, which are each rank's share already, and so lose "
+            "records. Loop over torch_batches itself, which needs no DataLoader and no prepare, and resume it with "
+            "load_state_dict. With Transformers' Trainer, return it from get_train_dataloader, as "
+            "docs/guides/transformers.md shows."
+        )
     for loader in _loaders():
         is_unwrapped = loader.batch_size == 1 and loader.collate_fn is not default_collate
         if loader.dataset is dataset and loader.batch_size is not None and not is_unwrapped:

@@ -1,10 +1,12 @@
 """A reader's `for` loops: which steps each gives, and reading them ahead in the background."""
 
+import operator
 import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -89,6 +91,43 @@ class Loops:
 
     def _go_to(self, start: int, stop: int) -> None:
         self.numbers[[_START, _STOP]] = min(max(start, self.numbers[_DONE]), stop), stop
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The batches of one epoch. It has a length, for progress bars."""
+
+    _read: Callable[[range], Iterator[Any]]
+    _steps: range
+
+    @staticmethod
+    def of(batches: Batches, number: int, read: Callable[[range], Iterator[Any]]) -> "Epoch":
+        first = check_int("The epoch", number, 0) * batches.steps_per_epoch
+        steps, start = range(first, first + batches.steps_per_epoch), batches.spec.options.start_step
+        return Epoch(read, range(start, steps.stop) if start in steps else steps)
+
+    def __repr__(self) -> str:
+        return f"<the batches of steps {self._steps.start:,} to {self._steps.stop - 1:,}>"
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._read(self._steps)
+
+
+def batch_of_step(batches: Batches, step: int) -> Any:
+    """`batches[step]` for a user's index, which like a list's may count from the end of the epochs asked for."""
+    number, stop = operator.index(step), None if batches.steps is None else batches.steps.stop
+    if number < 0 and stop is not None:
+        number += stop
+    if number < 0:
+        raise IndexError(f"There is no step {step}: steps count from 0.")
+    if stop is not None and number >= stop:
+        raise IndexError(
+            f"There is no step {step}: the last is {stop - 1:,}. Raise epochs, or pass epochs=None."
+        )
+    return batches[number]
 
 
 class ReadAhead:

@@ -1,15 +1,12 @@
 """`numpy_batches`: the planned batches, with neither TensorFlow nor Beam."""
 
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from datapipe._core.checks import check_int
 from datapipe.dataset.records import PathOrRecords, as_records
 from datapipe.reading.batches import Batches
-from datapipe.reading.loops import Loops, ReadAhead
+from datapipe.reading.loops import Epoch, Loops, ReadAhead, batch_of_step
 from datapipe.reading.options import Batching, Label, ReadOptions, Transforms, Window
 
 
@@ -123,43 +120,6 @@ class NumpyBatches:
         """
         self._loops.set_epoch(epoch)
         self._iterator = None
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """The batches of one epoch. It has a length, for progress bars."""
-
-    _read: Callable[[range], Iterator[Any]]
-    _steps: range
-
-    @staticmethod
-    def of(batches: Batches, number: int, read: Callable[[range], Iterator[Any]]) -> "Epoch":
-        first = check_int("The epoch", number, 0) * batches.steps_per_epoch
-        steps, start = range(first, first + batches.steps_per_epoch), batches.spec.options.start_step
-        return Epoch(read, range(start, steps.stop) if start in steps else steps)
-
-    def __repr__(self) -> str:
-        return f"<the batches of steps {self._steps.start:,} to {self._steps.stop - 1:,}>"
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._read(self._steps)
-
-
-def batch_of_step(batches: Batches, step: int) -> Any:
-    """`batches[step]` for a user's index, which like a list's may count from the end of the epochs asked for."""
-    number, stop = operator.index(step), None if batches.steps is None else batches.steps.stop
-    if number < 0 and stop is not None:
-        number += stop
-    if number < 0:
-        raise IndexError(f"There is no step {step}: steps count from 0.")
-    if stop is not None and number >= stop:
-        raise IndexError(
-            f"There is no step {step}: the last is {stop - 1:,}. Raise epochs, or pass epochs=None."
-        )
-    return batches[number]
 
 
 def batches_behind(reader: NumpyBatches) -> Batches:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -17,8 +17,7 @@ from datapipe.errors import UsageError
 from datapipe.planning.plan import PLAN_VERSION
 from datapipe.reading.batches import Batches
 from datapipe.reading.foreign_loaders import SharedLoops, check_loaders, prefetch_factor
-from datapipe.reading.loops import ReadAhead
-from datapipe.reading.numpy import Epoch, batch_of_step
+from datapipe.reading.loops import Epoch, ReadAhead, batch_of_step
 from datapipe.reading.options import ReadOptions
 
 # PyTorch sends each tensor through a shared file of its own. Up to this size, the pipe is quicker.
@@ -39,6 +38,21 @@ class _Share:
 
     steps: range
     step: int
+
+
+class _EpochSetter(NamedTuple):
+    batches: "TorchBatches"
+    options: ReadOptions
+
+    def set_epoch(self, epoch: int) -> None:
+        """Without shuffling it does nothing, so that evaluations stay alike."""
+        if self.options.epochs != 1:
+            raise UsageError(
+                f"The trainer counts the epochs itself, and could not resume a loop of epochs={self.options.epochs} "
+                "exactly. Leave out epochs, and give the trainer its most epochs or steps."
+            )
+        if self.options.shuffle:
+            self.batches.set_epoch(epoch)
 
 
 class _NoDatasetError(UsageError, AttributeError):
@@ -62,7 +76,7 @@ class TorchBatches(IterableDataset):
         workers: int,
         pin_memory: bool,
     ) -> None:
-        self._epochs = options.epochs
+        self._options = options
         self._host = host
         self._workers = check_int("workers", workers, 0)
         self._pin_memory = pin_memory
@@ -105,9 +119,9 @@ class TorchBatches(IterableDataset):
         return _as_tensors(batch_of_step(self._batches_of_rank(), step))
 
     @property
-    def sampler(self) -> "TorchBatches | None":
-        """Where Lightning calls `set_epoch`. None without shuffling, so that evaluations stay alike."""
-        return self if self._batches.spec.options.shuffle else None
+    def sampler(self) -> "_EpochSetter":
+        """Where Lightning names each epoch."""
+        return _EpochSetter(self, self._options)
 
     @property
     def dataset(self) -> NoReturn:
@@ -133,7 +147,7 @@ class TorchBatches(IterableDataset):
         Args:
             epoch: from 0.
         """
-        check_loaders(self, knows_epoch=True, epochs=self._epochs)
+        check_loaders(self, knows_epoch=True)
         self._loops.set_epoch(epoch)
         self._loops.is_with_workers = False
         self._named_epoch, self._progress = int(epoch), None
@@ -150,7 +164,7 @@ class TorchBatches(IterableDataset):
                 "step": share.step,
                 "start": share.steps.start,
                 "stop": share.steps.stop,
-            } | self._identity()
+            } | self._batches.identity()
         if self._loops.is_with_workers:
             raise UsageError(
                 "A DataLoader's workers read ahead, and it does not say how far the loop has come. Loop over "
@@ -158,7 +172,7 @@ class TorchBatches(IterableDataset):
             )
         step = self._loops.done if self._progress is None else self._progress.step
         epoch = step // self.steps_per_epoch - self._ends_named_epoch(step)
-        return {"step": step, "epoch": epoch} | self._identity()
+        return {"step": step, "epoch": epoch} | self._batches.identity()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next `for` loop go on where `state_dict` was called, with any number of workers and ranks.
@@ -182,27 +196,12 @@ class TorchBatches(IterableDataset):
     def _ends_named_epoch(self, step: int) -> bool:
         return self._named_epoch is not None and step == (self._named_epoch + 1) * self.steps_per_epoch
 
-    def _identity(self) -> dict[str, Any]:
-        """All that the order depends on."""
-        options, shapes = self._batches.spec.options, self._batches.spec.shapes
-        return {
-            "plan": PLAN_VERSION,
-            "records": self._batches.records.fingerprint,
-            "lengths": list(shapes.lengths),
-            "batch_sizes": list(shapes.batch_sizes),
-            **{name: getattr(shapes, name) for name in ("limit", "too_long", "top_up", "gap", "slots")},
-            "steps_per_epoch": self.steps_per_epoch,
-            "seed": options.seed,
-            "shuffle": bool(options.shuffle),
-            "shuffle_window": options.window,
-        }
-
     def _step_in(self, state: Mapping[str, Any]) -> int:
         """The step of this plan at which a state resumes."""
         if not isinstance(state, Mapping) or not state.keys() >= {"step", "records", "steps_per_epoch"}:
             raise UsageError(f"This is not what state_dict of torch_batches gives: {state!r}.")
         step = check_int("The state's step", state["step"], 0)
-        identity = self._identity()
+        identity = self._batches.identity()
         is_same_plan = state.get("plan") == PLAN_VERSION
         for key in identity if is_same_plan else ("records", "seed"):
             if state.get(key) != identity[key]:
@@ -227,7 +226,7 @@ class TorchBatches(IterableDataset):
         return epoch * self.steps_per_epoch
 
     def _check_loaders(self) -> None:
-        check_loaders(self, knows_epoch=self._named_epoch is not None, epochs=self._epochs)
+        check_loaders(self, knows_epoch=self._named_epoch is not None)
 
     def _batches_of_rank(self) -> Batches:
         """The reader may have been made before its process became a rank."""

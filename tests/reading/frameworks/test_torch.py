@@ -268,6 +268,16 @@ def test_ranks_that_are_forked_with_a_reader_share_its_rows_and_not_its_loops(
     assert joined == [batch["record_id"].tolist() for batch in epochs[0] + epochs[1]]
 
 
+def test_lightnings_way_to_name_an_epoch_moves_only_a_shuffled_loop_of_one_epoch(make, epochs):
+    train, valid = make(), make(shuffle=False)
+    for batches in (train, valid):
+        batches.sampler.set_epoch(2)
+    assert_batches_equal(as_numpy(train), epochs[2])
+    assert valid.state_dict()["step"] == 0
+    with pytest.raises(UsageError, match="Leave out epochs"):
+        make(epochs=None).sampler.set_epoch(0)
+
+
 def test_ranks_that_would_all_read_everything_are_refused(make, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     batches = make()
