@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from datapipe.beam_jobs.api import convert, write
     from datapipe.dataset.records import Records, mix, open_records
     from datapipe.format.schema import Field, Schema
-    from datapipe.reading.frameworks import keras_batches, torch_batches
-    from datapipe.reading.numpy import NumpyBatches, numpy_batches
     from datapipe.reading.predict import predict
+    from datapipe.reading.readers import NumpyBatches, keras_batches, numpy_batches, torch_batches
     from datapipe.reading.stream.foreign import Feature
     from datapipe.reading.stream.pipeline import stream
     from datapipe.reading.tf.distribute import distribute
@@ -61,7 +60,7 @@ _HOMES = {
     "Buckets": "batching",
     "Feature": "reading.stream.foreign",
     "Field": "format.schema",
-    "NumpyBatches": "reading.numpy",
+    "NumpyBatches": "reading.readers",
     "Packing": "batching",
     "Records": "dataset.records",
     "Schema": "format.schema",
@@ -70,15 +69,15 @@ _HOMES = {
     "convert": "beam_jobs.api",
     "distribute": "reading.tf.distribute",
     "dna": None,
-    "keras_batches": "reading.frameworks",
+    "keras_batches": "reading.readers",
     "load": "reading.tf.load",
     "make_input_fn": "reading.tf.estimator",
     "mix": "dataset.records",
-    "numpy_batches": "reading.numpy",
+    "numpy_batches": "reading.readers",
     "open_records": "dataset.records",
     "predict": "reading.predict",
     "stream": "reading.stream.pipeline",
-    "torch_batches": "reading.frameworks",
+    "torch_batches": "reading.readers",
     "tpu_padding": None,
     "training": None,
     "transforms": None,

@@ -14,7 +14,7 @@ from datapipe._core.checks import check_int
 from datapipe._core.extras import require
 from datapipe._core.notices import warn
 from datapipe.errors import UsageError
-from datapipe.reading.numpy import NumpyBatches, batches_behind
+from datapipe.reading.readers import NumpyBatches, batches_behind
 from datapipe.reading.tf.shapes import bucket_shapes_of
 from datapipe.reading.tf.tensors import Nest, tf
 from datapipe.tpu.compiler import CHIPS_PER_HOST, Compiler, Program

@@ -12,7 +12,7 @@ from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field
 from datapipe.reading.batches import window_for_store
-from datapipe.reading.numpy import numpy_batches
+from datapipe.reading.readers import numpy_batches
 from datapipe.training.data.spec import SEQUENCE, ConditionSpec, DataSpec, layout_by_shape
 
 _VALUES_PER_READ = 1 << 16

@@ -14,7 +14,7 @@ from datapipe import tpu_padding
 from datapipe._core.checks import check_int
 from datapipe.dataset.records import Records, open_records
 from datapipe.errors import UsageError
-from datapipe.reading.numpy import numpy_batches
+from datapipe.reading.readers import numpy_batches
 from datapipe.storage import join, locate, store_for
 from datapipe.tpu import compiler
 from datapipe.training.checkpoints import Checkpoints
