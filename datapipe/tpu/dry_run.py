@@ -24,156 +24,6 @@ _SEARCH_TOLERANCE = 0.1  # each closer guess costs a compilation
 _GIB = 1 << 30
 
 
-@dataclass(frozen=True)
-class ArrayType:
-    shape: tuple[int, ...]
-    dtype: str
-
-
-@dataclass(frozen=True)
-class StepInput:
-    """One bucket's batch, as one chip gets it.
-
-    Attributes:
-        arrays: `ArrayType`s in dicts and tuples.
-        length: the padded length of a row, or None if the batch is not known to be one of a bucket.
-        shares: how many such batches make one global batch.
-    """
-
-    arrays: Nest
-    rows: int
-    length: int | None = None
-    shares: int = 1
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.rows,) if self.length in (None, 1) else (self.rows, self.length)
-
-    @property
-    def has_whole_rows(self) -> bool:
-        """A folded batch has not."""
-        return any(array.shape[:1] == (self.rows,) for array in _leaves(self.arrays))
-
-    def with_rows(self, rows: int) -> StepInput:
-        def resized(array: ArrayType) -> ArrayType:
-            has_rows = array.shape[:1] == (self.rows,)
-            return replace(array, shape=(rows, *array.shape[1:])) if has_rows else array
-
-        return replace(self, arrays=map_arrays(resized, self.arrays), rows=rows)
-
-
-def map_arrays(function: Callable[[Any], Any], nest: Nest) -> Nest:
-    """Text is left out of dicts, since it never reaches a TPU."""
-    if isinstance(nest, Mapping):
-        return {key: map_arrays(function, item) for key, item in nest.items() if not _is_text(item)}
-    if isinstance(nest, tuple | list):
-        return tuple(map_arrays(function, item) for item in nest)
-    return function(nest)
-
-
-def _leaves(nest: Nest) -> list[ArrayType]:
-    leaves: list[ArrayType] = []
-    map_arrays(leaves.append, nest)
-    return leaves
-
-
-def _is_text(item: object) -> bool:
-    dtype = getattr(item, "dtype", None)
-    return getattr(dtype, "name", dtype) in ("string", "object")
-
-
-def _type_of(array: np.ndarray | tf.TensorSpec) -> ArrayType:
-    if _is_text(array):
-        raise UsageError("The batch has text outside its features, and a TPU takes none. Use another label.")
-    if getattr(array.shape, "rank", 0) is None or None in tuple(array.shape):
-        raise UsageError(
-            f"A TPU needs static shapes, and the batch has an array of shape {array.shape}. Pass the dataset "
-            "just as load, stream or distribute gave it, and give further steps as transforms that keep shapes "
-            "static."
-        )
-    return ArrayType(tuple(array.shape), array.dtype.name)
-
-
-def step_inputs(dataset: object) -> list[StepInput]:
-    """One for each bucket, after the transforms."""
-    if isinstance(dataset, NumpyBatches):
-        return _numpy_inputs(dataset)
-    buckets = bucket_shapes_of(dataset)
-    if buckets is not None:
-        return [StepInput(map_arrays(_type_of, b.specs), b.rows, b.length, b.shares) for b in buckets]
-    if not hasattr(dataset, "element_spec") or not isinstance(dataset, tf.data.Dataset):
-        raise UsageError(
-            "dataset must come from load, stream, distribute or numpy_batches, or be a tf.data.Dataset of one "
-            f"static shape. It is a {type(dataset).__name__}."
-        )
-    arrays = map_arrays(_type_of, dataset.element_spec)
-    return [StepInput(arrays, rows=max((array.shape or (1,))[0] for array in _leaves(arrays)))]
-
-
-def _numpy_inputs(dataset: NumpyBatches) -> list[StepInput]:
-    """The transforms run on a batch of filler rows, such as any host may get."""
-    batches = batches_behind(dataset)
-    inputs = []
-    for spec, postprocess in zip(batches.specs, batches.postprocessors):
-        for bucket, (rows, length) in enumerate(zip(spec.rows, spec.lengths)):
-            filler = {
-                key: np.full(shape, b"", object) if dtype == "string" else np.zeros(shape, dtype)
-                for key, (shape, dtype) in spec.arrays(bucket).items()
-            }
-            filler["record_id"] -= 1
-            arrays = map_arrays(lambda array: _type_of(np.asarray(array)), postprocess(filler, 0))
-            inputs.append(StepInput(arrays, rows, length, spec.options.host_count))
-    return inputs
-
-
-def framework_of(function: Callable[..., Any]) -> str | None:
-    """Whose function it is: "tensorflow" for a `tf.function`, "jax" for a `jax.jit`, None for a plain one."""
-    if isinstance(function, functools.partial):
-        function = function.func
-    if hasattr(function, "get_concrete_function"):
-        return "tensorflow"
-    jax = sys.modules.get("jax")
-    return "jax" if jax is not None and isinstance(function, jax.stages.Wrapped) else None
-
-
-def lower_tensorflow(function: Callable[..., Any], batch: Nest, replicas: int = 1) -> Program:
-    """`batch` has anything with a shape and a dtype. Variables become arguments of the program too.
-
-    The ordinary build of TensorFlow has no TPU kernels, so each op is lowered as it is for XLA on a CPU.
-    """
-    specs = map_arrays(lambda array: tf.TensorSpec(array.shape, array.dtype), batch)
-
-    # TensorFlow takes specs in place of tensors only as plain arguments, not in nests.
-    def flat_function(*tensors: tf.Tensor) -> Nest:
-        return function(tf.nest.pack_sequence_as(specs, list(tensors)))
-
-    compiled = tf.function(flat_function, jit_compile=True)
-    compiler_ir = compiled.experimental_get_compiler_ir(*tf.nest.flatten(specs))
-    text = compiler_ir(stage="stablehlo", platform_name="CPU")
-    # An updated variable leaves through a copy, for which StableHLO has no op. Converting to its own type does.
-    return Program(text.replace(" = mhlo.copy %", " = stablehlo.convert %"), replicas)
-
-
-def lower_jax(function: Callable[..., Any], batch: Nest, replicas: int = 1) -> Program:
-    """The batch is the last argument.
-
-    What a `functools.partial` binds stays an argument, as it is in a training loop. Closed over, it would be a
-    constant in the program, and could not be donated.
-    """
-    jax = require("jax", "tpu-compiler")
-    specs = map_arrays(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), batch)
-    bound: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = {}
-    if isinstance(function, functools.partial):
-        bound, keywords = function.args, function.keywords
-        function = function.func
-    if isinstance(function, jax.stages.Wrapped):
-        traced = function.trace(*bound, specs, **keywords)
-    else:
-        traced = jax.jit(functools.partial(function, **keywords)).trace(*bound, specs)
-    return Program(traced.lower(lowering_platforms=("tpu",)).as_text(), replicas)
-
-
 class BucketReport(TypedDict):
     """What `dry_run` finds for one bucket."""
 
@@ -221,8 +71,8 @@ def dry_run(
         raise UsageError(f"step must be a function of one batch, not a {type(step).__name__}.")
     compiler = Compiler(tpu)
     replicas = check_int("replicas", replicas)
-    inputs = [_for_one_replica(batch, replicas) for batch in step_inputs(dataset)]
-    framework = framework_of(step) or ("jax" if isinstance(dataset, NumpyBatches) else "tensorflow")
+    inputs = [_for_one_replica(batch, replicas) for batch in _step_inputs(dataset)]
+    framework = _framework_of(step) or ("jax" if isinstance(dataset, NumpyBatches) else "tensorflow")
     lower = lower_jax if framework == "jax" else lower_tensorflow
 
     def program_for(batch: StepInput) -> Program:
@@ -233,6 +83,156 @@ def dry_run(
     if not all(report["fits"] for report in reports):
         warn(_advice(reports, inputs, tpu))
     return reports
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class StepInput:
+    """One bucket's batch, as one chip gets it.
+
+    Attributes:
+        arrays: `ArrayType`s in dicts and tuples.
+        length: the padded length of a row, or None if the batch is not known to be one of a bucket.
+        shares: how many such batches make one global batch.
+    """
+
+    arrays: Nest
+    rows: int
+    length: int | None = None
+    shares: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows,) if self.length in (None, 1) else (self.rows, self.length)
+
+    @property
+    def has_whole_rows(self) -> bool:
+        """A folded batch has not."""
+        return any(array.shape[:1] == (self.rows,) for array in _leaves(self.arrays))
+
+    def with_rows(self, rows: int) -> StepInput:
+        def resized(array: ArrayType) -> ArrayType:
+            has_rows = array.shape[:1] == (self.rows,)
+            return replace(array, shape=(rows, *array.shape[1:])) if has_rows else array
+
+        return replace(self, arrays=_map_arrays(resized, self.arrays), rows=rows)
+
+
+def _map_arrays(function: Callable[[Any], Any], nest: Nest) -> Nest:
+    """Text is left out of dicts, since it never reaches a TPU."""
+    if isinstance(nest, Mapping):
+        return {key: _map_arrays(function, item) for key, item in nest.items() if not _is_text(item)}
+    if isinstance(nest, tuple | list):
+        return tuple(_map_arrays(function, item) for item in nest)
+    return function(nest)
+
+
+def _leaves(nest: Nest) -> list[ArrayType]:
+    leaves: list[ArrayType] = []
+    _map_arrays(leaves.append, nest)
+    return leaves
+
+
+def _is_text(item: object) -> bool:
+    dtype = getattr(item, "dtype", None)
+    return getattr(dtype, "name", dtype) in ("string", "object")
+
+
+def _type_of(array: np.ndarray | tf.TensorSpec) -> ArrayType:
+    if _is_text(array):
+        raise UsageError("The batch has text outside its features, and a TPU takes none. Use another label.")
+    if getattr(array.shape, "rank", 0) is None or None in tuple(array.shape):
+        raise UsageError(
+            f"A TPU needs static shapes, and the batch has an array of shape {array.shape}. Pass the dataset "
+            "just as load, stream or distribute gave it, and give further steps as transforms that keep shapes "
+            "static."
+        )
+    return ArrayType(tuple(array.shape), array.dtype.name)
+
+
+def _step_inputs(dataset: object) -> list[StepInput]:
+    """One for each bucket, after the transforms."""
+    if isinstance(dataset, NumpyBatches):
+        return _numpy_inputs(dataset)
+    buckets = bucket_shapes_of(dataset)
+    if buckets is not None:
+        return [StepInput(_map_arrays(_type_of, b.specs), b.rows, b.length, b.shares) for b in buckets]
+    if not hasattr(dataset, "element_spec") or not isinstance(dataset, tf.data.Dataset):
+        raise UsageError(
+            "dataset must come from load, stream, distribute or numpy_batches, or be a tf.data.Dataset of one "
+            f"static shape. It is a {type(dataset).__name__}."
+        )
+    arrays = _map_arrays(_type_of, dataset.element_spec)
+    return [StepInput(arrays, rows=max((array.shape or (1,))[0] for array in _leaves(arrays)))]
+
+
+def _numpy_inputs(dataset: NumpyBatches) -> list[StepInput]:
+    """The transforms run on a batch of filler rows, such as any host may get."""
+    batches = batches_behind(dataset)
+    inputs = []
+    for spec, postprocess in zip(batches.specs, batches.postprocessors):
+        for bucket, (rows, length) in enumerate(zip(spec.rows, spec.lengths)):
+            filler = {
+                key: np.full(shape, b"", object) if dtype == "string" else np.zeros(shape, dtype)
+                for key, (shape, dtype) in spec.arrays(bucket).items()
+            }
+            filler["record_id"] -= 1
+            arrays = _map_arrays(lambda array: _type_of(np.asarray(array)), postprocess(filler, 0))
+            inputs.append(StepInput(arrays, rows, length, spec.options.host_count))
+    return inputs
+
+
+def _framework_of(function: Callable[..., Any]) -> str | None:
+    """Whose function it is: "tensorflow" for a `tf.function`, "jax" for a `jax.jit`, None for a plain one."""
+    if isinstance(function, functools.partial):
+        function = function.func
+    if hasattr(function, "get_concrete_function"):
+        return "tensorflow"
+    jax = sys.modules.get("jax")
+    return "jax" if jax is not None and isinstance(function, jax.stages.Wrapped) else None
+
+
+def lower_tensorflow(function: Callable[..., Any], batch: Nest, replicas: int = 1) -> Program:
+    """`batch` has anything with a shape and a dtype. Variables become arguments of the program too.
+
+    The ordinary build of TensorFlow has no TPU kernels, so each op is lowered as it is for XLA on a CPU.
+    """
+    specs = _map_arrays(lambda array: tf.TensorSpec(array.shape, array.dtype), batch)
+
+    # TensorFlow takes specs in place of tensors only as plain arguments, not in nests.
+    def flat_function(*tensors: tf.Tensor) -> Nest:
+        return function(tf.nest.pack_sequence_as(specs, list(tensors)))
+
+    compiled = tf.function(flat_function, jit_compile=True)
+    compiler_ir = compiled.experimental_get_compiler_ir(*tf.nest.flatten(specs))
+    text = compiler_ir(stage="stablehlo", platform_name="CPU")
+    # An updated variable leaves through a copy, for which StableHLO has no op. Converting to its own type does.
+    return Program(text.replace(" = mhlo.copy %", " = stablehlo.convert %"), replicas)
+
+
+def lower_jax(function: Callable[..., Any], batch: Nest, replicas: int = 1) -> Program:
+    """The batch is the last argument.
+
+    What a `functools.partial` binds stays an argument, as it is in a training loop. Closed over, it would be a
+    constant in the program, and could not be donated.
+    """
+    jax = require("jax", "tpu-compiler")
+    specs = _map_arrays(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), batch)
+    bound: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = {}
+    if isinstance(function, functools.partial):
+        bound, keywords = function.args, function.keywords
+        function = function.func
+    if isinstance(function, jax.stages.Wrapped):
+        traced = function.trace(*bound, specs, **keywords)
+    else:
+        traced = jax.jit(functools.partial(function, **keywords)).trace(*bound, specs)
+    return Program(traced.lower(lowering_platforms=("tpu",)).as_text(), replicas)
 
 
 def _for_one_replica(batch: StepInput, replicas: int) -> StepInput:

@@ -1,7 +1,8 @@
 """Checkpoints: `RUN/checkpoints/step-00000100.npz`, one array for each variable. Nothing is pickled.
 
-A checkpoint keys its arrays by position, such as `generator/7`. It stores these paths beside them, so that
-two weights of one shape cannot swap unnoticed when a new Keras lists them in another order.
+A checkpoint keys its arrays by position, such as `generator/7`. It stores each weight's path in its network beside
+them, so that two weights of one shape cannot swap unnoticed when a new Keras lists them in another order. The paths
+hold the names of the layers' classes, so renaming one of those makes stored runs fall back on the order.
 """
 
 import io
@@ -143,9 +144,8 @@ class Checkpoints:
             check_format(path, version)
             paths = json.loads(arrays.pop("paths").tobytes()) if "paths" in arrays else {}
             loss = float(arrays.pop("validation_loss")) if "validation_loss" in arrays else None
-            return Checkpoint(
-                path, arrays, paths, loss, int(arrays.pop("plan")) if "plan" in arrays else None
-            )
+            plan_version = int(arrays.pop("plan")) if "plan" in arrays else None
+            return Checkpoint(path, arrays, paths, loss, plan_version)
         if steps:
             raise DataError(f"Every checkpoint in {self.folder} is damaged. Restore a copy, or train afresh.")
         return None

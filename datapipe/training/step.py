@@ -1,4 +1,8 @@
-"""What a training step is made of: gradients, updates, and the programs that run them."""
+"""What a training step is made of: gradients, updates, and the programs that run them.
+
+A substep's gradients are a pure function, which XLA can compile on any device. `StepParts` holds the variables, and the
+parts that read and change them. `OneProgram` joins those parts for a TPU, and `SeparatePrograms` for other devices.
+"""
 
 import functools
 import itertools
@@ -22,10 +26,10 @@ from datapipe.training.objective import (
 )
 from datapipe.training.schedule import Schedule, roles
 
-INITIAL_SCALE = 2.0**15
-MAX_SCALE = 2.0**24
+_INITIAL_SCALE = 2.0**15
+_MAX_SCALE = 2.0**24
 GROWTH_INTERVAL = 1000
-SUM = tf.distribute.ReduceOp.SUM
+_SUM = tf.distribute.ReduceOp.SUM
 
 
 class SubstepInputs(NamedTuple):
@@ -49,7 +53,7 @@ class SubstepOutputs(NamedTuple):
     positions: tf.Tensor
 
 
-def compute_gradients(
+def _compute_gradients(
     objective: Objective, substep: str, replicas: int, inputs: SubstepInputs
 ) -> SubstepOutputs:
     """Runs the objective on given values of its weights, and changes no variable."""
@@ -146,7 +150,7 @@ class Updater:
     def __init__(self, update: Update, networks: Mapping[str, keras.Layer], dynamic: bool) -> None:
         self.optimizer = update.optimizer
         self.weights = [weight for role in update.losses for weight in networks[role].trainable_weights]
-        self.scale = tf.Variable(INITIAL_SCALE if dynamic else 1.0, trainable=False)
+        self.scale = tf.Variable(_INITIAL_SCALE if dynamic else 1.0, trainable=False)
         self.skipped = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._since_change = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._dynamic = dynamic
@@ -174,7 +178,7 @@ class Updater:
             # Keras clips on each replica and then sums. With the whole gradient on the first replica and
             # zeros on the others, that is clipping after the sum.
             # The copy gives the tensor a device, which a sum over workers asks for.
-            total = context.all_reduce(tf.distribute.ReduceOp.SUM, tf.identity(gradient))
+            total = context.all_reduce(_SUM, tf.identity(gradient))
             gradient = total * tf.cast(tf.equal(context.replica_id_in_sync_group, 0), total.dtype)
         pieces = tf.split(gradient, [weight.shape.num_elements() for weight in self.weights])
         gradients = [tf.reshape(piece, weight.shape) for piece, weight in zip(pieces, self.weights)]
@@ -189,7 +193,7 @@ class Updater:
         since_change = self._since_change + tf.cast(applied, tf.int64)
         grow = since_change >= GROWTH_INTERVAL
         factor = tf.where(overflowed, 0.5, tf.where(grow, 2.0, 1.0))
-        self.scale.assign(tf.clip_by_value(self.scale * factor, 1 / MAX_SCALE, MAX_SCALE))
+        self.scale.assign(tf.clip_by_value(self.scale * factor, 1 / _MAX_SCALE, _MAX_SCALE))
         self._since_change.assign(tf.where(overflowed | grow, zero, since_change))
 
 
@@ -201,7 +205,7 @@ class SubstepLosses(NamedTuple):
 
 
 class StepParts:
-    """Gradients, updates and averaging, for `step_programs` to put together. Make it in the strategy's scope.
+    """Gradients, updates and averaging, for a program to put together. Make it in the strategy's scope.
 
     Attributes:
         updaters: By the name of their update.
@@ -253,11 +257,13 @@ class StepParts:
                 for role, network in self._networks.items()
             },
             scales={name: tf.convert_to_tensor(updater.scale) for name, updater in self.updaters.items()},
-            positions=context.all_reduce(SUM, tf.reduce_sum(row_weights(self._objective, rows))),
+            positions=context.all_reduce(_SUM, tf.reduce_sum(row_weights(self._objective, rows))),
             seed=tf.stack([tf.constant(self._seed, tf.int64), self.step, tf.cast(index, tf.int64)]),
             replica=tf.cast(context.replica_id_in_sync_group, tf.int32),
         )
-        compute = functools.partial(compute_gradients, self._objective, substep, context.num_replicas_in_sync)
+        compute = functools.partial(
+            _compute_gradients, self._objective, substep, context.num_replicas_in_sync
+        )
         if xla:
             compute = tf.function(compute, autograph=False, jit_compile=True)
         return compute(inputs)
@@ -341,7 +347,7 @@ class OneProgram:
         return {name: self._strategy.experimental_local_results(loss)[0] for name, loss in losses.items()}
 
     def _substep(self, substep: str, batch: Batch, index: tf.Tensor) -> SubstepLosses:
-        sum_replicas = functools.partial(tf.distribute.get_replica_context().all_reduce, SUM)
+        sum_replicas = functools.partial(tf.distribute.get_replica_context().all_reduce, _SUM)
         outputs = self._parts.gradients(substep, batch, index)
         return self._parts.apply(outputs, sum_replicas, _update_or_undo)
 
@@ -407,7 +413,7 @@ class SeparatePrograms:
         return self._strategy.run(on_replica, args=(batch, index))
 
     def _apply_across_replicas(self, outputs: Any) -> SubstepLosses:
-        sum_replicas = functools.partial(self._strategy.reduce, SUM, axis=None)
+        sum_replicas = functools.partial(self._strategy.reduce, _SUM, axis=None)
         return self._parts.apply(outputs, sum_replicas, self._update_if)
 
     def _update_if(self, condition: tf.Tensor, updater: Updater, gradient: Any) -> None:

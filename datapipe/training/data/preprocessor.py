@@ -32,7 +32,7 @@ _MARGIN = 1e-4
 Mapped = tuple[tf.Tensor, tf.Tensor]
 
 
-def fit_knots(values: np.ndarray, share_below: float) -> tuple[list[float], list[float]]:
+def _fit_knots(values: np.ndarray, share_below: float) -> tuple[list[float], list[float]]:
     """Rising knots from 0 to the largest of `values`, and the normal score of each.
 
     Args:
@@ -273,7 +273,7 @@ def _with_knots(column: Column, values: np.ndarray, mapped: np.ndarray) -> Colum
     hits = mapped[values != 0]
     # `--preprocess sparse` may be given for a column without zeros, which must still have room for them.
     zero_share = max(len(values) - len(hits), 1) / (len(values) + 1)
-    knots, scores = fit_knots(hits, zero_share)
+    knots, scores = _fit_knots(hits, zero_share)
     return replace(column, knots=knots, scores=scores)
 
 

@@ -136,15 +136,6 @@ class DataSpec:
     condition: ConditionSpec | None = None
     columns: list[Column] | None = None
 
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "DataSpec":
-        content = dict(content)
-        if content.get("condition") is not None:
-            content["condition"] = ConditionSpec(**content["condition"])
-        if content.get("columns") is not None:
-            content["columns"] = [Column(**column) for column in content["columns"]]
-        return cls(**content)
-
     @property
     def condition_field(self) -> str | None:
         return None if self.condition is None else self.condition.field

@@ -22,7 +22,7 @@ from datapipe.training.layers.masking import (
 _initializing = contextvars.ContextVar("initializing", default=False)
 
 
-def masked_moments(x: tf.Tensor, mask: tf.Tensor | None, context: Any = None) -> tuple[Any, Any, Any]:
+def _masked_moments(x: tf.Tensor, mask: tf.Tensor | None, context: Any = None) -> tuple[Any, Any, Any]:
     """The mean and variance of each channel of float32 `x` over its real positions, and their number.
 
     With a replica `context`, the positions of all replicas count.
@@ -82,7 +82,7 @@ class MaskedBatchNorm(MaskingLayer):
         if training and self.trainable:
             context = tf.distribute.get_replica_context()
             across = self.synchronized and context is not None and context.num_replicas_in_sync > 1
-            mean, variance, count = masked_moments(wide, mask, context if across else None)
+            mean, variance, count = _masked_moments(wide, mask, context if across else None)
             rate = tf.where(count > 0, 1 - self.momentum, 0.0)
             for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
                 old = tf.convert_to_tensor(moving)
@@ -168,7 +168,7 @@ class _WeightNorm(MaskingLayer):
         setting = _initializing.get() and self.trainable and tf.executing_eagerly()
         if setting and not tf.convert_to_tensor(self.initialized):
             plain = self._linear(tf.cast(x, tf.float32), self._kernel(tf.ones_like(self.scale)))
-            mean, variance, _ = masked_moments(plain, mask)
+            mean, variance, _ = _masked_moments(plain, mask)
             # A channel that is constant on this batch says nothing about its scale.
             scale = self.init_scale * tf.where(variance > 1e-10, tf.math.rsqrt(variance), 1.0)
             self.scale.assign(scale)

@@ -1,8 +1,9 @@
 """An auxiliary-classifier GAN for small images with a class or a condition.
 
-Weights and results are Keras's. XLA has no fast CPU kernel for a transposed convolution, which is also the
-gradient of a strided one; with Keras's own arithmetic, those take most of an acgan's step. GPUs and
-TPUs have such kernels, and use them.
+On a CPU, `Halving` and `Doubling` compute Keras's strided convolutions as one matrix product, with the same weights
+and results. XLA has no fast CPU kernel for a transposed convolution, which is also the gradient of a strided one.
+A whole step then takes about a third of the time at 8 x 8 pixels, and about the same time at 28 x 28. GPUs and TPUs
+have such kernels, and use them.
 """
 
 import contextlib

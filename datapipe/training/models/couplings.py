@@ -1,11 +1,11 @@
 """The invertible network of the flow: couplings and splines with an exact log-determinant.
 
+A coupling keeps half of the values as they are, and maps each of the others by parameters that a network makes from
+the kept half and the context. Every coupling starts as the identity.
+
 The spline is the rational-quadratic one of Durkan, Bekasov, Murray and Papamakarios, "Neural Spline Flows" (2019).
 Parameters are float32 `[count, *x.shape]`, so that sums over bins run along whole rows of memory. When all are 0, the
 map is the identity.
-
-A coupling keeps half of the values as they are, and maps each of the others by parameters that a network makes from
-the kept half and the context. Every coupling starts as the identity.
 """
 
 import math

@@ -1,8 +1,8 @@
 """A coupling flow for vectors, images, signals and DNA.
 
-`encode` returns, beside the real values, a term in nats for each of them. Added to the flow's log density,
-these terms give the log density of floats in their own units, or a lower bound on the log probability of
-whole numbers and bases.
+`Numbers`, `Levels` and `Bases` turn stored values into the real numbers that a flow models, and back. Their `encode`
+returns, beside the real values, a term in nats for each of them. Added to the flow's log density, these terms give
+the log density of floats in their own units, or a lower bound on the log probability of whole numbers and bases.
 """
 
 import math

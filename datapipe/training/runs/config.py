@@ -5,6 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from datapipe._core import typed_json
 from datapipe._version import VERSION
 from datapipe.batching import Buckets
 from datapipe.errors import DataError
@@ -74,7 +75,7 @@ class RunConfig:
             model, batching = content["model"], content["batching"]
             check_options(model, content["options"])
             content["options"] = with_defaults(model, content["options"])
-            content["spec"] = DataSpec.from_json(content["spec"])
+            content["spec"] = typed_json.from_plain(DataSpec, content["spec"])
             content["batching"] = batching if isinstance(batching, int) else Buckets(**batching)
             return cls(**content)
         except DataError:

@@ -36,7 +36,7 @@ _FIRST_POSITIONS = 16
 _LAGS = (1, 2, 4, 8, 16, 32)
 _QUANTILES = (0, 0.1, 0.5, 0.9, 1)
 _LONGEST_KMER = 4
-FEWEST_PAIRS = 20
+_FEWEST_PAIRS = 20
 # Of a large split, a fixed random part is measured: the first that has both this many values and this many rows.
 _VALUES, _ROWS = 1 << 18, 200
 _PAIRS = 1000
@@ -96,7 +96,7 @@ class MetricMeans:
 
     def add(self, rows: Rows) -> dict[str, np.ndarray]:
         """Returns the metrics of each row, which are 0 for an empty one."""
-        batch = as_tensors(rows)
+        batch = _as_tensors(rows)
         weights = row_weights(self._model, batch).numpy()
         metrics = self._model.metrics(batch, Noise([0, _METRIC_NOISE], batch["record_id"]))
         by_row = {name: np.where(weights > 0, values, 0.0) for name, values in metrics.items()}
@@ -114,7 +114,7 @@ def record_scores(model: Model, all_rows: Iterable[Rows], record_count: int) -> 
     totals, positions = np.zeros(record_count), np.zeros(record_count)
     draws = _SCORE_DRAWS if model.noisy_typicality else 1
     for rows in all_rows:
-        batch = as_tensors(rows)
+        batch = _as_tensors(rows)
         weights = row_weights(model, batch).numpy()
         # All records get the same noise, so that a score depends on nothing but the record.
         same = np.zeros(len(weights), np.int32)
@@ -126,7 +126,7 @@ def record_scores(model: Model, all_rows: Iterable[Rows], record_count: int) -> 
     )
 
 
-def as_tensors(rows: Rows) -> dict[str, tf.Tensor]:
+def _as_tensors(rows: Rows) -> dict[str, tf.Tensor]:
     return {key: tf.constant(value) for key, value in rows.items()}
 
 
@@ -165,7 +165,7 @@ class Pairs:
         records = rows[spec.field]
         if self.full or not len(records):
             return
-        batch = as_tensors(rows)
+        batch = _as_tensors(rows)
         noise = Noise([0, _PAIR_NOISE], len(self) + np.arange(len(records)))
         samples = as_stored(model.sample(noise, model.context_of(batch), model.real_of(batch)), spec).numpy()
         for kept, values in ((self.real, records), (self.generated, samples)):
@@ -185,12 +185,12 @@ def pair_features(pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
     labels = np.array(pairs.labels) if pairs.labels else None
     conditions = np.array(pairs.conditions) if pairs.conditions else None
     return (
-        features_of(pairs.real, pairs.spec, labels, conditions),
-        features_of(pairs.generated, pairs.spec, labels, conditions),
+        _features_of(pairs.real, pairs.spec, labels, conditions),
+        _features_of(pairs.generated, pairs.spec, labels, conditions),
     )
 
 
-def features_of(
+def _features_of(
     records: Sequence[np.ndarray], spec: DataSpec, labels: np.ndarray | None, conditions: np.ndarray | None
 ) -> np.ndarray:
     """`float64 [records, features]`: values and summaries of each record, then its label and its condition."""
@@ -265,7 +265,7 @@ def classifier_auc(real: np.ndarray, generated: np.ndarray) -> float | None:
     It is 0.5 if they cannot, and 1 if they always can. Trees that learnt on one half of the pairs judge the other.
     A pair stays in one half: its rows share a condition, and trees that knew one would guess the other wrong.
     """
-    if len(real) < FEWEST_PAIRS:
+    if len(real) < _FEWEST_PAIRS:
         return None
     ensemble, metrics = require("sklearn.ensemble", "train"), require("sklearn.metrics", "train")
     features = np.concatenate([real, generated])

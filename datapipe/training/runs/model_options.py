@@ -25,7 +25,7 @@ class Option:
     Attributes:
         help: What it means.
         kind: `int`, `float`, `bool`, `tuple` for a pair of numbers, or the choices of a string.
-        defaults: By model. A model that is missing here does not take the option. `model_defaults` changes
+        defaults: By model. A model that is missing here does not take the option. `setup.defaults_for` changes
             some of them to suit the data.
         zero: Whether a number may be 0. No number may be negative.
         below: What a number must stay below.

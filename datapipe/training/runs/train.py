@@ -87,7 +87,7 @@ def train(
     loop_options = LoopOptions(1 if steps is None else steps, checkpoint_every, summary_every, progress)
     if patience is not None:
         check_int("patience", patience)
-    request = setup.RunRequest(model, dataset_folder(path), split, field, label, condition, given)
+    request = setup.RunRequest(model, _dataset_folder(path), split, field, label, condition, given)
     run, strategy = locate(run), strategy or tf.distribute.get_strategy()
     records = open_records(request.dataset, split)
     request.check(records)
@@ -129,7 +129,68 @@ def train(
     )
 
 
-def dataset_folder(path: str | os.PathLike[str]) -> str:
+def dry_run(
+    model: str,
+    path: str | os.PathLike[str],
+    *,
+    field: str,
+    label: str | None = None,
+    condition: str | None = None,
+    split: str = "train",
+    tpu: str = "v5e",
+    replicas: int = 1,
+    **options: Any,
+) -> dict[str, Any]:
+    """Compiles the whole step that `train` would run on a TPU, once for each bucket. It trains and writes nothing.
+
+    It needs the extra `tpu-compiler`, and no TPU.
+
+    Args:
+        model: "acgan", "wgan" or "flow".
+        path: The dataset's folder.
+        field: The field to learn.
+        label: A field of classes to condition on.
+        condition: A field of real numbers to condition on.
+        split: The split to learn from.
+        tpu: "v4", "v5e", "v5p" or "v6e".
+        replicas: The chips that would share each batch. One chip's program is compiled, without the sum over them.
+        **options: The model's flags of `datapipe train`, as keywords.
+
+    Returns:
+        `fits`, which is true if every program does; `tpu`; `programs`, the dicts of `tpu_padding.dry_run`, whose
+        `tokens_per_batch` is that of a substep as in `train`; and `advice`, which is None if all fit.
+
+    Example:
+        report = dry_run("wgan", "reads", field="sequence", tpu="v5e", replicas=8)
+        print(report["fits"], [program["memory_bytes"] for program in report["programs"]])
+    """
+    given = model_options.check_options(model, options)
+    check_int("replicas", replicas)
+    compiler.chip_named(tpu)
+    request = setup.RunRequest(model, _dataset_folder(path), split, field, label, condition, given)
+    records = open_records(request.dataset, split)
+    request.check(records)
+    compiler.check_installed()
+    config, _ = setup.new_config(request, records, replicas)
+
+    schedule = model_options.schedule_of(config.options)
+    objective = build_model(model, config.spec, config.options)
+    parts = StepParts(objective, schedule, config.options["seed"], config.options["average_decay"])
+    step = tf.function(OneProgram(parts, tf.distribute.get_strategy()).replica_step, autograph=False)
+    batches = numpy_batches(records, **setup.load_options(config, records))
+    with as_on_accelerator(), warnings.catch_warnings():
+        # Its advice counts the positions of a whole step, and ours those of a substep.
+        warnings.filterwarnings("ignore", f"A {tpu} chip has")
+        programs = tpu_padding.dry_run(step, batches, tpu, replicas=replicas)
+    for program in programs:
+        if program["tokens_per_batch"] is not None:
+            program["tokens_per_batch"] //= len(schedule.substeps)
+    too_large = [program for program in programs if not program["fits"]]
+    advice = _advice(too_large, config, replicas) if too_large else None
+    return {"fits": not too_large, "tpu": tpu, "programs": programs, "advice": advice}
+
+
+def _dataset_folder(path: str | os.PathLike[str]) -> str:
     if isinstance(path, Records):
         raise UsageError(
             "A run keeps the path of its dataset, to resume and evaluate on, so it takes no records. Store them "
@@ -190,67 +251,6 @@ def _prepare_folder(run: str, config: RunConfig, stored: RunConfig | None) -> No
     if stored is None or stored.validation_fingerprint != config.validation_fingerprint:
         Checkpoints.best(run).delete_all()
     config.write(run)
-
-
-def dry_run(
-    model: str,
-    path: str | os.PathLike[str],
-    *,
-    field: str,
-    label: str | None = None,
-    condition: str | None = None,
-    split: str = "train",
-    tpu: str = "v5e",
-    replicas: int = 1,
-    **options: Any,
-) -> dict[str, Any]:
-    """Compiles the whole step that `train` would run on a TPU, once for each bucket. It trains and writes nothing.
-
-    It needs the extra `tpu-compiler`, and no TPU.
-
-    Args:
-        model: "acgan", "wgan" or "flow".
-        path: The dataset's folder.
-        field: The field to learn.
-        label: A field of classes to condition on.
-        condition: A field of real numbers to condition on.
-        split: The split to learn from.
-        tpu: "v4", "v5e", "v5p" or "v6e".
-        replicas: The chips that would share each batch. One chip's program is compiled, without the sum over them.
-        **options: The model's flags of `datapipe train`, as keywords.
-
-    Returns:
-        `fits`, which is true if every program does; `tpu`; `programs`, the dicts of `tpu_padding.dry_run`, whose
-        `tokens_per_batch` is that of a substep as in `train`; and `advice`, which is None if all fit.
-
-    Example:
-        report = dry_run("wgan", "reads", field="sequence", tpu="v5e", replicas=8)
-        print(report["fits"], [program["memory_bytes"] for program in report["programs"]])
-    """
-    given = model_options.check_options(model, options)
-    check_int("replicas", replicas)
-    compiler.chip_named(tpu)
-    request = setup.RunRequest(model, dataset_folder(path), split, field, label, condition, given)
-    records = open_records(request.dataset, split)
-    request.check(records)
-    compiler.check_installed()
-    config, _ = setup.new_config(request, records, replicas)
-
-    schedule = model_options.schedule_of(config.options)
-    objective = build_model(model, config.spec, config.options)
-    parts = StepParts(objective, schedule, config.options["seed"], config.options["average_decay"])
-    step = tf.function(OneProgram(parts, tf.distribute.get_strategy()).replica_step, autograph=False)
-    batches = numpy_batches(records, **setup.load_options(config, records))
-    with as_on_accelerator(), warnings.catch_warnings():
-        # Its advice counts the positions of a whole step, and ours those of a substep.
-        warnings.filterwarnings("ignore", f"A {tpu} chip has")
-        programs = tpu_padding.dry_run(step, batches, tpu, replicas=replicas)
-    for program in programs:
-        if program["tokens_per_batch"] is not None:
-            program["tokens_per_batch"] //= len(schedule.substeps)
-    too_large = [program for program in programs if not program["fits"]]
-    advice = _advice(too_large, config, replicas) if too_large else None
-    return {"fits": not too_large, "tpu": tpu, "programs": programs, "advice": advice}
 
 
 def _advice(too_large: list[Any], config: RunConfig, replicas: int) -> str:

@@ -18,66 +18,22 @@ from datapipe.training.data.survey import class_values, place_of, refuse
 from datapipe.training.models import build_model
 from datapipe.training.models.model import SampleDrawer
 from datapipe.training.objective import networks_of
-from datapipe.training.runs import evaluation
 from datapipe.training.runs.config import FILE, RunConfig
-from datapipe.training.runs.evaluation import Pairs, check_context, classifier_auc, pair_features
+from datapipe.training.runs.evaluation import (
+    MetricMeans,
+    Pairs,
+    check_context,
+    check_like_training,
+    checked_rows,
+    classifier_auc,
+    pair_features,
+    record_scores,
+)
 from datapipe.training.runs.outputs import write_saved_model
 from datapipe.training.runs.plot import plot_format, write_comparison
 
 _VALUES_PER_CALL = 1 << 16
 _JUDGED_PAIRS = 10_000
-
-
-def given_inputs(
-    spec: DataSpec, count: int, label: int | None, length: int | None, condition: ArrayLike | None
-) -> dict[str, np.ndarray]:
-    """A row for each sample, of those arguments of `Run.sample` that are not None."""
-    inputs = {}
-    if label is not None:
-        if label not in spec.classes:
-            known = f"The classes are {spec.classes}." if spec.label else "It was trained without a label."
-            raise UsageError(f"The model has no class {label!r}. {known}")
-        inputs["labels"] = np.full(count, label, np.int64)
-    if length is not None:
-        if not spec.has_lengths:
-            raise UsageError(f"{spec.field} has a fixed shape, so its samples take no length. Leave it out.")
-        inputs["lengths"] = np.full(count, check_int("length", length), np.int32)
-    if condition is not None:
-        if spec.condition is None:
-            raise UsageError("The model was trained without a condition. Leave it out.")
-        inputs["conditions"] = _conditions(spec.condition, count, condition)
-    return inputs
-
-
-def inputs_like(spec: DataSpec, records: Records) -> dict[str, np.ndarray]:
-    """Those of each record, in the order of their ids."""
-    rows = {name: records.column(name) for name in ("record_id", *spec.fields[1:])}
-    check_context(rows, spec, place_of(records))
-    inputs = {}
-    if spec.label is not None:
-        inputs["labels"] = class_values(rows, spec.label, place_of(records))
-    if spec.condition is not None:
-        inputs["conditions"] = rows[spec.condition.field].astype(np.float32)
-    if spec.has_lengths:
-        inputs["lengths"] = records.lengths_of(spec.field).astype(np.int32)
-    return inputs
-
-
-def _conditions(spec: ConditionSpec, count: int, condition: ArrayLike) -> np.ndarray:
-    try:
-        values = np.asarray(condition, np.float32)
-    except (TypeError, ValueError):
-        values = np.array([np.nan], np.float32)
-    if not np.isfinite(values).all():
-        raise UsageError(f"The condition must be finite numbers, not {condition!r}.")
-    if values.size == spec.size:
-        return np.repeat(values.reshape(1, *spec.shape), count, 0)
-    if values.shape[:1] == (count,) and values.size == count * spec.size:
-        return values.reshape(count, *spec.shape)
-    raise UsageError(
-        f"The condition {spec.field} has {spec.size} value(s), and {values.size} were given. Give one condition "
-        f"for all samples, or from Python one for each of the {count:,}."
-    )
 
 
 def load_run(run: str | os.PathLike[str], *, averaged: bool = True, best: bool = True) -> "Run":
@@ -156,12 +112,12 @@ class Run:
                     "--dataset says where the split of --like is. Pass that too, or leave it out."
                 )
             count = check_int("The number of samples", count)
-            given = given_inputs(self._spec, count, label, length, condition)
+            given = _given_inputs(self._spec, count, label, length, condition)
         else:
             if any(value is not None for value in (count, label, length, condition)):
                 raise UsageError("--like sets the count, labels, conditions and lengths. Leave those out.")
             records = self._open(like, path)
-            count, given = len(records), inputs_like(self._spec, records)
+            count, given = len(records), _inputs_like(self._spec, records)
         drawer = SampleDrawer(self._model)
         completed = drawer.complete(tf.range(count), seed, given)
         inputs = {name: np.asarray(values) for name, values in completed.items()}
@@ -190,8 +146,8 @@ class Run:
         if plot is not None:
             plot_format(plot)
         records = self._open(split, path)
-        metrics, pairs = evaluation.MetricMeans(self._model), Pairs(self._spec, _JUDGED_PAIRS)
-        for rows in evaluation.checked_rows(records, self._spec, self._config.options):
+        metrics, pairs = MetricMeans(self._model), Pairs(self._spec, _JUDGED_PAIRS)
+        for rows in checked_rows(records, self._spec, self._config.options):
             for name, values in metrics.add(rows).items():
                 if not np.isfinite(values).all():
                     message = f"its {name} is not finite. Look for values far outside those of the training records."
@@ -224,8 +180,8 @@ class Run:
             `score`, float32, and `record_id`, in the order of the source. An empty record scores NaN.
         """
         records = self._open(split, path)
-        all_rows = evaluation.checked_rows(records, self._spec, self._config.options)
-        scores = evaluation.record_scores(self._model, all_rows, len(records))
+        all_rows = checked_rows(records, self._spec, self._config.options)
+        scores = record_scores(self._model, all_rows, len(records))
         return {"score": scores, "record_id": records.column("record_id")}
 
     def export(self, folder: str | os.PathLike[str]) -> list[str]:
@@ -247,13 +203,65 @@ class Run:
         if path is None and not store_for(folder).names(folder):
             raise DataError(f"The run was trained on {folder}, which is gone. Pass --dataset with its place.")
         records = open_records(folder, split)
-        evaluation.check_like_training(self.model, self._spec, records)
+        check_like_training(self.model, self._spec, records)
         return records
 
 
 def spec_of(run: Run) -> DataSpec:
     """What the commands need of a run, and users do not."""
     return run._spec
+
+
+def _given_inputs(
+    spec: DataSpec, count: int, label: int | None, length: int | None, condition: ArrayLike | None
+) -> dict[str, np.ndarray]:
+    """A row for each sample, of those arguments of `Run.sample` that are not None."""
+    inputs = {}
+    if label is not None:
+        if label not in spec.classes:
+            known = f"The classes are {spec.classes}." if spec.label else "It was trained without a label."
+            raise UsageError(f"The model has no class {label!r}. {known}")
+        inputs["labels"] = np.full(count, label, np.int64)
+    if length is not None:
+        if not spec.has_lengths:
+            raise UsageError(f"{spec.field} has a fixed shape, so its samples take no length. Leave it out.")
+        inputs["lengths"] = np.full(count, check_int("length", length), np.int32)
+    if condition is not None:
+        if spec.condition is None:
+            raise UsageError("The model was trained without a condition. Leave it out.")
+        inputs["conditions"] = _conditions(spec.condition, count, condition)
+    return inputs
+
+
+def _inputs_like(spec: DataSpec, records: Records) -> dict[str, np.ndarray]:
+    """Those of each record, in the order of their ids."""
+    rows = {name: records.column(name) for name in ("record_id", *spec.fields[1:])}
+    check_context(rows, spec, place_of(records))
+    inputs = {}
+    if spec.label is not None:
+        inputs["labels"] = class_values(rows, spec.label, place_of(records))
+    if spec.condition is not None:
+        inputs["conditions"] = rows[spec.condition.field].astype(np.float32)
+    if spec.has_lengths:
+        inputs["lengths"] = records.lengths_of(spec.field).astype(np.int32)
+    return inputs
+
+
+def _conditions(spec: ConditionSpec, count: int, condition: ArrayLike) -> np.ndarray:
+    try:
+        values = np.asarray(condition, np.float32)
+    except (TypeError, ValueError):
+        values = np.array([np.nan], np.float32)
+    if not np.isfinite(values).all():
+        raise UsageError(f"The condition must be finite numbers, not {condition!r}.")
+    if values.size == spec.size:
+        return np.repeat(values.reshape(1, *spec.shape), count, 0)
+    if values.shape[:1] == (count,) and values.size == count * spec.size:
+        return values.reshape(count, *spec.shape)
+    raise UsageError(
+        f"The condition {spec.field} has {spec.size} value(s), and {values.size} were given. Give one condition "
+        f"for all samples, or from Python one for each of the {count:,}."
+    )
 
 
 def _draw_in_parts(
