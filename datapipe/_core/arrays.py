@@ -1,7 +1,8 @@
 """The few array operations with which one function serves both NumPy arrays and TensorFlow tensors.
 
-malloc hands large blocks back to the system, which must then map and clear their pages again. For a one-hot batch
-that costs more than making it. So the memory of such an array is kept when its last view is gone.
+Large NumPy arrays get aligned memory that has been used before. malloc hands large blocks back to the system, which
+must then map and clear their pages again, and for a one-hot batch that costs more than making it. So the memory of such
+an array is kept when its last view is gone.
 """
 
 import math

@@ -2,9 +2,9 @@
 
 Ids are 0 padding, 1 A, 2 C, 3 G, 4 T and 5 N. `datapipe.dna` is the public face of this module.
 
-Its vocabulary is padding, an end mark, and then all words of 1 to k letters in sorted order. Sorted, the words
-are a depth-first walk of a five-way tree. So a word's number is a sum over its letters: each skips the subtrees
-of the smaller letters at its depth, and goes one node down.
+K-mers have Tensor2Tensor's numbers. Its vocabulary is padding, an end mark, and then all words of 1 to k letters in
+sorted order, which is a depth-first walk of a five-way tree. So a word's number is a sum over its letters: each skips
+the subtrees of the smaller letters at its depth, and goes one node down.
 """
 
 import functools

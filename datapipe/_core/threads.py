@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -28,39 +28,6 @@ def in_background(function: Callable[..., Result], *arguments: Any) -> Future[Re
     future: Future[Result] = Future()
     threading.Thread(target=_fulfil, args=(future, function, arguments), name="datapipe").start()
     return future
-
-
-def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
-    """`list(map(function, items))` in up to `threads` threads, the caller's among them.
-
-    After an error no further item is begun. Those under way end, and the earliest item's error is raised.
-    """
-    waiting = deque(enumerate(items))
-    results: list[Any] = [None] * len(waiting)
-    errors: dict[int, BaseException] = {}
-
-    def work() -> None:
-        while not errors:
-            try:
-                number, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[number] = function(item)
-            except BaseException as error:
-                errors[number] = error
-
-    helpers = [in_background(work) for _ in range(min(threads, len(waiting)) - 1)]
-    try:
-        work()
-    finally:
-        waiting.clear()
-    for helper in helpers:
-        helper.result()
-    if errors:
-        interrupts = [error for error in errors.values() if not isinstance(error, Exception)]
-        raise interrupts[0] if interrupts else errors[min(errors)]
-    return results
 
 
 class TaskQueue:
@@ -92,6 +59,22 @@ class TaskQueue:
                 future, function, arguments = self._waiting.popleft()
             if future.set_running_or_notify_cancel():
                 _fulfil(future, function, arguments)
+
+
+def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
+    """`list(map(function, items))` in up to `threads` threads.
+
+    The earliest item's error is raised, once the calls under way have ended. The others are not begun.
+    """
+    items = list(items)
+    if min(threads, len(items)) < 2:
+        return list(map(function, items))
+    queue = TaskQueue(threads)
+    futures = [queue.submit(function, item) for item in items]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        wait([future for future in futures if not future.cancel()])
 
 
 class ForkSafeLock:

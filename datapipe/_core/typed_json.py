@@ -9,16 +9,15 @@ import functools
 import json
 import types
 import typing
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 Value = TypeVar("Value")
 
 NOT_STORED = {"stored": False}
 """The `metadata` of a field that is left out, and so has its default when it is read."""
 
-_PLAIN = (int, float, str, bool, type(None), object, Any)
-_annotations_of = functools.cache(typing.get_type_hints)
+_PLAIN = (int, float, str, bool, type(None))
 
 
 def encode(value: object) -> bytes:
@@ -31,6 +30,8 @@ def decode(kind: type[Value], data: bytes) -> Value:
 
 def to_plain(value: Any) -> Any:
     """The value as dicts, lists, numbers and texts. Bytes become hexadecimal digits."""
+    if isinstance(value, _PLAIN):
+        return value
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, list | tuple):
@@ -38,38 +39,55 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {to_plain(key): to_plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
-        stored = [field.name for field in dataclasses.fields(value) if field.metadata != NOT_STORED]
-        return {name: to_plain(getattr(value, name)) for name in stored}
+        return {name: to_plain(getattr(value, name)) for name in _stored_names(cast(Hashable, type(value)))}
     return value
 
 
 def from_plain(kind: type[Value], plain: Any) -> Value:
     """The reverse of `to_plain`. Raises ValueError, TypeError, LookupError or AttributeError for another form."""
-    return _typed(kind, plain)
+    return _reader_of(cast(Hashable, kind))(plain)
 
 
-def _typed(kind: Any, plain: Any) -> Any:
-    if kind in _PLAIN:
-        return plain
-    if kind is bytes:
-        return bytes.fromhex(plain)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        annotations = _annotations_of(kind)
-        if unknown := plain.keys() - annotations.keys():
-            raise ValueError(f"a {kind.__name__} has no {min(unknown)}")
-        return kind(**{name: _typed(annotations[name], item) for name, item in plain.items()})
+@functools.cache
+def _reader_of(kind: Any) -> Callable[[Any], Any]:
+    """Annotations are looked into once, since a manifest may list many thousands of files."""
     container, inner = typing.get_origin(kind), typing.get_args(kind)
+    if kind in (*_PLAIN, object, Any):
+        return lambda plain: plain
+    if kind is bytes:
+        return bytes.fromhex
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        readers = {name: _reader_of(hints[name]) for name in _stored_names(kind)}
+        return lambda plain: kind(**{name: readers[name](item) for name, item in _items(plain, readers)})
     if container in (types.UnionType, typing.Union):  # `X | None`, or one of plain kinds
-        return None if plain is None else _typed(inner[0], plain)
+        read = _reader_of(inner[0])
+        return lambda plain: None if plain is None else read(plain)
     if container in (dict, Mapping):
-        return {_key(inner[0], key): _typed(inner[1], item) for key, item in plain.items()}
-    if container not in (list, Sequence, tuple) or not isinstance(plain, list | tuple):
-        raise TypeError(f"{plain!r:.40} is no {kind}")
+        read_key = int if inner[0] is int else _reader_of(inner[0])  # JSON's keys are texts
+        read = _reader_of(inner[1])
+        return lambda plain: {read_key(key): read(item) for key, item in plain.items()}
     if container is tuple and inner[-1] is not Ellipsis:
-        return tuple(_typed(*pair) for pair in zip(inner, plain, strict=True))
-    items = [_typed(inner[0], item) for item in plain]
-    return tuple(items) if container is tuple else items
+        each = [_reader_of(part) for part in inner]
+        return lambda plain: tuple(read(item) for read, item in zip(each, _listed(plain), strict=True))
+    if container in (tuple, list, Sequence):
+        read, collect = _reader_of(inner[0]), tuple if container is tuple else list
+        return lambda plain: collect(map(read, _listed(plain)))
+    raise TypeError(f"{kind} has no JSON form")
 
 
-def _key(kind: Any, key: Any) -> Any:
-    return int(key) if kind is int else _typed(kind, key)  # JSON's keys are texts
+@functools.cache
+def _stored_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.metadata != NOT_STORED]
+
+
+def _items(plain: Any, known: Mapping[str, object]) -> Any:
+    if unknown := plain.keys() - known.keys():
+        raise ValueError(f"it has the unknown key {min(unknown)!r}")
+    return plain.items()
+
+
+def _listed(plain: Any) -> Sequence[Any]:
+    if not isinstance(plain, list | tuple):  # a text would pass for a list of letters
+        raise TypeError(f"{plain!r:.40} is not a list")
+    return plain

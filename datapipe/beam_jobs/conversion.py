@@ -17,7 +17,7 @@ from datapipe._core import typed_json
 from datapipe._core.hashing import derive
 from datapipe._core.notices import printable, reporting, say
 from datapipe._version import VERSION
-from datapipe.beam_jobs import planner, staging
+from datapipe.beam_jobs import staging
 from datapipe.beam_jobs.job import (
     RESUME,
     RUN_CHOICES,
@@ -26,7 +26,6 @@ from datapipe.beam_jobs.job import (
     Job,
     Limits,
     PassingFailure,
-    RecordCounts,
     RunChoices,
     RunOptions,
     Seal,
@@ -36,6 +35,7 @@ from datapipe.beam_jobs.job import (
     save,
 )
 from datapipe.beam_jobs.lock import FolderLock, lock_folder
+from datapipe.beam_jobs.planner import dataset_in, plan_job
 from datapipe.beam_jobs.runners import dataflow
 from datapipe.beam_jobs.runners.dataflow import DataflowRunner
 from datapipe.beam_jobs.runners.local import LocalRunner
@@ -52,120 +52,10 @@ from datapipe.sources.source import Source
 from datapipe.sources.wording import counted
 from datapipe.storage import is_remote, join, locate, store_for
 
-_LINE_SECONDS = 5
 Summary = dict[str, Any]
 """What `datapipe.convert` returns."""
 _DISK_POLL_SECONDS, _OBJECT_STORE_POLL_SECONDS = 0.25, 5
-
-
-def summarize(output: str, seal: Seal, asked_shards: int | None) -> dict[str, Any]:
-    """Says the summary, and returns it as `datapipe.convert` does."""
-    manifest = Manifest.decode(seal.manifest.encode(), join(output, MANIFEST))
-    counts = seal.counts or RecordCounts(**manifest.counts)
-    verb = "added" if seal.kept else "written"
-    read = counted(counts.read, "record")
-    say(f"Read {read}: {counts.written:,} {verb} to {output}, {counts.skipped:,} skipped.")
-    for name, split in manifest.splits.items():
-        say(f"  {name}: {_describe(split, set(seal.kept), asked_shards)}")
-    for field in manifest.schema:
-        changes = [f"{count:,} {kind}" for kind, count in counts.changes.get(field.name, {}).items()]
-        say(f"  {field.name}: {'; '.join([field.describe(), *changes])}")
-    listed = manifest.parts[-1].skipped
-    if listed:
-        say(f"The skipped records and their reasons are listed in {join(output, listed.name)}.")
-    for note in seal.notes:
-        say(note)
-    splits = {
-        name: {"records": split.records, "shards": len(split.shards), "bytes": split.size}
-        for name, split in manifest.splits.items()
-    }
-    return {"path": output, "splits": splits, **asdict(counts), "notes": seal.notes}
-
-
-def _describe(split: Split, kept: set[str], asked_shards: int | None) -> str:
-    shards = counted(len(split.shards), "shard")
-    text = f"{counted(split.records, 'record')}, {split.size / 1e6:,.1f} MB in {shards}"
-    new_shards = [shard for shard in split.shards if shard.name not in kept]
-    if kept and not new_shards:
-        text += "; unchanged"
-    elif kept:
-        text += f"; {counted(sum(shard.records for shard in new_shards), 'new record')}"
-    if asked_shards and 0 < len(new_shards) < asked_shards:
-        text += " (fewer shards than asked for, so that none is empty)"
-    return text
-
-
-class JobStatus(NamedTuple):
-    phase: str
-    done: int
-    total: int
-
-    def __str__(self) -> str:
-        return f"{self.phase}: {self.done:,} of {self.total:,}"
-
-
-@contextlib.contextmanager
-def showing_progress(first: JobStatus, poll: Callable[[], JobStatus], seconds: float) -> Iterator[None]:
-    """Calls `poll` at intervals of `seconds`, and shows what it gives on standard error."""
-    finished = threading.Event()
-
-    def watch(show: Callable[[JobStatus], None]) -> None:
-        while not finished.wait(seconds):
-            with contextlib.suppress(OSError, DatapipeError):  # the job's own failure is reported elsewhere
-                show(poll())
-
-    with _bar(first) if sys.stderr.isatty() else _lines(first) as show:
-        watcher = threading.Thread(target=watch, args=[show], daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            watcher.join()
-
-
-@contextlib.contextmanager
-def _bar(first: JobStatus) -> Iterator[Callable[[JobStatus], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        row = bar.add_task(first.phase, total=first.total)
-        yield lambda status: bar.update(
-            row, description=status.phase, completed=status.done, total=status.total
-        )
-
-
-@contextlib.contextmanager
-def _lines(first: JobStatus) -> Iterator[Callable[[JobStatus], None]]:
-    last, printed_at = first, time.monotonic()
-
-    def show(status: JobStatus) -> None:
-        nonlocal last, printed_at
-        if status != last and time.monotonic() - printed_at >= _LINE_SECONDS:
-            print(status, file=sys.stderr, flush=True)
-            last, printed_at = status, time.monotonic()
-
-    print(first, file=sys.stderr, flush=True)
-    yield show
-
-
-def first_status(job: Job) -> JobStatus:
-    return JobStatus("Reading", 0, count_tasks(job))
-
-
-def poll_status(job: Job) -> JobStatus:
-    if job.sealed:
-        waiting = _count_shard_names(store_for(job.output).names(job.staged()))
-        return JobStatus("Moving shards", count_shards(job) - waiting, count_shards(job))
-    done = store_for(job.scratch).names(job.spilled("done"))
-    if exists(job.spilled(LAYOUT)):
-        return JobStatus("Writing shards", _count_shard_names(done), count_shards(job))
-    return JobStatus("Reading", sum(name.startswith("task-") for name in done), count_tasks(job))
-
-
-def _count_shard_names(names: list[str]) -> int:
-    return sum(name.endswith(".tfrecord") for name in names)
+_LINE_SECONDS = 5
 
 
 class Conversion:
@@ -209,7 +99,7 @@ class Conversion:
         if not self._options.append:
             return None
         with explained():
-            return planner.dataset_in(self.output)
+            return dataset_in(self.output)
 
     def run(self, open_source: Callable[[], Source]) -> Summary:
         """Opens a source and writes it. If that fails, finished work is kept for the same call to resume."""
@@ -274,7 +164,7 @@ class Conversion:
                 return {"path": self.output}
             with explained():
                 seal = self._close(finished)
-        return summarize(self.output, seal, self._options.num_shards) | {"notices": notices}
+        return _summarize(self.output, seal, self._options.num_shards) | {"notices": notices}
 
     def _close(self, job: Job) -> Seal:
         """Clears up. Files that are left over fail no job, since its caller would add the records again."""
@@ -358,12 +248,118 @@ class Conversion:
         base = self.base()
         if self._options.append and base is None:
             say(f"{self.output} holds no dataset to add to, so a new one is made.")
-        plan = planner.plan_job(self.output, base, source, self._options)
+        plan = plan_job(self.output, base, source, self._options)
         staging.discard_other_jobs(job)
         staging.adopt_plan(job, plan)
 
     def _progress(self, job: Job) -> contextlib.AbstractContextManager[None]:
-        if self._running.quiet:
-            return contextlib.nullcontext()
-        seconds = _OBJECT_STORE_POLL_SECONDS if is_remote(job.scratch) else _DISK_POLL_SECONDS
-        return showing_progress(first_status(job), lambda: poll_status(job), seconds)
+        return contextlib.nullcontext() if self._running.quiet else _showing_progress(job)
+
+
+def _summarize(output: str, seal: Seal, asked_shards: int | None) -> dict[str, Any]:
+    """Says the summary, and returns it as `datapipe.convert` does."""
+    manifest = Manifest.decode(seal.manifest.encode(), join(output, MANIFEST))
+    counts = seal.counts
+    verb = "added" if seal.kept else "written"
+    read = counted(counts.read, "record")
+    say(f"Read {read}: {counts.written:,} {verb} to {output}, {counts.skipped:,} skipped.")
+    for name, split in manifest.splits.items():
+        say(f"  {name}: {_describe(split, set(seal.kept), asked_shards)}")
+    for field in manifest.schema:
+        changes = [f"{count:,} {kind}" for kind, count in counts.changes.get(field.name, {}).items()]
+        say(f"  {field.name}: {'; '.join([field.describe(), *changes])}")
+    listed = manifest.parts[-1].skipped
+    if listed:
+        say(f"The skipped records and their reasons are listed in {join(output, listed.name)}.")
+    for note in seal.notes:
+        say(note)
+    splits = {
+        name: {"records": split.records, "shards": len(split.shards), "bytes": split.size}
+        for name, split in manifest.splits.items()
+    }
+    return {"path": output, "splits": splits, **asdict(counts), "notes": seal.notes}
+
+
+def _describe(split: Split, kept: set[str], asked_shards: int | None) -> str:
+    shards = counted(len(split.shards), "shard")
+    text = f"{counted(split.records, 'record')}, {split.size / 1e6:,.1f} MB in {shards}"
+    new_shards = [shard for shard in split.shards if shard.name not in kept]
+    if kept and not new_shards:
+        text += "; unchanged"
+    elif kept:
+        text += f"; {counted(sum(shard.records for shard in new_shards), 'new record')}"
+    if asked_shards and 0 < len(new_shards) < asked_shards:
+        text += " (fewer shards than asked for, so that none is empty)"
+    return text
+
+
+class _JobStatus(NamedTuple):
+    phase: str
+    done: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.phase}: {self.done:,} of {self.total:,}"
+
+
+@contextlib.contextmanager
+def _showing_progress(job: Job) -> Iterator[None]:
+    """On standard error: a bar on a terminal, and otherwise a line every few seconds."""
+    first = _JobStatus("Reading", 0, count_tasks(job))
+    seconds = _OBJECT_STORE_POLL_SECONDS if is_remote(job.scratch) else _DISK_POLL_SECONDS
+    finished = threading.Event()
+
+    def watch(show: Callable[[_JobStatus], None]) -> None:
+        while not finished.wait(seconds):
+            with contextlib.suppress(OSError, DatapipeError):  # the job's own failure is reported elsewhere
+                show(_poll_status(job))
+
+    with _bar(first) if sys.stderr.isatty() else _lines(first) as show:
+        watcher = threading.Thread(target=watch, args=[show], daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            watcher.join()
+
+
+@contextlib.contextmanager
+def _bar(first: _JobStatus) -> Iterator[Callable[[_JobStatus], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        row = bar.add_task(first.phase, total=first.total)
+        yield lambda status: bar.update(
+            row, description=status.phase, completed=status.done, total=status.total
+        )
+
+
+@contextlib.contextmanager
+def _lines(first: _JobStatus) -> Iterator[Callable[[_JobStatus], None]]:
+    last, printed_at = first, time.monotonic()
+
+    def show(status: _JobStatus) -> None:
+        nonlocal last, printed_at
+        if status != last and time.monotonic() - printed_at >= _LINE_SECONDS:
+            print(status, file=sys.stderr, flush=True)
+            last, printed_at = status, time.monotonic()
+
+    print(first, file=sys.stderr, flush=True)
+    yield show
+
+
+def _poll_status(job: Job) -> _JobStatus:
+    """How far a job has come, read off its working files, since runners report nothing that is common to all."""
+    if job.sealed:
+        waiting = _count_shard_names(store_for(job.output).names(job.staged()))
+        return _JobStatus("Moving shards", count_shards(job) - waiting, count_shards(job))
+    done = store_for(job.scratch).names(job.spilled("done"))
+    if exists(job.spilled(LAYOUT)):
+        return _JobStatus("Writing shards", _count_shard_names(done), count_shards(job))
+    return _JobStatus("Reading", sum(name.startswith("task-") for name in done), count_tasks(job))
+
+
+def _count_shard_names(names: list[str]) -> int:
+    return sum(name.endswith(".tfrecord") for name in names)

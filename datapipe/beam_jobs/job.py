@@ -1,7 +1,7 @@
 """One job: its options, its plan, its working files and its failures.
 
-Every file appears whole or not at all, and has the same bytes whoever writes it. So a step may run twice, and
-a rerun keeps what is there.
+The steps pass each other everything but step numbers through the working files. Each appears whole or not at all, and
+has the same bytes whoever writes it. So a step may run twice, and a rerun keeps what is there.
 """
 
 import contextlib
@@ -187,9 +187,9 @@ class Seal:
 
     manifest: str
     old: list[str]
-    kept: list[str] = field(default_factory=list)
-    counts: RecordCounts | None = None
-    notes: list[str] = field(default_factory=list)
+    kept: list[str]
+    counts: RecordCounts
+    notes: list[str]
 
 
 @dataclass(frozen=True)

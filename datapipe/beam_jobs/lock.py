@@ -1,9 +1,4 @@
-"""Keeping two jobs from writing to one folder.
-
-Beam tells a transform neither when its pipeline ends nor that it has failed. So the lock is given up when the
-dataset is complete, when one of its steps fails in this process, when the same thread builds a new
-pipeline for the folder, and when the process ends.
-"""
+"""Keeping two jobs from writing to one folder."""
 
 import atexit
 import contextlib
@@ -180,7 +175,13 @@ class _Holder:
 _holders: dict[str, _Holder] = {}  # by output folder
 
 
-def hold(job: Job, pipeline: object) -> None:
+def hold_for_pipeline(job: Job, pipeline: object) -> None:
+    """Takes the lock of a `WriteDataset`, which the process that builds the pipeline holds while it runs.
+
+    Beam tells a transform neither when its pipeline ends nor that it has failed. So the lock is given up when the
+    dataset is complete, when one of its steps fails in this process, when the same thread builds a new pipeline for
+    the folder, and when the process ends.
+    """
     earlier = _holders.get(job.output)
     if earlier and earlier.pipeline() is pipeline:
         raise UsageError(

@@ -170,7 +170,7 @@ class WriteDataset(beam.PTransform):
 
     def _begin(self, pipeline: beam.Pipeline) -> Job:
         job = staging.new_job(self._output, uuid.uuid4().hex[:16], None)
-        lock.hold(job, pipeline)
+        lock.hold_for_pipeline(job, pipeline)
         with _unlocking_on_failure(job), reporting(warn):
             find_live_job(job, None)
             staging.settle_swaps(job, self._options.overwrite)

@@ -9,6 +9,7 @@ from datapipe._core.notices import printable
 from datapipe.cli.output import add_json_flag, print_json, print_table
 from datapipe.dataset.summary import DatasetReport
 from datapipe.errors import UsageError
+from datapipe.storage import is_remote, locate, store_for
 
 _MOST_CLASS_ROWS = 24
 _RANGE = ("min", "max", "mean", "std")
@@ -16,7 +17,34 @@ Splits = dict[str, dict[str, Any]]
 _MOST_ROWS, _MOST_ATTRIBUTES = 200, 8
 
 
-def show_dataset(folder: str, args: argparse.Namespace) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="FILE|DIR")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw a dataset's histograms and a few records (.png, .svg, .pdf)"
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="read every record of a large dataset, not a sample"
+    )
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+
+    path = locate(args.path)
+    if os.path.isdir(path) or (is_remote(path) and store_for(path).names(path)):
+        _show_dataset(path, args)
+    elif args.plot:
+        raise UsageError(
+            f"--plot draws a dataset, and {args.path} is not a dataset's folder. Convert it first."
+        )
+    else:
+        from datapipe.sources.files.suggestions import inspect_source
+
+        report = inspect_source(args.path)
+        (print_json if args.json else _show_source)(report)
+
+
+def _show_dataset(folder: str, args: argparse.Namespace) -> None:
     report = DatasetReport(folder, read_all=args.all)
     if args.plot:
         from datapipe.cli.plots import draw_dataset
@@ -98,36 +126,6 @@ def _print_classes(field: str, splits: Splits) -> None:
         gap = [f"({len(rows) - 2 * half:,} more)", *[None] * 2 * len(counted)]
         rows = [*rows[:half], gap, *rows[-half:]]
     _print_section([field, *(heading for name in counted for heading in (name, ""))], rows)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="FILE|DIR")
-    parser.add_argument(
-        "--plot", metavar="FILE", help="draw a dataset's histograms and a few records (.png, .svg, .pdf)"
-    )
-    parser.add_argument(
-        "--all", action="store_true", help="read every record of a large dataset, not a sample"
-    )
-    add_json_flag(parser)
-
-
-def run(args: argparse.Namespace) -> None:
-    from datapipe.storage import is_remote, locate, store_for
-
-    path = locate(args.path)
-    if os.path.isdir(path) or (is_remote(path) and store_for(path).names(path)):
-        from datapipe.cli.inspect import show_dataset
-
-        show_dataset(path, args)
-    elif args.plot:
-        raise UsageError(
-            f"--plot draws a dataset, and {args.path} is not a dataset's folder. Convert it first."
-        )
-    else:
-        from datapipe.sources.files.suggestions import inspect_source
-
-        report = inspect_source(args.path)
-        (print_json if args.json else _show_source)(report)
 
 
 def _show_source(report: dict[str, Any]) -> None:

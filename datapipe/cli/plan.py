@@ -10,7 +10,7 @@ from datapipe._core.ragged import round_up
 from datapipe.batching import Buckets
 from datapipe.cli.output import add_json_flag, print_json, print_table
 from datapipe.cli.plan_costs import Cost, FitOptions, alternatives, cost_of
-from datapipe.dataset.records import Records
+from datapipe.dataset.records import Records, open_records
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.planning.fit import NOTABLE_FILLER, USUAL_TOKENS, least_tokens, tokens_for_few_records
@@ -28,7 +28,47 @@ _NAMES = {
 }
 
 
-def report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dataset", metavar="DIR")
+    add("--split", default="train", metavar="NAME")
+    add("--max-shapes", type=int, default=8, metavar="N", help="default: 8")
+    add(
+        "--tokens-per-batch",
+        type=int,
+        metavar="N",
+        help="of a global batch (default: 65536 for each replica, or less if the dataset is small)",
+    )
+    add(
+        "--preset",
+        choices=["tpu", "gpu"],
+        help="multiples of 8 rows for each replica, and of 128 or 8 positions",
+    )
+    add("--replicas", type=int, default=1, metavar="N", help="batch sizes are multiples of this")
+    add("--batch-multiple", type=int, metavar="N", help="instead of what --preset and --replicas give")
+    add("--length-multiple", type=int, metavar="N", help="default: 8, or the preset's")
+    add("--max-length", type=int, metavar="N", help="longer records are treated as --too-long says")
+    add("--too-long", default="error", metavar="MODE", help="error, drop, truncate, crop or split")
+    add(
+        "--quadratic-length",
+        type=int,
+        metavar="N",
+        help="for attention: a row of length n costs n + n * n / N",
+    )
+    add("--plot", metavar="FILE", help="draw the lengths, and padding against the number of shapes")
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+
+    records = open_records(args.dataset, args.split)
+    if records.schema.length_field is None:
+        _report_fixed_size(records, args)
+    else:
+        _report_buckets(records.lengths, args)
+
+
+def _report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
     asked = _fit_options(lengths, args)
     options = _lowered_for_few_records(lengths, asked) if args.tokens_per_batch is None else asked
     costs = {name: cost_of(lengths, batching) for name, batching in alternatives(lengths, options).items()}
@@ -38,7 +78,8 @@ def report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
 
         draw_buckets(args.plot, lengths, options, cost, costs["packing"])
     if args.json:
-        _print_as_json(len(lengths), options, recommended, costs)
+        report = {"records": len(lengths), "fit": asdict(options), "recommended": asdict(recommended)}
+        print_json(report | {name: asdict(cost) for name, cost in costs.items()})
         return
     _print_costs(cost, costs)
     if options != asked:
@@ -55,7 +96,7 @@ def report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
     print(f"\nbuckets = datapipe.Buckets.fit(records.lengths, {arguments})")
 
 
-def report_fixed_size(records: Records, args: argparse.Namespace) -> None:
+def _report_fixed_size(records: Records, args: argparse.Namespace) -> None:
     """Records without a length field are never padded, cut or packed. There is only a batch size to choose."""
     lengths = records.lengths
     length = int(lengths[0])  # of fixed-size DNA, or else 1
@@ -77,10 +118,7 @@ def report_fixed_size(records: Records, args: argparse.Namespace) -> None:
 
         draw_fixed_size(args.plot, len(records), rows, multiple)
     if args.json:
-        options = replace(options, tokens_per_batch=rows * length, length_multiple=1, quadratic_length=None)
-        # Scripts find the same keys for any dataset. Here every choice comes to one record in each row.
-        costs = dict.fromkeys([*_NAMES, "packing"], cost)
-        _print_as_json(len(records), options, options, costs, batch_size=rows)
+        print_json({"records": len(records), "batch_size": rows, "fitted": asdict(cost)})
         return
     print(
         f"The {len(records):,} records have arrays of fixed size only, so they need no buckets and no padding.\n"
@@ -141,13 +179,6 @@ def _power_of_two_within(limit: int) -> int:
     return 1 << (max(limit, 1).bit_length() - 1)
 
 
-def _print_as_json(
-    records: int, options: FitOptions, recommended: FitOptions, costs: dict[str, Cost], **more: int
-) -> None:
-    report = {"records": records, **more, "fit": asdict(options), "recommended": asdict(recommended)}
-    print_json(report | {name: asdict(cost) for name, cost in costs.items()})
-
-
 def _print_costs(recommended: Cost, costs: dict[str, Cost]) -> None:
     print_table(
         ["length", "batch size", "rows", "steps", "padding"],
@@ -175,45 +206,3 @@ def _in_batch(field: Field, rows: int) -> str:
     if field.margin:
         shape[0] = field.unit_shape[0] - 2 * field.margin // field.bin
     return f"{field.dtype} {[rows, *shape]}"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("dataset", metavar="DIR")
-    add("--split", default="train", metavar="NAME")
-    add("--max-shapes", type=int, default=8, metavar="N", help="default: 8")
-    add(
-        "--tokens-per-batch",
-        type=int,
-        metavar="N",
-        help="of a global batch (default: 65536 for each replica, or less if the dataset is small)",
-    )
-    add(
-        "--preset",
-        choices=["tpu", "gpu"],
-        help="multiples of 8 rows for each replica, and of 128 or 8 positions",
-    )
-    add("--replicas", type=int, default=1, metavar="N", help="batch sizes are multiples of this")
-    add("--batch-multiple", type=int, metavar="N", help="instead of what --preset and --replicas give")
-    add("--length-multiple", type=int, metavar="N", help="default: 8, or the preset's")
-    add("--max-length", type=int, metavar="N", help="longer records are treated as --too-long says")
-    add("--too-long", default="error", metavar="MODE", help="error, drop, truncate, crop or split")
-    add(
-        "--quadratic-length",
-        type=int,
-        metavar="N",
-        help="for attention: a row of length n costs n + n * n / N",
-    )
-    add("--plot", metavar="FILE", help="draw the lengths, and padding against the number of shapes")
-    add_json_flag(parser)
-
-
-def run(args: argparse.Namespace) -> None:
-    from datapipe.cli.plan import report_buckets, report_fixed_size
-    from datapipe.dataset.records import open_records
-
-    records = open_records(args.dataset, args.split)
-    if records.schema.length_field is None:
-        report_fixed_size(records, args)
-    else:
-        report_buckets(records.lengths, args)

@@ -3,13 +3,15 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple
-from typing import TYPE_CHECKING
 
 from datapipe._core.notices import printable
 from datapipe.cli.output import add_json_flag, print_json, print_table
 from datapipe.errors import DataError
-from datapipe.format.manifest import Manifest
+from datapipe.format.manifest import MANIFEST, Manifest, read_manifest
+from datapipe.format.verify import find_damage
 from datapipe.sources.genome.leakage import Leakage, find_leakage
+from datapipe.sources.wording import counted
+from datapipe.storage import locate
 
 _HEADINGS = (
     "Split",
@@ -19,31 +21,6 @@ _HEADINGS = (
     "Targets inside inputs",
     "Overlapping inputs",
 )
-if TYPE_CHECKING:
-    from datapipe.format.manifest import Manifest
-
-
-def report_leakage(datasets: Mapping[str, Manifest], as_json: bool) -> dict[str, object]:
-    """Gives the entries for the JSON report. Without `as_json`, it prints them as a table."""
-    rows = find_leakage(datasets)
-    if not as_json:
-        _print_leakage(rows)
-    entries = [
-        {"split": row.split, "other": row.other, "windows": row.windows, **asdict(row.overlaps)}
-        for row in rows
-    ]
-    return {"leakage": entries}
-
-
-def _print_leakage(rows: Sequence[Leakage]) -> None:
-    if not rows:
-        print("There is only one split, so there is nothing to compare.")
-        return
-    print_table(_HEADINGS, [(row.split, row.other, row.windows, *astuple(row.overlaps)) for row in rows])
-    if any(row.overlaps.overlapping_inputs for row in rows):
-        print("Each count is of the split's windows that share at least one base with a window of the other.")
-    else:
-        print("No window shares a base with a window of another split.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,9 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from datapipe.format.manifest import MANIFEST, read_manifest
-    from datapipe.sources.wording import counted
-    from datapipe.storage import locate
 
     folders = list(dict.fromkeys(map(locate, args.datasets)))
 
@@ -93,9 +67,7 @@ def run(args: argparse.Namespace) -> None:
             lines.append(f"{folder} is sound: {counted(records, 'record')} in {files:,} files{compared}.")
     leakage = {}
     if args.leakage and not failures:
-        from datapipe.cli.verify import report_leakage
-
-        leakage = report_leakage(datasets, as_json=args.json)
+        leakage = _report_leakage(datasets, as_json=args.json)
 
     if args.json:
         print_json(
@@ -108,9 +80,8 @@ def run(args: argparse.Namespace) -> None:
         raise DataError(" ".join(failures))
 
 
-def _find_problems(folder: str, manifest: "Manifest", with_source: bool) -> tuple[list[tuple[str, str]], str]:
+def _find_problems(folder: str, manifest: Manifest, with_source: bool) -> tuple[list[tuple[str, str]], str]:
     """Each file with what is wrong with it, and the remedy."""
-    from datapipe.format.verify import find_damage
 
     problems: list[tuple[str, str]] = list(find_damage(folder, manifest))
     if problems or not with_source:
@@ -119,3 +90,26 @@ def _find_problems(folder: str, manifest: "Manifest", with_source: bool) -> tupl
 
     remedy = "The source has changed since the conversion: convert it again with --overwrite."
     return list(find_differences(folder, manifest)), remedy
+
+
+def _report_leakage(datasets: Mapping[str, Manifest], as_json: bool) -> dict[str, object]:
+    """Gives the entries for the JSON report. Without `as_json`, it prints them as a table."""
+    rows = find_leakage(datasets)
+    if not as_json:
+        _print_leakage(rows)
+    entries = [
+        {"split": row.split, "other": row.other, "windows": row.windows, **asdict(row.overlaps)}
+        for row in rows
+    ]
+    return {"leakage": entries}
+
+
+def _print_leakage(rows: Sequence[Leakage]) -> None:
+    if not rows:
+        print("There is only one split, so there is nothing to compare.")
+        return
+    print_table(_HEADINGS, [(row.split, row.other, row.windows, *astuple(row.overlaps)) for row in rows])
+    if any(row.overlaps.overlapping_inputs for row in rows):
+        print("Each count is of the split's windows that share at least one base with a window of the other.")
+    else:
+        print("No window shares a base with a window of another split.")

@@ -4,7 +4,7 @@ A frame is `length (8 bytes) | its checksum (4) | Example | its checksum (4)`. I
 record id, the values of fixed size and then those whose size varies. Every varint that differs between records
 is padded to five bytes, which protobuf allows. So where each value lies follows from the lengths alone.
 
-Each value is a stream of its own, so any record can be read without its neighbours.
+A compressed field has a zlib stream for each value, so any record can be read without its neighbours.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """`manifest.json`: written last, it says that a dataset is complete and which parts and files it consists of.
 
-A part's shards continue their split's numbering and keep its first count: after `train-00001-of-00002` comes
-`train-00002-of-00002`. TensorFlow Datasets can only read shards whose names follow one pattern.
+Each append adds a part, and changes no file but the manifest. A part's shards continue their split's numbering and keep
+its first count: after `train-00001-of-00002` comes `train-00002-of-00002`. TensorFlow Datasets can only read shards
+whose names follow one pattern.
 """
 
 import dataclasses
@@ -301,7 +302,8 @@ class Manifest:
             if version < 3:
                 _upgrade(body)
             stored = {key: body[key] for key in ("schema", "counts", "splits", "parts")}
-            return typed_json.from_plain(cls, {**stored, "version": version})
+            manifest = typed_json.from_plain(cls, stored)
+            return manifest if version == FORMAT_VERSION else replace(manifest, version=version)
         except DataError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

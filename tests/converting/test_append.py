@@ -205,7 +205,7 @@ def test_a_dataset_that_changed_since_the_job_began_is_not_added_to_blindly(tmp_
 
 
 @pytest.mark.slow
-def test_wherever_an_append_stops_the_dataset_is_whole_and_no_record_comes_twice(tmp_path, cli):
+def test_wherever_an_append_stops_the_dataset_is_whole_and_no_record_comes_twice(tmp_path, cli, without_beam):
     old, new = list(range(5)), list(range(9))
     run_job(numbers(tmp_path, 0, 5), tmp_path / "old")
     addition = numbers(tmp_path, 5, 9)

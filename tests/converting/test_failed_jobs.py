@@ -7,6 +7,8 @@ import itertools
 import os
 import re
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +56,15 @@ def failing(folder, number, fault):
 
 def seen_in(folder):
     return values_in(folder) if (folder / "manifest.json").exists() else None
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """In memory where there is such a place. A disk takes milliseconds to remove each of the thousands of folders."""
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else tmp_path
+    ) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -56,6 +56,19 @@ def test_no_shard_is_empty(tmp_path):
     assert [shards.shard_count(10**6, size, None) for size in (10**6, 10**8, 10**10)] == [1, 8, 80]
 
 
+def test_on_one_machine_the_runs_shrink_as_the_shards_grow(tmp_path):
+    out, sizes = tmp_path / "out", []
+
+    def measuring(step, job, number):
+        counts = step(job, number)
+        sizes.append(sum(path.stat().st_size for path in out.rglob("*") if path.is_file()))
+        return counts
+
+    source = write_h5(tmp_path / "wide.h5", {"y": np.arange(1 << 20, dtype=np.float32).reshape(-1, 1024)})
+    summary = run_job(source, out, num_shards=16, stages=around("WriteShards", measuring))
+    assert max(sizes) < 1.25 * summary["splits"]["train"]["bytes"]
+
+
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_the_bytes_depend_on_neither_tasks_nor_spills_nor_blocks_nor_regrouping(
     tmp_path, monkeypatch, shuffle

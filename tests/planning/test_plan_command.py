@@ -100,7 +100,7 @@ def test_fixed_size_dna_is_not_rounded_up_to_a_tile(cli, tmp_path):
     assert report["fitted"]["shapes"] == [
         {"length": 101, "batch_size": 16, "rows": 64, "steps": 4, "padding": 0}
     ]
-    assert report["packing"] == report["geometric"] == report["one_shape"] == report["fitted"]
+    assert (list(report), report["batch_size"]) == (["records", "batch_size", "fitted"], 16)
 
 
 def test_text_is_said_to_be_unpadded(cli, tmp_path):

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from datapipe.beam_jobs.job import Job, StepCounts
-from datapipe.beam_jobs.stages.commit import commit
-from datapipe.beam_jobs.stages.shards import count_regroupings, count_shards, lay_out, regroup, write_shard
-from datapipe.beam_jobs.stages.spill import count_tasks, spill_task
+from datapipe.beam_jobs.stages import commit, shards, spill
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,9 @@ class Stage:
 
 
 STAGES = (
-    Stage("Spill", spill_task, count_tasks, counted_as="read"),
-    Stage("LayOut", lay_out),
-    Stage("Regroup", regroup, count_regroupings, counted_as="regrouped"),
-    Stage("WriteShards", write_shard, count_shards, counted_as="written"),
-    Stage("Commit", commit),
+    Stage("Spill", spill.spill_task, spill.count_tasks, counted_as="read"),
+    Stage("LayOut", shards.lay_out),
+    Stage("Regroup", shards.regroup, shards.count_regroupings, counted_as="regrouped"),
+    Stage("WriteShards", shards.write_shard, shards.count_shards, counted_as="written"),
+    Stage("Commit", commit.commit),
 )

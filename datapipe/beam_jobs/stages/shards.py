@@ -1,14 +1,10 @@
 """From runs to shards: laying out the final order, regrouping the runs of a large job, and merging each shard.
 
-The final order of a split is a list of *stretches*, each made by merging some runs. With a shuffle there is
-one stretch over all runs. When that would mean too many small reads, `regroup` first makes stretches that each
-cover a range of keys. Without a shuffle each run is a stretch.
+The final order of a split is a list of *stretches*, each made by merging some runs, and a shard is an even share of
+it. Without a shuffle each run is a stretch. With one there is one stretch over all runs.
 
-The runs of a split are taken in groups, and each group is merged into one new run for each range of keys. A
-shard then reads only the new runs of its range: about the square root of the number of the first ones.
-
-Shards are written from the last to the first, so what they have used up lies at the end of each run, and can
-be cut off. A repeated step would miss it, so this is done only on runners that repeat none.
+When that would mean too many small reads, `regroup` first takes the runs in groups, and merges each group into one new
+run for each range of keys. Each range is then a stretch, with about the square root of the number of the first runs.
 """
 
 import math
@@ -250,37 +246,6 @@ def regroup(job: Job, step: int) -> StepCounts | None:
     return StepCounts(records, size)
 
 
-def free_after_shard(job: Job, framing: Framing, split: SplitLayout, number: int) -> None:
-    if not job.steps_run_once or is_remote(job.scratch):
-        return
-    if number % max(split.shards // _CUTS, 1):
-        return
-    done = set(os.listdir(job.spilled("done")))
-    unfinished = [shard for shard, file in enumerate(split.shard_files) if file not in done]
-    end = split.shard_start(max(unfinished, default=-1) + 1)  # no place from here on is needed
-    edges = split.stretch_edges
-    for stretch in range(edges.searchsorted(end, side="right") - 1, len(split.stretches)):
-        _cut_stretch(job, framing, split, stretch, end)
-    if split.regroup_bits:
-        # The runs that were regrouped keep their directories, which a rerun reads.
-        for entry in split.runs:
-            _cut(open_runs(job, [entry])[0], framing, 0)
-
-
-def _cut_stretch(job: Job, framing: Framing, split: SplitLayout, stretch: int, end: int) -> None:
-    runs = open_runs(job, split.runs_of_stretch(stretch))
-    first_bin = int(bin_places(runs, split.stretch_edges[stretch]).searchsorted(end))
-    for run in runs:
-        _cut(run, framing, first_bin)
-
-
-def _cut(run: RunFile, framing: Framing, first_bin: int) -> None:
-    # Two workers may cut at once. One that lengthens the file again adds only a hole that nobody reads.
-    size = run.frames_at(framing, first_bin)
-    if os.path.getsize(run.path) > size:
-        os.truncate(run.path, size)
-
-
 @dataclass(frozen=True)
 class ShardDone:
     """Marks a shard as staged. Its rows of the index wait in a working file, which has this checksum."""
@@ -303,14 +268,14 @@ def write_shard(job: Job, step: int) -> StepCounts | None:
         return None
     layout = load_layout(job)
     split, from_last = layout.find_shard(step)
-    number = split.shards - 1 - from_last  # the order that `free_space` relies on
+    number = split.shards - 1 - from_last  # the order that `_free_after_shard` relies on
     marker = shard_marker(job, split.shard_files[number])
     if exists(marker) and _is_intact(job, job.load(ShardDone, marker).shard):
         return None
     framing = Framing(layout.schema)
     done = _stage_shard(job, framing, split, number)
     save(marker, done)
-    free_after_shard(job, framing, split, number)
+    _free_after_shard(job, framing, split, number)
     return StepCounts(done.shard.records, done.shard.size)
 
 
@@ -377,3 +342,39 @@ def _blocks_of_stretch(
             keep = slice(max(wanted.start - places[low], 0), wanted.stop - places[low])
             yield merge_runs(job, framing, runs, range(low, high), keep)
         low = high
+
+
+def _free_after_shard(job: Job, framing: Framing, split: SplitLayout, number: int) -> None:
+    """Gives the runs' disk space back while the shards are written, so that the two together barely grow.
+
+    Shards are written from the last to the first, so what they have used up lies at the end of each run, and can
+    be cut off. A repeated step would miss it, so this is done only on runners that repeat none.
+    """
+    if not job.steps_run_once or is_remote(job.scratch):
+        return
+    if number % max(split.shards // _CUTS, 1):
+        return
+    done = set(os.listdir(job.spilled("done")))
+    unfinished = [shard for shard, file in enumerate(split.shard_files) if file not in done]
+    end = split.shard_start(max(unfinished, default=-1) + 1)  # no place from here on is needed
+    edges = split.stretch_edges
+    for stretch in range(edges.searchsorted(end, side="right") - 1, len(split.stretches)):
+        _cut_stretch(job, framing, split, stretch, end)
+    if split.regroup_bits:
+        # The runs that were regrouped keep their directories, which a rerun reads.
+        for entry in split.runs:
+            _cut(open_runs(job, [entry])[0], framing, 0)
+
+
+def _cut_stretch(job: Job, framing: Framing, split: SplitLayout, stretch: int, end: int) -> None:
+    runs = open_runs(job, split.runs_of_stretch(stretch))
+    first_bin = int(bin_places(runs, split.stretch_edges[stretch]).searchsorted(end))
+    for run in runs:
+        _cut(run, framing, first_bin)
+
+
+def _cut(run: RunFile, framing: Framing, first_bin: int) -> None:
+    # Two workers may cut at once. One that lengthens the file again adds only a hole that nobody reads.
+    size = run.frames_at(framing, first_bin)
+    if os.path.getsize(run.path) > size:
+        os.truncate(run.path, size)

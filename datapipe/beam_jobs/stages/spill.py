@@ -1,6 +1,8 @@
 """The first pass: slabs become frames, sorted by their shuffle key, in run files.
 
-Spills are named so that they sort in source order.
+A spill is what one worker writes at once: a run for each split, and a note of what went into them. Spills are named
+so that they sort in source order. A few records are also compressed on trial, to choose the fields for `--compress`
+or to suggest the flag.
 """
 
 import uuid
@@ -82,7 +84,7 @@ def task_marker(job: Job, task: int) -> str:
     return job.spilled("done", f"task-{task}")
 
 
-def note_path(job: Job, spill: str) -> str:
+def _note_path(job: Job, spill: str) -> str:
     return job.spilled("notes", spill)
 
 
@@ -93,43 +95,8 @@ def run_name(spill: str, split: str) -> str:
 def load_notes(job: Job, spills: Sequence[str]) -> Iterator[SpillNote]:
     store = store_for(job.scratch)
     for start in range(0, len(spills), _NOTES_AT_ONCE):
-        paths = [note_path(job, spill) for spill in spills[start : start + _NOTES_AT_ONCE]]
+        paths = [_note_path(job, spill) for spill in spills[start : start + _NOTES_AT_ONCE]]
         yield from store.map(lambda path: job.load(SpillNote, path), paths)
-
-
-def share_if_compressed(slab: Slab) -> float:
-    """About what `--compress` would leave of the size of these records."""
-    return compressed_share(slab.schema, _sample_of(slab).columns)
-
-
-def compressed_where_it_gains(source: Source) -> Schema:
-    """Decides from a few records of each of several tasks, which are the same on every runner."""
-    count = min(source.task_count, _SAMPLED_TASKS)
-    samples = []
-    for number in range(count):
-        slabs = source.read(source.task_count * number // count, skip_bad_records=True)
-        slab = next(filter(len, slabs), None)
-        if slab is not None:
-            samples.append(_sample_of(slab))
-    if not samples:
-        return source.schema
-    columns = {name: _joined([slab.columns[name] for slab in samples]) for name in source.schema.names}
-    return choose_compressed(source.schema, columns)
-
-
-def _sample_of(slab: Slab) -> Slab:
-    """The records at evenly spaced bytes, since long records decide a dataset's size."""
-    ends = np.cumsum(slab.record_sizes())
-    count = int(np.clip(_SAMPLE_BYTES * len(slab) // ends[-1], 1, _SAMPLE_RECORDS))
-    places = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)
-    return slab.select(np.unique(ends.searchsorted(places, side="right")))
-
-
-def _joined(columns: list[Column]) -> Column:
-    ragged = [column for column in columns if isinstance(column, Ragged)]
-    if ragged:
-        return Ragged.of_arrays([row for column in ragged for row in column.rows()])
-    return np.concatenate([column for column in columns if isinstance(column, np.ndarray)])
 
 
 def count_tasks(job: Job) -> int:
@@ -174,7 +141,7 @@ def _read_task(job: Job, task: int) -> tuple[TaskDone, StepCounts]:
         records += len(slab)
         linked.update({path: list(stamp_of(path)) for path in slab.notes.linked - linked.keys()})
         if tries_compression and share is None and len(slab):
-            share = share_if_compressed(slab)
+            share = _share_if_compressed(slab)
     if spill.size:
         names.append(spill.write(job))
     return TaskDone(names, linked, share), StepCounts(records, size)
@@ -267,7 +234,7 @@ class _SpillWriter:
             changes=[(field, kind, count) for (field, kind), count in changes.items() if count],
             tally=self._tally,
         )
-        save(note_path(job, name), note)
+        save(_note_path(job, name), note)
         return name
 
     def _encode(self, slabs: Sequence[_StoredSlab]) -> SortedRecords:
@@ -290,3 +257,38 @@ class _SpillWriter:
         for slab, slab_starts in zip(slabs, np.split(starts, np.cumsum(counts))):
             self._framing.write(slab.columns, frames, slab_starts)
         return SortedRecords(table, frames, offsets)
+
+
+def _share_if_compressed(slab: Slab) -> float:
+    """About what `--compress` would leave of the size of these records."""
+    return compressed_share(slab.schema, _sample_of(slab).columns)
+
+
+def compressed_where_it_gains(source: Source) -> Schema:
+    """Decides from a few records of each of several tasks, which are the same on every runner."""
+    count = min(source.task_count, _SAMPLED_TASKS)
+    samples = []
+    for number in range(count):
+        slabs = source.read(source.task_count * number // count, skip_bad_records=True)
+        slab = next(filter(len, slabs), None)
+        if slab is not None:
+            samples.append(_sample_of(slab))
+    if not samples:
+        return source.schema
+    columns = {name: _joined([slab.columns[name] for slab in samples]) for name in source.schema.names}
+    return choose_compressed(source.schema, columns)
+
+
+def _sample_of(slab: Slab) -> Slab:
+    """The records at evenly spaced bytes, since long records decide a dataset's size."""
+    ends = np.cumsum(slab.record_sizes())
+    count = int(np.clip(_SAMPLE_BYTES * len(slab) // ends[-1], 1, _SAMPLE_RECORDS))
+    places = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)
+    return slab.select(np.unique(ends.searchsorted(places, side="right")))
+
+
+def _joined(columns: list[Column]) -> Column:
+    ragged = [column for column in columns if isinstance(column, Ragged)]
+    if ragged:
+        return Ragged.of_arrays([row for column in ragged for row in column.rows()])
+    return np.concatenate([column for column in columns if isinstance(column, np.ndarray)])

@@ -1,7 +1,7 @@
 """The rule by which a worker puts any record into its split, knowing no other record.
 
 Every record has a 64-bit draw, made from the seed and its place or its group. Each held-out split takes the draws
-below a limit.
+below a limit. A group is the records that have equal values of one field, and its key is that value's stored bytes.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
