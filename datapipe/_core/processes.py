@@ -2,7 +2,8 @@
 
 The pools of `multiprocessing` either fork, which is unsafe beside threads, or import the caller's script again,
 which needs a `__main__` guard. These workers are new interpreters that import only what a call needs. They read
-pickled calls from standard input, and end as soon as it closes, so none outlives a parent that was killed.
+pickled calls from standard input, and end as soon as it closes, so none outlives a parent that was killed, as
+loky's workers do.
 """
 
 import contextlib

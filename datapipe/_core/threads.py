@@ -16,20 +16,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def _fulfil(future: Future[Result], function: Callable[..., Result], arguments: tuple[Any, ...]) -> None:
-    try:
-        future.set_result(function(*arguments))
-    except BaseException as error:
-        future.set_exception(error)
-
-
-def in_background(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
-    """Calls `function` in a new thread. A forked child must not wait for a future that its parent made."""
-    future: Future[Result] = Future()
-    threading.Thread(target=_fulfil, args=(future, function, arguments), name="datapipe").start()
-    return future
-
-
 class TaskQueue:
     """Runs calls in the order given, `threads` at a time. Its threads end when it is empty, or with the program.
 
@@ -57,8 +43,12 @@ class TaskQueue:
                     self._spare_threads += 1
                     return
                 future, function, arguments = self._waiting.popleft()
-            if future.set_running_or_notify_cancel():
-                _fulfil(future, function, arguments)
+            if not future.set_running_or_notify_cancel():
+                continue
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from datapipe._core.checks import check_int
 from datapipe._core.ragged import round_up
-from datapipe._core.threads import ForkSafeLock, in_background
+from datapipe._core.threads import ForkSafeLock
 from datapipe.reading.batches import Batches
 from datapipe.reading.options import ReadOptions
 
@@ -233,7 +233,9 @@ class _Group:
         with self._lock:
             if self._unmade and not self.is_running and self._ready.qsize() <= self._most_ready // 2:
                 self.is_running = True
-                in_background(self._make, threading.current_thread())
+                threading.Thread(
+                    target=self._make, args=[threading.current_thread()], name="datapipe"
+                ).start()
 
     def _make(self, asker: threading.Thread) -> None:
         goes_on = True
