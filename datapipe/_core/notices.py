@@ -71,3 +71,14 @@ def _quoted(word: str) -> str:
         return shlex.quote(word)
     plain = word.replace("\\", "\\\\").replace("'", "\\'").replace("\n", "\\n")
     return f"$'{printable(plain)}'"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 record` or `2,048 records`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """Such as `a, b and 7 more`."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

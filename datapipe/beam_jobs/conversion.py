@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from datapipe._core import typed_json
 from datapipe._core.hashing import derive
-from datapipe._core.notices import printable, reporting, say
+from datapipe._core.notices import counted, printable, reporting, say
 from datapipe._version import VERSION
 from datapipe.beam_jobs import staging
 from datapipe.beam_jobs.job import (
@@ -49,7 +49,6 @@ from datapipe.format.manifest import MANIFEST, Manifest, Split
 from datapipe.sources.python.spool import SpooledSource
 from datapipe.sources.registry import encode_source
 from datapipe.sources.source import Source
-from datapipe.sources.wording import counted
 from datapipe.storage import is_remote, join, locate, store_for
 
 Summary = dict[str, Any]

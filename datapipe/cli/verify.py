@@ -4,13 +4,12 @@ import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple
 
-from datapipe._core.notices import printable
+from datapipe._core.notices import counted, printable
 from datapipe.cli.output import add_json_flag, print_json, print_table
 from datapipe.errors import DataError
 from datapipe.format.manifest import MANIFEST, Manifest, read_manifest
 from datapipe.format.verify import find_damage
 from datapipe.sources.genome.leakage import Leakage, find_leakage
-from datapipe.sources.wording import counted
 from datapipe.storage import locate
 
 _HEADINGS = (

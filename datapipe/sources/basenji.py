@@ -17,13 +17,12 @@ from google.protobuf.message import DecodeError
 
 from datapipe import dna
 from datapipe._core.base_ids import N
-from datapipe._core.notices import notify
+from datapipe._core.notices import notify, some
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import is_frame_header
 from datapipe.format.genomes import STATISTICS, TARGETS, BasenjiLayout, read_statistics, with_tracks
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
-from datapipe.sources.genome.assembly import list_names
 from datapipe.sources.genome.bed import Bed, read_bed
 from datapipe.sources.genome.source import COORDINATES, coordinate_columns
 from datapipe.sources.slab import Slab
@@ -180,7 +179,7 @@ def _find_shards(folder: str, splits: Sequence[str]) -> dict[str, list[str]]:
         )
     for split in splits:
         if split not in numbered:
-            raise UsageError(f"{folder} has no records of {split}. Choose among {list_names(numbered)}.")
+            raise UsageError(f"{folder} has no records of {split}. Choose among {some(numbered)}.")
     numbered = {split: numbered[split] for split in splits or numbered}
     for split, shards in numbered.items():
         shards.sort()
@@ -261,7 +260,7 @@ class BasenjiSource(Source):
             shards = _place_shards(paths, bed)
             absent = [split for split in bed.names.words if split and split not in paths]
             if absent and not splits:
-                notify(f"{bed.path} also lists {list_names(absent)}, of which the folder has no records.")
+                notify(f"{bed.path} also lists {some(absent)}, of which the folder has no records.")
             fields += COORDINATES
         else:
             notify(f"{folder} has no {SEQUENCES}, so the records have no coordinates.")

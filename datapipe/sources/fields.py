@@ -18,7 +18,7 @@ from datapipe._core.ragged import Column, Ragged, offsets_of
 from datapipe.errors import DataError
 from datapipe.format.schema import DTYPES, Field
 from datapipe.sources.slab import values_of
-from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.syntax import FieldSpec, field_flags
 from datapipe.sources.values import (
     PROTEIN,
     BadRecord,
@@ -34,7 +34,6 @@ from datapipe.sources.values import (
     physical_dtype,
     without_full_positions,
 )
-from datapipe.sources.wording import field_flags
 
 Shape = tuple[Any, ...]
 

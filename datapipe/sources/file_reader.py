@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import IO, Protocol
 
+from datapipe._core.notices import some
 from datapipe._core.ragged import Column
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.sources.source import SLAB_BYTES
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import Findings
-from datapipe.sources.wording import some
 
 PACKING, UNITS = "packing attributes", "units"  # topics of legends
 _MOST_KEPT_ENTRIES = 16

@@ -9,11 +9,11 @@ import numpy as np
 
 from datapipe import dna
 from datapipe._core.base_ids import N
+from datapipe._core.notices import counted
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import Framing
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.sources.wording import counted
 
 _FLOAT16_EXPONENT = np.uint16(0x7C00)
 

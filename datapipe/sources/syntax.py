@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from datapipe._core.base_ids import channel_ids
 from datapipe._core.checks import did_you_mean
+from datapipe._core.notices import shell_command
 from datapipe.errors import UsageError
 from datapipe.format.schema import DTYPES, check_name
 
@@ -186,6 +187,11 @@ class FieldSpec:
 
     def __str__(self) -> str:
         return self.as_typed or self.render()
+
+
+def field_flags(*fields: str) -> str:
+    """The `-f` of each field, quoted for a shell."""
+    return shell_command(word for text in fields for word in ("-f", text))
 
 
 def render_shape(shape: tuple[int, ...]) -> str:

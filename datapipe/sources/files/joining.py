@@ -24,8 +24,7 @@ from datapipe.sources.paths import does_not_exist
 from datapipe.sources.slab import too_large
 from datapipe.sources.source import Input, Stamp, stamp_of
 from datapipe.sources.streams import opening_as
-from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.wording import field_flags
+from datapipe.sources.syntax import FieldSpec, field_flags
 from datapipe.storage import is_remote, store_for
 
 _BATCH_FILES = 16

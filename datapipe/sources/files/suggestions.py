@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from datapipe._core.notices import shell_command
+from datapipe._core.notices import counted, shell_command, some
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
 from datapipe.sources import paths, split_words
@@ -15,7 +15,6 @@ from datapipe.sources.file_reader import Choice, FileOptions, Item, Reading
 from datapipe.sources.files.formats import READERS, format_of
 from datapipe.sources.files.joining import Joined, SourceFile, check_names, join_files
 from datapipe.sources.syntax import FieldSpec
-from datapipe.sources.wording import counted, some
 
 _TRIED_FILES, _TRIED_RECORDS, _MOST_SCANNED_BYTES = 1000, 64, 256 << 20
 _MOST_FIELDS = 100  # of a reading that is not the likeliest; nobody would paste more

@@ -6,7 +6,7 @@ file is read from start to end, and workers read from a copy that holds one base
 
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, NamedTuple
@@ -14,25 +14,18 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from datapipe._core.base_ids import INVALID, UNKNOWN, N, letter_table
+from datapipe._core.notices import some
 from datapipe._core.ragged import offsets_of
 from datapipe.errors import DataError
 from datapipe.format.genomes import bare_name
 from datapipe.sources.fastx.parsers import fasta_pieces
 from datapipe.sources.streams import text_blocks
 
-_LISTED_NAMES = 8
 _MOST_RENAMED = 100
 # As UCSC names a chromosome's other haplotypes, patches and unplaced parts, and as Ensembl names its haplotypes.
 _CONTIG_OF_CHROMOSOME = re.compile(r"([^_]+)_.*(?:_alt|_fix|_hap\d+|random)|(?:CHR_)?HSCHR([0-9XY]+)_.*")
 # A gap would shift every coordinate. The copy keeps the marks apart from N, so that the windows can count them.
 _ID_OF_LETTER = letter_table(UNKNOWN)
-
-
-def list_names(names: Iterable[str]) -> str:
-    """The first few names, for a message."""
-    names = list(names)
-    listed = ", ".join(names[:_LISTED_NAMES])
-    return listed if len(names) <= _LISTED_NAMES else f"{listed} and {len(names) - _LISTED_NAMES:,} more"
 
 
 @dataclass(frozen=True)
@@ -92,8 +85,8 @@ class Assembly:
             raise DataError(f"{path} has a chromosome {name}, which {self.path} spells {spelling}. {remedy}")
         if names and not any(name in self.numbers for name in names):
             raise DataError(
-                f"{path} shares no chromosome with {self.path}: it has {list_names(names)}, and the genome "
-                f"has {list_names(self.names)}. Use the genome that the file was made from, or rename the "
+                f"{path} shares no chromosome with {self.path}: it has {some(names)}, and the genome "
+                f"has {some(self.names)}. Use the genome that the file was made from, or rename the "
                 "chromosomes in one of the two."
             )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.notices import notify
+from datapipe._core.notices import counted, notify
 from datapipe.dataset.overlaps import Places, count_overlaps, has_coordinates
 from datapipe.dataset.split import StoredSplit
 from datapipe.errors import DataError, UsageError
@@ -49,7 +49,7 @@ from datapipe.sources.genome.windows import (
     without_unmappable,
 )
 from datapipe.sources.source import Stamp, stamp_of
-from datapipe.sources.wording import counted
+from datapipe.sources.splits.options import check_as_in_dataset
 from datapipe.storage import is_remote, store_for
 
 _REMEDY = "Use the dataset's setting, or give these windows a dataset of their own."
@@ -243,9 +243,7 @@ def check_same_scaling(tracks: Sequence[Track], dataset: Manifest) -> None:
 
 
 def _check_same(subject: str, stored: object, new: object) -> None:
-    if stored != new:
-        before, now = ("not set" if value is None else value for value in (stored, new))
-        raise UsageError(f"{subject} is {before} in the dataset, and {now} here. {_REMEDY}")
+    check_as_in_dataset(subject, stored, new, "all targets must be on one scale")
 
 
 def check_no_leak(plan: GenomePlan, options: GenomeOptions, folder: str, dataset: Manifest) -> None:

@@ -15,9 +15,11 @@ import numpy as np
 
 from datapipe._core.checks import check_int, did_you_mean
 from datapipe._core.hashing import derive
+from datapipe._core.notices import some
 from datapipe.errors import UsageError
 from datapipe.format.genomes import bare_name
-from datapipe.sources.genome.assembly import Assembly, list_names
+from datapipe.sources.genome.assembly import Assembly
+from datapipe.sources.splits.options import check_made_once, holdout_flags
 
 TRAIN = "train"
 MAX_SPLITS = 100
@@ -58,11 +60,7 @@ class SplitScheme:
             )
         if TRAIN in self.holdout:
             raise UsageError("train gets whatever is not held out. Leave it out of --holdout.")
-        for name in self.assign:
-            if name != TRAIN and name in self.shares:
-                raise UsageError(
-                    f"The split {name} is both assigned and drawn. Give one of them another name."
-                )
+        check_made_once(self.assign, self.shares.keys() - {TRAIN})
         if len(self.names) > MAX_SPLITS:
             raise UsageError(f"These are {len(self.names):,} splits, and the limit is {MAX_SPLITS}.")
 
@@ -86,7 +84,7 @@ class SplitScheme:
     def flags(self) -> str:
         """The options that give this division."""
         flags = [f"--assign {split}={','.join(names)}" for split, names in self.assign.items()]
-        flags += [f"--holdout {split}={share}" for split, share in self.holdout.items()]
+        flags += holdout_flags(self.holdout)
         flags += [f"--folds {self.folds}"] if self.folds else []
         flags += [f"--seed {self.seed}"] if self.is_drawn else []
         return "--split-by name" if self.by_name else " ".join(flags)
@@ -137,7 +135,7 @@ class SplitScheme:
                     )
                     raise UsageError(
                         f"--assign names {name}, which is not in {assembly.path}.{hint} Choose among "
-                        f"{list_names(assembly.names)}."
+                        f"{some(assembly.names)}."
                     )
                 assigned[assembly.numbers[name]] = self.names.index(split)
         return assigned

@@ -16,17 +16,16 @@ import numpy as np
 
 from datapipe._core.checks import did_you_mean
 from datapipe._core.extras import require
-from datapipe._core.notices import notify
+from datapipe._core.notices import counted, notify, some
 from datapipe.errors import DataError, UsageError
 from datapipe.format.genomes import TableRow, is_heading, parse_table, strand_pairs_of
-from datapipe.sources.genome.assembly import Assembly, Locus, list_names
+from datapipe.sources.genome.assembly import Assembly, Locus
 from datapipe.sources.genome.bed import Intervals, is_bedgraph, read_bed
 from datapipe.sources.hdf5.access import is_hdf5, open_hdf5
 from datapipe.sources.hdf5.conventions import calibration_of
 from datapipe.sources.hdf5.readable import MissingValues, check_readable, load_filters
 from datapipe.sources.streams import WatchedFile, open_decompressed, text_blocks, text_lines
 from datapipe.sources.values import BadRecord, Calibration
-from datapipe.sources.wording import counted
 from datapipe.storage import is_remote, join, locate, store_for
 
 STATISTICS = ("sum", "mean", "max", "median", "peak", "sum_sqrt", "mean_sqrt", "sum_exp75")
@@ -390,8 +389,8 @@ class TrackChromosomes:
             if (lacked & ~self._unpack(listed)).any()
             for file in listing_files
         ]
-        names = list_names(self._assembly.names[number] for number in np.flatnonzero(lacked))
-        which = f"{counted(windows[lacked].sum(), 'window')} on {names}, which a track lacks ({list_names(files)})"
+        names = some(self._assembly.names[number] for number in np.flatnonzero(lacked))
+        which = f"{counted(windows[lacked].sum(), 'window')} on {names}, which a track lacks ({some(files)})"
         if are_kept:
             notify(f"Zeros stand in for what was not measured in {which}.")
         else:

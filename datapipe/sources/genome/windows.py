@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from datapipe._core.notices import notify
+from datapipe._core.notices import counted, notify, some
 from datapipe.dataset.overlaps import Spans, count_overlaps
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import check_name
-from datapipe.sources.genome.assembly import Assembly, Locus, list_names
+from datapipe.sources.genome.assembly import Assembly, Locus
 from datapipe.sources.genome.bed import Bed, Intervals, read_bed
 from datapipe.sources.genome.options import WINDOW, GenomeOptions, WindowShape
 from datapipe.sources.genome.splits import MAX_SPLITS, NO_SPLIT, TRAIN, splits_holding
 from datapipe.sources.genome.tracks import TrackChromosomes
 from datapipe.sources.slab import SkippedRecord
-from datapipe.sources.wording import counted
 
 _MAX_WINDOWS = 100_000_000
 _WINDOWS_AT_ONCE = 1 << 20
@@ -59,7 +58,7 @@ def _split_names_of(bed: Bed) -> list[str]:
     names = bed.names.words
     if len(names) > MAX_SPLITS:
         raise DataError(
-            f"The fourth column of {bed.path} has {len(names):,} different names ({list_names(names)}), above "
+            f"The fourth column of {bed.path} has {len(names):,} different names ({some(names)}), above "
             f"the limit of {MAX_SPLITS} splits. Put each line's split there, or use --assign or --holdout."
         )
     for code, name in enumerate(names):
@@ -204,16 +203,16 @@ def in_stretches(
     """Gives each window the split of the stretch that holds all of its input, and leaves out the others."""
     windows = plan.windows
     for first in range(0, len(windows), _WINDOWS_AT_ONCE):
-        some = windows[first : first + _WINDOWS_AT_ONCE]
-        starts = some["start"] - shape.crop - shape.margin
+        part = windows[first : first + _WINDOWS_AT_ONCE]
+        starts = part["start"] - shape.crop - shape.margin
         ends = starts + shape.stored_length
-        some["split"] = splits_holding(stretches, assembly, some["chromosome"], starts, ends)
+        part["split"] = splits_holding(stretches, assembly, part["chromosome"], starts, ends)
     left_out = windows["chromosome"][windows["split"] == NO_SPLIT]
     if not len(left_out):
         return plan
     unplaced = left_out[~np.isin(left_out, stretches["chromosome"])]
     if len(unplaced):
-        names = list_names(assembly.names[number] for number in np.unique(unplaced))
+        names = some(assembly.names[number] for number in np.unique(unplaced))
         notify(
             f"Left out {counted(len(unplaced), 'window')} on {names}. Such a contig belongs to a chromosome that "
             "is divided among the splits, and its place there is unknown."
@@ -272,7 +271,7 @@ def check_filled(plan: WindowPlan, options: GenomeOptions, each_split: bool) -> 
         if name in filled or is_leftover:
             continue
         if name in scheme.assign:
-            where = f"on {list_names(scheme.assign[name])}"
+            where = f"on {some(scheme.assign[name])}"
             remedy = "Give it chromosomes that every track has and that hold a window"
         elif scheme.by_name:
             where, remedy = "of this name", "Remove its lines, or use tracks that have its chromosomes"

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import h5py
 import numpy as np
 
+from datapipe._core.notices import counted
 from datapipe._core.ragged import Column, Ragged
 from datapipe.sources.fields import apply_options, field_for
 from datapipe.sources.hdf5 import access, conventions, readable, types
@@ -21,7 +22,6 @@ from datapipe.sources.hdf5.survey import MANY, Entry, Survey
 from datapipe.sources.slab import values_of
 from datapipe.sources.syntax import FieldSpec, count_wildcards, parse_field, split_at, stem
 from datapipe.sources.values import BadRecord, Findings, looks_like_dna
-from datapipe.sources.wording import counted
 
 _BOOKKEEPING = "CLASS|VERSION|TITLE|FLAVOR|FILTERS|EXTDIM|NROWS|DIMENSION_LIST|MATLAB_class"
 _SPARSE_PARTS = ("data", "indices", "values", "ir")

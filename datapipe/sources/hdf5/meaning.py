@@ -11,9 +11,8 @@ from datapipe.errors import DataError
 from datapipe.sources.file_reader import PACKING, UNITS, FileInfo, Legend
 from datapipe.sources.hdf5 import access, conventions
 from datapipe.sources.hdf5.readable import MissingValues, check_readable
-from datapipe.sources.syntax import FieldSpec
+from datapipe.sources.syntax import FieldSpec, field_flags
 from datapipe.sources.values import BadRecord
-from datapipe.sources.wording import field_flags
 
 _MOST_SCANNED_BYTES, _BYTES_AT_ONCE = 64 << 20, 16 << 20
 _LARGEST_EXACT = 1 << 53  # of the integers that float64 holds

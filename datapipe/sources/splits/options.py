@@ -1,6 +1,6 @@
 """How a user asks for records to be divided among splits, and how a dataset that is added to was divided."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,10 +51,29 @@ class SplitOptions:
             )
         if options.assign and not group_by:
             raise UsageError("--assign needs the field that holds these values, such as --group-by chrom.")
-        for name in options.holdout:
-            if name in options.assign:
-                raise UsageError(f"Both --assign and --holdout make the split {name}. Leave it out of one.")
+        check_made_once(options.assign, options.holdout)
         return options
+
+
+def check_made_once(assigned: Iterable[str], drawn: Collection[str]) -> None:
+    """Of the splits that are given by name, and those that get a share."""
+    for name in assigned:
+        if name in drawn:
+            raise UsageError(f"The split {name} is both assigned and drawn. Give one of them another name.")
+
+
+def holdout_flags(shares: Mapping[str, float]) -> list[str]:
+    return [f"--holdout {split}={share}" for split, share in shares.items()]
+
+
+def check_as_in_dataset(subject: str, stored: object, asked: object, rule: str) -> None:
+    """Raises if an append asks for another setting than the dataset has. `rule` says why it must not."""
+    if stored != asked:
+        there, here = ("not set" if value is None else value for value in (stored, asked))
+        raise UsageError(
+            f"{subject} is {there} in the dataset, and {here} here, but {rule}. Use the dataset's setting, or "
+            "convert all inputs anew."
+        )
 
 
 def _texts(value: str | Sequence[str] | None) -> Sequence[str]:
@@ -135,11 +154,8 @@ class EarlierDataset:
         group_by = next((made.group_by for made in newest_first if made.group_by), None)
         split_by = next((made.split_by for made in newest_first if made.split_by), None)
         shares = next((made.holdout for made in newest_first if made.holdout), None)
-        if group_by and asked.group_by not in (None, group_by):
-            raise UsageError(
-                f"{self.folder} keeps equal values of {group_by} in one split, which grouping by {asked.group_by} "
-                f"would part. Pass --group-by {group_by}, or convert all inputs anew."
-            )
+        if group_by and asked.group_by:
+            check_as_in_dataset("--group-by", group_by, asked.group_by, "each group must stay in one split")
         if group_by and not asked.group_by:
             say(f"As in the dataset, records with equal values of {group_by} stay in one split.")
             asked = replace(asked, group_by=group_by)
@@ -147,6 +163,6 @@ class EarlierDataset:
             say(f"As in the dataset, the value of {split_by} names each record's split.")
             asked = replace(asked, split_by=split_by)
         if shares and not asked.holdout:
-            flags = " ".join(f"--holdout {split}={share}" for split, share in shares.items())
+            flags = " ".join(holdout_flags(shares))
             say(f"No share of the new records is held out. The dataset was made with {flags}.")
         return asked

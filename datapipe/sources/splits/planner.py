@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from datapipe._core.checks import did_you_mean
-from datapipe._core.notices import say
+from datapipe._core.notices import counted, say
 from datapipe._core.ragged import Column
 from datapipe._core.threads import parallel_map
 from datapipe.dataset.overlaps import PLACE_FIELDS, Places, has_coordinates
@@ -38,8 +38,7 @@ from datapipe.sources.splits.rule import (
     group_name,
     listed,
 )
-from datapipe.sources.syntax import natural_key
-from datapipe.sources.wording import counted, field_flags
+from datapipe.sources.syntax import field_flags, natural_key
 
 _FIRST_READS = 64  # of each file
 _MOST_MATES = 4  # two reads and two indexes. More reads of one file share a sample's name, not a fragment's
