@@ -1,1 +1,1 @@
-"""Reading source files: the field syntax, HDF5 layouts, FASTA and FASTQ, and inspection."""
+"""Where records come from: files, genomes, Basenji folders and Python values, and their division into splits."""

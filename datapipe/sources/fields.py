@@ -49,12 +49,12 @@ def _packed_axis(shape: Shape, bits: int) -> int:
     return shape.index(size)
 
 
-def unpacked_shape(shape: Shape, bits: int) -> Shape:
+def _unpacked_shape(shape: Shape, bits: int) -> Shape:
     axis = _packed_axis(shape, bits)
     return (*shape[:axis], bits, *shape[axis + 1 :])
 
 
-def unpack_bits(column: Column, shape: Shape, bits: int, findings: Findings) -> Column:
+def _unpack_bits(column: Column, shape: Shape, bits: int, findings: Findings) -> Column:
     """The reverse of `np.packbits`."""
     axis = _packed_axis(shape, bits)
     runs = column if isinstance(column, Ragged) else Ragged(column, np.arange(len(column) + 1))
@@ -68,7 +68,7 @@ def unpack_bits(column: Column, shape: Shape, bits: int, findings: Findings) -> 
     return Ragged(values, column.offsets) if isinstance(column, Ragged) else values
 
 
-def reshaped_shape(shape: Shape, wanted: tuple[int, ...]) -> Shape:
+def _reshaped_shape(shape: Shape, wanted: tuple[int, ...]) -> Shape:
     open_ended = wanted[:1] == (-1,)
     if shape[:1] == (None,):
         return (None, *wanted[1:]) if open_ended else wanted
@@ -81,7 +81,7 @@ def reshaped_shape(shape: Shape, wanted: tuple[int, ...]) -> Shape:
     return (size // unit, *wanted[1:]) if open_ended else wanted
 
 
-def reshape(column: Column, shape: Shape, findings: Findings) -> Column:
+def _reshape(column: Column, shape: Shape, findings: Findings) -> Column:
     if not isinstance(column, Ragged):
         return column.reshape(len(column), *shape)
     variable = shape[:1] == (None,)
@@ -103,7 +103,7 @@ def reshape(column: Column, shape: Shape, findings: Findings) -> Column:
     return fixed
 
 
-def trim(runs: Ragged, findings: Findings) -> Ragged:
+def _trim(runs: Ragged, findings: Findings) -> Ragged:
     """Cuts each record's trailing all-zero positions."""
     filled = runs.nonzero_positions()
     # Only where a filled stretch ends can a record's values end, unless they reach its last position.
@@ -115,7 +115,7 @@ def trim(runs: Ragged, findings: Findings) -> Ragged:
     return runs.cut(np.maximum(np.where(full, stops, last_end) - starts, 0))
 
 
-def padded_shape(shape: Shape, sizes: tuple[int, ...]) -> Shape:
+def _padded_shape(shape: Shape, sizes: tuple[int, ...]) -> Shape:
     kept = len(shape) - len(sizes)
     if kept < 0:
         raise BadRecord(f"it has records of shape {list(shape)}, with fewer axes than pad has", "Correct pad")
@@ -124,7 +124,7 @@ def padded_shape(shape: Shape, sizes: tuple[int, ...]) -> Shape:
     return (*shape[:kept], *sizes)
 
 
-def pad(column: Column, sizes: tuple[int, ...], findings: Findings) -> Column:
+def _pad(column: Column, sizes: tuple[int, ...], findings: Findings) -> Column:
     """Adds zeros at the end of each of the last axes."""
     if not isinstance(column, Ragged):
         findings.unpadded = np.tile(np.array(column.shape[-len(sizes) :], np.int32), (len(column), 1))
@@ -194,7 +194,7 @@ def field_for(spec: FieldSpec, raw: RawType) -> Field:
     if spec.trim:
         shape = (None, *shape[1:])
     if spec.pad:
-        shape = padded_shape(shape, spec.pad)
+        shape = _padded_shape(shape, spec.pad)
     enum = None if spec.physical or spec.bits else raw.enum
     sizes = spec.shape_field if spec.pad else None
     return Field(spec.name, "array", _stored_dtype(spec, raw), shape, enum=enum, sizes=sizes)
@@ -219,8 +219,8 @@ def _letters_field(spec: FieldSpec, length: int | None) -> Field:
 
 
 def _reshaped(spec: FieldSpec, raw: RawType) -> Shape:
-    shape = unpacked_shape(raw.shape, spec.bits) if spec.bits else raw.shape
-    return shape if spec.shape is None else reshaped_shape(shape, spec.shape)
+    shape = _unpacked_shape(raw.shape, spec.bits) if spec.bits else raw.shape
+    return shape if spec.shape is None else _reshaped_shape(shape, spec.shape)
 
 
 def _sequence_length(spec: FieldSpec, raw: RawType, shape: Shape) -> int | None:
@@ -270,16 +270,16 @@ def apply_options(
     values = values_of(column)
     column = _with_values(column, values.astype(values.dtype.name, copy=False))  # in native byte order
     if spec.bits:
-        column = unpack_bits(column, raw.shape, spec.bits, findings)
+        column = _unpack_bits(column, raw.shape, spec.bits, findings)
     if spec.physical:
         column = _with_values(column, calibration.apply(values_of(column)))
     if spec.shape is not None:
-        column = reshape(column, _reshaped(spec, raw), findings)
+        column = _reshape(column, _reshaped(spec, raw), findings)
     if spec.order:
         column = channels_last(column, len(spec.order))
     if spec.has_letters or spec.trim or spec.dtype or spec.invert:
         column = _convert_positions(spec, column, findings)
-    return pad(column, spec.pad, findings) if spec.pad else column
+    return _pad(column, spec.pad, findings) if spec.pad else column
 
 
 def _with_values(column: Column, values: np.ndarray) -> Column:
@@ -298,7 +298,7 @@ def _convert_positions(spec: FieldSpec, column: Column, findings: Findings) -> C
             runs = without_full_positions(runs)
         runs = decode_one_hot(runs, spec.order, findings)
     if spec.trim:
-        runs = trim(runs, findings)
+        runs = _trim(runs, findings)
     if spec.order:
         if not runs.values.all():
             runs.values[runs.values == 0] = N

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datapipe.errors import DataError
 from datapipe.sources.streams import MAX_LINE_BYTES, line_too_long
 
-SPACE = b" \t\n\v\f"
+_SPACE = b" \t\n\v\f"
 _NO_BREAK_SPACE = "\u00a0".encode()
 _INDENTED_HEADER = re.compile(rb"\n[ \t]+>")
 
@@ -35,10 +35,10 @@ class TextRecords:
     oversize: dict[int, int] = field(default_factory=dict)
 
 
-def without_spaces(text: bytes) -> bytes:
+def _without_spaces(text: bytes) -> bytes:
     if not text.isascii():
         text = text.replace(_NO_BREAK_SPACE, b"")
-    return text.translate(None, SPACE)
+    return text.translate(None, _SPACE)
 
 
 def first_word(name: bytes) -> bytes:
@@ -80,8 +80,8 @@ def fasta_pieces(blocks: Iterable[bytes], path: str, comments: bytes) -> Iterato
             line += entry.count(b"\n") + 1
             name, _, sequence = entry.partition(b"\n")
             records.names.append(name.strip())
-            records.sequences.append(without_spaces(sequence))
-        yield without_spaces(before), records
+            records.sequences.append(_without_spaces(sequence))
+        yield _without_spaces(before), records
 
 
 def _are_letters(line: bytes, comments: bytes) -> bool:
@@ -181,7 +181,7 @@ def _four_line_records(path: str, lines: list[bytes], line: int) -> tuple[TextRe
         or plus_text.count(b"\n+") != len(headers)
         or list(map(len, sequences)) != list(map(len, qualities))
         or not letters.isascii()
-        or any(space in letters for space in SPACE)
+        or any(space in letters for space in _SPACE)
     ):
         return None
     names = list(map(bytes.strip, header_text.split(b"\n@")[1:]))
@@ -208,7 +208,7 @@ def _any_records(path: str, lines: list[bytes], line: int, is_last: bool) -> tup
     """Wrapped records, blank lines and stray spaces. Also returns how many lines the whole records took."""
     starts: list[int] = []
     records = TextRecords(lines=starts)
-    rows = [without_spaces(row) for row in lines]
+    rows = [_without_spaces(row) for row in lines]
     at = 0
     while at < len(rows):
         is_preamble = line == 1 and not starts and rows[at].startswith((b";", b"#"))

@@ -63,7 +63,7 @@ class DescribedFile:
     info: FileInfo
 
 
-def describe_files(
+def _describe_files(
     inputs: Sequence[tuple[str, str]],
     specs: Sequence[FieldSpec],
     options: FileOptions,
@@ -277,7 +277,7 @@ def join_files(
     types: dict[str, dict[Field, str]] = {spec.name: {} for spec in specs}
     notices: dict[str, None] = {}
     packed: dict[str, tuple[str, ...]] = {}
-    for described in describe_files(inputs, specs, options):
+    for described in _describe_files(inputs, specs, options):
         file, info = described.file, described.info
         files.append(file)
         packed = info.packed | packed

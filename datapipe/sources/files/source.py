@@ -36,7 +36,7 @@ class _TaskSeries:
     rows: int | None = None
 
 
-class FileTasks:
+class _FileTasks:
     """The tasks of some files, in the files' order."""
 
     def __init__(self, files: Sequence[SourceFile], task_bytes: int) -> None:
@@ -78,7 +78,7 @@ class FileTasks:
                 yield number, [rows for rows in inside if rows]
 
 
-def make_slab(
+def _make_slab(
     records: RawRecords,
     specs: Sequence[FieldSpec],
     schema: Schema,
@@ -240,8 +240,8 @@ class FileSource(Source):
         return self.file_options.limits.task_bytes or super().task_bytes
 
     @cached_property
-    def _tasks(self) -> FileTasks:
-        return FileTasks(self.inputs, self.task_bytes)
+    def _tasks(self) -> _FileTasks:
+        return _FileTasks(self.inputs, self.task_bytes)
 
     @property
     def task_count(self) -> int:
@@ -253,7 +253,7 @@ class FileSource(Source):
             specs = [spec.in_split(file.split) for spec in self.specs]
             check_unchanged(file.stamps)
             for records in READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options):
-                yield make_slab(records, specs, self.schema, file, number, skip_bad_records)
+                yield _make_slab(records, specs, self.schema, file, number, skip_bad_records)
             check_unchanged(file.stamps)
 
     def options(self) -> dict[str, Any]:

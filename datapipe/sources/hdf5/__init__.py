@@ -1,1 +1,1 @@
-"""HDF5 files: records in rows, in groups, in blocks of rows, or one in each file."""
+"""HDF5 files as records. `reader` is the way in; `survey`, `candidates` and `choice` find fields unasked."""

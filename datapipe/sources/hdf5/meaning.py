@@ -62,7 +62,7 @@ def check_not_packed(dataset: h5py.Dataset, spec: FieldSpec) -> None:
         )
 
 
-def check_meaning(dataset: h5py.Dataset, path: str, spec: FieldSpec, specs: Sequence[FieldSpec]) -> bool:
+def _check_meaning(dataset: h5py.Dataset, path: str, spec: FieldSpec, specs: Sequence[FieldSpec]) -> bool:
     """Raises where the stored numbers would be misread unless the user chooses. Returns `is_packed`."""
 
     def stop(reason: str, remedy: str) -> DataError:
@@ -156,7 +156,7 @@ def describe_dataset(
 ) -> None:
     """Adds to `info` for the field `spec`, which is one of `specs`. Raises BadRecord as `check_field` does."""
     info.linked |= check_field(dataset, path, spec)
-    if check_meaning(dataset, path, spec, specs):
+    if _check_meaning(dataset, path, spec, specs):
         info.packed[spec.name] = tuple(conventions.packing_of(dataset))
     info.notices += [f"{spec.place} {remark}." for remark in conventions.remarks(dataset)]
     legends = [_packing(dataset, spec, specs), _units(dataset, spec)]

@@ -49,7 +49,7 @@ class _Listing:
 _last_listing: dict[tuple[object, ...], _Listing] = {}
 
 
-class FileFields:
+class _FileFields:
     """The fields of one open file, sorted by the way in which they lie."""
 
     def __init__(self, file: h5py.File, path: str, specs: Sequence[FieldSpec], limits: FileLimits) -> None:
@@ -256,7 +256,7 @@ def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> Fil
     with open_hdf5(path) as file:
         if _has_no_rows(file, path, specs):
             return FileInfo(count=0)
-        return FileFields(file, path, specs, options.limits).describe()
+        return _FileFields(file, path, specs, options.limits).describe()
 
 
 def read(
@@ -264,6 +264,6 @@ def read(
 ) -> Iterator[RawRecords]:
     assert runs is not None
     with open_hdf5(path) as file:
-        fields = FileFields(file, path, specs, options.limits)
+        fields = _FileFields(file, path, specs, options.limits)
         for rows in runs:
             yield from fields.read(schema, rows)

@@ -86,7 +86,7 @@ def is_variable(group: h5py.Group) -> bool:
     return "OCTAVE_NEW_FORMAT" in group.attrs
 
 
-def is_hidden(group: h5py.Group) -> bool:
+def _is_hidden(group: h5py.Group) -> bool:
     """Whether a group is its producer's own machinery: MATLAB's cells, or PyTables' indexes and undo logs."""
     name = posixpath.basename(name_of(group))
     return name in ("#refs#", "#subsystem#") or (name.startswith(("_i_", "_p_")) and "CLASS" in group.attrs)
@@ -108,7 +108,7 @@ def why_aside(dataset: h5py.Dataset) -> str | None:
     )
 
 
-def record_axis(dataset: h5py.Dataset) -> int | None:
+def _record_axis(dataset: h5py.Dataset) -> int | None:
     """The axis along which PyTables appends, the long one of a MATLAB vector, or NetCDF's first."""
     if "DIMENSION_LIST" in dataset.attrs:
         return 0
@@ -212,7 +212,7 @@ class Survey:
             found = [node.attrs.get_id(key) for _, node in nodes if key in node.attrs]
             entry = self._add(f"{pattern}@{escape(attribute)}", name, found, members, sampled, attribute)
             entry.aside = "its producer's bookkeeping" if self._tables.holds(pattern) else None
-        if not isinstance(first, h5py.Group) or is_hidden(first):
+        if not isinstance(first, h5py.Group) or _is_hidden(first):
             return
         children: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         counts: Counter[str] = Counter()
@@ -336,7 +336,7 @@ class Survey:
         except DataError as error:
             self._remark(error)
         entry.aside = self._tables.why_aside(entry.pattern) or why_aside(dataset)
-        entry.axis = dataset.ndim - 1 if self._tables.is_transposed(entry.pattern) else record_axis(dataset)
+        entry.axis = dataset.ndim - 1 if self._tables.is_transposed(entry.pattern) else _record_axis(dataset)
         entry.dimensions = dimensions(dataset)
         entry.is_column = self._tables.holds(entry.pattern) or bool(entry.dimensions)
         entry.storage = readable.describe_storage(dataset)

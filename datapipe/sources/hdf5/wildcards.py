@@ -60,7 +60,7 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
             for other in path_of_stem
             if other != pattern and expression_of(pattern).fullmatch(unescape(other))
         ]
-        for key in Walk(file, path).expand(whole_path):
+        for key in _Walk(file, path).expand(whole_path):
             if not any(other.fullmatch(fill(pattern, key)) for other in narrower):
                 keys[key] = None
     first_stem = stem(deciding[0].path)
@@ -70,7 +70,7 @@ def match(file: h5py.File, path: str, specs: Sequence[FieldSpec]) -> Matches:
     return Matches(ordered, sorted(fill(first_stem, key) for key in strangers), first_stem, ordered == listed)
 
 
-class Walk:
+class _Walk:
     """Lists the groups of one file. Links can make a small file endless, so it limits what it meets again."""
 
     def __init__(self, file: h5py.File, path: str) -> None:
