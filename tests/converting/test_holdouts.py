@@ -73,7 +73,7 @@ def test_an_append_of_records_that_are_marked_as_held_out_does_not_join_the_trai
 
 def test_an_append_that_would_part_a_group_or_finds_it_parted_is_refused(tmp_path):
     add({"g": [1, 2], "h": [0, 1], "k": ["train"] * 2}, tmp_path / "a", group_by="g", assign="test=2")
-    with pytest.raises(UsageError, match="Pass --group-by g"):
+    with pytest.raises(UsageError, match="--group-by is g in the dataset, and h here"):
         add({"g": [2], "h": [0], "k": ["train"]}, tmp_path / "a", group_by="h", holdout="valid=0.5")
     with pytest.raises(DataError, match="The g 1 is in both train and test"):
         add({"g": [1], "h": [0], "k": ["test"]}, tmp_path / "a", split_by="k")
