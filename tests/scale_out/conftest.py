@@ -169,11 +169,11 @@ def no_backoff(monkeypatch):
 
 @pytest.fixture(scope="session")
 def slow_job(tmp_path_factory):
-    """The arguments of a conversion with many tasks that lasts some seconds, and its unbroken result."""
+    """The arguments of a conversion with several tasks, and its unbroken result."""
     folder = tmp_path_factory.mktemp("slow")
     with h5py.File(folder / "groups.h5", "w") as file:
-        for number in range(8000):
-            file[f"read_{number}"] = np.arange(number % 500 + 1)
+        for number in range(1500):
+            file[f"read_{number}"] = np.arange(number % 500 * 5 + 1)
     datapipe.convert(
         folder / "groups.h5", folder / "unbroken", ["x=read_*"], num_shards=6, workers=1, quiet=True
     )

@@ -111,7 +111,7 @@ def test_a_read_only_folder_is_not_told_to_try_again(source, tmp_path, monkeypat
         raise OSError(number, os.strerror(number), path)
 
     monkeypatch.setattr(os, "makedirs", refuse)
-    status, text = cli("gen", source, "-o", tmp_path / "out", "--quiet")
+    status, text = cli("gen", source, "-o", tmp_path / "out", "-f", "y=y", "--quiet")
     remedy = "Change the permissions, or name a place that you may use."
     assert (status, text) == (1, f"error: {tmp_path}/out: {os.strerror(number)}. {remedy}\n")
 
@@ -161,7 +161,9 @@ def test_a_bad_record_keeps_finished_work_until_the_next_run(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-def test_wherever_an_overwrite_stops_a_reader_gets_old_new_or_nothing_and_a_rerun_finishes(tmp_path):
+def test_wherever_an_overwrite_stops_a_reader_gets_old_new_or_nothing_and_a_rerun_finishes(
+    tmp_path, without_beam
+):
     old, new = (write_h5(tmp_path / f"{n}.h5", {"y": np.arange(n, n + 9)}) for n in (0, 100))
     run_job(old, tmp_path / "old", num_shards=3)
     run_job(new, tmp_path / "new", num_shards=2)
@@ -221,7 +223,7 @@ def test_a_change_in_any_linked_file_is_noticed(tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_or_a_schedulers_signal_is_no_failure(source, tmp_path, monkeypatch, cli, caplog, how):
     monkeypatch.setattr(LocalStore, "move", lambda *_: signal.raise_signal(how))
-    status, text = cli("gen", source, "-o", tmp_path / "out", "--quiet")
+    status, text = cli("gen", source, "-o", tmp_path / "out", "-f", "y=y", "--quiet")
     assert (status, text) == (
         130,
         "Interrupted. Finished work is kept: run the same command again to resume.\n",
