@@ -273,3 +273,10 @@ def test_a_thin_weight_gives_its_share_of_the_records(tmp_path):
     records = write({"y": np.arange(5000)}, tmp_path / "all")
     summary = datapipe.write(records.weighted(0.01), tmp_path / "few", quiet=True)
     assert (len(set(values_in(tmp_path / "few"))), summary["notices"]) == (50, [])
+
+
+def test_case_counts_only_in_an_alphabet_that_has_both(tmp_path):
+    fields = [datapipe.Field(name, "array", "uint8", (None,), alphabet=name) for name in ("AB", "Aa")]
+    datapipe.write([{"AB": "bA", "Aa": "aA"}], tmp_path / "out", fields=fields)
+    record = datapipe.open_records(tmp_path / "out")[0]
+    assert record["AB"].tolist() == record["Aa"].tolist() == [2, 1]

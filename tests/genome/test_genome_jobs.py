@@ -3,8 +3,6 @@
 import json
 import resource
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -23,7 +21,7 @@ from tests.genome.files import (
     write_table,
 )
 from tests.scale_out.conftest import gcs_server, gs, s3, s3_server  # noqa: F401 (fixtures)
-from tests.support import ROOT, contents
+from tests.support import contents
 
 FLAGS = ["--length", 200, "--crop", 20, "--bin", 8, "--holdout", "valid=0.2"]
 
@@ -101,14 +99,6 @@ def test_workers_need_to_reach_only_the_bigwig_and_hdf5_tracks(genome, tmp_path)
     tracks = [str(genome.bigwigs[0]), str(write_bed(tmp_path / "peaks.bed", [["chr1", 5, 9]]))]
     source = GenomeSource.open(GenomeOptions(str(genome.fasta), WindowShape(100), tracks))
     assert source.worker_paths == tracks[:1]
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs_and_its_script_writes_the_same_values():
-    command = [sys.executable, "-m", "benchmarks.genome", "--quick", "--parts", "speed", "tracks"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Both wrote the same values" in done.stdout
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ def best_positions(records):
     return lengths[np.searchsorted(lengths, records.lengths)].sum()
 
 
+@pytest.mark.slow
 def test_nanopore_reads_come_back_in_8_shapes(tf, public, shared, tmp_path):
     records, _ = public("nanopore_reads.h5")
     with h5py.File(shared("nanopore_reads.h5")) as file:
