@@ -23,11 +23,11 @@ _MOST_WORKERS = 256
 _USUAL_PREFETCH_FACTOR = 2
 
 
-def _looping_frames() -> Iterator[FrameType]:
-    """The calls of `__iter__` that led here. A forked worker has those of its parent."""
+def _looping_frames(function: str = "__iter__") -> Iterator[FrameType]:
+    """The calls of that name that led here. A forked worker has those of its parent."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "__iter__":
+        if frame.f_code.co_name == function:
             yield frame
         frame = frame.f_back
 
@@ -62,6 +62,18 @@ def check_loaders(dataset: object, knows_epoch: bool) -> None:
                 f"A DataLoader with batch_size={loader.batch_size} would stack these batches along a new axis. "
                 "Loop over torch_batches itself, which takes workers= and pin_memory=, or pass batch_size=None."
             )
+
+
+def check_uneven_ranks() -> None:
+    """For ranks whose last batches differ in size. Transformers' own evaluation would hang or fail on them."""
+    if any(
+        frame.f_globals.get("__name__") == "transformers.trainer"
+        for frame in _looping_frames("evaluation_loop")
+    ):
+        raise UsageError(
+            "The Trainer's own evaluation needs equally many rows on all ranks, and would count any filler. Replace "
+            "its evaluate, as docs/guides/transformers.md shows."
+        )
 
 
 class SharedLoops(Loops):

@@ -60,23 +60,16 @@ def _harmless_filler(features: Batch, fields: BatchFields, options: ReadOptions)
         return features | {key: xp.take(features[key], sources) for key in keys}
 
     def ones() -> Batch:
-        changed = {
-            key: xp.ones_like(features[key])
-            for key in keys
-            if key != "dataset_id" and not _is_text(key, fields)
-        }
+        texts = [field.name for field in fields.read if field.kind == "text"]
+        changed = {key: xp.ones_like(features[key]) for key in keys if key not in ("dataset_id", *texts)}
         for field in fields.read:
-            if (
-                field.name in changed
-                and f"{field.name}_length" in changed
-                and len(changed[field.name].shape) > 1
-            ):
-                changed[f"{field.name}_length"] *= xp.size(changed[field.name], 1)
+            length_key = f"{field.name}_length"
+            if {field.name, length_key} <= changed.keys() and len(changed[field.name].shape) > 1:
+                changed[length_key] *= xp.size(changed[field.name], 1)
         return features | changed
 
-    return xp.cond(
-        xp.cast(count, "int32") < rows, lambda: xp.cond(count > 0, repeated, ones), lambda: features
-    )
+    has_filler = xp.cast(count, "int32") < rows
+    return xp.cond(has_filler, lambda: xp.cond(count > 0, repeated, ones), lambda: features)
 
 
 def repeated_rows(record_ids: Array) -> Array:
@@ -103,10 +96,6 @@ def _keys_to_repeat(features: Batch, options: ReadOptions) -> list[str]:
         if tuple(getattr(values, "shape", ()))[:1] in [(rows,), (None,)]
     ]
     return [key for key in with_rows if key not in kept]
-
-
-def _is_text(key: str, fields: BatchFields) -> bool:
-    return key in fields.by_name and fields.by_name[key].kind == "text"
 
 
 def _weight(batch: Batch, name: str, fields: BatchFields, weight_key: str | None) -> Array:

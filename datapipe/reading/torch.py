@@ -16,7 +16,7 @@ from datapipe.dataset.records import Records
 from datapipe.errors import UsageError
 from datapipe.planning.plan import PLAN_VERSION
 from datapipe.reading.batches import Batches
-from datapipe.reading.foreign_loaders import SharedLoops, check_loaders, prefetch_factor
+from datapipe.reading.foreign_loaders import SharedLoops, check_loaders, check_uneven_ranks, prefetch_factor
 from datapipe.reading.loops import Epoch, ReadAhead, batch_of_step
 from datapipe.reading.options import ReadOptions
 
@@ -160,11 +160,8 @@ class TorchBatches(IterableDataset):
         """
         if get_worker_info() is not None:  # torchdata's StatefulDataLoader saves each worker by itself
             share = self._join_loop()
-            return {
-                "step": share.step,
-                "start": share.steps.start,
-                "stop": share.steps.stop,
-            } | self._batches.identity()
+            place = {"step": share.step, "start": share.steps.start, "stop": share.steps.stop}
+            return place | self._batches.identity()
         if self._loops.is_with_workers:
             raise UsageError(
                 "A DataLoader's workers read ahead, and it does not say how far the loop has come. Loop over "
@@ -277,6 +274,8 @@ class TorchBatches(IterableDataset):
 
     def _read(self, steps: range) -> Iterator[Any]:
         batches = self._batches_of_rank()
+        if batches.spec.options.host_count > 1 and not self._options.static_shapes:
+            check_uneven_ranks()
         if not self._workers and not self._pin_memory:
             return map(_as_tensors, ReadAhead(batches, steps))
         # A generator of its own leaves PyTorch's global one, and so the model's dropout, as it was.
@@ -304,9 +303,8 @@ class TorchBatches(IterableDataset):
         batches, loops, share = self._batches_of_rank(), self._loops, self._join_loop()
         steps, workers = share.steps, get_worker_info().num_workers
         ahead = prefetch_factor * workers
-        if (
-            len(steps) + workers - 1 <= ahead
-        ):  # a look at one batch asks as much of the workers as a whole loop
+        # Here a look at one batch asks as much of the workers as a whole loop does.
+        if len(steps) + workers - 1 <= ahead:
             options = batches.spec.options
             if options.shuffle and options.host_count > 1 and self._named_epoch is None:
                 raise UsageError(

@@ -70,9 +70,8 @@ class _DatasetLoops:
             self._look = 0  # Keras knows the length, and asks for no second batch
 
     def dataset(self, place: list[int]) -> tf.data.Dataset:
-        if (
-            not tf.compat.v1.executing_eagerly_outside_functions()
-        ):  # an estimator makes a dataset for each loop
+        # An estimator, which builds graphs, makes a new dataset for each loop.
+        if not tf.compat.v1.executing_eagerly_outside_functions():
             return self._read(*(tf.constant(value, tf.int64) for value in place))
         with tf.init_scope():
             self._table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0, checkpoint=False)
@@ -98,7 +97,7 @@ class _DatasetLoops:
                 first,
                 tf.equal((stop - first) * self._per_epoch - skipped, self.length),
                 [
-                    "With start_step, len() is that of the first loop, and a second would be longer. Pass epochs=None."
+                    "With start_step, len() is that of the first loop, and a second is longer. Pass epochs=None."
                 ],
             )
         batches = self._read(first, stop, skipped)

@@ -237,6 +237,16 @@ def test_what_accelerate_would_divide_or_skip_is_refused(make, loader):
             list(accelerate.skip_first_batches(batches, 2))
 
 
+def test_what_the_stock_trainer_of_transformers_would_lose_or_miscount_is_refused(torch, make, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True, remove_unused_columns=False)
+    trainer = transformers.Trainer(torch.nn.Linear(1, 1), args, train_dataset=make())
+    with pytest.raises(UsageError, match="return it from get_train_dataloader"):
+        trainer.train()
+    with pytest.raises(UsageError, match="Replace its evaluate"):
+        trainer.evaluation_loop(make(host_index=0, host_count=2), "Evaluation")
+
+
 def test_ranks_that_are_forked_with_a_reader_share_its_rows_and_not_its_loops(
     torch, make, loader, epochs, tmp_path
 ):
