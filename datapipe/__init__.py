@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from datapipe.beam_jobs.api import convert, write
     from datapipe.dataset.records import Records, mix, open_records
     from datapipe.format.schema import Field, Schema
+    from datapipe.reading.distribute import distribute
+    from datapipe.reading.estimator import make_input_fn
     from datapipe.reading.predict import predict
     from datapipe.reading.readers import NumpyBatches, keras_batches, numpy_batches, torch_batches
     from datapipe.reading.stream.foreign import Feature
     from datapipe.reading.stream.pipeline import stream
-    from datapipe.reading.tf.distribute import distribute
-    from datapipe.reading.tf.estimator import make_input_fn
     from datapipe.reading.tf.load import load
 
 __all__ = [
@@ -67,11 +67,11 @@ _HOMES = {
     "batching": None,
     "beam_jobs": None,
     "convert": "beam_jobs.api",
-    "distribute": "reading.tf.distribute",
+    "distribute": "reading.distribute",
     "dna": None,
     "keras_batches": "reading.readers",
     "load": "reading.tf.load",
-    "make_input_fn": "reading.tf.estimator",
+    "make_input_fn": "reading.estimator",
     "mix": "dataset.records",
     "numpy_batches": "reading.readers",
     "open_records": "dataset.records",

@@ -22,7 +22,7 @@ from datapipe._core.notices import warn
 from datapipe.dataset.records import PathOrRecords
 from datapipe.errors import DatapipeError, UsageError
 from datapipe.planning.plan import PLAN_VERSION
-from datapipe.reading.tf.distribute import distribute
+from datapipe.reading.distribute import distribute
 from datapipe.storage import join, locate
 from datapipe.training.checkpoints import Checkpoints, state_paths
 from datapipe.training.devices import gather_from_workers, has_workers, is_chief
