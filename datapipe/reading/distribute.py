@@ -103,9 +103,9 @@ class _HostInputs:
             self.folding = Folding([bucket.specs for bucket in self._host_shapes()])
             dataset = map_batches(dataset, functools.partial(self.folding.fold, pieces=self._pieces))
         settings = tf.data.Options()
-        settings.experimental_optimization.map_parallelization = (
-            False  # these maps would take more batches ahead
-        )
+        # Parallel maps would take more batches ahead. And the reader sets its own parallelism: on a busy machine,
+        # closing an iterator can wait a minute for the tuner.
+        settings.experimental_optimization.map_parallelization = settings.autotune.enabled = False
         return in_pieces(dataset, self._pieces).with_options(settings)
 
     def set_epoch(self, epoch: int) -> None:

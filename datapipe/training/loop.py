@@ -166,7 +166,7 @@ class TrainingLoop:
         if start >= options.steps or self._out_of_patience(start):
             return {}
         load_options = {"seed": trainer.seed, **load_options, "epochs": None, "start_step": start}
-        batches = iter(_without_autotuning(distribute(trainer.strategy, path, **load_options)))
+        batches = iter(distribute(trainer.strategy, path, **load_options))
 
         with (
             Summaries(self._run, trainer, enabled=self._chief) as summaries,
@@ -379,15 +379,6 @@ class ProgressBar:
         if due and not self._console.is_terminal:
             self._console.print(line, soft_wrap=True, markup=False)
             self._last_line = time.monotonic()
-
-
-def _without_autotuning(dataset: Any) -> Any:
-    """The reader sets its own parallelism. On a busy machine, closing an iterator can wait a minute for the tuner."""
-    if not isinstance(dataset, tf.data.Dataset):
-        return dataset
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
 
 
 @contextlib.contextmanager

@@ -75,11 +75,11 @@ def test_wherever_ctrl_c_lands_in_next_the_batch_comes_with_the_following_call(r
 @pytest.mark.parametrize("window", [None, 2])
 def test_a_forked_child_goes_on_while_the_parent_reads_ahead(reads, window):
     batches = datapipe.numpy_batches(reads[0], shuffle_window=window, epochs=3, **OPTIONS)
-    whole = list(batches)
+    whole = list(datapipe.numpy_batches(reads[0], shuffle_window=window, epochs=3, **OPTIONS))
     next(batches)
 
     def read():
-        assert_batches_equal([next(batches), *batches], [whole[1], *whole])
+        assert_batches_equal([next(batches) for _ in whole[1:]], whole[1:])
 
     child = multiprocessing.get_context("fork").Process(target=read)
     child.start()

@@ -94,7 +94,7 @@ def test_workers_that_run_no_python_of_ours_get_a_stream(reads):
 def test_stream_runs_on_a_data_service_worker(tf, workers, reads):
     service = tf.data.experimental.service
     dispatcher = service.DispatchServer()
-    augment = [datapipe.transforms.ReverseComplement()]
+    augment = [datapipe.transforms.ReverseComplement(keep="own")]
     with worker("data_service", dispatcher.target.partition("://")[2]):
         for batching in (workers.BUCKETS, datapipe.Packing(256, 4)):
             local = datapipe.stream(reads[0], batching=batching, transforms=augment)
