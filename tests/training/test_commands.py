@@ -24,6 +24,7 @@ from tests.training.datasets import stored_splits
 from tests.training.formulas import normal
 from tests.training.test_preprocessing import autoregressive
 from tests.training.test_stored_runs import STORED
+from tests.training.toys import untraced
 
 TINY = "--width 2 --no-xla --quiet"
 
@@ -54,7 +55,8 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def acgan(data, tf, tmp_path_factory):
     run = tmp_path_factory.mktemp("acgan")
-    command(f"train acgan {data} -o {run} --field image --label kind --steps 3 --batch-size 8 {TINY}")
+    with untraced():
+        command(f"train acgan {data} -o {run} --field image --label kind --steps 3 --batch-size 8 {TINY}")
     return run
 
 
@@ -90,6 +92,7 @@ def test_tensorboard_gets_every_loss_histograms_and_a_grid(tf, acgan):
 
 
 @pytest.mark.slow
+@untraced()
 def test_run_resumes_with_its_stored_options_and_refuses_others(data, tmp_path, capsys):
     run = shutil.copytree(STORED / "flow", tmp_path / "run")
     start = f"train flow {STORED}/dataset -o {run} --field pixels --no-xla"
@@ -138,6 +141,7 @@ def test_two_replicas_on_buckets_give_the_run_of_one(data, tmp_path):
 
 
 @pytest.mark.slow
+@untraced()
 def test_evaluation_counts_every_base_once_however_records_are_cut(data, tmp_path, capsys):
     # With so low a rate the flow stays the identity, which scores the training bases' composition.
     command(
@@ -184,6 +188,7 @@ def test_validation_draws_a_curve_stops_early_and_names_the_best_step(tf, tmp_pa
 
 
 @pytest.mark.slow
+@untraced()
 def test_a_remote_dataset_is_read_in_blocks_and_its_run_resumes_on_the_same_batches(gs, tmp_path):  # noqa: F811
     data = stored_splits(tmp_path, {"train": {"x": normal(3000, 2), "y": np.arange(3000) % 2}}, shards=8)
     for file in data.iterdir():
@@ -243,6 +248,7 @@ def test_few_records_still_reach_the_generators_substep(tmp_path, count):
     assert sum(mask[3::4].any() for mask in masks) > len(masks) / 2
 
 
+@pytest.mark.slow
 def test_buckets_of_real_reads_have_under_a_quarter_of_the_positions_of_one_shape(shared, tmp_path):
     datapipe.convert(shared("nanopore_reads.h5"), tmp_path / "reads", ["x=sequence,dna"], quiet=True)
 

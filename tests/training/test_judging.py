@@ -36,6 +36,7 @@ def real_records(kind):
     return spec, records, [rng.permutation(record) for record in records]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["showers", "signals", "dna"])
 def test_two_halves_of_real_data_are_alike_and_a_collapsed_or_shuffled_model_is_not(kind):
     spec, records, shuffled = real_records(kind)
@@ -48,12 +49,14 @@ def test_two_halves_of_real_data_are_alike_and_a_collapsed_or_shuffled_model_is_
         assert energy_distance(*spoilt) > 4 * abs(energy_distance(*halves))
 
 
+@pytest.mark.slow
 def test_a_model_that_ignores_its_condition_is_found_out():
     showers = quality_data.showers(2 * COUNT, seed=0)
     real, unrelated, energy = showers["x"][:COUNT], showers["x"][COUNT:], showers["energy"][:COUNT, None]
     assert classifier_auc(*features(spec_of([40], "float32"), real, unrelated, energy)) > 0.9
 
 
+@pytest.mark.slow
 def test_a_condition_that_a_pair_shares_does_not_pull_the_area_below_a_half():
     rng = np.random.default_rng(0)
     conditions = rng.normal(size=(COUNT, 5))
@@ -62,6 +65,7 @@ def test_a_condition_that_a_pair_shares_does_not_pull_the_area_below_a_half():
     assert area == pytest.approx(0.5, abs=0.06)
 
 
+@pytest.mark.slow
 def test_too_few_records_give_no_area_in_place_of_a_reassuring_one():
     assert classifier_auc(np.zeros((19, 1)), np.ones((19, 1))) is None
     assert classifier_auc(np.zeros((20, 1)), np.ones((20, 1))) == 1

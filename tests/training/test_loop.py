@@ -14,12 +14,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import datapipe
 from datapipe import DataError
 from datapipe.planning.plan import PLAN_VERSION
-from datapipe.training import DivergedError, Trainer, fit
+from datapipe.training import DivergedError, Schedule, Trainer, fit
 from datapipe.training.checkpoints import Checkpoints, weight_paths, weights_by_name
 from datapipe.training.loop import LoopOptions, ProgressBar, TrainingLoop, Validation
 from tests.training.datasets import stored_splits
 from tests.training.formulas import normal
 from tests.training.toys import Duel, Line, Normed, sgd, snapshot, trainer_on
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -86,12 +88,12 @@ def test_weights_of_one_shape_find_their_places_when_keras_lists_them_in_another
         assert_array_equal(*(each["generator"].get_layer(name).kernel.numpy() for each in (saved, reordered)))
 
 
-@pytest.mark.slow
 def test_resumed_run_has_the_state_of_an_unbroken_one(tmp_path):
     points = stored_splits(tmp_path, {"train": {"x": normal(22, 3)}})
-    unbroken = run_to(9, Trainer(Normed(), xla=False), points, tmp_path, batching=8, checkpoint_every=5)
+    unbroken, resumed = (Trainer(Normed(), Schedule(joint=True), xla=False) for _ in range(2))
+    run_to(9, unbroken, points, tmp_path, batching=8, checkpoint_every=5)
     (tmp_path / "checkpoints" / "step-00000009.npz").unlink()
-    assert_same_state(run_to(9, Trainer(Normed(), xla=False), points, tmp_path, batching=8), unbroken)
+    assert_same_state(run_to(9, resumed, points, tmp_path, batching=8), unbroken)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -15,6 +15,9 @@ from datapipe.training.models.flow import Bases, Levels, Numbers
 from datapipe.training.noise import activate
 from tests.training.datasets import model_of, spec_of
 from tests.training.formulas import convolve, convolve_transposed, normal, randomize
+from tests.training.toys import untraced
+
+pytestmark = pytest.mark.slow
 
 RNG = np.random.default_rng
 DNA = spec_of([None], high=5, counts=[30, 20, 20, 29, 1])
@@ -45,7 +48,6 @@ def images(tf, count=6, shape=(8, 8, 1)):
     return {key: tf.constant(value) for key, value in (values | {"row_mask": np.ones(count, bool)}).items()}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "length"),
     [([1], 0), ([5], 0), ([11], 0), ([3, 2, 2], 0), ([9, 11, 3], 0), ([None, 2], 5)],
@@ -270,7 +272,7 @@ def test_channels_first_images_are_turned_for_the_networks_and_back():
     assert_array_equal(flow.to_records(flow.from_records(records)), records)
 
 
-@pytest.mark.slow
+@untraced()
 def test_classes_are_learnt_by_both_networks_in_the_generators_substep_only(tf):
     def changed(schedule):
         trainer = Trainer(model_of("acgan", spec_of([8, 8, 1], classes=[3, 7])), schedule, xla=False)
@@ -284,8 +286,6 @@ def test_classes_are_learnt_by_both_networks_in_the_generators_substep_only(tf):
     assert changed(Schedule(0, 1)) == (True, True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 @pytest.mark.parametrize(
     ("name", "data"),
     [
@@ -297,7 +297,7 @@ def test_classes_are_learnt_by_both_networks_in_the_generators_substep_only(tf):
         ("flow", "vectors"),
     ],
 )
-def test_mixed_precision_keeps_weights_and_losses_in_float32_and_stays_close(tf, name, data, precision):
+def test_mixed_precision_keeps_weights_and_losses_in_float32_and_stays_close(tf, name, data):
     spec, examples, batch = {
         "images": (spec_of([8, 8, 1], classes=[3, 7]), None, images(tf, 16)),
         "dna": (DNA, None, reads(tf, [16, 9, 0, 12], 16)),
@@ -308,10 +308,13 @@ def test_mixed_precision_keeps_weights_and_losses_in_float32_and_stays_close(tf,
             {"x": tf.constant(WALK), "row_mask": tf.ones(500, tf.bool)},
         ),
     }[data]
-    mixed, plain = model_of(name, spec, examples, precision=precision), model_of(name, spec, examples)
-    assert mixed.generator.compute_dtype == precision.removeprefix("mixed_")
-    assert {weight.dtype for weight in mixed.generator.weights} == {"float32"}
-    expected = plain.losses(batch, noise(len(batch["x"])), "joint")
-    for loss, values in mixed.losses(batch, noise(len(batch["x"])), "joint").items():
-        assert values.dtype == tf.float32
-        assert_allclose(np.mean(values), np.mean(expected[loss]), rtol=0.05, atol=0.05, err_msg=loss)
+    expected = model_of(name, spec, examples).losses(batch, noise(len(batch["x"])), "joint")
+    for precision in ("bfloat16", "float16"):
+        mixed = model_of(name, spec, examples, precision=f"mixed_{precision}")
+        assert mixed.generator.compute_dtype == precision
+        assert {weight.dtype for weight in mixed.generator.weights} == {"float32"}
+        for loss, values in mixed.losses(batch, noise(len(batch["x"])), "joint").items():
+            assert values.dtype == tf.float32
+            assert_allclose(
+                np.mean(values), np.mean(expected[loss]), rtol=0.05, atol=0.05, err_msg=f"{precision} {loss}"
+            )

@@ -18,12 +18,13 @@ from datapipe.training import train
 from datapipe.training.checkpoints import Checkpoints
 from tests.training.datasets import stored_splits
 from tests.training.formulas import normal
+from tests.training.toys import untraced
 
 pytestmark = pytest.mark.slow
 
-FLOW = {"field": "x", "width": 2, "depth": 1, "max_shapes": 2, "steps": 5, "progress": False}
+FLOW = {"field": "x", "width": 2, "depth": 1, "max_shapes": 2, "steps": 5, "xla": False, "progress": False}
 
-# The second worker's row overflows float16 at the first loss scale, and not at half of that.
+# The toy is compiled by XLA. The second worker's row overflows float16 at the first loss scale, and not at half of that.
 WORKER = f"""
 import sys
 import numpy as np
@@ -94,7 +95,8 @@ def workers(tmp_path_factory):
 
 def test_two_workers_give_the_weights_of_one_process(workers, tmp_path):
     data, run, _ = workers
-    train("flow", data, tmp_path, xla=False, **FLOW)
+    with untraced():
+        train("flow", data, tmp_path, **FLOW)
     found = Checkpoints(str(run)).read().arrays
     for name, expected in Checkpoints(str(tmp_path)).read().arrays.items():
         assert_allclose(found[name], expected, atol=1e-4, err_msg=name)

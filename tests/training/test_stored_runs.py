@@ -15,6 +15,9 @@ from numpy.testing import assert_allclose
 
 from datapipe.planning.plan import PLAN_VERSION
 from datapipe.training import load_run, train
+from tests.training.toys import untraced
+
+pytestmark = pytest.mark.slow
 
 STORED = Path(__file__).parent / "stored_runs"
 
@@ -30,7 +33,6 @@ def test_stored_run_gives_its_samples(name):
         assert_allclose(values, expected[key], rtol=1e-4, atol=1e-5, err_msg=key)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dataset", "fields"),
     [
@@ -41,6 +43,7 @@ def test_stored_run_gives_its_samples(name):
         ("wgan-vectors", "dataset-2", {"field": "cells", "condition": "energy"}),
     ],
 )
+@untraced()
 def test_stored_run_resumes_and_warns_only_of_another_plan(tmp_path, recwarn, name, dataset, fields):
     run = shutil.copytree(STORED / name, tmp_path / "run")
     train(name.split("-")[0], STORED / dataset, run, steps=21, xla=False, progress=False, **fields)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from datapipe import UsageError
 from datapipe.training import Objective, Schedule, Trainer, Update, layers, make_strategy
 from tests.training.formulas import normal
-from tests.training.toys import Duel, Line, Normed, dense, rows, sgd, snapshot, trainer_on
+from tests.training.toys import Duel, Line, Normed, dense, rows, sgd, snapshot, trainer_on, untraced
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training without XLA")
 ORDERS = [((1, 1, False), "dg"), ((3, 2, False), "dddgg"), ((3, 1, True), "jdd"), ((2, 3, True), "jjg")]
@@ -17,6 +17,7 @@ def strategy(request, tf, two):
     return two if request.param == "two" else tf.distribute.get_strategy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("counts", "order"), ORDERS)
 def test_substeps_take_their_own_rows_in_order_and_see_earlier_updates(strategy, counts, order):
     trainer = trainer_on(strategy, Duel, Schedule(*counts), xla=order == "jdd")
@@ -37,6 +38,7 @@ def test_substeps_take_their_own_rows_in_order_and_see_earlier_updates(strategy,
     assert trainer.batch_multiple == strategy.num_replicas_in_sync * len(order)
 
 
+@pytest.mark.slow
 def test_each_kind_of_substep_is_compiled_once_for_each_shape():
     trainer = Trainer(Duel(), Schedule(3, 2))
     for shape in [(10, 1), (5, 2), (10, 1), (5, 2)]:
@@ -47,6 +49,7 @@ def test_each_kind_of_substep_is_compiled_once_for_each_shape():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "moved"),
     [
@@ -55,6 +58,7 @@ def test_each_kind_of_substep_is_compiled_once_for_each_shape():
         (Schedule(joint=True), {"discriminator", "generator"}),
     ],
 )
+@untraced()
 def test_statistics_move_only_in_their_own_networks_substeps(schedule, moved):
     trainer = Trainer(Normed(), schedule, xla=False)
     trainer.step(rows(8))
@@ -105,6 +109,7 @@ def test_two_replicas_give_the_weights_of_one(on_one_replica, central):
         assert_allclose(value, expected[name], atol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_xla_runs_with_variables_on_one_device():
     trainer = trainer_on(make_strategy(2, central_variables=True), Line)
     trainer.step({"x": np.float32([[1, 2], [3, 4]])})
@@ -112,6 +117,7 @@ def test_xla_runs_with_variables_on_one_device():
     assert_array_equal(trainer.objective.kernel, [-2, -3])
 
 
+@pytest.mark.slow
 def test_overflow_on_the_second_replica_skips_the_update_on_both(two):
     trainer = trainer_on(two, lambda: Line(sgd(1.0, momentum=0.5), "mixed_float16"))
     batch = {"x": np.float32([[1, 1], [6, 6]])}
@@ -126,6 +132,7 @@ def test_overflow_on_the_second_replica_skips_the_update_on_both(two):
         assert_array_equal(copy.numpy()[:, 0], [-3.5, -3.5])
 
 
+@pytest.mark.slow
 def test_loss_scale_saves_tiny_gradients_and_grows(monkeypatch):
     monkeypatch.setattr("datapipe.training.step.GROWTH_INTERVAL", 3)
 
@@ -140,6 +147,7 @@ def test_loss_scale_saves_tiny_gradients_and_grows(monkeypatch):
     assert snapshot(trainer)["updates/only/scale"] == 2**16
 
 
+@pytest.mark.slow
 def test_a_bad_batch_leaves_weights_and_statistics_alone():
     trainer = Trainer(Normed(), Schedule(joint=True), xla=False)
     trainer.step(rows(8))
@@ -151,12 +159,14 @@ def test_a_bad_batch_leaves_weights_and_statistics_alone():
             assert_array_equal(value, before[name], err_msg=name)
 
 
+@pytest.mark.slow
 def test_clipping_applies_to_the_sum_over_replicas(strategy):
     trainer = trainer_on(strategy, lambda: Line(sgd(1.0, global_clipnorm=1.0)))
     trainer.step({"x": np.float32([[60, 0], [0, 80]])})
     assert_allclose(trainer.objective.kernel, [-0.6, -0.8], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_keras_dropout_differs_between_replicas_and_steps(two):
     class Dropped(Objective):
         def __init__(self):
@@ -176,6 +186,7 @@ def test_keras_dropout_differs_between_replicas_and_steps(two):
     assert (kernels[1] != 2 * kernels[0]).mean() > 0.5
 
 
+@pytest.mark.slow
 def test_regularizers_count_once_on_any_number_of_replicas(strategy):
     def make():
         line = Line()
@@ -199,6 +210,8 @@ def test_average_follows_the_weights_and_stands_in_only_when_asked():
     assert trainer.objective.kernel[0] == -6
 
 
+@pytest.mark.slow
+@untraced()
 def test_first_batch_initialises_weight_normed_layers():
     objective, batch = Normed(), rows(12, real=10)
     for update in objective.updates.values():

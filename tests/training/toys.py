@@ -1,5 +1,8 @@
 """Objectives small enough to follow by hand."""
 
+import contextlib
+import warnings
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -7,6 +10,21 @@ import tensorflow as tf
 from datapipe.training import Objective, Trainer, Update, layers
 from datapipe.training.schedule import roles
 from tests.training.formulas import normal
+
+
+@contextlib.contextmanager
+def untraced():
+    """Steps run op by op, which for a few steps of a large graph is several times as quick as tracing it.
+
+    It is for tests of something else than the step's program. `test_learning` traces that of each model.
+    """
+    tf.config.run_functions_eagerly(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Even though the `tf.config")  # of tf.data's functions
+            yield
+    finally:
+        tf.config.run_functions_eagerly(False)
 
 
 def dense(kernel, **options):
