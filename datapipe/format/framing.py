@@ -442,11 +442,18 @@ def inflate(buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray, plain_siz
     values = aligned_bytes(offsets[-1])
     target = values.data
 
-    def inflate_into_place(place: int) -> None:
-        target[offsets[place] : offsets[place + 1]] = inflate_one(place)
+    def inflate_into_place(places: range) -> None:
+        for place in places:
+            target[offsets[place] : offsets[place + 1]] = inflate_one(place)
 
     threads = 1
     if len(values) >= _THREADED_VALUE_BYTES * len(streams):
         threads = min(len(values) // _THREAD_BYTES, os.cpu_count() or 1, _MOST_THREADS)
-    parallel_map(inflate_into_place, range(len(streams)), threads)
+    # A task for each value would cost more than inflating a few KB.
+    ends = [
+        0,
+        *np.searchsorted(offsets, range(_THREAD_BYTES, len(values), _THREAD_BYTES)).tolist(),
+        len(streams),
+    ]
+    parallel_map(inflate_into_place, [range(*pair) for pair in pairwise(sorted(set(ends)))], threads)
     return values
