@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 FLOW = {"field": "x", "width": 2, "depth": 1, "max_shapes": 2, "steps": 5, "xla": False, "progress": False}
 
-# The toy is compiled by XLA. The second worker's row overflows float16 at the first loss scale, and not at half of that.
+# The second worker's row overflows float16 at the first loss scale, and not at half of that. That part runs with XLA.
 WORKER = f"""
 import sys
 import numpy as np
