@@ -13,10 +13,10 @@ demo: .venv/demo.installed
 
 # The parts run at once, so that no core idles while a test waits or the last one ends.
 test: .venv/dev.installed
-	$(MAKE) -j3 --output-sync test-current test-estimators lint
+	$(MAKE) -j3 test-current test-estimators lint
 
 quick: .venv/dev.installed
-	$(MAKE) -j2 --output-sync test-quick lint
+	$(MAKE) -j2 test-quick lint
 
 test-quick: .venv/dev.installed
 	$(PYTEST) -m "not slow"
