@@ -18,8 +18,9 @@ test: .venv/dev.installed
 quick: .venv/dev.installed
 	$(MAKE) -j2 test-quick lint
 
+# Only to collect the tests of training, each worker would import TensorFlow.
 test-quick: .venv/dev.installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" --ignore=tests/training
 
 lint: .venv/dev.installed
 	.venv/bin/ruff check .
