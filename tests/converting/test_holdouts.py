@@ -130,6 +130,12 @@ def test_mates_that_cannot_be_kept_together_stop_the_job_with_a_remedy_that_work
         datapipe.convert(inputs[1], out, append=True, quiet=True)
 
 
+def test_the_summary_names_two_mates(cli, tmp_path):
+    reads = fastq(tmp_path / "a.fq", [f"f{n}/{mate}" for n in range(20) for mate in (1, 2)])
+    printed = cli("gen", reads, "-o", tmp_path / "out", "--holdout", "valid=0.25")[1]
+    assert "Mates, such as f0/1 and f0/2, stay in one split." in printed.splitlines()
+
+
 def test_reads_that_begin_with_their_samples_name_are_no_mates(tmp_path):
     reads = fastq(tmp_path / "a.fq", [f"sample read{n}" for n in range(40)])
     summary = datapipe.convert(reads, tmp_path / "out", ["s=sequence"], holdout="valid=0.25", quiet=True)

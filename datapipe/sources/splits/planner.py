@@ -229,7 +229,7 @@ class _Planner:
                 )
         if mates:
             rule = replace(rule, group_by=mates.field, by_fragment=True)
-            rule = rule.saying(f"_Mates, such as {mates.first} and {mates.second}, stay in one split.")
+            rule = rule.saying(f"Mates, such as {mates.first} and {mates.second}, stay in one split.")
             if not group_by and not self.earlier and self._is_large(rule):
                 return rule, None
         if rule.group_by:
