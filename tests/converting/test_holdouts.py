@@ -130,6 +130,16 @@ def test_mates_that_cannot_be_kept_together_stop_the_job_with_a_remedy_that_work
         datapipe.convert(inputs[1], out, append=True, quiet=True)
 
 
+@pytest.mark.parametrize(("name", "fragments"), [("SRR9.{n}.{mate} {n}", 10), ("SRR{n}.{mate}", 20)])
+def test_the_sequence_read_archives_third_number_is_the_mates(tmp_path, name, fragments):
+    inputs = [
+        fastq(tmp_path / f"{mate}.fq", [name.format(n=n, mate=mate) for n in range(40)]) for mate in (1, 2)
+    ]
+    datapipe.convert(inputs, tmp_path / "out", ["f=fragment"], holdout="valid=0.25", quiet=True)
+    held = column(datapipe.open_records(tmp_path / "out", "valid"), "f")
+    assert (len(held), len(set(held))) == (20, fragments)
+
+
 def test_the_summary_names_two_mates(cli, tmp_path):
     reads = fastq(tmp_path / "a.fq", [f"f{n}/{mate}" for n in range(20) for mate in (1, 2)])
     printed = cli("gen", reads, "-o", tmp_path / "out", "--holdout", "valid=0.25")[1]

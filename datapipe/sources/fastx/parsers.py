@@ -12,6 +12,7 @@ from datapipe.errors import DataError
 from datapipe.sources.streams import MAX_LINE_BYTES, line_too_long
 
 _SPACE = b" \t\n\v\f"
+_SRA_MATE = re.compile(rb"[SED]RR\d+\.\d+\.\d")  # run, spot and read, as `fastq-dump --readids` names them
 _NO_BREAK_SPACE = "\u00a0".encode()
 _INDENTED_HEADER = re.compile(rb"\n[ \t]+>")
 
@@ -47,9 +48,9 @@ def first_word(name: bytes) -> bytes:
 
 
 def fragment_of(name: bytes) -> bytes:
-    """What the two mates of a pair have in common: a name's first word, without `/1` or `/2`."""
+    """What the two mates of a pair have in common: a name's first word, without the mate's number."""
     word = first_word(name)
-    return word[:-2] if word.endswith((b"/1", b"/2")) else word
+    return word[:-2] if word.endswith((b"/1", b"/2")) or _SRA_MATE.fullmatch(word) else word
 
 
 def fasta_pieces(blocks: Iterable[bytes], path: str, comments: bytes) -> Iterator[tuple[bytes, TextRecords]]:
