@@ -94,7 +94,16 @@ def fragments_by_split(folder):
 
 @pytest.mark.parametrize("name", ["f{n}/{mate}", "f{n} {mate}:N:0"])
 @pytest.mark.parametrize(
-    "layout", ["two files", "interleaved", "trimmed apart", "appended", "too many to count"]
+    "layout",
+    [
+        "two files",
+        "interleaved",
+        "joined",
+        "trimmed apart",
+        "appended",
+        "appended backwards",
+        "too many to count",
+    ],
 )
 def test_mates_stay_in_one_split(tmp_path, monkeypatch, name, layout):
     first, second = ([name.format(n=n, mate=mate) for n in range(200)] for mate in (1, 2))
@@ -102,11 +111,15 @@ def test_mates_stay_in_one_split(tmp_path, monkeypatch, name, layout):
     inputs = [fastq(tmp_path / "R1.fq", first), fastq(tmp_path / "R2.fq", second)]
     if layout == "interleaved":
         inputs = [fastq(tmp_path / "both.fq", itertools.chain(*zip(first, second)))]
+    if layout == "joined":
+        inputs = [fastq(tmp_path / "both.fq", first + second)]
+    if layout == "appended backwards":
+        fastq(inputs[1], second[::-1])
     if layout == "trimmed apart":
         fastq(inputs[1], second[5:] + second[:5])
     if layout == "too many to count":
         monkeypatch.setattr("datapipe.sources.splits.planner._COUNTED_TEXT_BYTES", 0)
-    if layout == "appended":
+    if layout.startswith("appended"):
         datapipe.convert(inputs[0], out, **options)
         inputs.pop(0).unlink()
         options = {"append": True, "quiet": True}

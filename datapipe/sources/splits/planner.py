@@ -232,11 +232,25 @@ class _Planner:
             rule = rule.saying(f"Mates, such as {mates.first} and {mates.second}, stay in one split.")
             if not group_by and not self.earlier and self._is_large(rule):
                 return rule, None
+        elif drawn and not group_by and (field := self._field_of_fragments()):
+            # Mates may lie anywhere, as in two files that were joined. A read without one is a group of its own.
+            rule = replace(rule, group_by=field, by_fragment=True)
+            if not self.earlier and self._is_large(rule):
+                return rule, None
         if rule.group_by:
             return rule, self._groups_of_field(rule, self.stored_splits if group_by else drawn)
         if drawn and has_coordinates(self.source.schema):
             return self._groups_of_windows(rule)
         return rule, self._single_records(rule) if self.options.holdout else None
+
+    def _field_of_fragments(self) -> str | None:
+        """The field that tells each read's fragment, if all inputs are reads with names of their own."""
+        stored = self.earlier.manifest.splits.values() if self.earlier else ()
+        field, paths = _name_field(self.source), _sequence_files(self.source)
+        if not field or not paths or sum(split.records for split in stored) > _COUNTED_RECORDS:
+            return None
+        by_file = parallel_map(_first_names, paths, _FILES_AT_ONCE)
+        return field if all(names and list(_paired([names])) == names for names in by_file) else None
 
     def _is_large(self, rule: SplitRule) -> bool:
         inputs = [file for file in self.source.inputs if rule.split_by or file.split == rule.parent]
@@ -502,13 +516,9 @@ def _find_mates(source: Source, earlier: EarlierDataset | None, among_new: bool)
         earlier: a dataset in which the mates of new reads may be.
         among_new: whether mates count that are both new.
     """
-    if not isinstance(source, FileSource):
+    field, paths = _name_field(source), _sequence_files(source)
+    if not isinstance(source, FileSource) or not paths:
         return None
-    paths = list(dict.fromkeys(file.path for file in source.inputs if file.format in ("FASTA", "FASTQ")))
-    if not paths:
-        return None
-    texts = {spec.path: spec.name for spec in source.specs if source.schema[spec.name].kind == "text"}
-    field = texts.get("fragment") or texts.get("name")
     name_of: dict[bytes, bytes] = {}
     if earlier:
         name_of = {fragment_of(name): name for name in _paired(_stored_names(earlier, field))}
@@ -525,6 +535,17 @@ def _find_mates(source: Source, earlier: EarlierDataset | None, among_new: bool)
         if among_new:
             name_of[fragment_of(name)] = name
     return None
+
+
+def _sequence_files(source: Source) -> list[str]:
+    inputs = source.inputs if isinstance(source, FileSource) else []
+    return list(dict.fromkeys(file.path for file in inputs if file.format in ("FASTA", "FASTQ")))
+
+
+def _name_field(source: Source) -> str | None:
+    specs = source.specs if isinstance(source, FileSource) else []
+    texts = {spec.path: spec.name for spec in specs if source.schema[spec.name].kind == "text"}
+    return texts.get("fragment") or texts.get("name")
 
 
 def _paired(names_by_file: Iterable[list[bytes]]) -> Iterable[bytes]:
