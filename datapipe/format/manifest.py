@@ -440,6 +440,8 @@ def as_stored(new: Field, stored: Field) -> Field:
     new = replace(new, compressed=stored.compressed, base_order=stored.base_order)
     if stored.scaling is None:  # format 2 has none, and takes tracks for unstranded where that is in doubt
         new = replace(new, scaling=None, strand_pairs=new.strand_pairs or stored.strand_pairs)
+    if stored.tracks is None and all(name.isdigit() for name in new.tracks or ()):  # numbers are no names
+        new = replace(new, tracks=None)
     if new.shape and stored.shape and (new.variable or stored.variable):
         # The new values may happen to have one length, or be too few to show it. Each is checked as it is stored.
         new = replace(new, shape=(stored.shape[0], *new.shape[1:]))

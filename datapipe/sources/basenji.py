@@ -249,11 +249,10 @@ class BasenjiSource(Source):
         span = layout.bins * layout.bin
         fields = _fields_of(layout, next(iter(paths.values()))[0], join(folder, STATISTICS))
         told = with_tracks(layout, join(folder, TARGETS))
-        fields[1] = replace(
-            fields[1], tracks=told.tracks, strand_pairs=told.strand_pairs, scaling=told.scaling
-        )
         if not told.tracks:
-            notify(f"{folder} has no {TARGETS}, so the tracks have no names, and count as unstranded.")
+            notify(f"{folder} has no {TARGETS}, so the tracks are numbered, and their strands are unknown.")
+        tracks = told.tracks or tuple(map(str, range(layout.track_count)))
+        fields[1] = replace(fields[1], tracks=tracks, strand_pairs=told.strand_pairs, scaling=told.scaling)
         if stamps[join(folder, SEQUENCES)]:
             bed = read_bed(join(folder, SEQUENCES), with_names=True)
             _check_widths(bed, layout)

@@ -97,12 +97,12 @@ class ReverseComplement(BuiltIn):
                 )
         for field in reversed_fields:
             is_settled = field.strand_pairs is not None or field.name in (self.strand_pairs or {})
-            names = None if is_settled else lookalike_strands(field.tracks or ())
-            if names:
+            doubt = None if is_settled else _why_stranded(field.tracks or ())
+            if doubt:
                 raise UsageError(
-                    f"In {field.name}, {names[0]} and {names[1]} look like two strands, and the dataset does not say "
-                    f"whether they are. Pass strand_pairs={{{field.name!r}: [...]}} with each track's partner, or its "
-                    "own number if it has none."
+                    f"In {field.name}, {doubt}, and the dataset does not say whether they are. Pass "
+                    f"strand_pairs={{{field.name!r}: [...]}} with each track's partner, or its own number if "
+                    "it has none."
                 )
         for field in fields.read:
             if field not in (*reversed_fields, *kept) and self._may_lie_along(field, leader):
@@ -369,3 +369,11 @@ class Kmers(BuiltIn):
         if length_key in batch:
             changed[length_key] = (batch[length_key] + encoder.k - 1) // encoder.k
         return batch | changed
+
+
+def _why_stranded(tracks: Sequence[str]) -> str | None:
+    if names := lookalike_strands(tracks):
+        return f"{names[0]} and {names[1]} look like two strands"
+    if len(tracks) > 1 and all(name.isdigit() for name in tracks):
+        return "the tracks have only numbers, so any two may be strands"
+    return None

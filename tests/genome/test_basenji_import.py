@@ -2,11 +2,14 @@
 
 import json
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import datapipe
+from datapipe.format.manifest import as_stored
+from datapipe.transforms import ReverseComplement
 from tests.genome.basenji_files import framed, tfrecord_of, write_basenji_folder
 from tests.genome.files import write_table
 
@@ -38,6 +41,24 @@ def test_the_schema_has_only_the_scaling_and_the_pairs_that_the_table_settles(
     assert cli("gen", tmp_path / "in", "-o", tmp_path / "out", "--workers", 1)[0] == 0
     field = datapipe.open_records(tmp_path / "out").schema["targets"]
     assert (field.scaling, field.strand_pairs) == (scaling, None)
+
+
+def test_tracks_without_a_table_are_turned_only_once_their_pairs_are_given(cli, tmp_path):
+    write_basenji_folder(tmp_path / "in")
+    (tmp_path / "in" / "targets.txt").unlink()
+    assert cli("gen", tmp_path / "in", "-o", tmp_path / "out")[0] == 0
+    records = datapipe.open_records(tmp_path / "out")
+
+    def first_targets(**options):
+        turn = ReverseComplement(probability=1.0, **options)
+        return datapipe.numpy_batches(records, batching=1, shuffle=False, transforms=[turn])[0]["targets"][0]
+
+    with pytest.raises(datapipe.UsageError, match="any two may be strands"):
+        first_targets()
+    turned = first_targets(strand_pairs={"targets": [1, 0, 2]})
+    np.testing.assert_array_equal(turned, records[0]["targets"][::-1, [1, 0, 2]])
+    as_in_format_2 = replace(records.schema["targets"], tracks=None)
+    assert as_stored(records.schema["targets"], as_in_format_2) == as_in_format_2
 
 
 def test_one_split_can_be_imported_but_not_other_fields(cli, tmp_path):
