@@ -28,6 +28,20 @@ def auto(tmp_path):
     return run
 
 
+@pytest.mark.parametrize(
+    ("shapes", "first"),
+    [
+        ({f"X{n}": (40 + n, 3) for n in range(4)}, "X*,rows"),
+        ({"cat/images": (40, 4, 4, 3), "dog/images": (50, 4, 4, 3)}, "*/images,rows"),
+        ({"cat/images": (40, 4, 4, 3), "dog/images": (40, 4, 4, 3)}, "*/images,rows"),
+    ],
+)
+def test_a_few_long_tables_stop_the_job_and_are_first_offered_as_blocks(auto, shapes, first):
+    fields, text = auto({name: np.ones(shape) for name, shape in shapes.items()})
+    assert fields is None
+    assert first in next(line for line in text.splitlines() if " -f " in line)
+
+
 def test_what_describes_the_targets_is_left_out_and_said_so(auto):
     hot = dna.one_hot(np.ones((50, 9), int))
     fields, text = auto({"x": hot, "y": np.zeros((50, 30)), "target_names": [b"t"] * 30, "version": 3})

@@ -18,7 +18,7 @@ from datapipe.sources.fields import apply_options, field_for
 from datapipe.sources.hdf5 import access, conventions, readable, types
 from datapipe.sources.hdf5.object_fields import holds_cells, pad_of_matches
 from datapipe.sources.hdf5.row_fields import holds_only_ends
-from datapipe.sources.hdf5.survey import MANY, Entry, Survey
+from datapipe.sources.hdf5.survey import FEW, MANY, Entry, Survey
 from datapipe.sources.slab import values_of
 from datapipe.sources.syntax import FieldSpec, count_wildcards, parse_field, split_at, stem
 from datapipe.sources.values import BadRecord, Findings, looks_like_dna
@@ -284,7 +284,16 @@ def about_records(taken: list[Candidate]) -> Iterator[str]:
 def _seems_a_block(entry: Entry) -> bool:
     holds_sequences = len(entry.shape) == 3 and entry.shape[0] is None and entry.shape[2] == 4
     is_said_to_be = entry.is_column or bool(_BLOCK.search(entry.pattern))
-    return holds_sequences or is_said_to_be or entry.shape.count(None) > 1
+    return holds_sequences or is_said_to_be or entry.shape.count(None) > 1 or _is_one_of_few_tables(entry)
+
+
+def _is_one_of_few_tables(entry: Entry) -> bool:
+    """Such as `X0` to `X3`, or a group for each class: a few, with many rows each. Numbered groups are records."""
+    is_in_numbered_group = bool(re.search("[0-9]/", entry.example))
+    has_rows = len(entry.shape) > 3 or (len(entry.shape) > 1 and entry.shape[0] is None)
+    if is_in_numbered_group or not has_rows or (entry.members or 0) > FEW:
+        return False
+    return min(_rows_of(entry)) > MANY
 
 
 def about_siblings(taken: list[Candidate]) -> Iterator[str]:
