@@ -42,6 +42,11 @@ def test_a_few_long_tables_stop_the_job_and_are_first_offered_as_blocks(auto, sh
     assert first in next(line for line in text.splitlines() if " -f " in line)
 
 
+def test_the_labels_in_a_file_of_one_split_are_no_list_of_a_split(auto):
+    datasets = {"train_set_x": np.zeros((20, 5)), "train_set_y": np.arange(20)}
+    assert auto(datasets)[0] == ["train_set_x=train_set_x", "train_set_y=train_set_y"]
+
+
 def test_what_describes_the_targets_is_left_out_and_said_so(auto):
     hot = dna.one_hot(np.ones((50, 9), int))
     fields, text = auto({"x": hot, "y": np.zeros((50, 30)), "target_names": [b"t"] * 30, "version": 3})

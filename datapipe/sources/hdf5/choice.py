@@ -225,14 +225,22 @@ def _by_split(found: Survey, pool: list[Candidate], asked: list[str], reading: _
 def _undivided(pool: list[Candidate], expression: re.Pattern[str], reading: _Guess) -> list[Candidate]:
     """Where the paths give no splits, a name such as `x_test` or `test_rows` still tells of one."""
     names = {_letters(candidate.entry.pattern) for candidate in pool}
+    largest = max(pool, key=lambda candidate: candidate.entry.size, default=None)
+    # A file of train_set_x and train_set_y is of one split, and its labels list none.
+    of_file = expression.findall(largest.entry.pattern) if largest and largest.inner else None
     for candidate in pool:
         pattern = candidate.entry.pattern
         if not expression.search(posixpath.basename(pattern)):
             continue
+        is_label = largest and candidate.count == largest.count and expression.findall(pattern) == of_file
         if _letters(expression.sub("", pattern)) in names:
             reading.doubts.append(f"{pattern} seems to be of a split of its own")
             reading.left_out[pattern] = "of another split"
-        elif candidate.entry.dtype.kind in "biu" and not candidate.inner and _LIST.search(pattern):
+        elif (
+            candidate.entry.dtype.kind in "biu"
+            and not (candidate.inner or is_label)
+            and _LIST.search(pattern)
+        ):
             reading.doubts.append(f"{pattern} seems to list a split, which would be ignored")
             reading.may_leak = True
     return [candidate for candidate in pool if candidate.entry.pattern not in reading.left_out]
