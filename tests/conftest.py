@@ -8,6 +8,8 @@ import pytest
 from tests.support import random_reads, write_h5
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Each core runs a test, so the threads of PyTorch and scikit-learn would spend their time spinning for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # No library may look for a cloud's metadata server, in this process or in any that it starts.
 os.environ.update(
     NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", TFDS_DISABLE_GCS="1", TPU_SKIP_MDS_QUERY="1"
