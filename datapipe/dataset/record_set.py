@@ -26,12 +26,14 @@ def why_not_joinable(parts: Sequence[StoredSplit], name: str) -> str | None:
     first = parts[0].schema[name]
     for part in parts[1:]:
         field = part.schema[name]
-        other_classes = first.enum and field.enum and set(first.enum) != set(field.enum)
-        if _meaning(field) != _meaning(first) or other_classes:
+        if _meaning(field) != _meaning(first):
             return f"{name} is {first.describe()} in {parts[0]}, but {field.describe()} in {part}"
     # Each kind of part is compared with each other one: two may have the same tracks, and the first have others.
     kinds = {(part.schema[name], _scaling_option(part)): part for part in parts}
     for one, other in itertools.combinations(kinds.values(), 2):
+        ours, theirs = one.schema[name], other.schema[name]
+        if ours.enum and theirs.enum and set(ours.enum) != set(theirs.enum):
+            return f"{name} is {ours.describe()} in {one}, but {theirs.describe()} in {other}"
         if reason := _why_tracks_disagree(one, other, name):
             return reason
     return None if first.follows is None else why_not_joinable(parts, first.follows)
@@ -70,6 +72,7 @@ def _meaning(field: Field) -> tuple[object, ...]:
         field.follows,
         field.alphabet,
         field.sizes,
+        field.time_dtype,
     )
 
 

@@ -167,3 +167,19 @@ def test_parts_with_other_tracks_share_no_batch(tmp_path):
         [0],
         [1],
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ([{"time_dtype": "datetime64[s]"}, {"time_dtype": "datetime64[ms]"}], r"\[s\].*but.*\[ms\]"),
+        ([{}, {"enum": (("a", 0), ("b", 1))}, {"enum": (("b", 0), ("a", 1))}], "a=0.*but.*b=0"),
+    ],
+)
+def test_numbers_that_stand_for_other_times_or_classes_are_refused(tmp_path, options, cause):
+    parts = [
+        stored_as(tmp_path / str(number), [Field("y", "array", "int64", (), **given)], {"y": np.arange(2)})
+        for number, given in enumerate(options)
+    ]
+    with pytest.raises(UsageError, match=cause):
+        datapipe.mix(parts)
