@@ -3,12 +3,12 @@
 from typing import Any
 
 from datapipe._core.arrays import Array, backend_of, spread
-from datapipe._core.base_ids import N
 from datapipe.errors import UsageError
 from datapipe.format.schema import BATCH_KEYS, Field, Schema
 from datapipe.reading.options import ReadOptions
 from datapipe.transforms.base import LABEL_MASK, LABELS, Batch, BatchFields, entry
 from datapipe.transforms.chain import calls_user_code, keys_added_by
+from datapipe.transforms.dna import is_n
 from datapipe.transforms.positions import Positions, real_values
 
 
@@ -36,7 +36,7 @@ def split_labels(batch: Batch, fields: BatchFields, options: ReadOptions) -> tup
         ids = labels["dataset_id"]
         xp = backend_of(ids)
         labels["dataset_id"] = xp.where(xp.equal(ids, -1), xp.scalar(0, ids), ids)
-    weights = {name: _weight(batch, name, fields, options.weight) for name in labels}
+    weights = {name: _weight(batch, name, fields, options) for name in labels}
     features = _harmless_filler(
         {key: batch[key] for key in batch if key not in options.set_apart}, fields, options
     )
@@ -98,23 +98,25 @@ def _keys_to_repeat(features: Batch, options: ReadOptions) -> list[str]:
     return [key for key in with_rows if key not in kept]
 
 
-def _weight(batch: Batch, name: str, fields: BatchFields, weight_key: str | None) -> Array:
+def _weight(batch: Batch, name: str, fields: BatchFields, options: ReadOptions) -> Array:
     """float32, with the shape of the label's loss before that is averaged."""
     label = batch[name]
     xp = backend_of(batch["record_id"])
     real = real_values(batch, name, fields)
     axes = _loss_axes(name, label, real, fields)
     real = _leading_axes(real, axes)
-    if name in fields.by_name and fields.by_name[name].kind == "dna" and len(label.shape) == axes:
-        real = spread(real, label) & ~xp.equal(label, N)  # a gap, or what Shift has filled in
+    if name in fields.by_name and fields.by_name[name].kind == "dna":
+        unknown = is_n(label, axes, fields.by_name[name], fields, options.transforms)
+        if unknown is not None:
+            real = spread(real, unknown) & ~unknown  # a gap, or what Shift has filled in
     if "row_mask" in batch:
         real = real & spread(xp.cast(batch["row_mask"], "bool"), real)
     if len(real.shape) < axes or real.shape != label.shape[:axes]:
         template = _leading_axes(label, axes)
         real = spread(real, template) & xp.ones_like(template, "bool")
-    if weight_key is None:
+    if options.weight is None:
         return xp.cast(real, "float32")
-    stored = _stored_weight(batch, weight_key, name, real, fields)
+    stored = _stored_weight(batch, options.weight, name, real, fields)
     # Not a product: a transform may have left anything on the padding, and NaN times 0 is NaN.
     return xp.where(spread(real, stored), spread(stored, real), xp.scalar(0, stored))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, spread
+from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, numpy_dtype, spread
 from datapipe._core.base_ids import MASKED, KmerNumbers, N, channel_ids, one_hot_rows
 from datapipe._core.checks import check_int
 from datapipe.dna import KmerEncoder
@@ -330,6 +330,12 @@ class OneHot(BuiltIn):
             raise DataError(f"A transform has put the id {ids.max()} into {name}. Base ids run from 0 to 5.")
         return batch | {name: one_hot_rows(ids, self.order, self.dtype, self.n_value)}
 
+    def _is_n(self, rows: Array) -> Array:
+        """An N is the same in the channels of all four bases, and so is padding."""
+        xp = backend_of(rows)
+        a, c, g, t = (rows[..., at] for at, base in enumerate(channel_ids(self.order)) if base != N)
+        return xp.equal(a, c) & xp.equal(c, g) & xp.equal(g, t)
+
 
 @dataclass(frozen=True)
 class Kmers(BuiltIn):
@@ -377,3 +383,17 @@ def _why_stranded(tracks: Sequence[str]) -> str | None:
     if len(tracks) > 1 and all(name.isdigit() for name in tracks):
         return "the tracks have only numbers, so any two may be strands"
     return None
+
+
+def is_n(
+    values: Array, axes: int, field: Field, fields: BatchFields, steps: Sequence[object]
+) -> Array | None:
+    """Where a DNA field has an N after these transforms, as a mask of so many axes. None if it cannot be told."""
+    rank = len(values.shape)
+    for step in steps:
+        if isinstance(step, Kmers) and fields.dna(step, step.field) is field:
+            is_tokens = rank == axes and numpy_dtype(values.dtype).kind == "i"
+            return KmerNumbers(step._encoder.k, step._encoder.delimiter).has_n(values) if is_tokens else None
+        if isinstance(step, OneHot) and fields.dna(step, step.field) is field:
+            return step._is_n(values) if rank == axes + 1 and values.shape[-1] == len(step.order) else None
+    return backend_of(values).equal(values, N) if rank == axes else None

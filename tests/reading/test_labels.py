@@ -5,7 +5,7 @@ import pytest
 
 import datapipe
 from datapipe import Buckets, Field, Packing, UsageError
-from datapipe.transforms import MaskTokens, NextToken, OneHot, PadValues
+from datapipe.transforms import Kmers, MaskTokens, NextToken, OneHot, PadValues
 from tests.reading.small_datasets import along_records, stored, stored_arrays
 from tests.support import as_numpy
 
@@ -190,3 +190,17 @@ def test_dataset_id_as_a_label_is_a_class_on_filler_too(tmp_path):
     )
     _, label, weight = batches[0]
     assert (label.tolist(), weight.tolist()) == ([0, 1, 0], [1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        (Kmers(4), [1, 0]),  # the token of AAAA is the id of N
+        (OneHot(n_value=0.25), [1, 1, 1, 1, 1, 0, 1, 1]),
+        (OneHot(order="NACGT"), [1, 1, 1, 1, 1, 0, 1, 1]),
+    ],
+)
+def test_an_n_has_no_weight_as_a_k_mer_or_a_one_hot_row(either_reader, tmp_path, transform, expected):
+    stored(tmp_path, [Field("x", "dna", "uint8", (8,))], {"x": np.uint8([[1, 1, 1, 1, 2, 5, 3, 4]])})
+    ((_, _, weight),) = either_reader(tmp_path, batching=1, label="x", transforms=[transform], shuffle=False)
+    np.testing.assert_array_equal(weight, [expected])
