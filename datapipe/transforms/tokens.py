@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
-from datapipe._core.arrays import Array, backend_of, numpy_dtype
+from datapipe._core.arrays import Array, backend_of, numpy_dtype, spread
 from datapipe._core.base_ids import MASKED, KmerNumbers, N
 from datapipe._core.checks import check_int
 from datapipe._core.hashing import draw as draw_numbers
@@ -23,7 +23,7 @@ from datapipe.transforms.base import (
     is_below,
 )
 from datapipe.transforms.dna import Kmers
-from datapipe.transforms.positions import Positions
+from datapipe.transforms.positions import Positions, real_values
 
 
 class _TokenLabels(BuiltIn):
@@ -36,12 +36,13 @@ class _TokenLabels(BuiltIn):
         object.__setattr__(self, "_kmers", _kmers_of(field, setting))
         return self
 
-    def _is_known(self, tokens: Array, field: Field) -> Array:
-        """False on an N, which stands for a gap or for what `Shift` has filled in, and so is no label."""
-        xp = backend_of(tokens)
+    def _is_known(self, batch: Batch, field: Field, fields: BatchFields) -> Array:
+        """False on the tokens that are no labels: padding, an N, and what `Shift` has filled in."""
+        tokens = batch[field.name]
+        xp, real = backend_of(tokens), spread(real_values(batch, field.name, fields), tokens)
         if field.kind != "dna":
-            return xp.ones_like(tokens, "bool")
-        return ~(xp.equal(tokens, N) if self._kmers is None else self._kmers.has_n(tokens))
+            return real & xp.ones_like(tokens, "bool")
+        return real & ~(xp.equal(tokens, N) if self._kmers is None else self._kmers.has_n(tokens))
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class MaskTokens(_TokenLabels):
         xp, at = backend_of(tokens), Positions(batch, field, fields)
         # A position's number takes the place of the epoch, which the record's draw holds already.
         draws = draw_numbers(at.of_record(draw()), at.numbers, 0)
-        hidden = is_below(draws, self.probability) & at.real & self._is_known(tokens, field)
+        hidden = is_below(draws, self.probability) & self._is_known(batch, field, fields)
         labels = _as_labels(tokens)
         assert self.mask_id is not None
         if self.mask_id > np.iinfo(numpy_dtype(tokens.dtype)).max:
@@ -119,7 +120,8 @@ class NextToken(_TokenLabels):
         field, tokens = _tokens(self, self.field, batch, fields)
         xp, at = backend_of(tokens), Positions(batch, field, fields)
         following = xp.pad(_as_labels(tokens)[:, 1:], [[0, 0], [0, 1]])
-        has_next = (at.numbers + 1 < at.lengths) & self._is_known(following, field)
+        is_known = xp.cast(self._is_known(batch, field, fields), "int32")
+        has_next = (at.numbers + 1 < at.lengths) & (xp.pad(is_known[:, 1:], [[0, 0], [0, 1]]) > 0)
         return batch | {LABELS: xp.where(has_next, following, xp.scalar(0, following)), LABEL_MASK: has_next}
 
 

@@ -108,3 +108,18 @@ def test_the_mask_id_of_a_mixture_is_no_token_of_any_part(tmp_path):
     for records in (datapipe.mix(parts), datapipe.mix([datapipe.mix(parts)])):
         batches = datapipe.numpy_batches(records, batching=1, transforms=[MaskTokens(1)])
         assert [set(batch["x"].flat) for batch in batches] == [{9}, {9}]
+
+
+@pytest.mark.parametrize("transform", [NextToken("y"), MaskTokens(1, "y", mask_id=9)])
+@pytest.mark.parametrize("is_shifted", [True, False])
+def test_zeros_of_a_shift_or_of_stored_padding_are_no_labels(either_reader, tmp_path, transform, is_shifted):
+    fields = [
+        Field("x", "dna", "uint8", (6,)),
+        Field("y", "array", "int32", (6,), **({"follows": "x"} if is_shifted else {"sizes": "size"})),
+        Field("size", "array", "int32", (1,)),
+    ]
+    y = np.int32([1, 2, 3, 4, 5, 6] if is_shifted else [1, 2, 3, 0, 0, 0])
+    stored(tmp_path, fields, {"x": np.ones((20, 6), np.uint8), "y": [y] * 20, "size": np.int32([[3]] * 20)})
+    steps = [Shift(3), transform] if is_shifted else [transform]
+    (batch,) = as_numpy(either_reader(tmp_path, batching=20, transforms=steps, shuffle=False))
+    np.testing.assert_array_equal(batch["label_mask"], batch["labels"] > 0)
