@@ -20,6 +20,8 @@ def fields_to_read(schema: Schema, options: ReadOptions) -> list[Field]:
         may_be_made = name not in schema and calls_user_code(options.transforms)
         if name not in added and not may_be_made:
             names.append(name)
+            if name in schema and (sizes := schema.sizes_of(schema[name])):
+                names.append(sizes.name)  # the weight is 0 beyond them
     return [schema[name] for name in dict.fromkeys(names) if name in schema or name not in BATCH_KEYS]
 
 

@@ -112,6 +112,8 @@ def real_values(batch: Batch, key: str, fields: BatchFields) -> Array:
     ):
         real = batch[shifted]
     sizes = fields.schema.sizes_of(field)
+    if sizes is not None and sizes.name not in fields.by_name:
+        raise UsageError(f"The padding of {key} cannot be found without {sizes.name}. List it in fields.")
     if sizes is not None and sizes.name in batch and not fields.packed:
         real = _within_true_sizes(real, batch[key], field, batch[sizes.name])
     return real

@@ -6,7 +6,7 @@ import pytest
 import datapipe
 from datapipe import Buckets, Field, Packing, UsageError
 from datapipe.transforms import Kmers, MaskTokens, NextToken, OneHot, PadValues
-from tests.reading.small_datasets import along_records, stored, stored_arrays
+from tests.reading.small_datasets import along_records, stored, stored_arrays, stored_images
 from tests.support import as_numpy
 
 BUCKETS = Buckets([10, 30], [16, 8])
@@ -204,3 +204,15 @@ def test_an_n_has_no_weight_as_a_k_mer_or_a_one_hot_row(either_reader, tmp_path,
     stored(tmp_path, [Field("x", "dna", "uint8", (8,))], {"x": np.uint8([[1, 1, 1, 1, 2, 5, 3, 4]])})
     ((_, _, weight),) = either_reader(tmp_path, batching=1, label="x", transforms=[transform], shuffle=False)
     np.testing.assert_array_equal(weight, [expected])
+
+
+def test_stored_padding_has_no_weight_if_fields_leaves_out_the_sizes(tmp_path):
+    stored_images(tmp_path, np.ones((1, 2, 2, 1), np.float32), np.int32([[1, 2, 1]]))
+    ((_, _, weight),) = datapipe.numpy_batches(tmp_path, batching=1, fields=[], label="image")
+    assert weight.tolist() == [[[1, 1], [0, 0]]]
+    with pytest.raises(UsageError, match="cannot be found without size"):
+        next(
+            datapipe.numpy_batches(
+                tmp_path, batching=1, fields=["image"], transforms=[PadValues({"image": -1})]
+            )
+        )
