@@ -164,4 +164,12 @@ def _is_by_record(key: str, batch: Batch, fields: BatchFields) -> bool:
     field = fields.by_name.get(key)
     if field is not None:
         return not fields.is_aligned(field)
-    return batch[key].shape[1:2] == batch["record_id"].shape[1:2]
+    if key == LABELS and LABEL_MASK in batch:
+        return False
+    width = batch[key].shape[1:2]
+    if width == batch["record_id"].shape[1:2] == batch["segment_ids"].shape[1:2]:
+        raise UsageError(
+            f"A packed row has as many slots as positions, so it is not clear which of them {key} has, nor how to "
+            "weigh it. Give Packing another number of slots."
+        )
+    return width == batch["record_id"].shape[1:2]

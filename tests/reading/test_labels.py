@@ -216,3 +216,17 @@ def test_stored_padding_has_no_weight_if_fields_leaves_out_the_sizes(tmp_path):
                 tmp_path, batching=1, fields=["image"], transforms=[PadValues({"image": -1})]
             )
         )
+
+
+def test_a_record_s_weight_reaches_its_tokens_with_as_many_slots_as_positions(tmp_path):
+    fields = [Field("x", "dna", "uint8", (None,)), Field("w", "array", "float32", ())]
+    stored(tmp_path, fields, {"x": [np.uint8([1, 2, 3, 4])], "w": np.float32([7])})
+    options = {"batching": Packing(4, 1, slots=4), "weight": "w"}
+    ((_, _, weight),) = datapipe.numpy_batches(tmp_path, label="labels", transforms=[NextToken()], **options)
+    assert weight.tolist() == [[7, 7, 7, 0]]
+
+    def add_label(batch):
+        return batch | {"y": batch["x"], "y_mask": batch["x"] > 0}
+
+    with pytest.raises(UsageError, match="another number of slots"):
+        next(datapipe.numpy_batches(tmp_path, label="y", transforms=[add_label], **options))
