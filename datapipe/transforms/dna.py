@@ -183,11 +183,14 @@ class Shift(BuiltIn):
 
     Fields that follow it base by base move with it and are filled with 0. For each, the batch gains
     `<field>_is_real`, which is false there, and as labels they have no weight there. Binned ones stay, as in Basenji.
+    Any other field that may have a value for each base must be named in `move` or `keep`.
     For shifts that bring in real flanks, see `Jitter`.
 
     Args:
         max_shift: the largest move, in bases. All from `-max_shift` to `max_shift` are equally likely.
         field: the DNA field. By default the length field if it is DNA, or else the first that is.
+        move: further fields to move along their first axis, which were stored without `follows`.
+        keep: fields that stay where they are.
 
     Example:
         batches = datapipe.numpy_batches("reads", batching=32, transforms=[Shift(3)])
@@ -195,22 +198,54 @@ class Shift(BuiltIn):
 
     max_shift: int
     field: str | None = None
+    _: KW_ONLY
+    move: Sequence[str] = ()
+    keep: Sequence[str] = ()
 
     _moves = True
 
     def __post_init__(self) -> None:
         check_int("max_shift", self.max_shift, 0)
+        for option in ("move", "keep"):
+            if isinstance(getattr(self, option), str):
+                object.__setattr__(self, option, (getattr(self, option),))
 
     def _prepare(self, setting: Setting) -> BuiltIn:
-        setting.fields.check_free(self, *(is_real_key(field.name) for field in setting.fields.read))
+        fields = setting.fields
+        leader = fields.dna(self, self.field)
+        fields.check_free(self, *(is_real_key(field.name) for field in fields.read))
+        kept = [fields.schema[name] for name in self.keep]
+        for field in kept:
+            if field is leader or field.name in self.move:
+                raise UsageError(f"{field.name} is moved by this Shift, so it cannot be in keep.")
+        length = None if leader.variable else leader.unit_shape[0] - 2 * leader.margin
+        for field in map(fields.array, self.move):
+            if field.shape[:1] != (length,) or (fields.packed and not fields.is_aligned(field)):
+                raise UsageError(
+                    f"{field.name} cannot be moved with {leader.name}: its first axis must count the bases, and in "
+                    f"packed batches it must be converted with follows={leader.name}."
+                )
+        settled = (*self._moved_fields(leader, fields), *fields.followers(leader), *kept)
+        for field in fields.read:
+            if field not in settled and field.kind != "text" and length in field.shape:
+                raise UsageError(
+                    f"Shift moves {leader.name}, and cannot tell what to do with {field.name}, which is "
+                    f"{field.describe()}. If it has a value for each base, pass move=[{field.name!r}], or convert "
+                    f"it with follows={leader.name}. If not, pass keep=[{field.name!r}]."
+                )
         return self
+
+    def _moved_fields(self, leader: Field, fields: BatchFields) -> list[Field]:
+        by_base = [field for field in fields.followers(leader) if field.bin == 1]
+        by_name = {field.name: field for field in (leader, *by_base, *map(fields.array, self.move))}
+        return [field for name, field in by_name.items() if name not in self.keep]
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         leader = fields.base_ids(self, self.field, batch)
         shifts = draw() % (2 * self.max_shift + 1) - self.max_shift
         changed = {}
-        for field in (leader, *fields.followers(leader)):
-            if field.name in batch and (field is leader or field.bin == 1):
+        for field in self._moved_fields(leader, fields):
+            if field.name in batch:
                 at = Positions(batch, field, fields)
                 filler = N if field.kind == "dna" else 0
                 changed[field.name] = shift_records(changeable(batch[field.name], fields), at, shifts, filler)

@@ -205,7 +205,7 @@ def test_tf_gan_trains_with_substeps(tf, tmp_path, monkeypatch):
 
 def test_a_graph_gives_the_batches_that_eager_execution_gives(tf, reads):
     """In a TensorFlow 1 graph, `==` on tensors means something else."""
-    steps = [datapipe.transforms.ReverseComplement(keep="own"), datapipe.transforms.Shift(2)]
+    steps = [datapipe.transforms.ReverseComplement(keep="own"), datapipe.transforms.Shift(2, keep="own")]
     schema = {"x": datapipe.Feature("uint8", [None]), "y": datapipe.Feature("int64")}
     for options in (
         {"batching": datapipe.Packing(64, 8, gap=2, too_long="crop"), "transforms": steps},

@@ -17,7 +17,7 @@ from datapipe import Buckets
 from datapipe.transforms import OneHot, Shift
 from tests.support import assert_batches_equal, real_ids, wait_until
 
-OPTIONS = {"batching": Buckets([24, 64, 200], [24, 12, 7]), "transforms": [Shift(2)], "seed": 4}
+OPTIONS = {"batching": Buckets([24, 64, 200], [24, 12, 7]), "transforms": [Shift(2, keep="own")], "seed": 4}
 
 
 def test_any_step_or_epoch_is_that_of_the_loop(reads):

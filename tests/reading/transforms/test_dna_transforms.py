@@ -43,7 +43,9 @@ def test_a_shift_moves_bases_within_the_record_and_leaves_bins(either_reader, re
         return np.pad(array, 2, constant_values=filler)[2 - shift :][: len(array)].tolist()
 
     shifts = set()
-    for row, piece in by_record(either_reader(path, batching=batching, transforms=[Shift(2)])).items():
+    for row, piece in by_record(
+        either_reader(path, batching=batching, transforms=[Shift(2, keep="own")])
+    ).items():
         (shift,) = [
             s for s in range(-2, 3) if moved(values["per_base"][row], s, 0) == piece["per_base"].tolist()
         ]
@@ -57,7 +59,9 @@ def test_draws_depend_on_seed_epoch_and_record_alone(either_reader, reads):
     def drawn(read, batching, epoch, seed=0):
         steps = len(read(reads[0], batching=batching))
         options = {"epochs": epoch + 1, "start_step": epoch * steps, "seed": seed}
-        pieces = by_record(read(reads[0], batching=batching, transforms=[FLIP, Shift(3)], **options))
+        pieces = by_record(
+            read(reads[0], batching=batching, transforms=[FLIP, Shift(3, keep="own")], **options)
+        )
         return [pieces[row]["x"].tolist() for row in range(600)]
 
     expected = drawn(datapipe.numpy_batches, 50, 1)
@@ -110,7 +114,7 @@ def test_kmers_one_hots_pad_values_and_own_functions(either_reader, reads):
 
 @pytest.mark.slow
 def test_transforms_keep_a_single_shape_static(tf, reads):
-    steps = [FLIP, Shift(1), Kmers(4), PadValues({"x": 1})]
+    steps = [FLIP, Shift(1, keep="own"), Kmers(4), PadValues({"x": 1})]
     for read in (datapipe.load, datapipe.stream):
         spec = read(reads[0], batching=Buckets([200], [8]), transforms=steps).element_spec
         assert spec["x"] == tf.TensorSpec([8, 50], tf.int32)
@@ -120,13 +124,13 @@ def test_transforms_keep_a_single_shape_static(tf, reads):
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
-        ([OneHot(), Shift(1)], "before OneHot"),
+        ([OneHot(), Shift(1, keep="own")], "before OneHot"),
         ([PadValues({"x": -1})], "not a value of uint8"),
         ([len], "no transform"),
         ([OneHot], r"Write OneHot\(\)"),
         ([Jitter()], "stored with a margin"),
         ([ReverseComplement(keep=["onw"])], "Did you mean own"),
-        ([lambda batch: {"x": batch["x"]}, Shift(1)], "needs 'record_id'"),
+        ([lambda batch: {"x": batch["x"]}, Shift(1, keep="own")], "needs 'record_id'"),
     ],
 )
 def test_a_transform_that_cannot_apply_says_why(reads, steps, message):
@@ -260,3 +264,22 @@ def test_a_transform_can_be_called_on_a_batch(reads):
         FLIP(plain, records.schema)
     with pytest.raises(UsageError, match="records' schema"):
         Shift(1)(plain, epoch=0)
+
+
+@pytest.mark.parametrize("shape", [(None,), (8,)])
+def test_shift_asks_what_to_do_with_a_label_that_was_stored_without_follows(tmp_path, shape):
+    x = np.tile(np.uint8([1, 2, 3, 4]), (20, 2))
+    stored(
+        tmp_path, [Field("x", "dna", "uint8", shape), Field("y", "array", "uint8", shape)], {"x": x, "y": x}
+    )
+
+    def read(**options):
+        return next(datapipe.numpy_batches(tmp_path, batching=20, transforms=[Shift(3, **options)]))
+
+    with pytest.raises(UsageError, match=r"move=\['y'\].*keep=\['y'\]"):
+        read()
+    moved = read(move="y")
+    assert (moved["x"] == 5).any()
+    np.testing.assert_array_equal(moved["y"], moved["x"] % 5)
+    np.testing.assert_array_equal(moved["y_is_real"], moved["x"] != 5)
+    np.testing.assert_array_equal(read(keep="y")["y"], x)
