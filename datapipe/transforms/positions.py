@@ -114,21 +114,25 @@ def real_values(batch: Batch, key: str, fields: BatchFields) -> Array:
     sizes = fields.schema.sizes_of(field)
     if sizes is not None and sizes.name not in fields.by_name:
         raise UsageError(f"The padding of {key} cannot be found without {sizes.name}. List it in fields.")
-    if sizes is not None and sizes.name in batch and not fields.packed:
-        real = _within_true_sizes(real, batch[key], field, batch[sizes.name])
+    if sizes is not None and sizes.name in batch:
+        true_sizes = batch[sizes.name]
+        if fields.packed and fields.is_aligned(field):
+            true_sizes = Positions(batch, field, fields).of_record(true_sizes)
+        real = _within_true_sizes(real, batch[key], outer_axes + len(field.shape), true_sizes)
     return real
 
 
-def _within_true_sizes(real: Array, values: Array, field: Field, sizes: Array) -> Array:
+def _within_true_sizes(real: Array, values: Array, axes: int, sizes: Array) -> Array:
+    """`values` were collated with so many axes. `sizes` has their leading ones, and a size for each of the last."""
     xp = backend_of(values)
-    axes, padded_axes = 1 + len(field.shape), sizes.shape[1]
+    leading, padded_axes = len(sizes.shape) - 1, sizes.shape[-1]
     if len(values.shape) < axes:
         return real  # a transform has summed the padded axes away
     real = real[(..., *[None] * (axes - len(real.shape)))]
     for column, axis in enumerate(range(axes - padded_axes, axes)):
-        inside = xp.arange(xp.size(values, axis)) < xp.cast(sizes[:, column, None], "int32")
-        before, after = [None] * (axis - 1), [None] * (axes - axis - 1)
-        real = real & inside[(slice(None), *before, slice(None), *after)]
+        inside = xp.arange(xp.size(values, axis)) < xp.cast(sizes[..., column, None], "int32")
+        before, after = [None] * (axis - leading), [None] * (axes - axis - 1)
+        real = real & inside[(..., *before, slice(None), *after)]
     return real
 
 

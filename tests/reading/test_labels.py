@@ -230,3 +230,23 @@ def test_a_record_s_weight_reaches_its_tokens_with_as_many_slots_as_positions(tm
 
     with pytest.raises(UsageError, match="another number of slots"):
         next(datapipe.numpy_batches(tmp_path, label="y", transforms=[add_label], **options))
+
+
+def test_stored_padding_is_found_in_packed_batches(either_reader, tmp_path):
+    fields = [
+        Field("x", "array", "int32", (None, 2), sizes="size"),
+        Field("y", "array", "int32", (2, 2), sizes="y_size"),
+        Field("size", "array", "int32", (1,)),
+        Field("y_size", "array", "int32", (2,)),
+    ]
+    columns = {
+        "x": [np.int32([[1, 0]] * 3), np.int32([[1, 1]] * 2)],
+        "y": np.int32([[[1, 1], [0, 0]], [[1, 1], [1, 1]]]),
+        "size": np.int32([[1], [2]]),
+        "y_size": np.int32([[1, 2], [2, 2]]),
+    }
+    stored(tmp_path, fields, columns)
+    options = {"batching": Packing(8, 1, slots=3), "transforms": [PadValues({"x": 9})], "shuffle": False}
+    ((features, label, weight),) = either_reader(tmp_path, label="y", **options)
+    assert np.isin(features["x"], [1, 9]).all() and np.sum(np.equal(features["x"], 1)) == 7
+    np.testing.assert_array_equal(weight, label[..., 0])
