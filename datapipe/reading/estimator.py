@@ -14,11 +14,10 @@ from datapipe.batching import shapes_of
 from datapipe.dataset.records import PathOrRecords, Records, as_records, record_set_of
 from datapipe.errors import UsageError
 from datapipe.reading.batches import Batches
-from datapipe.reading.labels import repeated_rows
 from datapipe.reading.options import Batching, Label, ReadOptions
-from datapipe.reading.stream.pipeline import stream
+from datapipe.reading.stream.pipeline import stream_with
 from datapipe.reading.stream.stored import StreamPlan
-from datapipe.reading.tf.load import load
+from datapipe.reading.tf.load import load_with
 from datapipe.reading.tf.shapes import Folding, bucket_shapes_of
 from datapipe.reading.tf.tensors import Nest, in_pieces, map_batches, tf, to_infeed_dtypes
 
@@ -58,6 +57,7 @@ def make_input_fn(
         "host_index",
         "host_count",
         "static_shapes",
+        "gives_weights",
     }
     unknown = sorted(options.keys() - allowed)
     if unknown:
@@ -145,15 +145,9 @@ class InputFn:
         # TPUEstimator(use_tpu=False) runs the pipeline in this process, where Python can read a view.
         streams = for_tpu and (self._tpu or on_real_tpu or not self._is_view())
         options = self._training(place, config) if mode in (None, "train") else self._options | _ONE_PASS
-        read = stream if streams else load
-        source = read(
-            self._path,
-            self._split,
-            batching=batching,
-            host_index=place.host,
-            host_count=place.hosts,
-            **options,
-        )
+        keywords = {**options, "host_index": place.host, "host_count": place.hosts}
+        read_options = ReadOptions(batching, gives_weights=options.get("weight") is not None, **keywords)
+        source = (stream_with if streams else load_with)(self._path, self._split, read_options)
         as_pair = functools.partial(self._as_pair, for_tpu=for_tpu)
         dataset = map_batches(source, as_pair)
         if folds:
@@ -187,9 +181,6 @@ class InputFn:
             weight_key = self._options.get("weight")
             if weight_key is not None:
                 features = {**features, weight_key: weights}
-            else:  # a model may count the filler, whose features are those of a real row
-                rows = repeated_rows(features["record_id"])
-                labels = tf.nest.map_structure(lambda label: tf.gather(label, rows), labels)
             batch = (features, labels)
         return to_infeed_dtypes(batch) if for_tpu else batch
 

@@ -39,9 +39,9 @@ def split_labels(batch: Batch, fields: BatchFields, options: ReadOptions) -> tup
         xp = backend_of(ids)
         labels["dataset_id"] = xp.where(xp.equal(ids, -1), xp.scalar(0, ids), ids)
     weights = {name: _weight(batch, name, fields, options) for name in labels}
-    features = _harmless_filler(
-        {key: batch[key] for key in batch if key not in options.set_apart}, fields, options
-    )
+    features = {key: values for key, values in batch.items() if key not in options.set_apart}
+    if options.gives_weights:
+        features = _harmless_filler(features, fields, options)
     if isinstance(options.label, str):
         return features, labels[options.label], weights[options.label]
     return features, labels, weights
@@ -54,11 +54,13 @@ def _harmless_filler(features: Batch, fields: BatchFields, options: ReadOptions)
     """
     ids = features["record_id"]
     xp = backend_of(ids)
-    count, rows = xp.count_nonzero(_leading_axes(ids, 1) >= 0), xp.size(ids, 0)
+    is_real = _leading_axes(ids, 1) >= 0
+    count, rows = xp.count_nonzero(is_real), xp.size(ids, 0)
     keys = _keys_to_repeat(features, options)
 
     def repeated() -> Batch:
-        sources = repeated_rows(ids)
+        first = xp.cast(xp.argmax(xp.cast(is_real, "int32")), "int32")
+        sources = xp.where(is_real, xp.arange(rows), first)
         return features | {key: xp.take(features[key], sources) for key in keys}
 
     def ones() -> Batch:
@@ -72,13 +74,6 @@ def _harmless_filler(features: Batch, fields: BatchFields, options: ReadOptions)
 
     has_filler = xp.cast(count, "int32") < rows
     return xp.cond(has_filler, lambda: xp.cond(count > 0, repeated, ones), lambda: features)
-
-
-def repeated_rows(record_ids: Array) -> Array:
-    """For each row its own number, and for filler that of the first real row."""
-    xp, is_real = backend_of(record_ids), _leading_axes(record_ids, 1) >= 0
-    first = xp.cast(xp.argmax(xp.cast(is_real, "int32")), "int32")
-    return xp.where(is_real, xp.arange(xp.size(record_ids, 0)), first)
 
 
 def features_of_first_row(filler: Batch, real: Batch, options: ReadOptions) -> Batch:

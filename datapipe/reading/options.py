@@ -35,6 +35,7 @@ class ReadOptions:
     host_index: int = 0
     host_count: int = 1
     static_shapes: bool = True
+    gives_weights: bool = True  # false for an estimator that gets only features and labels
 
     @staticmethod
     def of(arguments: Mapping[str, Any], **others: Any) -> "ReadOptions":

@@ -65,7 +65,15 @@ def stream(
     Example:
         dataset = datapipe.stream("gs://bucket/reads", batching=buckets, epochs=None, shuffle_window=4)
     """
-    options = ReadOptions.of(locals())
+    return stream_with(path, split, ReadOptions.of(locals()), schema)
+
+
+def stream_with(
+    path: PathOrRecords,
+    split: str | Sequence[str],
+    options: ReadOptions,
+    schema: Mapping[str, Feature] | str | os.PathLike[str] | None = None,
+) -> tf.data.Dataset:
     if isinstance(path, Records):
         if schema is not None:
             raise UsageError("Open records have a schema of their own. Leave out schema, or pass a path.")

@@ -110,9 +110,11 @@ def load(
     Example:
         model.fit(datapipe.load("reads", batching=32, label="quality"), epochs=3)
     """
-    options = ReadOptions.of(locals())
-    loader = _Loader(Batches(as_records(path, split), options))
-    return loader.dataset()
+    return load_with(path, split, ReadOptions.of(locals()))
+
+
+def load_with(path: PathOrRecords, split: str | Sequence[str], options: ReadOptions) -> tf.data.Dataset:
+    return _Loader(Batches(as_records(path, split), options)).dataset()
 
 
 class _Loader:

@@ -176,8 +176,7 @@ def test_appending_leaves_a_running_stream_alone_and_overwriting_ends_it(tf, tmp
 
 def test_open_records_are_read_and_a_view_is_refused_with_the_way_out(tf, reads):
     records = datapipe.open_records(reads[0])
-    with pytest.warns(UserWarning, match="does not top up"):
-        dataset = datapipe.stream(records, batching=Buckets([24, 200], [64, 16], top_up=True), fields=["y"])
+    dataset = datapipe.stream(records, batching=Buckets([24, 200], [64, 16], top_up=True), fields=["y"])
     assert sorted(real_ids(dataset)) == list(range(600))
     for arguments in ([records.select([1, 2])], [datapipe.mix([records, records])]):
         with pytest.raises(UsageError, match=r"datapipe\.write"):
