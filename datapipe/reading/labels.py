@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from datapipe._core.arrays import Array, backend_of, spread
 from datapipe.errors import UsageError
 from datapipe.format.schema import BATCH_KEYS, Field, Schema
@@ -119,12 +121,14 @@ def _weight(batch: Batch, name: str, fields: BatchFields, options: ReadOptions) 
 
 
 def _loss_axes(name: str, label: Array, real: Array, fields: BatchFields) -> int:
-    """A loss averages over a label's last axis, unless that counts records or positions."""
+    """A loss averages over a label's last axis, unless that counts records, or positions as in a map of classes."""
     rank = len(label.shape)
     field = fields.by_name.get(name)
     if field is None:
         return max(rank - 1, len(real.shape))
     outer_axes = 1 if fields.is_aligned(field) else fields.record_axes
+    if field.sizes and len(field.shape) <= 2 and np.dtype(field.dtype).kind in "biu":
+        return min(rank, outer_axes + len(field.shape))
     has_positions = field.kind != "text" and (field.variable or field.kind == "dna" or bool(field.alphabet))
     return min(rank, max(rank - 1, outer_axes + has_positions))
 

@@ -1,5 +1,6 @@
 """The keys, shapes and dtypes of a batch, on which all readers agree."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -74,11 +75,17 @@ class BatchSpec(BatchFields):
             )
         binned = [f for f in self.read if f.follows and f.variable and f.bin > 1]
         partial = [f.name for f in binned if (_covered(f, records.lengths_of(f.follows or "")) % f.bin).any()]
+        dna = [f.name for f in self.read if f.variable and f.kind == "dna"] if self.options.transforms else []
+        pairs = itertools.product(dna, [f.name for f in self.read if f.variable and f.kind != "text"])
+        unlike = [
+            (a, b) for a, b in pairs if a != b and (records.lengths_of(a) != records.lengths_of(b)).any()
+        ]
         return replace(
             self,
             independent_widths={f.name: _widths_of(f, self, records, pieces) for f in self.independent},
             slots=slots,
             partial_bins=frozenset(partial),
+            unlike_lengths=frozenset(unlike),
             has_dataset_id=has_dataset_id,
             has_repeats=records.has_repeats,
         )

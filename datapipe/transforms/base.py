@@ -40,6 +40,7 @@ class BatchFields:
         read: the fields of `schema` that batches hold.
         packed: whether a row holds several records.
         partial_bins: the binned fields whose last bin is not always whole.
+        unlike_lengths: the pairs of variable-length fields whose lengths are known to differ in some record.
         made_by_position: for each array that a transform has made, whether it was as wide as a padded field.
         in_place: whether the arrays are contiguous and nobody else has them, so that transforms may change them.
     """
@@ -48,6 +49,7 @@ class BatchFields:
     read: tuple[Field, ...]
     packed: bool = False
     partial_bins: frozenset[str] = frozenset()
+    unlike_lengths: frozenset[tuple[str, str]] = frozenset()
     made_by_position: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
     in_place: bool = False
 

@@ -227,7 +227,8 @@ class Shift(BuiltIn):
                 )
         settled = (*self._moved_fields(leader, fields), *fields.followers(leader), *kept)
         for field in fields.read:
-            if field not in settled and field.kind != "text" and length in field.shape:
+            is_as_long = length in field.shape and (leader.name, field.name) not in fields.unlike_lengths
+            if field not in settled and field.kind != "text" and is_as_long:
                 raise UsageError(
                     f"Shift moves {leader.name}, and cannot tell what to do with {field.name}, which is "
                     f"{field.describe()}. If it has a value for each base, pass move=[{field.name!r}], or convert "

@@ -249,4 +249,10 @@ def test_stored_padding_is_found_in_packed_batches(either_reader, tmp_path):
     options = {"batching": Packing(8, 1, slots=3), "transforms": [PadValues({"x": 9})], "shuffle": False}
     ((features, label, weight),) = either_reader(tmp_path, label="y", **options)
     assert np.isin(features["x"], [1, 9]).all() and np.sum(np.equal(features["x"], 1)) == 7
-    np.testing.assert_array_equal(weight, label[..., 0])
+    np.testing.assert_array_equal(weight, label)
+
+
+def test_the_padding_of_a_map_of_classes_has_no_weight(tmp_path):
+    folder = stored_images(tmp_path, np.ones((1, 2, 3), np.uint8), [[1, 2]])
+    ((_, _, weight),) = datapipe.numpy_batches(folder, batching=1, label="image")
+    assert weight.tolist() == [[[1, 1, 0], [0, 0, 0]]]

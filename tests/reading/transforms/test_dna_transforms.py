@@ -283,3 +283,10 @@ def test_shift_asks_what_to_do_with_a_label_that_was_stored_without_follows(tmp_
     np.testing.assert_array_equal(moved["y"], moved["x"] % 5)
     np.testing.assert_array_equal(moved["y_is_real"], moved["x"] != 5)
     np.testing.assert_array_equal(read(keep="y")["y"], x)
+
+
+def test_a_shift_asks_of_no_field_whose_lengths_show_that_it_has_no_value_for_each_base(reads):
+    for row, piece in by_record(
+        datapipe.numpy_batches(reads[0], batching=600, transforms=[Shift(3)])
+    ).items():
+        assert piece["own"].tolist() == reads[1]["own"][row].tolist()
