@@ -6,9 +6,9 @@ processes share, and are read from there like any other records.
 
 import os
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,8 +16,18 @@ from datapipe._core.arrays import aligned_bytes
 from datapipe._core.ragged import offsets_of
 from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.frames import Values, Window
-from datapipe.dataset.ranges import RangeReader, Ranges, RemoteReader, gather, gather_pays, in_requests
-from datapipe.dataset.split import StoredSplit
+from datapipe.dataset.ranges import (
+    LocalReader,
+    RangeReader,
+    Ranges,
+    RemoteReader,
+    gather,
+    gather_pays,
+    in_requests,
+)
+from datapipe.format.framing import Framing
+from datapipe.format.index import Index
+from datapipe.format.manifest import Split
 from datapipe.storage.store import CONNECTIONS
 
 # Room for the blocks in use, for those read ahead, and for those that rare buckets still hold on to.
@@ -38,6 +48,29 @@ class BlockOrder(NamedTuple):
     epoch: int
     turns: np.ndarray
     reads: np.ndarray
+
+
+BlockReader = Callable[
+    [np.ndarray, Sequence[str], Mapping[str, Window] | None, BlockOrder], dict[str, Values]
+]
+"""As `BlockFetcher.read`."""
+
+
+class _Split(Protocol):
+    """A `StoredSplit`, which imports this module."""
+
+    files: Split
+    framing: Framing
+    index: Index
+    reader: LocalReader | RemoteReader
+
+    def read(
+        self,
+        ids: np.ndarray,
+        names: Sequence[str],
+        windows: Mapping[str, Window] | None = None,
+        reader: RangeReader | None = None,
+    ) -> dict[str, Values]: ...
 
 
 class _EpochUse(NamedTuple):
@@ -73,7 +106,7 @@ class BlockFetcher:
     """
 
     def __init__(
-        self, split: StoredSplit, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int
+        self, split: _Split, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int
     ) -> None:
         self._split = split
         self._edges = edges

@@ -7,6 +7,7 @@ from itertools import permutations
 import numpy as np
 
 from datapipe._core.ragged import Ragged
+from datapipe.dataset.part import Part
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.split import StoredSplit
 from datapipe.errors import UsageError
@@ -97,7 +98,7 @@ class Places:
         crops = np.maximum(sequence.unit_shape[0] - (ends - starts), 0) // 2
         return Spans.of(numbers, starts, ends, crops)
 
-    def of_split(self, split: StoredSplit, ids: np.ndarray | None = None, genome: int = 0) -> Spans:
+    def of_split(self, split: Part, ids: np.ndarray | None = None, genome: int = 0) -> Spans:
         """Of some stored records, by default of all, in no particular order. It reads them once."""
         parts = []
         for _, values in split.scan(PLACE_FIELDS, ids):
@@ -171,7 +172,7 @@ def _may_disagree(first: Manifest, second: Manifest) -> bool:
     return has_coordinates(first.schema) and not all(are_divided_alike(*pair) for pair in pairs)
 
 
-def _check_part(part: StoredSplit, ids: np.ndarray, folder: str, other: Manifest, allowed: set[str]) -> None:
+def _check_part(part: Part, ids: np.ndarray, folder: str, other: Manifest, allowed: set[str]) -> None:
     stretches = [held_out_stretches(settings) for settings in genome_settings(other)]
     splits = dict.fromkeys([*other.splits, *(split for known in stretches for split in known or ())])
     held_out = [split for split in splits if split not in allowed]

@@ -1,7 +1,7 @@
-"""What readers and views work on: some records of some stored splits, each with a weight."""
+"""What readers and views work on: some records of some parts, each with a weight."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,14 +10,15 @@ import numpy as np
 
 from datapipe._core.hashing import derive, digest
 from datapipe._core.ragged import Column, Ragged, group_by, offsets_of
-from datapipe.dataset.split import StoredSplit
+from datapipe.dataset.frames import Values, Window
+from datapipe.dataset.part import Part, merged
 from datapipe.errors import UsageError
 from datapipe.format.genomes import genome_settings
 from datapipe.format.schema import Field, Schema
 from datapipe.planning.sampler import Weights
 
 
-def why_not_joinable(parts: Sequence[StoredSplit], name: str) -> str | None:
+def why_not_joinable(parts: Sequence[Part], name: str) -> str | None:
     """Why one model input cannot take this field from all the parts, or None if it can. Sizes may differ."""
     having = [part for part in parts if name in part.schema]
     for part in parts:
@@ -39,7 +40,7 @@ def why_not_joinable(parts: Sequence[StoredSplit], name: str) -> str | None:
     return None if first.follows is None else why_not_joinable(parts, first.follows)
 
 
-def _why_tracks_disagree(one: StoredSplit, other: StoredSplit, name: str) -> str | None:
+def _why_tracks_disagree(one: Part, other: Part, name: str) -> str | None:
     """Parts with the same tracks train one head, so each channel must hold the same track in the same units."""
     ours, theirs = one.schema[name], other.schema[name]
     if not ours.tracks or not theirs.tracks or sorted(ours.tracks) != sorted(theirs.tracks):
@@ -57,7 +58,7 @@ def _why_tracks_disagree(one: StoredSplit, other: StoredSplit, name: str) -> str
     return None
 
 
-def _scaling_option(part: StoredSplit) -> str:
+def _scaling_option(part: Part) -> str:
     """All that a dataset of format 2 says of its scaling. "exact" has the formulas of "baskerville"."""
     settings = genome_settings(part.manifest)
     return settings[0]["scaling"].replace("exact", "baskerville") if settings else ""
@@ -76,7 +77,7 @@ def _meaning(field: Field) -> tuple[object, ...]:
     )
 
 
-def common_schema(parts: Sequence[StoredSplit]) -> Schema:
+def common_schema(parts: Sequence[Part]) -> Schema:
     """The fields that can be read from all the parts, as the first part has them."""
     first = parts[0].schema
     if len(parts) == 1:
@@ -98,7 +99,7 @@ def common_schema(parts: Sequence[StoredSplit]) -> Schema:
     return Schema(fields, first.length_field)
 
 
-def check_joinable(parts: Sequence[StoredSplit], names: Sequence[str]) -> None:
+def check_joinable(parts: Sequence[Part], names: Sequence[str]) -> None:
     """Raises unless each of these fields, which some part has, can be read from them all."""
     for name in names:
         reason = why_not_joinable(parts, name)
@@ -109,7 +110,7 @@ def check_joinable(parts: Sequence[StoredSplit], names: Sequence[str]) -> None:
             )
 
 
-def fields_without_strand(parts: Sequence[StoredSplit]) -> tuple[str, ...] | None:
+def fields_without_strand(parts: Sequence[Part]) -> tuple[str, ...] | None:
     """The fields to read by default, if only some parts of a genome's windows have `strand`, as tiled ones do not."""
     if len({"strand" in part.schema for part in parts}) == 1:
         return None
@@ -118,7 +119,7 @@ def fields_without_strand(parts: Sequence[StoredSplit]) -> tuple[str, ...] | Non
     return tuple(dict.fromkeys(name for part in parts for name in part.schema.names if name != "strand"))
 
 
-def batch_layout(part: StoredSplit, names: Sequence[str]) -> tuple[object, ...]:
+def batch_layout(part: Part, names: Sequence[str]) -> tuple[object, ...]:
     """Rows of two parts can share a batch if this is equal: their arrays, tracks and transforms are then alike."""
     fields = [part.schema[name] for name in names]
     return tuple(
@@ -132,13 +133,13 @@ class RecordSet:
     """A whole split, or any view of one or several. A record's *index* is its place in the set.
 
     Attributes:
-        parts: the stored splits. One split may be several parts.
+        parts: stored splits, or what is computed from them. One of these may be several parts.
         rows: which records these are, counted through all the parts, each at most once; or None for all.
         weights: how often each comes in an epoch, or None for once.
         dataset_ids: each part's `dataset_id`, or None if batches have no such key.
     """
 
-    parts: tuple[StoredSplit, ...]
+    parts: tuple[Part, ...]
     rows: np.ndarray | None = None
     weights: Weights | None = None
     dataset_ids: tuple[int, ...] | None = None
@@ -152,7 +153,8 @@ class RecordSet:
     @property
     def is_view(self) -> bool:
         """Whether it is anything but one whole split."""
-        return self.rows is not None or self.weights is not None or self.dataset_ids is not None
+        is_chosen = self.rows is not None or self.weights is not None or self.dataset_ids is not None
+        return is_chosen or self.parts[0].is_view
 
     @property
     def has_repeats(self) -> bool:
@@ -177,7 +179,7 @@ class RecordSet:
         return np.diff([np.count_nonzero(self.rows < start) for start in self.part_starts])
 
     @cached_property
-    def used_parts(self) -> list[StoredSplit]:
+    def used_parts(self) -> list[Part]:
         return [part for part, size in zip(self.parts, self.part_sizes) if size]
 
     @cached_property
@@ -212,7 +214,7 @@ class RecordSet:
             check_joinable(self.used_parts, [name])
         self.schema[name]
 
-    def by_record(self, values_of: Callable[[StoredSplit], np.ndarray]) -> np.ndarray:
+    def by_record(self, values_of: Callable[[Part], np.ndarray]) -> np.ndarray:
         """A number for each record, given a function that has one for each id of a part."""
         arrays = [
             values_of(part) if size else np.zeros(len(part), np.uint8)
@@ -223,10 +225,11 @@ class RecordSet:
 
     def stored_positions(self) -> np.ndarray:
         """Where each record is stored, counted through the shards of all the parts."""
-        positions = np.concatenate(
-            [start + part.index.positions for start, part in zip(self.part_starts, self.parts)],
-            dtype=np.int64,
-        )
+        positions = self.parts[0].positions
+        if len(self.parts) > 1:
+            positions = np.concatenate(
+                [start + part.positions.astype(np.int64) for start, part in zip(self.part_starts, self.parts)]
+            )
         return positions if self.rows is None else positions[self.rows]
 
     def locate(self, indices: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -245,9 +248,7 @@ class RecordSet:
         (part,), (record_id,) = self.locate(np.array([index]))
         return str(record_id) if len(self.parts) == 1 else f"{record_id} of {self.parts[part]}"
 
-    def by_part(
-        self, indices: np.ndarray | None = None
-    ) -> Iterator[tuple[StoredSplit, np.ndarray, np.ndarray]]:
+    def by_part(self, indices: np.ndarray | None = None) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
         """For each part that has some of these records: the part, their places among them, and their ids."""
         parts, ids = self.locate(indices)
         if len(self.parts) == 1:
@@ -266,6 +267,18 @@ class RecordSet:
     def unweighted(self) -> "RecordSet":
         """The same records, once each."""
         return replace(self, weights=None)
+
+    def read(
+        self, indices: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None = None
+    ) -> dict[str, Values]:
+        """As `Part.read`, of at least one record."""
+        members, fetched = [], []
+        for part, places, ids in self.by_part(indices):
+            members.append(places)
+            fetched.append(
+                part.read(ids, names, {name: w.part(places) for name, w in (windows or {}).items()})
+            )
+        return fetched[0] if len(fetched) == 1 else merged(members, fetched)
 
     def column(self, name: str, indices: np.ndarray | None = None) -> Column:
         """One field of these records, by default of all."""

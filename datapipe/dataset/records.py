@@ -123,7 +123,7 @@ class Records:
         self._set = record_set
 
     def __repr__(self) -> str:
-        places = " + ".join(f"{part.folder}, {part.name}" for part in self._set.used_parts)
+        places = " + ".join(part.describe() for part in self._set.used_parts)
         text = f"{len(self):,} records of {', '.join(self.schema.names)} in {places}"
         if self._set.weights is not None:
             text += f"; {self._set.epoch_size:,.0f} an epoch"
@@ -295,9 +295,10 @@ def record_set_of(records: Records) -> RecordSet:
 
 def stored_split_of(records: Records) -> StoredSplit:
     """For `stream`, which reads whole shards and so cannot follow a view."""
-    if records._set.is_view:
+    split = records._set.parts[0]
+    if records._set.is_view or not isinstance(split, StoredSplit):
         raise UsageError(
             "stream reads one whole stored split, and not a view or a list of splits. Use load, or store the view "
             "as a dataset with datapipe.write(view, folder) and stream that."
         )
-    return records._set.parts[0]
+    return split

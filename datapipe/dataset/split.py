@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.hashing import derive
-from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of, stable_order
+from datapipe._core.ragged import copy_runs, offsets_of, stable_order
+from datapipe.dataset.blocks import BlockFetcher, BlockReader
 from datapipe.dataset.frames import FrameReader, Values, Window
 from datapipe.dataset.long_records import LongRecordReader
+from datapipe.dataset.part import Part
 from datapipe.dataset.ranges import LocalReader, RangeReader, RemoteReader
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.index import shared_index
 from datapipe.format.manifest import MANIFEST, Manifest, SourceEntry, read_manifest, read_sources
 from datapipe.format.schema import Field
+from datapipe.planning.lanes import StoredPart
 from datapipe.storage import Stat, is_remote, join, store_for
 
 
-class StoredSplit:
+class StoredSplit(Part):
     """Reads a split's records by id, and checks all that it reads.
 
     It can be used in several threads and after a fork. An unpickled copy has the same records, also if others have
@@ -29,33 +32,32 @@ class StoredSplit:
         files: the shards and the index, as the manifest lists them.
     """
 
+    is_view = False
+
     def __init__(self, folder: str, name: str, manifest: Manifest | None = None) -> None:
-        self.folder = folder
-        self.name = name
-        self.manifest = manifest or read_manifest(folder)
-        self.schema = self.manifest.schema
+        manifest = manifest or read_manifest(folder)
+        super().__init__(manifest.schema, folder, name, manifest)
         self.files = self.manifest.split(name)
         self.framing = Framing(self.schema)
         self.index = shared_index(folder, self.files, self.framing)
-        self.reader = (RemoteReader if is_remote(folder) else LocalReader)(folder, self.files)
+        self.reader = (
+            RemoteReader(folder, self.files) if is_remote(folder) else LocalReader(folder, self.files)
+        )
         self.frames = FrameReader(folder, self.files, self.framing, self.index)
         self._long = LongRecordReader(self.frames)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.folder, self.name, self.manifest)
 
-    def __str__(self) -> str:
-        return f"{self.folder} ({self.name})"
-
     def __len__(self) -> int:
         return self.files.records
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
         return self.index.lengths
 
-    def lengths_of(self, field: str) -> np.ndarray:
-        return self.index.lengths_of(field)
+    def lengths_of(self, name: str) -> np.ndarray:
+        return self.index.lengths_of(name)
 
     @property
     def record_bytes(self) -> int:
@@ -67,6 +69,17 @@ class StoredSplit:
     def is_shuffled(self) -> bool:
         """Whether converting has put the records in random order."""
         return all(part.made.shuffle for part in self.manifest.parts)
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self.index.positions
+
+    @property
+    def layout(self) -> StoredPart:
+        return StoredPart([shard.records for shard in self.files.shards], self.files.size)
+
+    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int) -> BlockReader:
+        return BlockFetcher(self, edges, lane_of_block, blocks_in_use).read
 
     @property
     def fingerprint(self) -> str:
@@ -148,25 +161,6 @@ class StoredSplit:
         for chunk in self.frames.chunks(positions, fields):
             frames = self.frames.read(positions[chunk], self.reader)
             yield places[chunk].astype(np.int64), self.frames.values(frames, fields)
-
-    def column(self, ids: np.ndarray, name: str) -> Column:
-        """One field of any number of records: `[records, *shape]`, or ragged if it is of variable length.
-
-        No other field is inflated or kept. The records are read whole all the same, since their checksums are.
-        """
-        field = self.schema[name]
-        if not field.variable:
-            rows = np.empty((len(ids), *field.unit_shape), field.dtype)
-            for places, found in self.scan([name], ids):
-                rows[places] = found[name].to_column(field)
-            return rows
-        unit = field.unit_bytes
-        offsets = offsets_of(self.framing.rows(field, self.frames.lengths(self.index.positions.take(ids))))
-        rows = np.empty((offsets[-1], *field.unit_shape), field.dtype)
-        for places, found in self.scan([name], ids):
-            buffer, starts, lengths, _ = found[name]
-            copy_runs(buffer, starts, bytes_of(rows), offsets[places] * unit, lengths * unit)
-        return Ragged(rows, offsets)
 
 
 def _part(windows: Mapping[str, Window], records: np.ndarray) -> dict[str, Window]:

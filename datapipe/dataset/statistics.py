@@ -1,7 +1,7 @@
 """The mean, spread and range of a field, for each channel and without padding, in one pass over the records."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -53,6 +53,11 @@ class Statistics:
     min: np.ndarray
     max: np.ndarray
     non_finite: np.ndarray
+
+
+def side_by_side(found: Sequence[Statistics]) -> Statistics:
+    """Of fields that are joined along their channels."""
+    return found[0] if len(found) == 1 else Statistics(*map(np.concatenate, zip(*map(astuple, found))))
 
 
 def statistics_of(records: RecordSet, name: str, axis: int = -1) -> Statistics:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,12 +11,13 @@ import numpy as np
 
 from datapipe._core.notices import warn
 from datapipe._core.ragged import group_by, ranks_in_runs, round_up
-from datapipe.dataset.blocks import BlockFetcher, BlockOrder
+from datapipe.dataset.blocks import BlockOrder, BlockReader
 from datapipe.dataset.frames import Values, Window
+from datapipe.dataset.part import Part, merged
 from datapipe.dataset.record_set import RecordSet, batch_layout, check_joinable, fields_without_strand
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import UsageError
-from datapipe.planning.lanes import Lanes, StoredPart, why_hosts_share_lanes
+from datapipe.planning.lanes import Lanes, why_hosts_share_lanes
 from datapipe.planning.pieces import Pieces, crop_starts
 from datapipe.planning.plan import PLAN_VERSION, Plan, PlannedSteps
 from datapipe.reading.collate import Collator, PlacedPieces
@@ -64,8 +65,8 @@ class PlannedReader:
         check_losses(pieces, self._plan.quotas, shapes)
         self._collator = Collator(self.spec)
         self._names = [field.name for field in self.spec.read]
-        self._dataset_ids = np.array(records.dataset_ids or [0])
-        self._block_fetchers = [] if self._lanes is None else self._open_blocks(self._lanes)
+        self._dataset_ids = np.array(records.dataset_ids or [0] * len(records.parts))
+        self._block_readers = [] if self._lanes is None else self._open_blocks(self._lanes)
         self._block_orders: dict[int, list[BlockOrder]] = {}
         record_bytes = max(part.record_bytes for part in records.used_parts)
         self.step_bytes = int(record_bytes * records.epoch_size) // options.host_count // self.steps_per_epoch
@@ -74,9 +75,7 @@ class PlannedReader:
         records, options = self._records, self._options
         if options.window is None:
             return None
-        parts = [
-            StoredPart([s.records for s in part.files.shards], part.files.size) for part in records.parts
-        ]
+        parts = [part.layout for part in records.parts]
         # Lanes of equally many records keep their rows, and so fetch no block twice. The others lose no row.
         loads = None
         if records.is_view or pieces.splits_records or spec.shapes.top_up or options.drop_remainder:
@@ -88,11 +87,11 @@ class PlannedReader:
             warn(why_hosts_share_lanes(parts, spec.shapes.batch_sizes, options.host_count))
         return lanes
 
-    def _open_blocks(self, lanes: Lanes) -> list[BlockFetcher]:
+    def _open_blocks(self, lanes: Lanes) -> list[BlockReader]:
         hosts = self._options.host_count
         blocks_in_use = round_up(lanes.count, hosts) // hosts * lanes.window
         return [
-            BlockFetcher(part, edges, lane_of_block, blocks_in_use)
+            part.by_blocks(edges, lane_of_block, blocks_in_use)
             for part, edges, lane_of_block in zip(self._records.parts, lanes.edges, lanes.lanes_by_part)
         ]
 
@@ -176,7 +175,7 @@ class PlannedReader:
                 part_windows = {name: window.part(places) for name, window in windows.items()}
                 members.append(places)
                 fetched.append(self._fetch_part(epoch, part, pieces.record_ids[places], part_windows, lanes))
-        return _merge(members, fetched)
+        return merged(members, fetched)
 
     def _windows(self, pieces: PlacedPieces) -> dict[str, Window]:
         """The rows that the pieces cover of each field that is cut."""
@@ -199,7 +198,7 @@ class PlannedReader:
         if lanes is None:
             return self._records.parts[part].read(ids, self._names, windows)
         order = self._block_order(lanes, epoch)[part]
-        return self._block_fetchers[part].read(ids, self._names, windows, order)
+        return self._block_readers[part](ids, self._names, windows, order)
 
     def _block_order(self, lanes: Lanes, epoch: int) -> list[BlockOrder]:
         """How this host goes through each part's blocks in an epoch."""
@@ -212,23 +211,6 @@ class PlannedReader:
             known[epoch] = orders
             self._block_orders = known
         return known[epoch]
-
-
-def _merge(members: Sequence[np.ndarray], fetched: Sequence[dict[str, Values]]) -> dict[str, Values]:
-    """The values of several parts as one, given the places that each part's records have in the result."""
-    places = np.concatenate(members)
-    buffers = {id(values.buffer): values.buffer for part in fetched for values in part.values()}
-    offsets = dict(zip(buffers, np.cumsum([0, *map(len, buffers.values())]).tolist()))
-    buffer = np.concatenate([np.zeros(0, np.uint8), *buffers.values()])
-    merged = {}
-    for name in fetched[0]:
-        starts, lengths = np.empty((2, len(places)), np.int64)
-        starts[places] = np.concatenate(
-            [part[name].starts + offsets[id(part[name].buffer)] for part in fetched]
-        )
-        lengths[places] = np.concatenate([part[name].lengths for part in fetched])
-        merged[name] = Values(buffer, starts, lengths)
-    return merged
 
 
 class StepGroup(NamedTuple):
@@ -274,8 +256,8 @@ class Batches:
         self._readers = _open_readers(sets, options)
         self.specs = [reader.spec for reader in self._readers]
         self.spec = self.specs[0]
-        folders, folds = _folders(sets), functools.partial(possible_folds, record_set)
-        self.postprocessors = [Postprocessor(spec, folders, self._statistics, folds) for spec in self.specs]
+        by_id, folds = _parts_by_id(sets), functools.partial(possible_folds, record_set)
+        self.postprocessors = [Postprocessor(spec, by_id, self._statistics, folds) for spec in self.specs]
         self.buckets = [(spec, bucket) for spec in self.specs for bucket in range(len(spec.rows))]
         self._reader_of_step, self._step_in_reader = _take_turns([r.steps_per_epoch for r in self._readers])
         self.steps_per_epoch = len(self._reader_of_step)
@@ -427,14 +409,14 @@ def _open_readers(sets: list[RecordSet], options: ReadOptions) -> list[PlannedRe
     return readers
 
 
-def _folders(sets: list[RecordSet]) -> list[list[str]]:
-    """The datasets of each `dataset_id`. An id that none of these records has gets that of another."""
-    dataset_ids = sets[0].dataset_ids or (0,)
-    folders: list[set[str]] = [set() for _ in range(max(dataset_ids) + 1)]
+def _parts_by_id(sets: list[RecordSet]) -> list[list[Part]]:
+    """The parts of each `dataset_id`. An id that none of these records has gets one of another."""
+    dataset_ids = sets[0].dataset_ids or (0,) * len(sets[0].parts)
+    parts: list[list[Part]] = [[] for _ in range(max(dataset_ids) + 1)]
     for records in sets:
         for part in np.flatnonzero(records.part_sizes):
-            folders[dataset_ids[part]].add(records.parts[part].folder)
-    return [sorted(of_id) or [sets[0].used_parts[0].folder] for of_id in folders]
+            parts[dataset_ids[part]].append(records.parts[part])
+    return [of_id or sets[0].used_parts[:1] for of_id in parts]
 
 
 def _take_turns(step_counts: list[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -10,8 +10,10 @@ import numpy as np
 
 from datapipe._core.arrays import Array
 from datapipe._core.hashing import REPEAT_KEY
+from datapipe.dataset.part import Part
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import open_records
+from datapipe.dataset.statistics import Statistics, side_by_side
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.reading.labels import split_labels
@@ -24,8 +26,8 @@ from datapipe.transforms.chain import Chain
 _TOGETHER_BYTES = 1 << 19
 _TRAINING_SPLIT = "train"
 
-KnownStatistics: TypeAlias = dict[tuple[str, str, int], ChannelStatistics]
-"""By folder, field and axis. A pickled reader takes them along, so that each worker need not read the field again."""
+KnownStatistics: TypeAlias = dict[tuple[tuple[str, ...], str, int], ChannelStatistics]
+"""By folders, field and axis. A pickled reader takes them along, so that each worker need not read the field again."""
 
 
 class Postprocessor:
@@ -34,7 +36,7 @@ class Postprocessor:
     A stack is several batches of one bucket, with a first axis that counts them. Its arrays may be changed.
 
     Args:
-        folders: the datasets of each `dataset_id`, for the transforms that need its statistics.
+        parts: those of each `dataset_id`, for the transforms that need their training statistics.
         folds: gives the `possible_folds` of the records.
         statistics: those that are known already. Any that it has to work out are added.
 
@@ -46,7 +48,7 @@ class Postprocessor:
     def __init__(
         self,
         spec: BatchSpec,
-        folders: Sequence[list[str]] = (),
+        parts: Sequence[list[Part]] = (),
         statistics: KnownStatistics | None = None,
         folds: Callable[[], list[str]] = list,
     ) -> None:
@@ -55,7 +57,7 @@ class Postprocessor:
         if options.weight is not None and options.weight in self._spec.by_name:
             self._spec.array(options.weight)
         known = {} if statistics is None else statistics
-        find = functools.partial(_training_statistics, folders, known) if folders else no_statistics
+        find = functools.partial(_training_statistics, parts, known) if parts else no_statistics
         has_windows = spec.shapes.too_long == "split"
         setting = Setting(self._spec, statistics=find, folds=folds)
         self._chain = Chain(options.transforms, setting, seed=options.seed, has_windows=has_windows)
@@ -136,28 +138,38 @@ def possible_folds(records: RecordSet) -> list[str]:
 
     That is so if these have only some of that split, or if they join other splits and leave that one out.
     """
-    is_read: dict[str, np.ndarray] = {}  # for each record of a folder's training split
+    is_read: dict[tuple[str, str], np.ndarray] = {}  # for each record of a part that is of a training split
     other_splits: dict[str, set[str]] = defaultdict(set)
     for part, indices, ids in records.by_part():
         if part.name == _TRAINING_SPLIT or len(part.manifest.splits) == 1:
             coming = ids if records.weights is None else ids[records.weights.times[indices] > 0]
-            is_read.setdefault(part.folder, np.zeros(len(part), bool))[coming] = True
+            mask = is_read.setdefault((part.folder, part.fingerprint), np.zeros(len(part), bool))
+            mask[coming] = not part.is_excerpt
         else:
             other_splits[part.folder].add(part.name)
-    partly_read = [folder for folder, mask in is_read.items() if not mask.all()]
-    return partly_read + [f for f, names in other_splits.items() if len(names) > 1 and f not in is_read]
+    trained_on = [folder for folder, _ in is_read]
+    wholly_read = [folder for (folder, _), mask in is_read.items() if mask.all()]
+    partly_read = [folder for folder in trained_on if folder not in wholly_read]
+    return partly_read + [f for f, names in other_splits.items() if len(names) > 1 and f not in trained_on]
 
 
 def _training_statistics(
-    folders: Sequence[list[str]], known: KnownStatistics, name: str, axis: int, remedy: str
+    parts: Sequence[list[Part]], known: KnownStatistics, name: str, axis: int, remedy: str
 ) -> list[list[ChannelStatistics]]:
-    for folder in itertools.chain(*folders):
-        if (folder, name, axis) not in known:
-            split = _training_split(folder, name, remedy)
-            known[folder, name, axis] = _statistics(
-                folder, split, open_records(folder, split).fingerprint, name, axis
+    for part in itertools.chain(*parts):
+        if not part.folders_of(name):
+            raise UsageError(
+                f"{name} was joined to {part}, so no training split has its statistics. {remedy}"
             )
-    return [[known[folder, name, axis] for folder in of_id] for of_id in folders]
+    by_id = [sorted({tuple(part.folders_of(name)) for part in of_id}) for of_id in parts]
+    for folders in itertools.chain(*by_id):
+        if (folders, name, axis) not in known:
+            found = []
+            for folder in folders:
+                split = _training_split(folder, name, remedy)
+                found.append(_statistics(folder, split, open_records(folder, split).fingerprint, name, axis))
+            known[folders, name, axis] = side_by_side(found)
+    return [[known[folders, name, axis] for folders in of_id] for of_id in by_id]
 
 
 def _training_split(folder: str, name: str, remedy: str) -> str:
@@ -173,6 +185,6 @@ def _training_split(folder: str, name: str, remedy: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _statistics(folder: str, split: str, fingerprint: str, name: str, axis: int) -> ChannelStatistics:
+def _statistics(folder: str, split: str, fingerprint: str, name: str, axis: int) -> Statistics:
     """Cached, since a job makes several readers. The fingerprint keeps a rewritten dataset from matching."""
     return open_records(folder, split).statistics(name, axis)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
+from datapipe.dataset.part import Part
 from datapipe.dataset.records import PathOrRecords, Records, as_records
 from datapipe.errors import UsageError
 from datapipe.reading.options import Batching, Label, ReadOptions, Transforms, Window
@@ -78,16 +79,16 @@ def stream_with(
         if schema is not None:
             raise UsageError("Open records have a schema of their own. Leave out schema, or pass a path.")
     elif isinstance(split, str) and is_foreign(path, schema):
-        return _batches(ForeignRounds(path, split, options, schema), folders=[], steps_per_epoch=None)
+        return _batches(ForeignRounds(path, split, options, schema), parts=[], steps_per_epoch=None)
     elif schema is not None:
         raise UsageError(f"stream reads one split, not {split!r}. Give a glob that matches the files of all.")
     plan = StreamPlan(as_records(path, split), options)
-    return _batches(StoredRounds(plan), [[plan.split.folder]], plan.steps_per_epoch)
+    return _batches(StoredRounds(plan), [[plan.split]], plan.steps_per_epoch)
 
 
-def _batches(source: RoundSource, folders: list[list[str]], steps_per_epoch: int | None) -> tf.data.Dataset:
+def _batches(source: RoundSource, parts: list[list[Part]], steps_per_epoch: int | None) -> tf.data.Dataset:
     spec, options = source.spec, source.spec.options
-    postprocess = Postprocessor(spec, folders)
+    postprocess = Postprocessor(spec, parts)
     buckets = [BucketShape.of(spec, bucket, spec.arrays(bucket)) for bucket in range(len(spec.rows))]
     dealer = Dealer(source)
 
