@@ -103,7 +103,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _options_of(args: argparse.Namespace) -> "GenomeOptions":
-    from datapipe.sources.genome.options import GenomeOptions, WindowShape
+    from datapipe.format.windows import WindowShape
+    from datapipe.sources.genome.options import GenomeOptions
     from datapipe.sources.genome.splits import SplitScheme
     from datapipe.sources.splits.options import parse_assignments, parse_shares
     from datapipe.storage import locate

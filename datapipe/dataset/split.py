@@ -30,6 +30,7 @@ class StoredSplit(Part):
 
     Attributes:
         files: the shards and the index, as the manifest lists them.
+        holds_pieces: whether the records are pieces of series, from which windows must be cut before they are read.
     """
 
     is_view = False
@@ -38,6 +39,7 @@ class StoredSplit(Part):
         manifest = manifest or read_manifest(folder)
         super().__init__(manifest.schema, folder, name, manifest)
         self.files = self.manifest.split(name)
+        self.holds_pieces = self.manifest.is_series
         self.framing = Framing(self.schema)
         self.index = shared_index(folder, self.files, self.framing)
         self.reader = (

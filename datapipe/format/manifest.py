@@ -26,6 +26,7 @@ FORMAT_VERSION = 3  # the one that this release writes, and the newest that it r
 MANIFEST = "manifest.json"
 SOURCES = "sources.json"
 SKIPPED = "skipped.jsonl"
+SERIES = "series.json"
 TFDS_FILES = ("dataset_info.json", "features.json")
 TFDS_MARK = "Exported by datapipe."
 STAGING = ".datapipe-staging"
@@ -33,7 +34,7 @@ MAX_RECORDS = 2**32 - 1
 MAX_SHARDS = 99_999
 SHARD_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}\.tfrecord")
 INDEX_NAME = re.compile(r"(.+)\.index(?:\.\d+)?\.npy")
-_OTHER_NAME = re.compile(r"manifest\.json|sources(\.\d+)?\.json|skipped(\.\d+)?\.jsonl")
+_OTHER_NAME = re.compile(r"manifest\.json|(sources|series)(\.\d+)?\.json|skipped(\.\d+)?\.jsonl")
 _MAX_MANIFEST_BYTES = 256 << 20
 
 
@@ -214,12 +215,14 @@ class Part:
         skipped: the list of its skipped records, if there were any.
         made: its settings.
         first_file: the number by which indexes know its first source file.
+        series: the list of its series, if its records are their pieces.
     """
 
     sources: StoredFile
     skipped: StoredFile | None
     made: Made
     first_file: int
+    series: StoredFile | None = None
 
 
 @dataclass(frozen=True)
@@ -250,10 +253,19 @@ class Manifest:
                 raise ValueError("it lists the wrong files")
             if part.skipped and part.skipped.name != name_in_part(SKIPPED, number):
                 raise ValueError("it lists the wrong files")
+            if (part.series and part.series.name) != (
+                name_in_part(SERIES, number) if self.is_series else None
+            ):
+                raise ValueError("it lists the wrong files")
             files += part.sources.records
         for name, split in self.splits.items():
             check_name("split", name)
             split.check(name)
+
+    @property
+    def is_series(self) -> bool:
+        """Whether the records are pieces of series, which `format.series` describes."""
+        return self.parts[0].series is not None
 
     def files(self) -> Iterator[StoredFile]:
         """All files but the manifest itself."""
@@ -263,11 +275,13 @@ class Manifest:
         yield from self.lists()
 
     def lists(self) -> Iterator[StoredFile]:
-        """The files that list sources and skipped records."""
+        """The files that list sources, skipped records and series."""
         for part in self.parts:
             yield part.sources
             if part.skipped:
                 yield part.skipped
+            if part.series:
+                yield part.series
 
     def source_options(self, kind: str) -> list[dict[str, Any]]:
         """Of each part whose source is of this kind."""
@@ -432,6 +446,10 @@ class NextPart:
     @property
     def skipped_name(self) -> str:
         return name_in_part(SKIPPED, self.number)
+
+    @property
+    def series_name(self) -> str:
+        return name_in_part(SERIES, self.number)
 
 
 def as_stored(new: Field, stored: Field) -> Field:

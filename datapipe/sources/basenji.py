@@ -20,10 +20,10 @@ from datapipe._core.base_ids import N
 from datapipe._core.notices import notify, some
 from datapipe._core.ragged import Column, Ragged
 from datapipe.errors import DataError, UsageError
+from datapipe.format.bed import Bed, read_bed
 from datapipe.format.framing import is_frame_header
 from datapipe.format.genomes import STATISTICS, TARGETS, BasenjiLayout, read_statistics, with_tracks
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
-from datapipe.sources.genome.bed import Bed, read_bed
 from datapipe.sources.genome.source import COORDINATES, coordinate_columns
 from datapipe.sources.slab import Slab
 from datapipe.sources.source import SLAB_BYTES, Input, Source, Stamp, check_unchanged, stamp_of

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import datapipe
+from datapipe.format.windows import WindowShape
 from datapipe.sources.genome import source as genome_source
-from datapipe.sources.genome.options import GenomeOptions, WindowShape
+from datapipe.sources.genome.options import GenomeOptions
 from datapipe.sources.genome.source import GenomeSource
 from datapipe.storage import store_for
 from tests.genome.files import (

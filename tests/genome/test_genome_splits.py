@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import datapipe
+from datapipe.format.assembly import Assembly
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Schema
-from datapipe.sources.genome.assembly import Assembly
-from datapipe.sources.genome.splits import NO_SPLIT, SplitScheme, splits_holding
+from datapipe.format.windows import NO_SPLIT, splits_holding
+from datapipe.sources.genome.splits import SplitScheme
 from tests.genome.files import random_bases, write_bed, write_fasta
 
 SHAPE = ["--length", 100, "--crop", 20, "--margin", 10]
@@ -43,8 +44,8 @@ def test_stretches_give_each_base_one_split_and_each_split_its_share(seed):
 
     near = random.choice(stretches, 300)
     starts = np.where(random.random(300) < 0.5, near["start"], near["end"]) + random.integers(-8, 1, 300)
-    found = splits_holding(stretches, assembly, near["chromosome"], starts, starts + 9)
-    for chromosome, start, split in zip(near["chromosome"], starts, found):
+    found = splits_holding(stretches, assembly.offsets, near["series"], starts, starts + 9)
+    for chromosome, start, split in zip(near["series"], starts, found):
         inside = set(bases[chromosome][max(start, 0) : start + 9].tolist())
         if inside:
             assert split == (inside.pop() if len(inside) == 1 else NO_SPLIT)

@@ -12,8 +12,8 @@ import pytest
 
 import datapipe
 from datapipe import dna
-from datapipe.sources.genome.assembly import scan_fasta
-from datapipe.sources.genome.bed import read_bed
+from datapipe.format.bed import read_bed
+from datapipe.sources.genome.fasta import scan_fasta
 from datapipe.sources.genome.tracks import Track, tracks_of_files, tracks_of_table
 from tests.genome.files import bgzip, fasta_text, write_bed, write_bigwig, write_fasta, write_table
 from tests.support import ROOT, write_h5
@@ -45,9 +45,9 @@ def test_headers_and_runs_of_n_may_straddle_the_blocks_in_which_a_file_is_read(t
     first = "A" * (block - 9)
     second = "C" * (block - 40) + "N" * 60 + "G" * 5 + "N" * 49 + "T"
     (tmp_path / "g.fa").write_text(f">a\n{first}\n>second one\n{second}\n")
-    assembly, contigs = scan_fasta(str(tmp_path / "g.fa"), least_gap=50)
+    assembly, gaps = scan_fasta(str(tmp_path / "g.fa"), least_gap=50)
     assert (assembly.names, assembly.lengths) == (("a", "second"), (len(first), len(second)))
-    assert contigs == [(0, 0, len(first)), (1, 0, block - 40), (1, block + 20, len(second))]
+    assert gaps == [(1, block - 40, block + 20)]
 
 
 def test_ambiguity_codes_become_n_and_are_counted(make, tmp_path):

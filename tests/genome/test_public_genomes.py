@@ -9,7 +9,7 @@ import pytest
 
 import datapipe
 from datapipe.dataset.overlaps import Overlaps, Spans, count_overlaps
-from datapipe.sources.genome.bed import read_bed
+from datapipe.format.bed import read_bed
 
 pytestmark = pytest.mark.slow
 SPLITS = ["train", "valid", "test"]

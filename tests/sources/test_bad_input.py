@@ -13,7 +13,7 @@ from datapipe import DataError, open_records
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.files import opening
 from datapipe.sources.hdf5.chunks import RowReader
-from datapipe.sources.streams import MAX_LINE_BYTES, text_lines
+from datapipe.storage.streams import MAX_LINE_BYTES, text_lines
 from tests.sources.direct import read
 from tests.support import column, write_h5
 

@@ -14,7 +14,7 @@ from datapipe import DataError, dna, open_records
 from datapipe.sources.fastx.parsers import parse_fasta, parse_fastq
 from datapipe.sources.file_reader import FileLimits
 from datapipe.sources.files import opening
-from datapipe.sources.streams import text_blocks
+from datapipe.storage.streams import text_blocks
 from tests.sources.direct import read
 from tests.support import column
 

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from datapipe.sources.streams import MAX_LINE_BYTES
+from datapipe.storage.streams import MAX_LINE_BYTES
 from tests.sources.direct import read
 
 # The caps are far above what a refusal needs, and far below what unfolding any of these files would.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from datapipe.errors import DataError
-from datapipe.sources.streams import MAX_LINE_BYTES, line_too_long
+from datapipe.storage.streams import MAX_LINE_BYTES, line_too_long
 
 _SPACE = b" \t\n\v\f"
 _SRA_MATE = re.compile(rb"[SED]RR\d+\.\d+\.\d")  # run, spot and read, as `fastq-dump --readids` names them

@@ -17,10 +17,10 @@ from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.sources.fastx.parsers import TextRecords, fragment_of, parse_fasta, parse_fastq
 from datapipe.sources.fields import TEXT, RawType, apply_options, field_for
 from datapipe.sources.file_reader import Choice, FileInfo, FileOptions, RawRecords, Reading
-from datapipe.sources.streams import text_blocks
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import BadRecord, Findings, first_in_each, reject_letters
 from datapipe.storage import store_for
+from datapipe.storage.streams import text_blocks
 
 _BLOCK_BYTES, _MOST_BLOCKS = 30 << 10, 4
 _JUDGED_RECORDS, _JUDGED_LETTERS = 100, 10_000

@@ -9,8 +9,8 @@ from datapipe.sources.file_reader import FileReader
 from datapipe.sources.hdf5 import reader as hdf5_reader
 from datapipe.sources.hdf5.access import SIGNATURE
 from datapipe.sources.paths import does_not_exist
-from datapipe.sources.streams import WatchedFile, open_decompressed
 from datapipe.storage import is_remote
+from datapipe.storage.streams import WatchedFile, open_decompressed
 
 READERS: dict[str, FileReader] = {"HDF5": hdf5_reader, "FASTA": fastx_reader, "FASTQ": fastx_reader}
 

@@ -23,9 +23,9 @@ from datapipe.sources.hdf5.marked_splits import Runs
 from datapipe.sources.paths import does_not_exist
 from datapipe.sources.slab import too_large
 from datapipe.sources.source import Input, Stamp, stamp_of
-from datapipe.sources.streams import opening_as
 from datapipe.sources.syntax import FieldSpec, field_flags
 from datapipe.storage import is_remote, store_for
+from datapipe.storage.streams import opening_as
 
 _BATCH_FILES = 16
 # h5py lets one thread of a process in at a time, even while it waits for a store. So many files take

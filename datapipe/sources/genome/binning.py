@@ -20,8 +20,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from datapipe.errors import UsageError
+from datapipe.format.assembly import Locus
 from datapipe.format.genomes import describe_scaling
-from datapipe.sources.genome.assembly import Locus
 from datapipe.sources.genome.tracks import Track
 
 SCALINGS = ("exact", "baskerville", "borzoi")

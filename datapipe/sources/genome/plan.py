@@ -12,6 +12,8 @@ from datapipe._core.notices import counted, notify
 from datapipe.dataset.overlaps import Places, count_overlaps, has_coordinates
 from datapipe.dataset.split import StoredSplit
 from datapipe.errors import DataError, UsageError
+from datapipe.format.assembly import Assembly
+from datapipe.format.bed import Intervals, read_bed
 from datapipe.format.genomes import (
     are_divided_alike,
     genome_settings,
@@ -23,9 +25,8 @@ from datapipe.format.genomes import (
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import MAX_RECORD_BYTES
 from datapipe.sources import paths
-from datapipe.sources.genome.assembly import Assembly, scan_fasta
-from datapipe.sources.genome.bed import Intervals, read_bed
 from datapipe.sources.genome.binning import under_scaling
+from datapipe.sources.genome.fasta import scan_fasta
 from datapipe.sources.genome.options import GenomeOptions
 from datapipe.sources.genome.splits import TRAIN, SplitScheme
 from datapipe.sources.genome.tracks import (
@@ -42,7 +43,6 @@ from datapipe.sources.genome.tracks import (
 from datapipe.sources.genome.windows import (
     WindowPlan,
     in_stretches,
-    least_gap,
     plan_centred,
     plan_tiled,
     report_named_splits,
@@ -88,7 +88,7 @@ def plan_genome(options: GenomeOptions) -> GenomePlan:
     stamps = dict(zip(files, store_for(files[-1]).map(stamp_of, files)))
     tracks = with_formats(tracks)
 
-    assembly, contigs = scan_fasta(options.fasta, least_gap(options.shape))
+    assembly, gaps = scan_fasta(options.fasta, options.shape.least_gap)
     stretches = options.splits.divide(assembly)
     chromosomes = TrackChromosomes(tracks, assembly, options.missing_as_zero)
     check_signs_of_pairs(tracks, assembly)
@@ -97,7 +97,7 @@ def plan_genome(options: GenomeOptions) -> GenomePlan:
     if options.intervals:
         windows = plan_centred(options.intervals, chromosomes, options, assembly)
     else:
-        windows = plan_tiled(contigs, chromosomes, options, assembly)
+        windows = plan_tiled(gaps, chromosomes, options, assembly)
     if options.unmappable:
         regions = _read_regions(options.unmappable, assembly, options.skip_bad_records)
         windows = without_unmappable(windows, regions, options)

@@ -7,14 +7,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from datapipe._core.base_ids import N, complement
+from datapipe._core.base_ids import N
 from datapipe._core.notices import notify
 from datapipe._core.ragged import Column, Ragged
 from datapipe._core.typed_json import NOT_STORED
 from datapipe.errors import UsageError
+from datapipe.format.assembly import Assembly
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
-from datapipe.sources.genome.assembly import Assembly
+from datapipe.format.windows import turned
 from datapipe.sources.genome.binning import Formula
 from datapipe.sources.genome.options import GenomeOptions
 from datapipe.sources.genome.plan import (
@@ -140,7 +141,9 @@ class GenomeSource(Source):
                 crop=shape.crop,
                 margin=shape.margin,
                 tracks=tuple(track.identifier for track in self.tracks),
-                strand_pairs=tuple(self._partners) if self.pairs_are_known else None,
+                strand_pairs=tuple(track.strand_pair for track in self.tracks)
+                if self.pairs_are_known
+                else None,
                 scaling=tuple(
                     Formula(t, self.genome.scaling_name, shape.bin).describe() for t in self.tracks
                 ),
@@ -148,10 +151,6 @@ class GenomeSource(Source):
             fields.append(targets)
         stored = [replace(field, compressed=self.genome.compress) for field in fields]
         return Schema.of([*stored, *COORDINATES, *([STRAND] if self.genome.stranded else [])])
-
-    @property
-    def _partners(self) -> list[int]:
-        return [track.strand_pair for track in self.tracks]
 
     @property
     def _path(self) -> str:
@@ -231,20 +230,20 @@ class GenomeSource(Source):
         names = [self.assembly.names[number] for number in windows["chromosome"].tolist()]
         columns = coordinate_columns(names, windows["start"], shape.span)
         changes = {}
-        starts = windows["start"] - shape.crop - shape.margin
+        starts = windows["start"] - shape.flank
         sequences = scratch.bases(windows["chromosome"], starts, shape.stored_length)
         if sequences.max() > N:
             changes["sequence", "ambiguity codes stored as N"] = int(np.count_nonzero(sequences > N))
             sequences[sequences > N] = N
         on_minus = windows["strand"] < 0
-        sequences[on_minus] = complement(sequences[on_minus, ::-1])
+        sequences[on_minus] = turned(self.schema["sequence"], sequences[on_minus])
         columns["sequence"] = sequences
         if self.genome.stranded:
             columns["strand"] = windows["strand"].astype(STRAND.dtype)
         if self.tracks:
             reader = TargetReader(windows, self.genome, self.tracks, self.stamps, scratch)
             targets, saturated = reader.read()
-            targets[on_minus] = targets[on_minus, ::-1][:, :, self._partners]
+            targets[on_minus] = turned(self.schema["targets"], targets[on_minus])
             columns["targets"] = targets
             if saturated:
                 changes["targets", "values saturated at 65,504, the limit of float16"] = saturated

@@ -17,15 +17,13 @@ from datapipe._core.checks import check_int, did_you_mean
 from datapipe._core.hashing import derive
 from datapipe._core.notices import some
 from datapipe.errors import UsageError
+from datapipe.format.assembly import Assembly
 from datapipe.format.genomes import bare_name
-from datapipe.sources.genome.assembly import Assembly
+from datapipe.format.series import STRETCH
 from datapipe.sources.splits.options import check_made_once, holdout_flags
 
 TRAIN = "train"
 MAX_SPLITS = 100
-NO_SPLIT = -1
-STRETCH = np.dtype([("chromosome", "<i8"), ("start", "<i8"), ("end", "<i8"), ("split", "<i8")])
-"""The bases from `start` to `end` of a chromosome, and their split. Chromosomes and splits go by number."""
 
 # A chromosome is long if it has this share of the genome, and gives every split this many bases.
 _LONG_SHARE = 0.01
@@ -170,14 +168,3 @@ class SplitScheme:
         first = derive(self.seed, "place", key) % (int(total * shares[largest]) + 1)
         ends = accumulate((round(total * shares[split]) for split in order), initial=first)
         return [*zip(ends, [largest, *order]), (total, largest)]
-
-
-def splits_holding(
-    stretches: np.ndarray, assembly: Assembly, chromosomes: np.ndarray, starts: np.ndarray, ends: np.ndarray
-) -> np.ndarray:
-    """For each locus, the split of the stretch that holds all of it, or NO_SPLIT. It may pass a chromosome's ends."""
-    offsets, lengths = assembly.offsets[chromosomes], np.array(assembly.lengths)[chromosomes]
-    positions = assembly.offsets[stretches["chromosome"]] + stretches["start"]
-    found = stretches[positions.searchsorted(offsets + starts.clip(0, lengths - 1), side="right") - 1]
-    holds = (found["chromosome"] == chromosomes) & (np.minimum(ends, lengths) <= found["end"])
-    return np.where(holds, found["split"], NO_SPLIT)

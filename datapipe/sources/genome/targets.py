@@ -12,10 +12,12 @@ import numpy as np
 
 from datapipe._core.base_ids import N
 from datapipe.errors import DataError, DatapipeError
-from datapipe.sources.genome.assembly import Assembly, Locus, copy_base_ids
-from datapipe.sources.genome.bed import Intervals, read_bed
+from datapipe.format.assembly import Assembly, Locus
+from datapipe.format.bed import Intervals, read_bed
+from datapipe.format.windows import WINDOW
 from datapipe.sources.genome.binning import Formula, WindowGroup, bin_values, group_windows
-from datapipe.sources.genome.options import WINDOW, GenomeOptions
+from datapipe.sources.genome.fasta import copy_base_ids
+from datapipe.sources.genome.options import GenomeOptions
 from datapipe.sources.genome.tracks import BedCoverage, Coverage, Track, open_track
 from datapipe.sources.source import Stamp, check_unchanged
 from datapipe.storage import join, store_for

@@ -18,15 +18,15 @@ from datapipe._core.checks import did_you_mean
 from datapipe._core.extras import require
 from datapipe._core.notices import counted, notify, some
 from datapipe.errors import DataError, UsageError
+from datapipe.format.assembly import Assembly, Locus
+from datapipe.format.bed import Intervals, is_bedgraph, read_bed
 from datapipe.format.genomes import TableRow, is_heading, parse_table, strand_pairs_of
-from datapipe.sources.genome.assembly import Assembly, Locus
-from datapipe.sources.genome.bed import Intervals, is_bedgraph, read_bed
 from datapipe.sources.hdf5.access import is_hdf5, open_hdf5
 from datapipe.sources.hdf5.conventions import calibration_of
 from datapipe.sources.hdf5.readable import MissingValues, check_readable, load_filters
-from datapipe.sources.streams import WatchedFile, open_decompressed, text_blocks, text_lines
 from datapipe.sources.values import BadRecord, Calibration
 from datapipe.storage import is_remote, join, locate, store_for
+from datapipe.storage.streams import WatchedFile, open_decompressed, text_blocks, text_lines
 
 STATISTICS = ("sum", "mean", "max", "median", "peak", "sum_sqrt", "mean_sqrt", "sum_exp75")
 _MAX_BIGWIG_BASES = 2**31 - 1  # pybigtools gives no values beyond

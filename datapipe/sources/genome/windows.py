@@ -1,4 +1,4 @@
-"""Where the windows lie, tiled or centred on intervals, and which split each belongs to."""
+"""The list of the windows to store, tiled or centred on intervals, and what is said of those left out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +8,21 @@ import numpy as np
 from datapipe._core.notices import counted, notify, some
 from datapipe.dataset.overlaps import Spans, count_overlaps
 from datapipe.errors import DataError, UsageError
+from datapipe.format.assembly import Assembly, Locus
+from datapipe.format.bed import Bed, Intervals, read_bed
 from datapipe.format.schema import check_name
-from datapipe.sources.genome.assembly import Assembly, Locus
-from datapipe.sources.genome.bed import Bed, Intervals, read_bed
-from datapipe.sources.genome.options import WINDOW, GenomeOptions, WindowShape
-from datapipe.sources.genome.splits import MAX_SPLITS, NO_SPLIT, TRAIN, splits_holding
+from datapipe.format.windows import (
+    NO_SPLIT,
+    WINDOW,
+    WindowShape,
+    centre_windows,
+    contigs_of,
+    intervals_off_genome,
+    splits_holding,
+    tile,
+)
+from datapipe.sources.genome.options import GenomeOptions
+from datapipe.sources.genome.splits import MAX_SPLITS, TRAIN
 from datapipe.sources.genome.tracks import TrackChromosomes
 from datapipe.sources.slab import SkippedRecord
 
@@ -21,36 +31,18 @@ _WINDOWS_AT_ONCE = 1 << 20
 
 
 def _find_bad_intervals(bed: Bed, assembly: Assembly, skip: bool) -> list[SkippedRecord]:
-    """Raises at the first, unless they are to be skipped. A chromosome that is spelled differently always raises."""
-    unknown = bed.chromosome_numbers(assembly) < 0
-    rows = np.union1d(np.flatnonzero(unknown), bed.past_the_end(assembly)).tolist()
-    bad = []
-    for row in rows:
-        if unknown[row]:
-            reason = f"the chromosome {bed.chromosomes[row]} is not in {assembly.path}"
-        else:
-            reason = (
-                f"{bed.describe_past_the_end(row, assembly)}, so the file seems to be of another assembly"
-            )
-        if not skip:
-            raise DataError(
-                f"{bed.place(row)}: {reason}. Use the genome that the intervals were made for, or pass "
-                f"--skip-bad-records to leave out the {len(rows):,} of {len(bed):,} that are not on this one."
-            )
-        bad.append(SkippedRecord(bed.path, TRAIN, row, "chrom", reason, line=int(bed.lines[row])))
-    return bad
-
-
-def _centre_windows(bed: Bed, assembly: Assembly, shape: WindowShape) -> np.ndarray:
-    """A window for each row, in no split yet. An odd span has its extra base on the right."""
-    middles = (bed.ends - bed.starts) // 2
-    centres = bed.starts + np.where(bed.summits >= 0, bed.summits, middles)
-    windows = np.zeros(len(bed), WINDOW)
-    windows["row"] = np.arange(len(bed))
-    windows["start"] = centres - shape.span // 2
-    windows["chromosome"] = bed.chromosome_numbers(assembly)
-    windows["strand"] = bed.strands
-    return windows
+    """Raises at the first, unless they are to be skipped."""
+    reasons = intervals_off_genome(bed, assembly)
+    if reasons and not skip:
+        row = min(reasons)
+        raise DataError(
+            f"{bed.place(row)}: {reasons[row]}. Use the genome that the intervals were made for, or pass "
+            f"--skip-bad-records to leave out the {len(reasons):,} of {len(bed):,} that are not on this one."
+        )
+    return [
+        SkippedRecord(bed.path, TRAIN, row, "chrom", reason, line=int(bed.lines[row]))
+        for row, reason in reasons.items()
+    ]
 
 
 def _split_names_of(bed: Bed) -> list[str]:
@@ -72,30 +64,21 @@ def _split_names_of(bed: Bed) -> list[str]:
     return names
 
 
-def least_gap(shape: WindowShape) -> int:
-    """The shortest run of N that targets avoid: a hundredth of their span, and at least 10."""
-    return max(shape.span // 100, 10)
-
-
-def _tiles_in(contig: Locus, span: int, stride: int) -> int:
-    return max((contig.end - contig.start - span) // stride + 1, 0)
-
-
-def _tile(contigs: Sequence[Locus], span: int, stride: int) -> np.ndarray:
+def _listed(tiles: np.ndarray, stride: int) -> np.ndarray:
     """The windows along the genome, in no split yet."""
-    counts = [_tiles_in(contig, span, stride) for contig in contigs]
-    if sum(counts) > _MAX_WINDOWS:
+    total = int(tiles["count"].sum())
+    if total > _MAX_WINDOWS:
         raise UsageError(
-            f"A stride of {stride:,} gives {sum(counts):,} windows, above the limit of {_MAX_WINDOWS:,}. Use a "
-            "greater --stride, with --margin for shifts."
+            f"A stride of {stride:,} gives {total:,} windows, above the limit of {_MAX_WINDOWS:,}. Use a "
+            "greater --stride, with --margin for shifts; or leave out --length, and cut the windows when reading."
         )
-    windows = np.zeros(sum(counts), WINDOW)
-    windows["row"] = np.arange(len(windows))
+    windows = np.zeros(total, WINDOW)
+    windows["row"] = np.arange(total)
     first = 0
-    for contig, count in zip(contigs, counts):
+    for chromosome, start, count in tiles.tolist():
         in_contig = windows[first : first + count]
-        in_contig["chromosome"] = contig.chromosome
-        in_contig["start"] = contig.start + stride * np.arange(count)
+        in_contig["chromosome"] = chromosome
+        in_contig["start"] = start + stride * np.arange(count)
         first += count
     return windows
 
@@ -131,7 +114,7 @@ def plan_centred(
     if not len(bed):
         raise DataError(f"{path} has no intervals. Check the file, or tile the genome with --stride.")
     bad = _find_bad_intervals(bed, assembly, options.skip_bad_records)
-    windows = np.delete(_centre_windows(bed, assembly, options.shape), [interval.row for interval in bad])
+    windows = np.delete(centre_windows(bed, assembly, options.shape), [interval.row for interval in bad])
     counts = np.bincount(windows["chromosome"], minlength=len(assembly.names))
     tracks.report_missing(counts, options.missing_as_zero)
     if not options.missing_as_zero:
@@ -154,22 +137,22 @@ def plan_centred(
 
 
 def plan_tiled(
-    contigs: Sequence[Locus],
+    gaps: Sequence[Locus],
     tracks: TrackChromosomes,
     options: GenomeOptions,
     assembly: Assembly,
 ) -> WindowPlan:
-    """Windows along the contigs."""
+    """Windows along the contigs between the gaps."""
     scheme, shape = options.splits, options.shape
     stride = options.stride or shape.span
-    counts = np.zeros(len(assembly.names), np.int64)
-    for contig in contigs:
-        counts[contig.chromosome] += _tiles_in(contig, shape.span, stride)
+    chromosomes, starts, ends = contigs_of(assembly.lengths, gaps, shape.least_gap).T
+    tiles = tile(chromosomes, starts, ends, shape.span, stride)
+    counts = np.bincount(chromosomes, tiles["count"], len(assembly.names)).astype(np.int64)
     if not counts.any():
-        longest = max((contig.end - contig.start for contig in contigs), default=0)
+        longest = (ends - starts).max(initial=0)
         raise DataError(
             f"No window fits into {assembly.path}: the targets span {shape.span:,} bases, and the longest "
-            f"stretch without a run of {least_gap(shape)} N has {longest:,}. Use a smaller --length."
+            f"stretch without a run of {shape.least_gap} N has {longest:,}. Use a smaller --length."
         )
     wanted = tracks.in_all
     if options.missing_as_zero:
@@ -177,11 +160,10 @@ def plan_tiled(
         wanted = tracks.in_any | [name in named for name in assembly.names]
         tracks.report_missing(counts * wanted, True)
     tracks.report_missing(counts * ~wanted, False)
-    contigs = [contig for contig in contigs if wanted[contig.chromosome]]
-    windows = _tile(contigs, shape.span, stride)
+    windows = _listed(tiles[wanted[chromosomes]], stride)
     if len(windows):
         total = int(np.array(assembly.lengths)[wanted].sum())
-        in_gaps = total - sum(contig.end - contig.start for contig in contigs)
+        in_gaps = total - int((ends - starts)[wanted[chromosomes]].sum())
         notify(
             f"Tiled {counted(len(windows), 'window')} at a stride of {stride:,}. Their targets cover "
             f"{_covered_bases(windows, shape.span, assembly):,} of {total:,} bases; {in_gaps:,} are in runs of N."
@@ -204,13 +186,13 @@ def in_stretches(
     windows = plan.windows
     for first in range(0, len(windows), _WINDOWS_AT_ONCE):
         part = windows[first : first + _WINDOWS_AT_ONCE]
-        starts = part["start"] - shape.crop - shape.margin
+        starts = part["start"] - shape.flank
         ends = starts + shape.stored_length
-        part["split"] = splits_holding(stretches, assembly, part["chromosome"], starts, ends)
+        part["split"] = splits_holding(stretches, assembly.offsets, part["chromosome"], starts, ends)
     left_out = windows["chromosome"][windows["split"] == NO_SPLIT]
     if not len(left_out):
         return plan
-    unplaced = left_out[~np.isin(left_out, stretches["chromosome"])]
+    unplaced = left_out[~np.isin(left_out, stretches["series"])]
     if len(unplaced):
         names = some(assembly.names[number] for number in np.unique(unplaced))
         notify(

@@ -13,8 +13,8 @@ import h5py
 
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError
-from datapipe.sources.streams import WatchedFile
 from datapipe.storage import is_remote
+from datapipe.storage.streams import WatchedFile
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 READ_ERRORS = (OSError, RuntimeError, KeyError)  # what h5py makes of the library's failures

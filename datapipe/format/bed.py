@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from datapipe.errors import DataError
-from datapipe.sources.genome.assembly import Assembly
-from datapipe.sources.streams import text_lines
+from datapipe.format.assembly import Assembly
 from datapipe.storage import store_for
+from datapipe.storage.streams import text_lines
 
 _NARROW_PEAK_COLUMNS = 10
 _MAX_POSITION = 1 << 40
