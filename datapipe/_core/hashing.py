@@ -22,7 +22,7 @@ def derive(*parts: int | str) -> int:
     return digest("\0".join(map(str, parts)).encode(errors="surrogateescape"))
 
 
-def digest(data: bytes) -> int:
+def digest(data: bytes | memoryview) -> int:
     """A 64-bit hash of bytes."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 

@@ -12,6 +12,7 @@ from datapipe.dataset.blocks import BlockOrder, BlockReader
 from datapipe.dataset.frames import Values, Window
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import Schema
+from datapipe.format.series import Layout
 from datapipe.planning.lanes import StoredPart
 
 _SCAN_BYTES = 8 << 20
@@ -28,10 +29,14 @@ class Part(ABC):
     Attributes:
         is_view: whether it is anything but a stored split.
         is_excerpt: whether it is made from only some records of that split.
+        holds_pieces: whether the records are pieces of series, from which windows must be cut before they are read.
+        overlaps: whether records share steps, and no field of a genome's coordinates says where.
     """
 
     is_view = True
     is_excerpt = False
+    holds_pieces = False
+    overlaps = False
 
     def __init__(self, schema: Schema, folder: str, name: str, manifest: Manifest) -> None:
         self.schema = schema
@@ -86,6 +91,21 @@ class Part(ABC):
         """About the mean size of a record, without compression."""
         return sum(field.unit_bytes for field in self.schema)
 
+    @property
+    def series(self) -> Layout | None:
+        """Of the series, if it holds their pieces."""
+        return None
+
+    @property
+    def main(self) -> "Part":
+        """Itself, without any fields that were joined to it."""
+        return self
+
+    @property
+    def folders(self) -> list[str]:
+        """All datasets that it reads."""
+        return [self.folder]
+
     def folders_of(self, name: str) -> list[str]:
         """The datasets whose training splits have a field's statistics, in the order of its channels; or none."""
         return [self.folder]
@@ -108,21 +128,27 @@ class Part(ABC):
 
     def column(self, ids: np.ndarray, name: str) -> Column:
         """One field of any number of records: `[records, *shape]`, or ragged if it is of variable length."""
-        field = self.schema[name]
-        if not field.variable:
-            rows = np.empty((len(ids), *field.unit_shape), field.dtype)
-            for places, found in self.scan([name], ids):
-                rows[places] = found[name].to_column(field)
-            return rows
-        unit = field.unit_bytes
-        offsets = offsets_of(self.lengths_of(name)[ids])
-        rows = np.empty((offsets[-1], *field.unit_shape), field.dtype)
-        for places, found in self.scan([name], ids):
-            values = found[name]
-            copy_runs(
-                values.buffer, values.starts, bytes_of(rows), offsets[places] * unit, values.lengths * unit
-            )
-        return Ragged(rows, offsets)
+        return self.columns(ids, [name])[name]
+
+    def columns(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, Column]:
+        """Several such, in one pass."""
+        columns: dict[str, Column] = {}
+        for name in names:
+            field = self.schema[name]
+            offsets = offsets_of(self.lengths_of(name)[ids]) if field.variable else None
+            rows = np.empty((len(ids) if offsets is None else offsets[-1], *field.unit_shape), field.dtype)
+            columns[name] = rows if offsets is None else Ragged(rows, offsets)
+        for places, found in self.scan(names, ids):
+            for name, column in columns.items():
+                values, unit = found[name], self.schema[name].unit_bytes
+                if isinstance(column, Ragged):
+                    targets = column.offsets[places] * unit
+                    copy_runs(
+                        values.buffer, values.starts, bytes_of(column.values), targets, values.lengths * unit
+                    )
+                else:
+                    column[places] = values.to_column(self.schema[name])
+        return columns
 
     # For `shuffle_window`. By default the records lie in the order of their ids, and are read one by one.
 
@@ -157,6 +183,15 @@ def values_of(column: Column) -> Values:
         return Values(bytes_of(column.values), column.offsets[:-1] * column.values[:1].nbytes, column.lengths)
     size = column[:1].nbytes
     return Values(bytes_of(column), np.arange(len(column)) * size, np.ones(len(column), np.int64), size)
+
+
+def cut(schema: Schema, found: dict[str, Values], windows: Mapping[str, Window] | None) -> dict[str, Values]:
+    """Whole values, narrowed to the `windows` of `Part.read`."""
+    for name, window in (windows or {}).items():
+        if name in found:
+            skipped = window.first * schema[name].unit_bytes
+            found[name] = Values(found[name].buffer, found[name].starts + skipped, window.count)
+    return found
 
 
 def merged(members: Sequence[np.ndarray], fetched: Sequence[dict[str, Values]]) -> dict[str, Values]:

@@ -198,7 +198,7 @@ class RecordSet:
 
     @cached_property
     def fingerprint(self) -> str:
-        if not self.is_view:
+        if not self.is_view and len(self.parts) == 1:
             return self.parts[0].fingerprint
         arrays = [] if self.rows is None else [self.rows]
         if self.weights is not None:

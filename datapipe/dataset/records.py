@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike
 
 from datapipe._core.ragged import Ragged
 from datapipe.dataset import views
+from datapipe.dataset.cutting import windows_of
 from datapipe.dataset.frames import Values
+from datapipe.dataset.joining import joined, joined_with_arrays
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.split import StoredSplit
 from datapipe.dataset.statistics import Statistics, statistics_of
@@ -106,7 +108,7 @@ def mix(parts: "Sequence[PathOrRecords]", shares: ArrayLike | None = None) -> "R
 
 
 class Records:
-    """The records of a split, in the order of their ids; or a *view*, which picks, weighs or mixes such records.
+    """The records of a split, in the order of their ids; or a *view*, which is made from such records.
 
     `open_records` and `mix` give them, and any reader but `stream` takes them in place of a path. A view copies
     no data. It counts its own records from 0, while `record_id` in its batches stays the stored id.
@@ -224,6 +226,55 @@ class Records:
                 f'Work out weights from records.column("{field}"), and pass them to weighted.'
             )
         return Records(views.balanced(self._set, field, self.column(field)))
+
+    def windows(
+        self,
+        length: int,
+        stride: int | None = None,
+        crop: int = 0,
+        margin: int = 0,
+        intervals: str | os.PathLike[str] | None = None,
+    ) -> "Records":
+        """A view of the windows of series, of a genome, or of variable-length records. They are cut when read.
+
+        Every window lies whole within its split. It has `start` and `end` of its target span, and the number of its
+        `series`, or of a genome `chrom`. A series that is too short gives none, and the `repr` counts those.
+
+        Args:
+            length: the steps of a window.
+            stride: the steps from each window to the next. By default the target span, so that the targets meet.
+            crop: the steps at each end that only the length field has. The rest is the *target span*, which the
+                fields that follow it cover.
+            margin: further steps at each end of every field, for `transforms.Jitter`.
+            intervals: a BED or narrowPeak file. Each interval of this split gets a window on its summit or middle.
+                On a genome these have a `strand`, and are turned if it is minus.
+
+        Example:
+            hours = datapipe.open_records("weather").windows(192, stride=1)
+            peaks = datapipe.open_records("genome").windows(2114, crop=557, margin=128, intervals="peaks.bed")
+        """
+        return Records(windows_of(self._set, length, stride, crop, margin, intervals))
+
+    def join(self, other: "Records | Mapping[str, ArrayLike]") -> "Records":
+        """A view of these records with further fields. A reader reads only the datasets whose fields it needs.
+
+        Two `targets` of one genome are joined along their tracks. Any other field that both have must be equal, which
+        is checked now. Two datasets of series are joined step by step.
+
+        Args:
+            other: as many records, in the same order; or a dict with an array or a list for each new field.
+
+        Example:
+            scored = records.join({"score": datapipe.predict(model, records, batching=256)})
+        """
+        if isinstance(other, Records):
+            return Records(joined(self._set, other._set))
+        if not isinstance(other, Mapping):
+            raise UsageError(
+                f"join takes records or a dict of arrays, and not a {type(other).__name__}. Pass "
+                'datapipe.open_records(folder, split), {"name": array}, or dict(table) for a DataFrame.'
+            )
+        return Records(joined_with_arrays(self._set, other))
 
     def __len__(self) -> int:
         return len(self._set)

@@ -11,13 +11,14 @@ from datapipe._core.ragged import copy_runs, offsets_of, stable_order
 from datapipe.dataset.blocks import BlockFetcher, BlockReader
 from datapipe.dataset.frames import FrameReader, Values, Window
 from datapipe.dataset.long_records import LongRecordReader
-from datapipe.dataset.part import Part
+from datapipe.dataset.part import Part, cut
 from datapipe.dataset.ranges import LocalReader, RangeReader, RemoteReader
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.index import shared_index
 from datapipe.format.manifest import MANIFEST, Manifest, SourceEntry, read_manifest, read_sources
 from datapipe.format.schema import Field
+from datapipe.format.series import Layout, read_layout
 from datapipe.planning.lanes import StoredPart
 from datapipe.storage import Stat, is_remote, join, store_for
 
@@ -30,7 +31,6 @@ class StoredSplit(Part):
 
     Attributes:
         files: the shards and the index, as the manifest lists them.
-        holds_pieces: whether the records are pieces of series, from which windows must be cut before they are read.
     """
 
     is_view = False
@@ -89,6 +89,10 @@ class StoredSplit(Part):
         return f"{derive(*checksums):016x}"
 
     @cached_property
+    def series(self) -> Layout | None:
+        return read_layout(self.folder, self.manifest) if self.holds_pieces else None
+
+    @cached_property
     def _sources(self) -> list[SourceEntry]:
         return read_sources(self.folder, self.manifest)
 
@@ -134,11 +138,7 @@ class StoredSplit(Part):
         self, ids: np.ndarray, fields: Sequence[Field], windows: Mapping[str, Window], reader: RangeReader
     ) -> dict[str, Values]:
         frames = self.frames.read(self.index.positions.take(ids), reader)
-        values = self.frames.values(frames, fields)
-        for name, window in windows.items():
-            skipped = window.first * self.schema[name].unit_bytes
-            values[name] = Values(values[name].buffer, values[name].starts + skipped, window.count)
-        return values
+        return cut(self.schema, self.frames.values(frames, fields), windows)
 
     def scan(
         self, names: Sequence[str], ids: np.ndarray | None = None

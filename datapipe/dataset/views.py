@@ -13,7 +13,7 @@ from datapipe.dataset.record_set import RecordSet, common_schema
 from datapipe.errors import UsageError
 from datapipe.planning.sampler import Weights
 
-_MOST_EPOCH_RECORDS = 2**31 - 1
+MOST_EPOCH_RECORDS = 2**31 - 1
 _FEW_RECORDS = 100  # for which an epoch of one record may be meant
 _NO_PROBABILITY = (
     "A weight is how many times a record comes in an epoch, and not a probability: multiply the weights by the "
@@ -191,9 +191,9 @@ def _checked(records: RecordSet) -> RecordSet:
         raise UsageError(
             f"The weights add up to {size:.3g}, so some epochs would be empty. {_NO_PROBABILITY}"
         )
-    if size > _MOST_EPOCH_RECORDS:
+    if size > MOST_EPOCH_RECORDS:
         raise UsageError(
-            f"The weights add up to {size:.3g} records an epoch, and the limit is {_MOST_EPOCH_RECORDS:,}. "
+            f"The weights add up to {size:.3g} records an epoch, and the limit is {MOST_EPOCH_RECORDS:,}. "
             "Divide them all by one number, and read more epochs."
         )
     return records

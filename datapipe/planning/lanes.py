@@ -21,6 +21,9 @@ _SMALLEST_BLOCK_BYTES = 2 << 20
 _USUAL_LANES = 64
 _MOST_LANES = 256
 _PROGRESS_BITS = 23
+# A block of overlapping records has this many times their overlap, if a block of each lane then stays below this size.
+_OVERLAPS_IN_BLOCK = 8
+_MOST_GROWN_BYTES = 512 << 20
 _GOLDEN_RATIO = 1.618033988749895
 
 
@@ -29,6 +32,7 @@ class StoredPart(NamedTuple):
 
     shard_records: Sequence[int]
     size: int  # in bytes
+    overlap: int = 0  # how many later records share bytes with one, as windows of a series do
 
 
 def lane_count(parts: Sequence[StoredPart], batch_sizes: Sequence[int]) -> int:
@@ -173,7 +177,10 @@ def _block_edges(part: StoredPart, lane_edges: np.ndarray) -> np.ndarray:
     total = int(shard_edges[-1])
     # One block from each lane adds up to a shard, so that the window is in shards.
     share_of_shard = max(part.shard_records) // (len(lane_edges) - 1)
-    block_records = max(share_of_shard, _SMALLEST_BLOCK_BYTES * total // part.size, 1)
+    for_overlap = min(
+        _OVERLAPS_IN_BLOCK * part.overlap, _MOST_GROWN_BYTES * total // part.size // (len(lane_edges) - 1)
+    )
+    block_records = max(share_of_shard, for_overlap, _SMALLEST_BLOCK_BYTES * total // part.size, 1)
     starts = []
     for start, stop in pairwise(np.union1d(shard_edges, lane_edges).tolist()):
         blocks = max((stop - start) // block_records, 1)

@@ -267,7 +267,7 @@ class Batches:
         large = max(part.record_bytes for part in parts) > _PARALLEL_RECORD_BYTES
         self.threads = min(os.cpu_count() or 1, _MOST_THREADS) if large else 1
         self.group_steps = self._choose_group_steps()
-        remote = [part.folder for part in parts if is_remote(part.folder)]
+        remote = [folder for part in parts for folder in part.folders if is_remote(folder)]
         if remote and options.shuffle_window is None:
             warn(
                 f"{remote[0]} is read with one request for every record, which is slow and costly. "
@@ -368,9 +368,8 @@ class Batches:
 
 def window_for_store(records: Records) -> int | None:
     """The `shuffle_window` that reads remote records in large blocks, and not with a request for each."""
-    return (
-        _REMOTE_WINDOW if any(is_remote(part.folder) for part in record_set_of(records).used_parts) else None
-    )
+    folders = [folder for part in record_set_of(records).used_parts for folder in part.folders]
+    return _REMOTE_WINDOW if any(map(is_remote, folders)) else None
 
 
 def _sharing_batches(records: RecordSet, options: ReadOptions) -> list[np.ndarray | None]:

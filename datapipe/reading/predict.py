@@ -23,7 +23,7 @@ from datapipe.storage import is_remote
 from datapipe.transforms.base import Batch
 
 _SOURCES_AT_ONCE = 1 << 16
-_COORDINATES = ("chrom", "start", "end", "strand")
+_COORDINATES = ("chrom", "series", "start", "end", "strand")
 _OTHER_FORMATS = (
     *(".bw", ".bigwig", ".wig", ".bed", ".bedgraph", ".bg", ".vcf", ".fa", ".fasta"),
     *(".npy", ".npz", ".pt", ".pkl", ".zarr", ".parquet", ".csv", ".tsv", ".txt", ".json", ".jsonl", ".gz"),
@@ -82,7 +82,7 @@ class PredictionFile:
         return files
 
     def write_coordinates(self, records: Records) -> None:
-        """Copies the fields that say where in a genome each record lies, unless a result has taken the name."""
+        """Copies the fields that say where in a genome or series each record lies, unless a result has the name."""
         for field in records.schema:
             if (
                 field.name in _COORDINATES
@@ -141,7 +141,7 @@ def predict(
         out: a local HDF5 file to write the results to, a batch at a time. It is replaced once all are written.
             Each result is a dataset under its key, or under `prediction`; a list is stored end to end, with
             `<name>_offsets`. Beside them are `record_id`, `source_file` and `source_row`, and any of the fields
-            `chrom`, `start`, `end` and `strand`.
+            `chrom`, `series`, `start`, `end` and `strand`.
         fields: the names of the fields to read. By default all but text, which devices cannot hold.
         transforms: as for `numpy_batches`. Positions are given as the function returns them, even if a transform
             has reversed them.
