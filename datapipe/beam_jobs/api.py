@@ -7,11 +7,16 @@ from typing import Any
 from datapipe._core.notices import say, shell_command
 from datapipe.beam_jobs.conversion import Conversion
 from datapipe.beam_jobs.job import RunOptions, WriteOptions, explained
+from datapipe.beam_jobs.planner import other_kind
 from datapipe.dataset.records import Records
 from datapipe.errors import DataError, UsageError
+from datapipe.format.manifest import Manifest
 from datapipe.format.schema import Field, Schema, check_name
+from datapipe.format.series import Layout, read_layout
 from datapipe.sources.basenji import BasenjiSource, basenji_folder_among
 from datapipe.sources.files.opening import open_files
+from datapipe.sources.files.series import FileSeries
+from datapipe.sources.files.source import FileSource
 from datapipe.sources.paths import Inputs, as_list, input_patterns
 from datapipe.sources.python.forms import (
     PythonRecords,
@@ -20,9 +25,12 @@ from datapipe.sources.python.forms import (
     has_repeats,
     schema_of_view,
 )
+from datapipe.sources.python.series import SeriesTables
 from datapipe.sources.python.spool import SpooledSource, SpoolWriter, schema_of_spools
+from datapipe.sources.series import ONE_GENOME
 from datapipe.sources.source import Source
 from datapipe.sources.splits.options import Assignments, Shares
+from datapipe.sources.syntax import parse_field
 
 
 def convert(
@@ -49,6 +57,7 @@ def convert(
     preset: str | None = None,
     base_order: str | None = None,
     quality_offset: int | None = None,
+    series: bool = False,
     runner: str = "local",
     beam_options: Sequence[str] = (),
     scratch: str | os.PathLike[str] | None = None,
@@ -85,15 +94,18 @@ def convert(
         base_order: the order of the one-hot channels for `preset`, such as `"ACGT"`.
         quality_offset: what FASTQ's quality characters are counted from: 33, or 64 in old files. By default
             33, and a file that looks like 64 stops the job.
+        series: whether the rows are steps, from which `Records.windows` cuts windows. Each file, or each match of
+            a wildcard, is then a series. `holdout` takes the last steps of each, or with `group_by="series"` whole
+            series. With `append` it is as in the dataset.
         runner: `"local"`, `"dask"`, `"dataflow"` or the name of a Beam runner.
         beam_options: flags for Beam, such as `["--project=mine", "--region=us-central1"]`.
         scratch: a folder for the shuffle's files, which are as large as the dataset.
         quiet: prints neither progress nor the summary.
 
     Returns:
-        `path`; `splits`, with the `records`, `shards` and `bytes` of each; this call's counts `read`, `written`
-        and `skipped`; `changes`, which counts by field the values that were changed on purpose; `notices`, what
-        was said of the inputs; and `notes`, the summary's further sentences.
+        `path`; `splits`, with the `records`, `shards` and `bytes` of each, and of series also the `steps`; this
+        call's counts `read`, `written` and `skipped`; `changes`, which counts by field the values that were changed
+        on purpose; `notices`, what was said of the inputs; and `notes`, the summary's further sentences.
         After a Dataflow dry run, only `path`.
 
     Raises:
@@ -111,29 +123,61 @@ def convert(
 
     def open_source() -> Source:
         patterns, named_splits = input_patterns(inputs), as_list(splits) + as_list(split)
-        if folder := basenji_folder_among(patterns, has_fields=bool(fields or preset)):
-            return BasenjiSource.open(folder, named_splits)
         base, named_fields = conversion.base(), fields
-        earlier = base.source_options("files") if base else []
+        are_steps, layout = _as_series(series, base, conversion.output, options)
+        if not are_steps and (folder := basenji_folder_among(patterns, has_fields=bool(fields or preset))):
+            return BasenjiSource.open(folder, named_splits)
+        earlier = base.source_options("series" if are_steps else "files") if base else []
         if earlier and not fields and not preset:
             named_fields = list(earlier[0]["fields"])
             flags = shell_command(word for field in named_fields for word in ("-f", field))
             say(f"Taking the dataset's fields: {flags}")
         if earlier and not named_splits:
             named_splits = _splits_to_repeat(earlier[0], as_list(patterns) + as_list(named_fields))
-        return open_files(
-            patterns,
-            named_fields,
-            named_splits,
-            length_field=length_field,
-            preset=preset,
-            base_order=base_order,
-            quality_offset=quality_offset,
-            output=os.fspath(output),
-            earlier=earlier,
+
+        def open_rows(texts: Sequence[str] | None) -> FileSource:
+            return open_files(
+                patterns,
+                texts,
+                named_splits,
+                length_field=None if are_steps else length_field,
+                preset=preset,
+                base_order=base_order,
+                quality_offset=quality_offset,
+                output=os.fspath(output),
+                earlier=earlier,
+                are_steps=are_steps,
+            )
+
+        if not are_steps:
+            return open_rows(named_fields)
+        specs = [parse_field(text) for text in as_list(named_fields)]
+        leader = length_field or (base.schema.length_field if base else None)
+        return FileSeries.open(
+            specs, open_rows, options.split_options.of_series(options.seed), leader, layout
         )
 
     return conversion.run(open_source)
+
+
+def _as_series(
+    asked: bool, base: Manifest | None, folder: str, options: WriteOptions
+) -> tuple[bool, Layout | None]:
+    """Whether the rows are steps, and the layout of the dataset `base` that they join."""
+    if base and asked and not base.is_series:
+        raise UsageError(other_kind(folder, base))
+    with explained():
+        layout = read_layout(folder, base) if base and base.is_series else None
+    if layout and layout.is_genome:
+        raise UsageError(f"{folder} holds a whole genome. {ONE_GENOME}")
+    if layout and not asked:
+        say("As in the dataset, the rows are the steps of series.")
+    if (asked or layout) and options.skip_bad_records:
+        raise UsageError(
+            "No step of a series can be skipped, since all later ones would move. Leave out --skip-bad-records, and "
+            "mark missing values with NaN."
+        )
+    return bool(asked or layout), layout
 
 
 def _splits_to_repeat(first: dict[str, Any], inputs_and_fields: list[str]) -> list[str]:
@@ -150,6 +194,7 @@ def write(
     dna: str | Sequence[str] = (),
     *,
     fields: Sequence[Field] = (),
+    series: bool = False,
     num_shards: int | None = None,
     workers: int | None = None,
     seed: int = 0,
@@ -182,6 +227,9 @@ def write(
         split: the split that the records go to. To add another to the dataset, pass `append`.
         dna: the fields that are DNA, given as text or as base ids from 1 to 5.
         fields: a `Field` for each that is not to be inferred, as for one that follows another or has an alphabet.
+        series: whether the rows are steps, from which `Records.windows` cuts windows. `records` is then one table, such
+            as `{"x": steps}`; or for several series, a list of tables or a dict of them by name. `holdout` takes the
+            last steps of each, or with `group_by="series"` whole series. With `append` it is as in the dataset.
         num_shards: files for each split. By default each has about 128 MiB.
         workers: processes for the shuffle. By default one for each core.
         seed: of the shuffle and the holdout.
@@ -222,7 +270,11 @@ def write(
     conversion = Conversion(output, options, running)
 
     def spool(folder: str) -> SpooledSource:
+        are_steps, layout = _as_series(series, conversion.base(), conversion.output, options)
         declared = _declared_fields(records, fields, conversion)
+        if are_steps:
+            tables = SeriesTables(records, as_list(dna), declared, length_field, layout)
+            return tables.spool(folder, split, options.split_options.of_series(options.seed), explained)
         writer = SpoolWriter(
             folder,
             split,

@@ -261,9 +261,13 @@ def _summarize(output: str, seal: Seal, asked_shards: int | None) -> dict[str, A
     counts = seal.counts
     verb = "added" if seal.kept else "written"
     read = counted(counts.read, "record")
-    say(f"Read {read}: {counts.written:,} {verb} to {output}, {counts.skipped:,} skipped.")
+    if series := manifest.parts[-1].series:
+        say(f"Read {series.records:,} series: {verb} to {output}, in {read}.")
+    else:
+        say(f"Read {read}: {counts.written:,} {verb} to {output}, {counts.skipped:,} skipped.")
     for name, split in manifest.splits.items():
-        say(f"  {name}: {_describe(split, set(seal.kept), asked_shards)}")
+        steps = f"{counted(seal.steps[name], 'step')} in " if series else ""
+        say(f"  {name}: {steps}{_describe(split, set(seal.kept), asked_shards)}")
     for field in manifest.schema:
         changes = [f"{count:,} {kind}" for kind, count in counts.changes.get(field.name, {}).items()]
         say(f"  {field.name}: {'; '.join([field.describe(), *changes])}")
@@ -272,10 +276,14 @@ def _summarize(output: str, seal: Seal, asked_shards: int | None) -> dict[str, A
         say(f"The skipped records and their reasons are listed in {join(output, listed.name)}.")
     for note in seal.notes:
         say(note)
+    if series:
+        say("Cut windows from it when reading: datapipe.open_records(folder, split).windows(length)")
     splits = {
         name: {"records": split.records, "shards": len(split.shards), "bytes": split.size}
         for name, split in manifest.splits.items()
     }
+    for name, count in seal.steps.items():
+        splits[name]["steps"] = count
     return {"path": output, "splits": splits, **asdict(counts), "notes": seal.notes}
 
 

@@ -183,6 +183,7 @@ class Seal:
         kept: the files that it takes over from the dataset that it adds to.
         counts: of this job alone, where the manifest has those of the whole dataset.
         notes: sentences for the summary.
+        steps: of each split, if the dataset is one of series.
     """
 
     manifest: str
@@ -190,6 +191,7 @@ class Seal:
     kept: list[str]
     counts: RecordCounts
     notes: list[str]
+    steps: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def plan_for_slabs(options: WriteOptions) -> JobPlan:
 
 def plan_job(folder: str, base: Manifest | None, source: Source, options: WriteOptions) -> JobPlan:
     """For a prepared source. `base` is the dataset in `folder` that it is added to, if it is."""
-    plan = plan_for_slabs(options)
+    plan = plan_for_slabs(replace(options, shuffle=False) if source.layout else options)
     stored = options_of(source)
     marks = _marks([file.path for file in source.inputs]) if stored else []
     made = replace(plan.made, source=stored, input_marks=marks)
@@ -73,12 +73,20 @@ def dataset_in(folder: str) -> Manifest | None:
 
 def _check_addition(folder: str, manifest: Manifest, source: Source, compress: bool) -> None:
     """Raises unless the source's records can be stored like the dataset's."""
+    if manifest.is_series != bool(source.layout):
+        raise UsageError(other_kind(folder, manifest))
     _check_fields(folder, manifest.schema, source.schema)
     if compress and not any(field.compressed for field in manifest.schema):
         raise UsageError(
             f"No field of {folder} is compressed, and new records are stored like the old ones. Leave out "
             "--compress, or convert all inputs anew with it."
         )
+
+
+def other_kind(folder: str, manifest: Manifest) -> str:
+    """Why series cannot join separate records, or these join series."""
+    held, new = ("series", "separate records") if manifest.is_series else ("separate records", "series")
+    return f"{folder} holds {held}, so {new} cannot be added to it. Give them a dataset of their own."
 
 
 def _check_fields(folder: str, stored: Schema, new: Schema) -> None:

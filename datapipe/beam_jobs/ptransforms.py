@@ -197,7 +197,9 @@ class _Receive(beam.DoFn):
 
     def start_bundle(self) -> None:
         folder = self._job.spilled(SOURCE_FOLDER)
-        self._writer = SpoolWriter(folder, self._split, self._dna, self._declared, numbered=False)
+        self._writer = SpoolWriter(
+            folder, self._split, self._dna, self._declared, place_of=lambda _: "A record"
+        )
 
     def process(self, element: object) -> Iterator[Received]:
         assert self._writer

@@ -17,6 +17,9 @@ What the values are
   x=packed,bits=4             unpacked bits             x=data,fill               with unwritten parts
   y=data/y,follows=s[,bin=N][,crop=N]                   aligned with s
 
+With --series, windows of any length are cut when reading. --holdout then takes the last steps of each series, or with
+--group-by series whole ones.
+
 Any further options go to Beam. Exit status: 0, 1 for a problem with the data, 2 for a wrong call.
 """
 
@@ -45,6 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--group-by", metavar="FIELD", help="keep records with equal values of FIELD in one split")
     add("--assign", action="append", metavar="NAME=VALUE,...", help="these values of --group-by form a split")
     add("--split-by", metavar="FIELD", help="the value of FIELD names each record's split")
+    add(
+        "--series",
+        action="store_true",
+        help="the rows are steps; each file, or match of a wildcard, is a series",
+    )
     add("--preset", metavar="NAME", help="gene-expression: <split>_in, <split>_out and <split>_na")
     add("--base-order", metavar="ORDER", help="the one-hot channel order for --preset, such as ACGT")
     add("--quality-offset", type=int, choices=(33, 64), help="of FASTQ; needed if it looks like 64")

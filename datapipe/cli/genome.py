@@ -1,9 +1,11 @@
-"""Makes a dataset of windows from a genome, with the coverage of each track in bins.
+"""Makes a dataset of a genome, with the coverage of each track in bins.
 
+  datapipe genome hg38.fa.gz -o DIR --bin 32 --tracks targets.txt --folds 8
   datapipe genome hg38.fa.gz -o DIR --length 131072 --crop 8192 --bin 128 --tracks targets.txt --folds 8
   datapipe genome hg38.fa.gz -o DIR --length 2114 --crop 557 --tracks atac.bw --intervals peaks.narrowPeak
 
-Records have the fields sequence, targets [(length - 2 crop) / bin, tracks], and chrom, start and end of the
+Without --length the genome is stored once, and records.windows cuts any windows from it when reading.
+Windows have the fields sequence, targets [(length - 2 crop) / bin, tracks], and chrom, start and end of the
 targets' span; with --intervals also strand. Files are local, gs:// or s3://. Any further options go to Beam.
 """
 
@@ -11,19 +13,30 @@ import argparse
 import os
 from typing import TYPE_CHECKING
 
+from datapipe._core.checks import check_int
 from datapipe.cli.running import add_running_arguments, parse, run_conversion
+from datapipe.errors import UsageError
 
 if TYPE_CHECKING:
     from datapipe.sources.genome.options import GenomeOptions
 
 __all__ = ["add_arguments", "parse", "run"]
 
+_AS_A_TRACK = "give its BED file as one more track, by which you can select windows or mask the loss"
+_OF_WINDOWS = {
+    **{name: f"pass {name}= to records.windows" for name in ("crop", "margin", "stride", "intervals")},
+    "ignore_strand": "give records.windows a BED file without strands",
+    "split_by": "divide the genome with --assign, --holdout or --folds",
+    **dict.fromkeys(("blacklist", "unmappable"), _AS_A_TRACK),
+    **dict.fromkeys(("unmappable_share", "unmappable_clip"), "use the targets as they are"),
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("fasta", metavar="FASTA", help="the genome: plain, bgzip or gzip")
 
     add = parser.add_argument_group("windows").add_argument
-    add("--length", type=int, required=True, metavar="N", help="the bases of a window")
+    add("--length", type=int, metavar="N", help="store windows of so many bases, and not the whole genome")
     add("--crop", type=int, default=0, metavar="N", help="bases at each end without targets (default: 0)")
     add("--margin", type=int, default=0, metavar="N", help="bases to store extra at each end, for Jitter")
     add("--intervals", metavar="BED", help="centre a window on each interval, or on its summit")
@@ -90,16 +103,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from datapipe.beam_jobs.planner import dataset_in
+    from datapipe.sources.genome.series import GenomeSeries
     from datapipe.sources.genome.source import GenomeSource
     from datapipe.storage import locate
 
-    options = _options_of(args)
+    if args.length is None:
+        _refuse_flags_of_windows(args)
+    options, kind = _options_of(args), GenomeSeries if args.length is None else GenomeSource
 
     def open_source() -> GenomeSource:
         folder = locate(args.output)
-        return GenomeSource.open(options, folder if args.append and dataset_in(folder) else None)
+        return kind.open(options, folder if args.append and dataset_in(folder) else None)
 
     run_conversion(args, open_source)
+
+
+def _refuse_flags_of_windows(args: argparse.Namespace) -> None:
+    for name, other_way in _OF_WINDOWS.items():
+        if getattr(args, name) != args.parser.get_default(name):
+            raise UsageError(
+                f"--{name.replace('_', '-')} concerns windows, and without --length none are stored. Add --length, or "
+                f"leave it out and {other_way}."
+            )
 
 
 def _options_of(args: argparse.Namespace) -> "GenomeOptions":
@@ -119,9 +144,10 @@ def _options_of(args: argparse.Namespace) -> "GenomeOptions":
         by_name=args.split_by is not None,
         seed=args.seed,
     )
+    length = check_int("--bin", args.bin) if args.length is None else args.length
     return GenomeOptions(
         fasta=locate(args.fasta),
-        shape=WindowShape(length=args.length, crop=args.crop, bin=args.bin, margin=args.margin),
+        shape=WindowShape(length=length, crop=args.crop, bin=args.bin, margin=args.margin),
         tracks=[locate(path) for path in args.tracks or []],
         directory=os.getcwd() if len(args.tracks or []) == 1 else "",
         intervals=locate_if_given(args.intervals),

@@ -288,7 +288,7 @@ def bare_name(name: str) -> str:
 
 def genome_settings(dataset: Manifest) -> list[GenomeSettings]:
     """Of each part that was made from a genome."""
-    return list(dataset.source_options("genome"))
+    return [*dataset.source_options("genome"), *dataset.source_options("genome series")]
 
 
 def landmarks_of(

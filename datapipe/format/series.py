@@ -147,6 +147,11 @@ class Layout:
         pieces["end"] = np.minimum(pieces["start"] + self.piece, self.stored_ends[stretches])
         return pieces
 
+    def with_windows(self, split: str) -> np.ndarray:
+        """The stretches of a split in which windows may lie."""
+        stretches = self.stretches[self.stretches["split"] == self.splits.index(split)]
+        return stretches[~np.isin(stretches["series"], [*self.unmeasured, *self.unplaced])]
+
     def steps_by_split(self) -> dict[str, int]:
         """Of the splits that have any."""
         sizes = self.stretches["end"] - self.stretches["start"]

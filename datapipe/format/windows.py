@@ -164,8 +164,8 @@ def tiles_of_split(layout: Layout, split: str, shape: WindowShape, stride: int) 
     A genome is tiled from the start of each contig, whatever its splits, and keeps the windows that a stretch holds.
     Any other series is tiled from the start of each stretch.
     """
-    has_tiles = ~np.isin(layout.stretches["series"], [*layout.unmeasured, *layout.unplaced, *layout.untiled])
-    stretches = layout.stretches[has_tiles & (layout.stretches["split"] == layout.splits.index(split))]
+    stretches = layout.with_windows(split)
+    stretches = stretches[~np.isin(stretches["series"], layout.untiled)]
     lows, highs = _reach(stretches, layout.offsets, layout.is_genome)
     series, lows, highs = stretches["series"], lows + shape.flank, highs - shape.flank
     if layout.is_genome:

@@ -15,6 +15,7 @@ from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import Findings
 
 PACKING, UNITS = "packing attributes", "units"  # topics of legends
+SERIES_FLAG = "--series"
 _MOST_KEPT_ENTRIES = 16
 
 
@@ -53,12 +54,14 @@ class FileOptions:
         quality_offset: the ASCII code of a FASTQ quality of 0. None is 33, for files that do not look like 64.
         marked_splits: whether a split has only the records that its file lists for it.
         follows_phred64: whether the files are appended to reads whose offset was 64.
+        are_steps: whether the rows are the steps of series.
     """
 
     quality_offset: int | None = None
     marked_splits: bool = False
     limits: FileLimits = FileLimits()
     follows_phred64: bool = False
+    are_steps: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class FileInfo:
         marked_runs: the rows of each split that the file lists itself, as `(start, stop)`.
         parted_groups: a group of records that is named for training, and one that is named as held out.
         packed: the fields whose values need `physical` and lack it, each with the attributes that say so.
+        blocks: of each match whose rows are records, what the wildcards stand for, its name and its rows.
         notices: sentences for the user.
     """
 
@@ -113,6 +117,7 @@ class FileInfo:
     marked_runs: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     parted_groups: tuple[str, str] | None = None
     packed: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    blocks: list[tuple[str, str, int]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 

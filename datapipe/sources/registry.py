@@ -13,6 +13,9 @@ from datapipe.sources.source import Source
 _CLASSES = {
     "files": ("datapipe.sources.files.source", "FileSource"),
     "genome": ("datapipe.sources.genome.source", "GenomeSource"),
+    "series": ("datapipe.sources.files.series", "FileSeries"),
+    "python series": ("datapipe.sources.python.series", "SpooledSeries"),
+    "genome series": ("datapipe.sources.genome.series", "GenomeSeries"),
     "basenji": ("datapipe.sources.basenji", "BasenjiSource"),
     "python": ("datapipe.sources.python.spool", "SpooledSource"),
 }

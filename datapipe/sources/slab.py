@@ -1,7 +1,7 @@
 """A slab: neighbouring records of one input, stored by field. A tally counts what the summary says of slabs."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -330,11 +330,11 @@ class Tally:
             total[name] = total[name] + found if name in total else found
         return Tally(total)
 
-    def lines(self) -> list[str]:
+    def lines(self, place_of: Callable[[NonFinite], str] = lambda at: f"{at.file} row {at.row}") -> list[str]:
         """A sentence for each field that has something to report."""
         return [
             f"{name} has {found.nan:,} NaN and {counted(found.infinite, 'infinite value')}, stored "
-            f"as such. The first is in {found.file} row {found.row}."
+            f"as such. The first is in {place_of(found)}."
             for name, found in sorted(self.non_finite.items())
         ]
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
+from datapipe.format.series import Layout
 from datapipe.sources.slab import Slab, too_large
 from datapipe.storage import store_for
 
@@ -52,11 +53,13 @@ class Source(ABC):
         kind: its name in the registry.
         schema: the fields of every slab.
         inputs: the files that the records' rows belong to. A source may read others beside them.
+        layout: of its series, if the records are their pieces. They then come in the order of `Layout.pieces`.
     """
 
     kind: ClassVar[str]
     schema: Schema
     inputs: Sequence[Input]
+    layout: Layout | None = None
 
     @property
     def splits(self) -> list[str]:
@@ -103,6 +106,10 @@ class Source(ABC):
             task: from 0 to `task_count - 1`.
             skip_bad_records: whether a bad record is listed in its slab's notes instead of raising DataError.
         """
+
+    def place_of(self, file_number: int, row: int) -> str:
+        """Where a record comes from, for messages."""
+        return f"{self.inputs[file_number].path} row {row}"
 
     def options(self) -> dict[str, Any] | None:
         """What a manifest keeps so that `reopen` can give these records again, or None if nothing can."""

@@ -15,6 +15,12 @@ def finder(words: Sequence[str] = WORDS) -> re.Pattern[str]:
     return re.compile(f"{begins}(?:{'|'.join(f'(?i:{re.escape(word)}){end}' for word, end in ends.items())})")
 
 
+def parent_of(splits: Sequence[str]) -> str:
+    """The split from which held-out records are taken."""
+    training = [split for split in splits if split.lower() in TRAINING]
+    return "train" if "train" in splits else (training or splits)[0]
+
+
 def parted(names: Sequence[str]) -> tuple[str, str] | None:
     """One name that speaks only of training and one that speaks only of held-out data, if there are both."""
     training, held_out = finder(TRAINING), finder(HELD_OUT)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from datapipe.beam_jobs.job import RUN_CHOICES, SEAL, Job, RecordCounts, RunChoices, Seal, save
+from datapipe.beam_jobs.job import RUN_CHOICES, SEAL, Job, JobPlan, RecordCounts, RunChoices, Seal, save
 from datapipe.beam_jobs.stages.shards import (
     JobLayout,
     ShardDone,
@@ -21,6 +21,7 @@ from datapipe.format import index
 from datapipe.format.framing import crc32c
 from datapipe.format.manifest import MANIFEST, Manifest, Part, Split, StoredFile, append_part, read_manifest
 from datapipe.format.schema import Schema
+from datapipe.format.series import read_layout
 from datapipe.sources.slab import Tally
 from datapipe.storage import join, store_for
 
@@ -50,7 +51,9 @@ def _stage_the_rest(job: Job) -> Seal:
     sources = _stage(job, plan.next_part.sources_name, [json.dumps(files).encode() + b"\n"], len(files))
     counts = totals.counts(written=sum(split.records for split in splits.values()))
     base = _dataset_to_add_to(job)
-    part = Part(sources, skipped, plan.made, plan.next_part.first_file)
+    series = plan.divided.source.layout if plan.divided else None
+    series_file = series and _stage(job, plan.next_part.series_name, [series.encode()], len(series.names))
+    part = Part(sources, skipped, plan.made, plan.next_part.first_file, series_file)
     manifest = append_part(base, layout.schema, asdict(counts), splits, part)
     if base is None:
         old, kept = files_to_replace(job.output, job.load(RunChoices, job.staged(RUN_CHOICES)).overwrite), []
@@ -58,9 +61,25 @@ def _stage_the_rest(job: Job) -> Seal:
         old, kept = [], [file.name for file in base.files()]
         new = {file.name for file in manifest.files()}.difference(kept)
         refuse_foreign_files(job.output, new.intersection(store_for(job.output).names(job.output)))
-    notes = [*(plan.divided.split_rule.summary if plan.divided else []), *totals.tally.lines()]
+    notes = [
+        *(plan.divided.split_rule.summary if plan.divided else []),
+        *_notes_on_values(plan, totals.tally),
+    ]
     notes += _notes_on_compression(layout, plan.options.compress)
-    return Seal(manifest.encode().decode(), old, kept=kept, counts=counts, notes=notes)
+    steps = Counter(series.steps_by_split() if series else {})
+    if series and base:
+        steps.update(read_layout(job.output, base).steps_by_split())
+    return Seal(manifest.encode().decode(), old, kept=kept, counts=counts, notes=notes, steps=dict(steps))
+
+
+def _notes_on_values(plan: JobPlan, tally: Tally) -> list[str]:
+    source = plan.divided.source if plan.divided else None
+    if source is None or source.layout is None:
+        return tally.lines()
+    if source.layout.is_genome:  # its only NaN stand for the chromosomes that a track lacks, which was said
+        return []
+    first_file = plan.next_part.first_file
+    return tally.lines(lambda at: source.place_of(at.file_number - first_file, at.row))
 
 
 def _dataset_to_add_to(job: Job) -> Manifest | None:

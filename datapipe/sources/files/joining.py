@@ -1,5 +1,6 @@
 """Opening every input before a job starts. All must mean the same, and keep the splits that they have."""
 
+import dataclasses
 import itertools
 import posixpath
 import time
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from datapipe._core.notices import say
 from datapipe._core.processes import ProcessPool, core_count
+from datapipe._core.typed_json import NOT_STORED
 from datapipe.errors import DataError
 from datapipe.format.framing import Framing
 from datapipe.format.manifest import MAX_RECORDS
@@ -48,6 +50,7 @@ class SourceFile(Input):
         chunk_rows: tasks should start at multiples of this.
         least_rows: shorter tasks would decompress the same chunks again and again.
         stamps: of every file that holds its data.
+        blocks: as in `FileInfo`, but kept only for series.
     """
 
     format: str
@@ -55,6 +58,7 @@ class SourceFile(Input):
     chunk_rows: int
     least_rows: int
     stamps: dict[str, Stamp]
+    blocks: Sequence[tuple[str, str, int]] = dataclasses.field(default=(), metadata=NOT_STORED)
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ def describe_file(path: str, split: str, specs: Sequence[FieldSpec], options: Fi
         size = size * sum(stop - start for start, stop in runs) // count
         count = None  # a count would say that its rows are numbered from 0, without gaps
     file = SourceFile(path, split, count, size, file_format, runs, info.chunk_rows, info.least_rows, stamps)
-    return DescribedFile(file, info)
+    return DescribedFile(replace(file, blocks=info.blocks) if options.are_steps else file, info)
 
 
 def check_names(paths: Sequence[str]) -> None:
@@ -305,7 +309,7 @@ def join_files(
         ]
         return joined
     for split in dict.fromkeys(split for _, split in inputs):
-        _check_amount(split, [file for file in files if file.split == split])
+        _check_amount(split, [file for file in files if file.split == split], options.are_steps)
     said = [*notices, *(own_splits.finish() if own_splits else ())]
     if len(said) > _MOST_NOTICES:
         said[_MOST_NOTICES:] = [f"{len(said) - _MOST_NOTICES:,} more such notices are not shown."]
@@ -315,13 +319,13 @@ def join_files(
     )
 
 
-def _check_amount(split: str, files: list[SourceFile]) -> None:
+def _check_amount(split: str, files: list[SourceFile], are_steps: bool) -> None:
     if all(file.runs == [] for file in files):
         raise DataError(
             f"{files[0].path} has no records for the split {split}. Check the fields and the file."
         )
     count, size = sum(file.count or 0 for file in files), sum(file.size for file in files)
-    if count > MAX_RECORDS:
+    if count > MAX_RECORDS and not are_steps:
         raise DataError(
             f"{split} has {count:,} records, above the limit of {MAX_RECORDS:,}. Make several splits."
         )

@@ -11,6 +11,7 @@ from datapipe.sources import paths
 from datapipe.sources.fields import Mismatch
 from datapipe.sources.file_reader import PACKING, FileLimits, FileOptions, Legend, Reading
 from datapipe.sources.files.joining import Joined, OwnSplits, check_names, describe_file, join_files
+from datapipe.sources.files.series import with_rows
 from datapipe.sources.files.source import FileSource, as_converted
 from datapipe.sources.files.suggestions import NamedInputs, choose_for_files, offers, that_work, tree
 from datapipe.sources.hdf5.access import find, open_hdf5
@@ -33,6 +34,7 @@ def open_files(
     quality_offset: int | None = None,
     output: str = "dataset",
     earlier: Sequence[Mapping[str, Any]] = (),
+    are_steps: bool = False,
 ) -> FileSource:
     """Opens every input, and raises for whatever can be known to be wrong.
 
@@ -46,6 +48,7 @@ def open_files(
         quality_offset: the ASCII code of a FASTQ quality of 0. By default 33, with a stop where it may be 64.
         output: the folder to name in suggested commands.
         earlier: when appending, the `made` of each part of the dataset. The new files must mean the same.
+        are_steps: whether the rows are the steps of series. A wildcard then stands for rows, too.
     """
     patterns, texts, splits = paths.input_patterns(inputs), as_list(fields), as_list(splits)
     specs = [parse_field(text) for text in texts]
@@ -53,7 +56,7 @@ def open_files(
 
     given, command = NamedInputs(patterns, splits), paths.gen_command(patterns, output)
     follows_phred64 = any(made.get("quality_offset") == 64 for made in earlier)
-    options = FileOptions(quality_offset, limits=LIMITS, follows_phred64=follows_phred64)
+    options = FileOptions(quality_offset, limits=LIMITS, follows_phred64=follows_phred64, are_steps=are_steps)
     reading = None
     if preset:
         chosen, splits = _apply_preset(preset, base_order, given.first_files[0], splits)
@@ -69,6 +72,8 @@ def open_files(
         check_names(given.first_files)
     options = replace(options, marked_splits=given.are_marked(specs, splits))
     named = [(path, split) for split in splits or ["train"] for path in given.files_of(split)]
+    if are_steps:
+        specs = with_rows(specs, *named[0])
     legends, lost = _legends_of(earlier)
     try:
         joined = join_files(

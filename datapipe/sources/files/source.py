@@ -84,7 +84,7 @@ def _make_slab(
     schema: Schema,
     file: Input,
     file_number: int,
-    skip_bad_records: bool,
+    skip_bad_records: bool | None,
 ) -> Slab:
     """A bad record raises DataError, or with `skip_bad_records` is listed in the slab's notes."""
     if len(records.columns) == len(specs):  # or else its one record was too large to read
@@ -186,7 +186,7 @@ def _changes(records: RawRecords, good: np.ndarray) -> dict[tuple[str, str], int
 
 
 def _bad_records(
-    records: RawRecords, specs: Sequence[FieldSpec], file: Input, skip: bool
+    records: RawRecords, specs: Sequence[FieldSpec], file: Input, skip: bool | None
 ) -> list[SkippedRecord]:
     """Each with the first field that is at fault."""
     culprits = {record: spec for spec in reversed(specs) for record in records.findings[spec.name].bad}
@@ -195,7 +195,7 @@ def _bad_records(
         spec = culprits[record]
         problem = records.findings[spec.name].bad[record]
         if not skip:
-            other_way = ", or pass --skip-bad-records" if problem.is_rare else ""
+            other_way = ", or pass --skip-bad-records" if problem.is_rare and skip is not None else ""
             place = _place(records, spec, record)
             raise DataError(f"{file.path}: {place}: {problem}{other_way}.")
         group = records.block[0] if records.block else records.groups[record] if records.groups else None
@@ -249,12 +249,18 @@ class FileSource(Source):
 
     def read(self, task: int, skip_bad_records: bool = False) -> Iterator[Slab]:
         for number, runs in self._tasks.spans(task):
-            file = self.inputs[number]
-            specs = [spec.in_split(file.split) for spec in self.specs]
-            check_unchanged(file.stamps)
-            for records in READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options):
-                yield _make_slab(records, specs, self.schema, file, number, skip_bad_records)
-            check_unchanged(file.stamps)
+            yield from self.read_rows(number, runs, skip_bad_records)
+
+    def read_rows(
+        self, number: int, runs: list[range] | None, skip_bad_records: bool | None
+    ) -> Iterator[Slab]:
+        """Some rows of one input, or all. `skip_bad_records` is None where skipping is no remedy."""
+        file = self.inputs[number]
+        specs = [spec.in_split(file.split) for spec in self.specs]
+        check_unchanged(file.stamps)
+        for records in READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options):
+            yield _make_slab(records, specs, self.schema, file, number, skip_bad_records)
+        check_unchanged(file.stamps)
 
     def options(self) -> dict[str, Any]:
         return {
@@ -266,7 +272,7 @@ class FileSource(Source):
         }
 
     @classmethod
-    def reopen(cls, options: Mapping[str, Any]) -> Source:
+    def reopen(cls, options: Mapping[str, Any]) -> "FileSource":
         specs, file_options = as_converted(options)
         inputs = [(paths.expand([path])[0], split) for path, split in options["inputs"]]
         joined = join_files(inputs, specs, file_options)
@@ -289,4 +295,7 @@ def as_converted(made: Mapping[str, Any]) -> tuple[list[FieldSpec], FileOptions]
     """The fields and options that read a dataset's inputs as they were read then, with nothing left to decide."""
     specs = [parse_field(text) for text in made["fields"]]
     settled = [replace(spec, fill=True, raw=not spec.physical) for spec in specs]
-    return settled, FileOptions(made.get("quality_offset", 33), made.get("marked_splits", False))
+    options = FileOptions(
+        made.get("quality_offset", 33), made.get("marked_splits", False), are_steps="piece" in made
+    )
+    return settled, options

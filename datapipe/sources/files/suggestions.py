@@ -11,7 +11,7 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Schema
 from datapipe.sources import paths, split_words
 from datapipe.sources.fields import Mismatch
-from datapipe.sources.file_reader import Choice, FileOptions, Item, Reading
+from datapipe.sources.file_reader import SERIES_FLAG, Choice, FileOptions, Item, Reading
 from datapipe.sources.files.formats import READERS, format_of
 from datapipe.sources.files.joining import Joined, SourceFile, check_names, join_files
 from datapipe.sources.syntax import FieldSpec
@@ -141,7 +141,9 @@ def tried(reading: Reading, inputs: NamedInputs) -> Reading:
         return replace(reading, splits=splits)
     if not splits:
         check_names(inputs.first_files)
-    options = FileOptions(marked_splits=inputs.are_marked(reading.fields, splits))
+    options = FileOptions(
+        marked_splits=inputs.are_marked(reading.fields, splits), are_steps=SERIES_FLAG in reading.options
+    )
     every = [(path, split) for split in splits or ["train"] for path in inputs.files_of(split)]
     sample = [(path, split) for split in splits or ["train"] for path in _sample(inputs.files_of(split))]
     specs, joined = _joined(sample, reading.fields, options)
@@ -149,7 +151,8 @@ def tried(reading: Reading, inputs: NamedInputs) -> Reading:
         filled = [file for file in joined.files if file.split == split and file.runs]
         for file in filled[:: max(len(filled) - 1, 1)]:  # the first and the last
             _read_first_records(file, joined, options)
-    result = f"{_count(joined.files, name_splits=bool(splits))} of {_fields(specs, joined.schema)}"
+    count = _count(joined.files, "step" if options.are_steps else "record", name_splits=bool(splits))
+    result = f"{'series with ' if options.are_steps else ''}{count} of {_fields(specs, joined.schema)}"
     if len(sample) < len(every):
         result += f", from a sample of {len(sample):,} of the {len(every):,} files"
     dropped = {spec.path for spec in reading.fields} - {spec.path for spec in specs}
@@ -189,14 +192,14 @@ def _read_first_records(file: SourceFile, joined: Joined, options: FileOptions) 
         return
 
 
-def _count(files: list[SourceFile], name_splits: bool) -> str:
+def _count(files: list[SourceFile], noun: str, name_splits: bool) -> str:
     counts: Counter[str] = Counter()
     for file in files:
         counts[file.split] += sum(stop - start for start, stop in file.runs or [])
     if not name_splits:
-        return counted(counts.total(), "record")
+        return counted(counts.total(), noun)
     *others, (last, count) = counts.items()
-    return " and ".join([*(f"{n:,} {split}" for split, n in others), counted(count, f"{last} record")])
+    return " and ".join([*(f"{n:,} {split}" for split, n in others), counted(count, f"{last} {noun}")])
 
 
 def _fields(specs: list[FieldSpec], schema: Schema) -> str:

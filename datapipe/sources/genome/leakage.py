@@ -15,6 +15,7 @@ from datapipe.dataset.split import StoredSplit
 from datapipe.errors import UsageError
 from datapipe.format.genomes import GenomeSettings, genome_settings, is_same_genome
 from datapipe.format.manifest import Manifest
+from datapipe.format.series import Layout, read_layout
 
 OTHER_SPLITS = "all others"
 
@@ -35,7 +36,7 @@ def find_leakage(datasets: Mapping[str, Manifest]) -> list[Leakage]:
     The splits of one name in the datasets, which are given by their folders, count as one.
     """
     for folder, manifest in datasets.items():
-        if not has_coordinates(manifest.schema):
+        if not manifest.is_series and not has_coordinates(manifest.schema):
             raise UsageError(
                 f"--leakage needs each record's place in the fields chrom, start and end, and {folder} has "
                 f"{', '.join(manifest.schema.names)}. Convert it with these fields, or with datapipe genome."
@@ -43,9 +44,24 @@ def find_leakage(datasets: Mapping[str, Manifest]) -> list[Leakage]:
     places = Places()
     spans = defaultdict(list)
     for (folder, manifest), genome in zip(datasets.items(), _genome_numbers(list(datasets.values()))):
+        layout = read_layout(folder, manifest) if manifest.is_series else None
         for split in manifest.splits:
-            spans[split].append(places.of_split(StoredSplit(folder, split, manifest), genome=genome))
+            if layout:
+                spans[split].append(_stretches_of(folder, layout, split, places, genome))
+            else:
+                spans[split].append(places.of_split(StoredSplit(folder, split, manifest), genome=genome))
     return list(_compare({split: Spans.joined(parts) for split, parts in spans.items()}))
+
+
+def _stretches_of(folder: str, layout: Layout, split: str, places: Places, genome: int) -> Spans:
+    """Windows may lie anywhere in a stretch, so each counts as one. Only chromosomes are shared between datasets."""
+    names = (
+        layout.names if layout.is_genome else [f"{folder} {number}" for number in range(len(layout.names))]
+    )
+    stretches = layout.with_windows(split)
+    return Spans.of(
+        places.numbers_of(names, genome)[stretches["series"]], stretches["start"], stretches["end"], 0
+    )
 
 
 def _genome_numbers(datasets: list[Manifest]) -> list[int]:

@@ -12,7 +12,7 @@ from datapipe._core.notices import counted, notify
 from datapipe.dataset.overlaps import Places, count_overlaps, has_coordinates
 from datapipe.dataset.split import StoredSplit
 from datapipe.errors import DataError, UsageError
-from datapipe.format.assembly import Assembly
+from datapipe.format.assembly import Assembly, Locus
 from datapipe.format.bed import Intervals, read_bed
 from datapipe.format.genomes import (
     are_divided_alike,
@@ -58,25 +58,37 @@ _COLUMNS_OF_VALUES = ("sum_stat", "scale", "clip_soft", "clip")
 
 
 @dataclass(frozen=True)
-class GenomePlan:
-    """The outcome of the checks.
+class GenomeFiles:
+    """What the files show, wherever the windows lie.
 
     Attributes:
-        pairs_are_known: false if tracks look like two strands, and nothing says whether they are.
+        gaps: the runs of N.
+        stretches: of the splits.
+        lookalikes: two tracks that look like two strands, if nothing says whether they are.
         stamps: the size and version of every file, from before it was read.
-        facts: what the manifest keeps of the genome and its splits, for `format.places`.
+        facts: what the manifest keeps of the genome and its splits, for `format.genomes`.
     """
 
     assembly: Assembly
+    gaps: list[Locus]
+    stretches: np.ndarray
     tracks: list[Track]
-    pairs_are_known: bool
-    windows: WindowPlan
+    chromosomes: TrackChromosomes
+    lookalikes: tuple[str, str] | None
     stamps: dict[str, Stamp]
     facts: dict[str, Any]
 
 
-def plan_genome(options: GenomeOptions) -> GenomePlan:
-    """Opens every file, and raises for whatever can be known to be wrong."""
+@dataclass(frozen=True)
+class GenomePlan:
+    """The outcome of the checks."""
+
+    files: GenomeFiles
+    windows: WindowPlan
+
+
+def open_genome(options: GenomeOptions, least_gap: int) -> GenomeFiles:
+    """Opens the genome and the tracks, and raises for whatever can be known to be wrong with them."""
     files = [
         path for path in (options.fasta, options.intervals, options.blacklist, options.unmappable) if path
     ]
@@ -88,31 +100,38 @@ def plan_genome(options: GenomeOptions) -> GenomePlan:
     stamps = dict(zip(files, store_for(files[-1]).map(stamp_of, files)))
     tracks = with_formats(tracks)
 
-    assembly, gaps = scan_fasta(options.fasta, options.shape.least_gap)
+    assembly, gaps = scan_fasta(options.fasta, least_gap)
     stretches = options.splits.divide(assembly)
     chromosomes = TrackChromosomes(tracks, assembly, options.missing_as_zero)
     check_signs_of_pairs(tracks, assembly)
+    facts: dict[str, Any] = {"landmarks": landmarks_of(assembly.names, assembly.lengths, assembly.checksums)}
+    if not options.splits.by_name:
+        facts["held_out"] = _held_out(stretches, options.splits.names, assembly)
+    return GenomeFiles(assembly, gaps, stretches, tracks, chromosomes, lookalikes, stamps, facts)
+
+
+def plan_genome(options: GenomeOptions) -> GenomePlan:
+    """Opens every file, and places the windows."""
+    files = open_genome(options, options.shape.least_gap)
+    assembly, chromosomes = files.assembly, files.chromosomes
     if options.blacklist:
         _read_regions(options.blacklist, assembly, options.skip_bad_records)
     if options.intervals:
         windows = plan_centred(options.intervals, chromosomes, options, assembly)
     else:
-        windows = plan_tiled(gaps, chromosomes, options, assembly)
+        windows = plan_tiled(files.gaps, chromosomes, options, assembly)
     if options.unmappable:
         regions = _read_regions(options.unmappable, assembly, options.skip_bad_records)
         windows = without_unmappable(windows, regions, options)
 
-    facts: dict[str, Any] = {"landmarks": landmarks_of(assembly.names, assembly.lengths, assembly.checksums)}
     if options.splits.by_name:
         report_named_splits(windows, options.shape)
         checksum = zlib.crc32(windows.windows.view(np.uint8).data)
-        facts["windows_checksum"] = zlib.crc32(" ".join(windows.splits).encode(), checksum)
+        files.facts["windows_checksum"] = zlib.crc32(" ".join(windows.splits).encode(), checksum)
     else:
-        windows = in_stretches(windows, stretches, options.shape, assembly)
-        facts["held_out"] = _held_out(stretches, windows.splits, assembly)
-    if lookalikes:
-        _report_lookalikes(lookalikes, windows)
-    return GenomePlan(assembly, tracks, not lookalikes, windows, stamps, facts)
+        windows = in_stretches(windows, files.stretches, options.shape, assembly)
+    report_lookalikes(files.lookalikes, is_turned=bool((windows.windows["strand"] < 0).any()))
+    return GenomePlan(files, windows)
 
 
 def _held_out(stretches: np.ndarray, splits: list[str], assembly: Assembly) -> dict[str, list[str]]:
@@ -126,11 +145,13 @@ def _held_out(stretches: np.ndarray, splits: list[str], assembly: Assembly) -> d
     return held_out
 
 
-def _report_lookalikes(names: tuple[str, str], windows: WindowPlan) -> None:
+def report_lookalikes(names: tuple[str, str] | None, is_turned: bool) -> None:
     """Whether the two are a pair matters only where a window is turned."""
+    if names is None:
+        return
     doubt = f"{names[0]} and {names[1]} look like two strands, and nothing says whether they are"
     remedy = "List the tracks in a table whose strand_pair column names each one's partner, or its own row"
-    if (windows.windows["strand"] < 0).any():
+    if is_turned:
         raise UsageError(
             f"{doubt}, which decides whether windows on the minus strand swap them. {remedy}; or pass "
             "--ignore-strand."
@@ -249,7 +270,7 @@ def _check_same(subject: str, stored: object, new: object) -> None:
 def check_no_leak(plan: GenomePlan, options: GenomeOptions, folder: str, dataset: Manifest) -> None:
     """Raises if a new window overlaps a stored one of another split, unless a file names the new ones' splits."""
     stored = genome_settings(dataset)
-    new = options.to_json() | plan.facts
+    new = options.to_json() | plan.files.facts
     is_divided_alike = len(stored) == len(dataset.parts) and all(
         is_same_genome(new, old) and are_divided_alike(new, old) for old in stored
     )
@@ -257,7 +278,7 @@ def check_no_leak(plan: GenomePlan, options: GenomeOptions, folder: str, dataset
         return
     places = Places()
     windows = plan.windows.windows.copy()
-    windows["chromosome"] = places.numbers_of(plan.assembly.names)[windows["chromosome"]]
+    windows["chromosome"] = places.numbers_of(plan.files.assembly.names)[windows["chromosome"]]
     spans = replace(plan.windows, windows=windows).spans(options.shape)
     names = np.array(plan.windows.splits)
     for split in dataset.splits:

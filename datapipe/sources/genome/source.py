@@ -29,6 +29,7 @@ from datapipe.sources.genome.splits import SplitScheme
 from datapipe.sources.genome.targets import GenomeScratch, TargetReader, prepare_regions
 from datapipe.sources.genome.tracks import Track
 from datapipe.sources.genome.windows import check_filled
+from datapipe.sources.series import by_split
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import Input, Source, Stamp, check_unchanged
 
@@ -45,6 +46,7 @@ _MIN_TASK_VALUES = 1 << 22
 _MIN_TASK_VALUES_PER_TRACK = 1 << 21
 _MAX_TASK_VALUES = 1 << 31
 _WANTED_TASKS = 32
+_Changes = dict[tuple[str, str], int]
 
 
 def coordinate_columns(chromosomes: Sequence[str], starts: np.ndarray, span: int) -> dict[str, Column]:
@@ -57,12 +59,44 @@ def coordinate_columns(chromosomes: Sequence[str], starts: np.ndarray, span: int
     }
 
 
+def value_fields(genome: GenomeOptions, tracks: Sequence[Track], pairs_are_known: bool) -> list[Field]:
+    """The sequence, and the targets if there are tracks."""
+    shape = genome.shape
+    fields = [Field("sequence", "dna", "uint8", (shape.stored_length,), margin=shape.margin)]
+    if tracks:
+        targets = Field(
+            "targets",
+            "array",
+            genome.dtype_name,
+            (shape.stored_bins, len(tracks)),
+            follows="sequence",
+            bin=shape.bin,
+            crop=shape.crop,
+            margin=shape.margin,
+            tracks=tuple(track.identifier for track in tracks),
+            strand_pairs=tuple(track.strand_pair for track in tracks) if pairs_are_known else None,
+            scaling=tuple(Formula(track, genome.scaling_name, shape.bin).describe() for track in tracks),
+        )
+        fields.append(targets)
+    return [replace(field, compressed=genome.compress) for field in fields]
+
+
+def as_n(bases: np.ndarray) -> _Changes:
+    """Turns the ambiguity codes among these base ids into N."""
+    if bases.max() <= N:
+        return {}
+    count = int(np.count_nonzero(bases > N))
+    np.minimum(bases, N, out=bases)
+    return {("sequence", "ambiguity codes stored as N"): count}
+
+
 @dataclass(frozen=True, eq=False)
 class GenomeSource(Source):
     """The records' rows are the lines of the intervals, or the numbers of the tiled windows.
 
     Attributes:
-        pairs_are_known, facts: as in `GenomePlan`.
+        pairs_are_known: false if tracks look like two strands, and nothing says whether they are.
+        facts: as in `GenomeFiles`.
         split_names: what the windows' split numbers stand for. `filled_splits` are those that have windows.
         skipped: the intervals that are not on the genome.
         windows: known only where the source was opened. Workers read theirs from `folder`.
@@ -101,10 +135,14 @@ class GenomeSource(Source):
                 )
             return cls._of_plan(plan, options)
         dataset = read_manifest(add_to)
+        if dataset.is_series:
+            raise UsageError(
+                f"{add_to} holds series, so windows cannot be added to it. Cut them with records.windows."
+            )
         options = as_in_dataset(options, dataset)
         plan = plan_genome(options)
         check_filled(plan.windows, options, each_split=False)
-        check_same_scaling(plan.tracks, dataset)
+        check_same_scaling(plan.files.tracks, dataset)
         check_no_leak(plan, options, add_to, dataset)
         return cls._of_plan(plan, options)
 
@@ -114,42 +152,21 @@ class GenomeSource(Source):
         skipped = [replace(record, split=splits[0]) for record in plan.windows.skipped]
         return cls(
             genome=options,
-            assembly=plan.assembly,
-            tracks=plan.tracks,
-            pairs_are_known=plan.pairs_are_known,
-            facts=plan.facts,
+            assembly=plan.files.assembly,
+            tracks=plan.files.tracks,
+            pairs_are_known=not plan.files.lookalikes,
+            facts=plan.files.facts,
             window_count=len(plan.windows.windows),
             split_names=plan.windows.splits,
             filled_splits=splits,
             skipped=skipped,
-            stamps=plan.stamps,
+            stamps=plan.files.stamps,
             windows=plan.windows.windows,
         )
 
     @cached_property
     def schema(self) -> Schema:  # type: ignore[override]
-        shape = self.genome.shape
-        fields = [Field("sequence", "dna", "uint8", (shape.stored_length,), margin=shape.margin)]
-        if self.tracks:
-            targets = Field(
-                "targets",
-                "array",
-                self.genome.dtype_name,
-                (shape.stored_bins, len(self.tracks)),
-                follows="sequence",
-                bin=shape.bin,
-                crop=shape.crop,
-                margin=shape.margin,
-                tracks=tuple(track.identifier for track in self.tracks),
-                strand_pairs=tuple(track.strand_pair for track in self.tracks)
-                if self.pairs_are_known
-                else None,
-                scaling=tuple(
-                    Formula(t, self.genome.scaling_name, shape.bin).describe() for t in self.tracks
-                ),
-            )
-            fields.append(targets)
-        stored = [replace(field, compressed=self.genome.compress) for field in fields]
+        stored = value_fields(self.genome, self.tracks, self.pairs_are_known)
         return Schema.of([*stored, *COORDINATES, *([STRAND] if self.genome.stranded else [])])
 
     @property
@@ -197,10 +214,10 @@ class GenomeSource(Source):
         return -(-self.window_count // self._task_windows)
 
     def prepare(self, folder: str) -> Self:
-        assert self.windows is not None, "only the source that was opened knows its windows"
         scratch = GenomeScratch(folder, self.assembly)
         scratch.write_bases()
-        scratch.write_windows(self.windows)
+        if self.windows is not None:
+            scratch.write_windows(self.windows)
         prepare_regions(self.genome, self.tracks, scratch)
         read_later = set(self.worker_paths)
         check_unchanged({path: stamp for path, stamp in self.stamps.items() if path not in read_later})
@@ -212,42 +229,33 @@ class GenomeSource(Source):
         first = task * self._task_windows
         windows = scratch.windows(range(first, min(first + self._task_windows, self.window_count)))
         columns, changes = self._read_columns(windows, scratch)
-        slab = Slab.from_columns(self.schema, columns, file=self._path, rows=windows["row"])
-        skipped = tuple(self.skipped) if task == 0 else ()
-        # Each split's records form a slab. They come in the order of their first rows.
-        for split in dict.fromkeys(windows["split"].tolist()):
-            chosen = windows["split"] == split
-            part = slab if chosen.all() else slab.select(chosen)
-            notes = SlabNotes(int(part.rows[0]), skipped=skipped, changes=changes)
-            yield replace(part, split=self.split_names[split], notes=notes)
-            skipped, changes = (), {}
+        notes = SlabNotes(skipped=tuple(self.skipped) if task == 0 else (), changes=changes)
+        slab = Slab.from_columns(self.schema, columns, file=self._path, rows=windows["row"], notes=notes)
+        return by_split(slab, windows["split"], self.split_names)
 
     def _read_columns(
         self, windows: np.ndarray, scratch: GenomeScratch
-    ) -> tuple[dict[str, Column], dict[tuple[str, str], int]]:
+    ) -> tuple[dict[str, Column], _Changes]:
         """The values of the windows, and how many were changed on purpose."""
         shape = self.genome.shape
         names = [self.assembly.names[number] for number in windows["chromosome"].tolist()]
         columns = coordinate_columns(names, windows["start"], shape.span)
-        changes = {}
-        starts = windows["start"] - shape.flank
-        sequences = scratch.bases(windows["chromosome"], starts, shape.stored_length)
-        if sequences.max() > N:
-            changes["sequence", "ambiguity codes stored as N"] = int(np.count_nonzero(sequences > N))
-            sequences[sequences > N] = N
+        sequences = scratch.bases(windows["chromosome"], windows["start"] - shape.flank, shape.stored_length)
+        values, changes = {"sequence": sequences}, as_n(sequences)
+        if self.tracks:
+            values["targets"], saturated = self._read_targets(windows, scratch)
+            changes |= saturated
         on_minus = windows["strand"] < 0
-        sequences[on_minus] = turned(self.schema["sequence"], sequences[on_minus])
-        columns["sequence"] = sequences
+        for name, array in values.items():
+            array[on_minus] = turned(self.schema[name], array[on_minus])
+            columns[name] = array
         if self.genome.stranded:
             columns["strand"] = windows["strand"].astype(STRAND.dtype)
-        if self.tracks:
-            reader = TargetReader(windows, self.genome, self.tracks, self.stamps, scratch)
-            targets, saturated = reader.read()
-            targets[on_minus] = turned(self.schema["targets"], targets[on_minus])
-            columns["targets"] = targets
-            if saturated:
-                changes["targets", "values saturated at 65,504, the limit of float16"] = saturated
         return columns, changes
+
+    def _read_targets(self, windows: np.ndarray, scratch: GenomeScratch) -> tuple[np.ndarray, _Changes]:
+        targets, saturated = TargetReader(windows, self.genome, self.tracks, self.stamps, scratch).read()
+        return targets, {("targets", "values saturated at 65,504, the limit of float16"): saturated}
 
     def options(self) -> dict[str, Any]:
         """With each track's settings, which a user needs to undo the scaling."""

@@ -6,7 +6,7 @@ import math
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -378,19 +378,30 @@ class TrackChromosomes:
     def _unpack(self, listed: bytes) -> np.ndarray:
         return np.unpackbits(np.frombuffer(listed, np.uint8), count=len(self._assembly.names)).astype(bool)
 
-    def report_missing(self, windows: np.ndarray, are_kept: bool) -> None:
+    def tiled(self, assigned: Mapping[str, Sequence[str]]) -> np.ndarray:
+        """A bool for each chromosome: whether windows are tiled on it. `assigned` has those of `--assign`."""
+        if not self._missing_as_zero:
+            return self.in_all
+        named = {name for names in assigned.values() for name in names}
+        return self.in_any | [name in named for name in self._assembly.names]
+
+    def files_lacking(self, chromosomes: np.ndarray) -> list[str]:
+        """The tracks that lack any of the chromosomes in this mask."""
+        return [
+            file
+            for listed, listing_files in self._files_by_chromosomes.items()
+            if (chromosomes & ~self._unpack(listed)).any()
+            for file in listing_files
+        ]
+
+    def report_missing(self, windows: np.ndarray, are_kept: bool, noun: str = "window") -> None:
         """Says what becomes of the windows whose chromosome a track lacks. `windows` counts them by chromosome."""
         lacked = ~self.in_all & (windows > 0)
         if not lacked.any():
             return
-        files = [
-            file
-            for listed, listing_files in self._files_by_chromosomes.items()
-            if (lacked & ~self._unpack(listed)).any()
-            for file in listing_files
-        ]
+        files = self.files_lacking(lacked)
         names = some(self._assembly.names[number] for number in np.flatnonzero(lacked))
-        which = f"{counted(windows[lacked].sum(), 'window')} on {names}, which a track lacks ({some(files)})"
+        which = f"{counted(windows[lacked].sum(), noun)} on {names}, which a track lacks ({some(files)})"
         if are_kept:
             notify(f"Zeros stand in for what was not measured in {which}.")
         else:

@@ -154,10 +154,8 @@ def plan_tiled(
             f"No window fits into {assembly.path}: the targets span {shape.span:,} bases, and the longest "
             f"stretch without a run of {shape.least_gap} N has {longest:,}. Use a smaller --length."
         )
-    wanted = tracks.in_all
+    wanted = tracks.tiled(scheme.assign)
     if options.missing_as_zero:
-        named = {name for names in scheme.assign.values() for name in names}
-        wanted = tracks.in_any | [name in named for name in assembly.names]
         tracks.report_missing(counts * wanted, True)
     tracks.report_missing(counts * ~wanted, False)
     windows = _listed(tiles[wanted[chromosomes]], stride)

@@ -323,15 +323,20 @@ def _may_be_records(patterns: list[str], axes: int) -> bool:
     return len(names) > (1 if are_ids or are_numbered else 2 if axes > 1 else MANY)
 
 
+def is_long_vector(taken: list[Candidate]) -> bool:
+    first = taken[0]
+    is_one_value = first.inner in ((), (1,)) and (not first.variable or first.entry.dtype == "S1")
+    return len(taken) == 1 and is_one_value and first.count > _LONG
+
+
 def why_whole(taken: list[Candidate], several_files: bool) -> str | None:
     """Why the file may be one record: it holds one long vector, or one image with or without a mask."""
     entries = [candidate.entry for candidate in taken]
     if not taken or any(c.entry.members or c.spec.cut_by or c.spec.column for c in taken):
         return None
     first = entries[0]
-    is_one_value = taken[0].inner in ((), (1,)) and (not taken[0].variable or first.dtype == "S1")
-    if len(taken) == 1 and is_one_value and taken[0].count > _LONG:
-        return f"{first.pattern} is one long vector, which may be one signal or {taken[0].count:,} records"
+    if is_long_vector(taken):
+        return f"{first.pattern} is one long vector, which may be a series, one record or {taken[0].count:,} records"
     plane = first.shape[:2]
     if any(e.is_column or e.shape[2:] not in _CHANNELS or e.shape[:2] != plane for e in entries):
         return None

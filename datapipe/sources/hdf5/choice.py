@@ -12,7 +12,7 @@ import h5py
 
 from datapipe.errors import DataError
 from datapipe.format.schema import collides
-from datapipe.sources.file_reader import Choice, Item, Reading
+from datapipe.sources.file_reader import SERIES_FLAG, Choice, Item, Reading
 from datapipe.sources.hdf5 import marked_splits
 from datapipe.sources.hdf5.candidates import (
     Candidate,
@@ -21,6 +21,7 @@ from datapipe.sources.hdf5.candidates import (
     about_rivals,
     about_siblings,
     candidates,
+    is_long_vector,
     why_whole,
 )
 from datapipe.sources.hdf5.survey import FEW, MANY, MOST_COLUMNS, TOO_MUCH, Entry, Fold, Survey
@@ -41,6 +42,7 @@ class _Guess(Reading):
     Attributes:
         share: how much it keeps of the data that may hold records.
         may_be_whole: whether the same datasets may be one record.
+        may_be_series: whether they may be one series.
         has_like_fields: whether its fields may be records instead.
         may_leak: whether it may put held-out records into training. It is then never offered.
     """
@@ -48,6 +50,7 @@ class _Guess(Reading):
     doubts: list[str] = field(default_factory=list)
     share: float = 1.0
     may_be_whole: bool = False
+    may_be_series: bool = False
     has_like_fields: bool = False
     may_leak: bool = False
 
@@ -57,9 +60,13 @@ class _Guess(Reading):
         return bool(self.fields) and self.share > 0.5 and not self.may_leak
 
 
-def choose(file: h5py.File, path: str, splits: list[str], several_files: bool) -> Choice:
+def choose(file: h5py.File, path: str, splits: list[str], several_files: bool, are_steps: bool) -> Choice:
     found = Survey(file, path)
-    readings, doubt = _readings(found, lambda survey, way: _read(survey, way, splits, several_files))
+
+    def read(survey: Survey, way: Way) -> _Guess:
+        return _read(survey, way, splits, several_files, are_steps)
+
+    readings, doubt = (_series_readings if are_steps else _readings)(found, read)
     return Choice(path, list(readings), doubt, [_item(entry) for entry in found.entries], list(found.remarks))
 
 
@@ -103,7 +110,8 @@ def _readings(found: Survey, read: Callable[[Survey, Way], _Guess]) -> tuple[lis
         return [usual], None
     if usual.may_be_whole:
         whole = replace(usual, fields=[replace(spec, whole=True, axis=0) for spec in usual.fields])
-        return [whole, usual] if usual.is_fit else [], usual.doubts[0]
+        series = [replace(usual, options=[SERIES_FLAG])] if usual.may_be_series else []
+        return [whole, usual, *series] if usual.is_fit else [], usual.doubts[0]
     alike = Survey(found.file, found.path, Fold.ALL)
     ways = [(found, Way.BLOCKS), (alike, Way.FIRST_AXIS), (alike, Way.BLOCKS), (found, Way.LAST_AXIS)]
     for survey, way in ways:
@@ -118,16 +126,30 @@ def _readings(found: Survey, read: Callable[[Survey, Way], _Guess]) -> tuple[lis
     return sorted(offered, key=lambda reading: (reading.share < 0.9, len(reading.doubts))), usual.doubts[0]
 
 
-def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> _Guess:
+def _series_readings(found: Survey, read: Callable[[Survey, Way], _Guess]) -> tuple[list[_Guess], str | None]:
+    """Whatever a wildcard matches is a series, so only the fields can be in doubt."""
+    if TOO_MUCH in found.doubts:
+        return [], TOO_MUCH
+    usual = read(found, Way.BLOCKS)
+    if not usual.doubts:
+        return [usual], None
+    alike = read(Survey(found.file, found.path, Fold.ALL), Way.BLOCKS)
+    return [reading for reading in (usual, alike) if reading.is_fit], usual.doubts[0]
+
+
+def _read(found: Survey, way: Way, asked: list[str], several_files: bool, are_steps: bool) -> _Guess:
     """The likeliest fields if records are what `way` says, with the reasons to doubt them."""
     reading = _Guess(hints=list(found.remarks), doubts=list(found.doubts))
     pool = candidates(found, way, reading.left_out)
+    if are_steps:
+        pool, reading.options = _of_steps(pool, reading), [SERIES_FLAG]
     of_splits: dict[str | None, dict[FieldSpec, Candidate]] = {}
     for split, own in _by_split(found, pool, asked, reading).items():
-        taken = _agreeing(own, found.transposed, reading)
-        if why := why_whole(taken, several_files):
+        taken = _agreeing(own, found.transposed, are_steps, reading)
+        if why := not are_steps and why_whole(taken, several_files):
             reading.doubts.insert(0, why)
             reading.may_be_whole = True
+            reading.may_be_series = is_long_vector(taken) and not taken[0].is_text
         of_splits[split] = {_template(candidate.spec, split): candidate for candidate in taken}
     for (split, ours), (other, theirs) in itertools.permutations(of_splits.items(), 2):
         lacking = [theirs[spec].entry.pattern for spec in theirs if spec not in ours]
@@ -150,7 +172,21 @@ def _read(found: Survey, way: Way, asked: list[str], several_files: bool) -> _Gu
     return reading
 
 
-def _agreeing(own: list[Candidate], are_transposed: bool, reading: _Guess) -> list[Candidate]:
+def _of_steps(pool: list[Candidate], reading: _Guess) -> list[Candidate]:
+    """Those that have numbers of one shape in each row."""
+    kept = []
+    for candidate in pool:
+        has_rows = not candidate.spec.cut_by and (candidate.spec.rows or not candidate.entry.members)
+        if has_rows and not candidate.is_text and not candidate.variable:
+            kept.append(candidate)
+        else:
+            reading.left_out[candidate.entry.pattern] = "not numbers with a row for each step"
+    return kept
+
+
+def _agreeing(
+    own: list[Candidate], are_transposed: bool, are_steps: bool, reading: _Guess
+) -> list[Candidate]:
     """Those of one split that have the record count of most data. The doubts about them go into `reading`."""
     count = _heaviest(own, lambda candidate: candidate.count)
     # Where axes have names, equal lengths alone do not make them the same.
@@ -162,7 +198,7 @@ def _agreeing(own: list[Candidate], are_transposed: bool, reading: _Guess) -> li
     rivals = [rival for rival in rivals if not h5py.check_ref_dtype(rival.entry.dtype)]  # cells of names
     if taken:
         alike = list(about_siblings(taken))
-        reading.doubts += [*about_rivals(taken, rivals), *alike, *about_records(taken)]
+        reading.doubts += [*about_rivals(taken, rivals), *alike, *([] if are_steps else about_records(taken))]
         reading.has_like_fields |= bool(alike)
     if are_transposed and (rivals or count == 1):
         reading.doubts.append("its arrays agree on a record count along neither their first nor last axis")

@@ -244,7 +244,7 @@ def sniff(path: str, file: IO[bytes], within: int) -> str | None:
 
 def suggest(path: str, splits: list[str], several_files: bool, options: FileOptions) -> Choice:
     with open_hdf5(path) as file:
-        return choose(file, path, splits, several_files)
+        return choose(file, path, splits, several_files, options.are_steps)
 
 
 def listed_splits(path: str) -> tuple[list[str], list[str]]:

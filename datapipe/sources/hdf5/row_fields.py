@@ -325,6 +325,10 @@ class Blocks:
         """Every type of row has a say in the fields. The sizes and notices are those of a sample."""
         in_rows = [spec for spec in specs if spec.rows and spec.wildcards]
         counts = np.diff(self.starts)
+        keys = enumerate(self.matches.keys)
+        info.blocks = [
+            ("/".join(key), self.matches.name(number), int(counts[number])) for number, key in keys
+        ]
         filled = np.flatnonzero(counts).tolist() or [0]
         opened = sorted({*filled[:: max(len(filled) // limits.sampled_groups, 1)], *self.examples})
         types: dict[str, dict[Field, str]] = {spec.name: {} for spec in in_rows}

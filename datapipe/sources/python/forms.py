@@ -159,8 +159,8 @@ def _named(names: list[str], columns: list[Any]) -> dict[str, Any]:
 
 def _slices_of(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """A few MB at a time, since an array on disk is slow to read row by row and may not fit in memory."""
-    columns = {name: _from_pandas(values) for name, values in columns.items()}
-    count = _count_rows(columns)
+    columns = readable_columns(columns)
+    count = _common_rows(columns)
     if not count:
         return
     check_count(count)
@@ -168,35 +168,52 @@ def _slices_of(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     row_bytes = max(sum(sizes.values()), 1)
     if row_bytes > MAX_RECORD_BYTES:
         raise DataError(f"Record 0, field {max(sizes, key=sizes.__getitem__)}: {too_large(row_bytes)}.")
-    for values in columns.values():
-        if _is_a(values, "h5py", "Dataset"):
-            _check_stored(values)
     rows = min(max(SLAB_BYTES // row_bytes, 1), _MOST_ROWS_AT_ONCE)
-    # A chunk is inflated whole, whichever of its rows are read.
-    read_rows = max(rows, min(max(map(_chunk_rows, columns.values())), _MOST_CHUNK_BYTES // row_bytes))
+    read_rows = rows_at_once(columns, row_bytes, least=rows)
     for start in range(0, count, read_rows):
         stop = min(start + read_rows, count)
-        block = {name: _plain(values[start:stop]) for name, values in columns.items()}
+        block = {name: plain_rows(values, start, stop) for name, values in columns.items()}
         # The first record comes alone. It settles the types, by which the others can be taken in bulk.
         edges = sorted({0, int(start == 0), *range(rows, stop - start, rows), stop - start})
         for low, high in pairwise(edges):
             yield {name: values[low:high] for name, values in block.items()}
 
 
-def _count_rows(columns: Mapping[str, Any]) -> int:
+def readable_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Columns that can be sliced by position, and that lack no values."""
+    for values in columns.values():
+        if _is_a(values, "h5py", "Dataset"):
+            _check_stored(values)
+    return {name: _from_pandas(values) for name, values in columns.items()}
+
+
+def rows_at_once(columns: Mapping[str, Any], row_bytes: int, least: int) -> int:
+    """How many to read together. A chunk is inflated whole, whichever of its rows are read."""
+    return max(least, min(max(map(_chunk_rows, columns.values())), _MOST_CHUNK_BYTES // row_bytes))
+
+
+def count_rows(name: str, values: Any) -> int | None:
+    """None if the values are no column."""
+    is_column = hasattr(values, "__getitem__") and not isinstance(values, str | bytes)
+    if not is_column or _is_group(values) or getattr(values, "ndim", 1) == 0:
+        return None
+    if hasattr(values, "toarray"):
+        raise UsageError(
+            f"{name} is a sparse matrix. Give {name}.toarray(), or a dict for each row with its data and indices."
+        )
+    return values.shape[0] if hasattr(values, "shape") else len(values)
+
+
+def _common_rows(columns: Mapping[str, Any]) -> int:
     counts = {}
     for name, values in columns.items():
-        is_column = hasattr(values, "__getitem__") and not isinstance(values, str | bytes)
-        if not is_column or _is_group(values) or getattr(values, "ndim", 1) == 0:
+        count = count_rows(name, values)
+        if count is None:
             raise UsageError(
                 f"{name} is a single {type(values).__name__}, and not an array or a list with a value for each "
                 "record. Give a dict of only such arrays; to write one record, put its dict in a list."
             )
-        if hasattr(values, "toarray"):
-            raise UsageError(
-                f"{name} is a sparse matrix. Give {name}.toarray(), or a dict for each row with its data and indices."
-            )
-        counts[name] = values.shape[0] if hasattr(values, "shape") else len(values)
+        counts[name] = count
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
         raise DataError(
@@ -224,8 +241,9 @@ def _chunk_rows(values: Any) -> int:
     return chunks[0] if isinstance(chunks, tuple) and isinstance(chunks[0], int) else 1
 
 
-def _plain(values: Any) -> Any:
+def plain_rows(column: Any, start: int, stop: int) -> Any:
     """Some rows of a column, as a NumPy array or a list."""
+    values = column[start:stop]
     if _is_a(values, "pyarrow", "ChunkedArray"):
         return _from_arrow(values.combine_chunks())
     if _is_a(values, "pyarrow", "Array"):

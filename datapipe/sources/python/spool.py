@@ -62,7 +62,7 @@ class SpoolWriter:
         dna: the fields that are DNA.
         declared: fields that are not to be inferred. A Schema also says that there are no others.
         skip_bad_records: whether a bad record is listed instead of raising DataError.
-        numbered: whether errors give a record's number, which means nothing in a Beam bundle.
+        place_of: what errors call the record with a number, where that is not its number and it cannot be skipped.
         length_field: a field that has a variable length even if all records agree.
         writing: is entered around the writing of each file, to tell its errors from those of the records' maker.
     """
@@ -75,12 +75,12 @@ class SpoolWriter:
         declared: Schema | Collection[Field] = (),
         *,
         skip_bad_records: bool = False,
-        numbered: bool = True,
+        place_of: Callable[[int], str] | None = None,
         length_field: str | None = None,
         writing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         self._folder, self._split, self._writing = folder, split, writing
-        self._skip_bad_records, self._numbered = skip_bad_records, numbered
+        self._skip_bad_records, self._place_of = skip_bad_records, place_of
         self._checker = RecordChecker(dna, declared, length_field)
         self._spools: list[Spool] = []
         self._next_row = 0
@@ -134,11 +134,11 @@ class SpoolWriter:
         return self._spools
 
     def _place(self, row: int) -> str:
-        return f"Record {row}" if self._numbered else "A record"
+        return self._place_of(row) if self._place_of else f"Record {row}"
 
     def _reject(self, row: int, bad: BadRecord) -> None:
         if not self._skip_bad_records:
-            skipping = ", or pass skip_bad_records=True" if self._numbered else ""
+            skipping = "" if self._place_of else ", or pass skip_bad_records=True"
             raise DataError(f"{self._place(row)}, field {bad.field}: {bad}{skipping}.") from None
         self._skipped.append(SkippedRecord(ORIGIN, self._split, row, bad.field, bad.reason))
 

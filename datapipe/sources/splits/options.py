@@ -12,6 +12,7 @@ from datapipe.dataset.records import open_records, record_set_of
 from datapipe.errors import UsageError
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import check_name
+from datapipe.sources.series import GROUP, Division
 from datapipe.sources.source import Source
 
 Shares = Mapping[str, float] | str | Sequence[str]
@@ -50,9 +51,20 @@ class SplitOptions:
                 "--group-by needs --holdout or --assign, such as --holdout valid=0.05 or --assign test=chr8."
             )
         if options.assign and not group_by:
-            raise UsageError("--assign needs the field that holds these values, such as --group-by chrom.")
+            raise UsageError(
+                "--assign needs the field that holds these values, such as --group-by chrom; or for whole "
+                "series, --group-by series."
+            )
         check_made_once(options.assign, options.holdout)
         return options
+
+    def of_series(self, seed: int) -> Division:
+        if self.split_by or self.group_by not in (None, GROUP):
+            raise UsageError(
+                "Series are divided into stretches, and not by the values of a field. Use --holdout for the last "
+                f"steps of each, or --group-by {GROUP} with --holdout or --assign for whole series."
+            )
+        return Division(self.holdout, self.assign, is_whole=self.group_by == GROUP, seed=seed)
 
 
 def check_made_once(assigned: Iterable[str], drawn: Collection[str]) -> None:
@@ -153,7 +165,6 @@ class EarlierDataset:
         newest_first = [part.made for part in reversed(self.manifest.parts)]
         group_by = next((made.group_by for made in newest_first if made.group_by), None)
         split_by = next((made.split_by for made in newest_first if made.split_by), None)
-        shares = next((made.holdout for made in newest_first if made.holdout), None)
         if group_by and asked.group_by:
             check_as_in_dataset("--group-by", group_by, asked.group_by, "each group must stay in one split")
         if group_by and not asked.group_by:
@@ -162,7 +173,13 @@ class EarlierDataset:
         if split_by and not asked.split_by and source.splits == ["train"]:  # or else the user named a split
             say(f"As in the dataset, the value of {split_by} names each record's split.")
             asked = replace(asked, split_by=split_by)
+        self.tell_of_holdout(asked)
+        return asked
+
+    def tell_of_holdout(self, asked: SplitOptions) -> None:
+        shares = next(
+            (part.made.holdout for part in reversed(self.manifest.parts) if part.made.holdout), None
+        )
         if shares and not asked.holdout:
             flags = " ".join(holdout_flags(shares))
             say(f"No share of the new records is held out. The dataset was made with {flags}.")
-        return asked

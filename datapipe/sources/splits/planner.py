@@ -28,7 +28,7 @@ from datapipe.sources.fastx.reader import first_records
 from datapipe.sources.files.source import FileSource
 from datapipe.sources.slab import Slab, origins
 from datapipe.sources.source import Source
-from datapipe.sources.split_words import HELD_OUT, TRAINING, WORDS
+from datapipe.sources.split_words import HELD_OUT, TRAINING, WORDS, parent_of
 from datapipe.sources.splits.options import EarlierDataset, SplitOptions
 from datapipe.sources.splits.rule import (
     SplitRule,
@@ -67,6 +67,10 @@ def plan_splits(
         seed: of the holdout.
         earlier: the dataset that the records join. A split may then get no new record.
     """
+    if source.layout:  # series are divided as they are laid out
+        if earlier:
+            earlier.tell_of_holdout(options)
+        return SplitRule(source.splits, source.splits[0], options, summary=options.of_series(seed).describe())
     if earlier:
         options = earlier.keep_division(source, options)
     name = options.split_by or options.group_by
@@ -122,7 +126,7 @@ class _Planner:
 
     def plan(self) -> SplitRule:
         options = self.options
-        rule = SplitRule(self.source.splits, _parent(self.source.splits), options, seed=self.seed)
+        rule = SplitRule(self.source.splits, parent_of(self.source.splits), options, seed=self.seed)
         if options.split_by:
             rule = self._split_by(rule, options.split_by)
         elif len(rule.splits) == 1 and rule.parent.lower() in TRAINING:
@@ -178,7 +182,7 @@ class _Planner:
                 ) from None
         if not splits:
             return rule
-        parent = _parent([*self.stored_splits, *splits])  # although an append may have no record for it
+        parent = parent_of([*self.stored_splits, *splits])  # although an append may have no record for it
         split_of = dict(sorted(split_of.items()))
         return replace(rule, splits=splits, parent=parent, split_by=name, split_of_value=split_of)
 
@@ -211,7 +215,7 @@ class _Planner:
         """The splits among which a holdout, this one or an earlier one, divides records like the parent's."""
         splits = list(self.options.holdout)
         if self.earlier:
-            stored_parent = _parent(self.stored_splits)
+            stored_parent = parent_of(self.stored_splits)
             if splits or (self.earlier.held_out and rule.parent == stored_parent):
                 splits += [stored_parent, *self.earlier.held_out]
         return list(dict.fromkeys([rule.parent, *splits])) if splits else []
@@ -472,11 +476,6 @@ class _Planner:
             ]
             if names:
                 yield f"{split} {'gets' if self.earlier else 'has'} the {field.name} {listed(names)}."
-
-
-def _parent(splits: list[str]) -> str:
-    training = [split for split in splits if split.lower() in TRAINING]
-    return "train" if "train" in splits else (training or splits)[0]
 
 
 def _few_values(field: Field, columns: Iterable[Column]) -> dict[str, str]:
