@@ -294,10 +294,12 @@ def test_a_huge_file_is_not_scanned_to_try_its_last_axis(tmp_path, cli):
     ],
     ids=["signal", "column of tokens", "tokens by split", "letters"],
 )
-def test_a_lone_long_vector_is_offered_whole_and_as_rows(write, items):
+def test_a_lone_long_vector_is_offered_whole_as_rows_and_as_a_series(write, items):
     with pytest.raises(DataError, match=r"ambiguous: .* is one long vector"):
         read(write(items))
-    assert [len(records) for _, records in offered(write(items))] == [1, 500]
+    whole, rows, *series = offered(write(items))
+    assert (len(whole[1]), len(rows[1])) == (1, 500)
+    assert ["series with 500 " in claim for claim, _ in series] == ([] if "bases" in items else [True])
 
 
 @pytest.mark.parametrize("count", [2, 12])
