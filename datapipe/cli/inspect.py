@@ -56,9 +56,12 @@ def _show_dataset(folder: str, args: argparse.Namespace) -> None:
 def _print_report(report: dict[str, Any]) -> None:
     splits, record = report["splits"], report["record"]
     skipped = report["counts"]["skipped"]
-    print(printable(f"{report['path']}: a dataset of format {report['format_version']}, {skipped:,} skipped"))
-    sizes = [[name, split["records"], split["shards"], split["bytes"]] for name, split in splits.items()]
-    print_table(["split", "records", "shards", "bytes"], sizes)
+    keys = [
+        key for key in ("series", "steps", "records", "shards", "bytes") if key in splits[record["split"]]
+    ]
+    more = "series, stored in pieces" if "series" in keys else f"{skipped:,} skipped"
+    print(printable(f"{report['path']}: a dataset of format {report['format_version']}, {more}"))
+    print_table(["split", *keys], [[name, *map(split.get, keys)] for name, split in splits.items()])
     lengths = [
         [name, field, *marks.values()]
         for name, split in splits.items()

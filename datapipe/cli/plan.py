@@ -10,7 +10,7 @@ from datapipe._core.ragged import round_up
 from datapipe.batching import Buckets
 from datapipe.cli.output import add_json_flag, print_json, print_table
 from datapipe.cli.plan_costs import Cost, FitOptions, alternatives, cost_of
-from datapipe.dataset.records import Records, open_records
+from datapipe.dataset.records import Records, as_records
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.planning.fit import NOTABLE_FILLER, USUAL_TOKENS, least_tokens, tokens_for_few_records
@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
 
-    records = open_records(args.dataset, args.split)
+    records = as_records(args.dataset, args.split)
     if records.schema.length_field is None:
         _report_fixed_size(records, args)
     else:

@@ -8,6 +8,7 @@ import numpy as np
 
 from datapipe._core.checks import check_int
 from datapipe._core.notices import counted, some
+from datapipe.dataset.overlaps import check_held_out
 from datapipe.dataset.part import Part
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.steps import Steps
@@ -66,7 +67,9 @@ def windows_of(
     dataset_ids = records.dataset_ids
     if dataset_ids is not None:
         dataset_ids = tuple(number for number, size in zip(dataset_ids, records.part_sizes) if size)
-    return RecordSet(tuple(parts), dataset_ids=dataset_ids)
+    windows = RecordSet(tuple(parts), dataset_ids=dataset_ids)
+    check_held_out([windows])  # the pieces of a mixture had no places to check
+    return windows
 
 
 def _steps_of(part: Part, ids: np.ndarray) -> tuple[Steps, Layout]:

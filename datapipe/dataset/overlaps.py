@@ -162,14 +162,14 @@ def check_held_out(members: Sequence[RecordSet]) -> None:
         read = {part.name for part in parts if part.folder == other}
         for member in members:
             for part, _, ids in member.by_part():
-                if part.folder == folder:
+                if part.folder == folder and has_coordinates(part.schema):
                     _check_part(part, ids, other, datasets[other], {"train", part.name, *read})
 
 
 def _may_disagree(first: Manifest, second: Manifest) -> bool:
     ours, theirs = genome_settings(first), genome_settings(second)
     pairs = [(one, other) for one in ours for other in theirs if is_same_genome(one, other)]
-    return has_coordinates(first.schema) and not all(are_divided_alike(*pair) for pair in pairs)
+    return not all(are_divided_alike(*pair) for pair in pairs)
 
 
 def _check_part(part: Part, ids: np.ndarray, folder: str, other: Manifest, allowed: set[str]) -> None:

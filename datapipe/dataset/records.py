@@ -20,6 +20,7 @@ from datapipe.dataset.statistics import Statistics, statistics_of
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
+from datapipe.format.series import pieces_are_no_records
 from datapipe.storage import locate
 
 # Iterating fetches about this much at a time.
@@ -104,7 +105,8 @@ def mix(parts: "Sequence[PathOrRecords]", shares: ArrayLike | None = None) -> "R
     """
     if not isinstance(parts, list | tuple) or not parts:
         raise UsageError(f"mix takes a list of one or more records, as in mix([a, b]), not {parts!r}.")
-    return Records(views.mixed([record_set_of(as_records(part, "train")) for part in parts], shares))
+    opened = [part if isinstance(part, Records) else open_records(part) for part in parts]
+    return Records(views.mixed([record_set_of(records) for records in opened], shares))
 
 
 class Records:
@@ -327,9 +329,13 @@ PathOrRecords = str | os.PathLike[str] | Records
 
 
 def as_records(path: PathOrRecords, split: str | Sequence[str]) -> Records:
-    """For the functions that take either a dataset's path and a split, or records that are already open."""
+    """What is to be read in batches, from a dataset's path and a split, or from records that are already open."""
+    records = path if isinstance(path, Records) else open_records(path, split)
+    for part in record_set_of(records).used_parts:
+        if part.holds_pieces:
+            raise pieces_are_no_records(part.folder, part.name)
     if not isinstance(path, Records):
-        return open_records(path, split)
+        return records
     asked = [split] if isinstance(split, str) else list(split)
     if asked not in (["train"], [part.name for part in record_set_of(path).parts]):
         raise UsageError(

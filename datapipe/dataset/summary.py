@@ -207,6 +207,7 @@ class DatasetReport:
         self.folder = folder
         self.manifest = read_manifest(folder)
         parts = [StoredSplit(folder, name, self.manifest) for name in self.manifest.splits]
+        self.layout = parts[0].series
         plain_bytes = sum(part.index.plain_bytes for part in parts)
         share = 1 if read_all else min(SAMPLED_BYTES / plain_bytes, 1)
         self.splits = {
@@ -235,13 +236,23 @@ class DatasetReport:
     def _split_json(self, name: str) -> dict[str, Any]:
         files, split = self.manifest.splits[name], self.splits[name]
         variable = self.manifest.schema.variable_fields
+        lengths = {field.name: split.records.lengths_of(field.name) for field in variable}
+        of_series = {}
+        if self.layout:  # how long the pieces are says nothing of the data
+            stretches = self.layout.stretches[
+                self.layout.stretches["split"] == self.layout.splits.index(name)
+            ]
+            lengths = {"stretches": stretches["end"] - stretches["start"]}
+            of_series = {
+                "series": len(np.unique(stretches["series"])),
+                "steps": int(lengths["stretches"].sum()),
+            }
         return {
+            **of_series,
             "records": len(split.records),
             "shards": len(files.shards),
             "bytes": files.size,
-            "lengths": {
-                field.name: _length_marks(split.records.lengths_of(field.name)) for field in variable
-            },
+            "lengths": {key: _length_marks(values) for key, values in lengths.items()},
             "records_read": split.records_read,
             "values": {field: summary.to_json() for field, summary in split.fields.items()},
         }

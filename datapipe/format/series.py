@@ -15,6 +15,7 @@ import numpy as np
 
 from datapipe._core import typed_json
 from datapipe._core.ragged import offsets_of, ranks_in_runs, round_up
+from datapipe.errors import UsageError
 from datapipe.format.assembly import Assembly
 from datapipe.format.framing import Framing
 from datapipe.format.index import row_dtype
@@ -172,6 +173,15 @@ def steps_in_piece(schema: Schema, bin: int, total_steps: int) -> int:
     while steps * step_bytes < least:
         steps *= 2
     return steps
+
+
+def pieces_are_no_records(folder: str, split: str) -> UsageError:
+    """For whatever would take each stored record for an example."""
+    return UsageError(
+        f"{folder} holds series, and its records are only the pieces in which they are stored. Cut windows from them: "
+        f"datapipe.open_records({folder!r}, {split!r}).windows(length). Readers take that view in place of the path. "
+        "For stream and for commands, store it first with datapipe.write(view, folder)."
+    )
 
 
 def read_layout(folder: str, manifest: Manifest) -> Layout:

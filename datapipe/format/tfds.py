@@ -8,6 +8,7 @@ from typing import Any
 from datapipe.errors import UsageError
 from datapipe.format.manifest import TFDS_FILES, TFDS_MARK, Split, read_manifest
 from datapipe.format.schema import Field
+from datapipe.format.series import pieces_are_no_records
 from datapipe.storage import join, store_for
 
 _CLASSES = "tensorflow_datasets.core.features"
@@ -57,6 +58,8 @@ def is_exported(folder: str) -> bool:
 def export_tfds(folder: str) -> list[str]:
     """Writes two small files into a dataset's folder, and returns their paths."""
     manifest = read_manifest(folder)
+    if manifest.is_series:
+        raise pieces_are_no_records(folder, next(iter(manifest.splits)))
     store = store_for(folder)
     paths = [join(folder, name) for name in TFDS_FILES]
     if not is_exported(folder):

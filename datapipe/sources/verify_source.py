@@ -3,7 +3,8 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -126,9 +127,9 @@ class _Comparison:
                 if present.any():
                     self._seen[at[present]] = True
                     differs = self._stored.differ(slab.select(present), at[present])
-                    yield from self._report(
-                        slab.file, slab.rows[present][differs], "differs from its stored record"
-                    )
+                    rows = slab.rows[present][differs]
+                    steps_of = partial(source.place_of, slab.file_number) if source.layout else None
+                    yield from self._report(slab.file, rows, "differs from its stored record", steps_of)
         unseen = self._stored.rows[~self._seen]
         for number, file in enumerate(source.inputs[:listed], part.first_file):
             gone = unseen["row"][unseen["file"] == number]
@@ -136,7 +137,10 @@ class _Comparison:
                 file.path, gone, "is in the dataset, and no longer a good record of the source"
             )
 
-    def _report(self, path: str, rows: np.ndarray, what: str) -> Iterator[Difference]:
+    def _report(
+        self, path: str, rows: np.ndarray, what: str, steps_of: Callable[[int], str] | None = None
+    ) -> Iterator[Difference]:
         for row in rows[: max(_LISTED - self.counts[path], 0)].tolist():
-            yield path, f"{path} row {row} {what}"
+            place = f"{path}: the piece with {steps_of(row)}" if steps_of else f"{path} row {row}"
+            yield path, f"{place} {what}"
         self.counts[path] += len(rows)

@@ -19,7 +19,7 @@ from datapipe.sources.genome.source import GenomeSource, as_n, value_fields
 from datapipe.sources.genome.splits import TRAIN
 from datapipe.sources.genome.targets import GenomeScratch
 from datapipe.sources.genome.tracks import Track
-from datapipe.sources.series import ONE_GENOME, piece_schema, slabs_of_pieces
+from datapipe.sources.series import ONE_GENOME, piece_schema, place_of_piece, slabs_of_pieces
 from datapipe.sources.slab import Slab, SlabNotes
 
 
@@ -92,6 +92,9 @@ class GenomeSeries(GenomeSource):
             values["targets"] = targets[np.arange(0, shape.length, shape.bin) < steps]
         notes = SlabNotes(first, changes=changes)
         return slabs_of_pieces(self.schema, self.split_names, pieces, values, self.genome.fasta, 0, notes)
+
+    def place_of(self, file_number: int, row: int) -> str:
+        return place_of_piece(self.layout, self._pieces[row])
 
 
 def _schema_of(options: GenomeOptions, tracks: Sequence[Track], pairs_are_known: bool) -> Schema:

@@ -18,7 +18,7 @@ import numpy as np
 from datapipe._core.notices import notify
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.record_set import batch_layout
-from datapipe.dataset.records import Records, record_set_of
+from datapipe.dataset.records import Records, as_records, record_set_of
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.planning.sampler import Sampler
@@ -39,6 +39,8 @@ _FORMS = (
 
 def check_form(records: object) -> None:
     """Raises for what can hold no records, without reading any."""
+    if isinstance(records, Records):
+        as_records(records, "train")
     if isinstance(records, str | bytes | os.PathLike):
         raise UsageError(f"write takes records, and not a path. For files, use datapipe.convert. {_FORMS}")
     dtype = getattr(records, "dtype", None)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from datapipe import tpu_padding
 from datapipe._core.checks import check_int
-from datapipe.dataset.records import Records, open_records
+from datapipe.dataset.records import Records, as_records, open_records
 from datapipe.errors import UsageError
 from datapipe.reading.readers import numpy_batches
 from datapipe.storage import join, locate, store_for
@@ -89,7 +89,7 @@ def train(
         check_int("patience", patience)
     request = setup.RunRequest(model, _dataset_folder(path), split, field, label, condition, given)
     run, strategy = locate(run), strategy or tf.distribute.get_strategy()
-    records = open_records(request.dataset, split)
+    records = as_records(request.dataset, split)
     request.check(records)
 
     stored = _stored_config(run, overwrite)
@@ -168,7 +168,7 @@ def dry_run(
     check_int("replicas", replicas)
     compiler.chip_named(tpu)
     request = setup.RunRequest(model, _dataset_folder(path), split, field, label, condition, given)
-    records = open_records(request.dataset, split)
+    records = as_records(request.dataset, split)
     request.check(records)
     compiler.check_installed()
     config, _ = setup.new_config(request, records, replicas)
