@@ -126,6 +126,10 @@ class Part(ABC):
             places = np.arange(start, min(start + step, count))
             yield places, self.read(places if ids is None else ids[places], names)
 
+    def known_moments(self, ids: np.ndarray, name: str, axis: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The `MOMENTS` of those among these distinct ids that need not be read for them, and the other ids."""
+        return [], ids
+
     def column(self, ids: np.ndarray, name: str) -> Column:
         """One field of any number of records: `[records, *shape]`, or ragged if it is of variable length."""
         return self.columns(ids, [name])[name]

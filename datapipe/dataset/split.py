@@ -9,6 +9,7 @@ import numpy as np
 from datapipe._core.hashing import derive
 from datapipe._core.ragged import copy_runs, offsets_of, stable_order
 from datapipe.dataset.blocks import BlockFetcher, BlockReader
+from datapipe.dataset.extracts import ExtractReader
 from datapipe.dataset.frames import FrameReader, Values, Window
 from datapipe.dataset.long_records import LongRecordReader
 from datapipe.dataset.part import Part, cut
@@ -47,6 +48,7 @@ class StoredSplit(Part):
         )
         self.frames = FrameReader(folder, self.files, self.framing, self.index)
         self._long = LongRecordReader(self.frames)
+        self._extracts = ExtractReader(self.frames)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.folder, self.name, self.manifest)
@@ -145,6 +147,8 @@ class StoredSplit(Part):
     ) -> Iterator[tuple[np.ndarray, dict[str, Values]]]:
         """Goes through records in stored order, a few megabytes at a time, which is the fastest way to see many.
 
+        Fields that have a copy in the extracts come from there, all at once.
+
         Args:
             names: of the fields.
             ids: of the records; by default, all.
@@ -160,9 +164,16 @@ class StoredSplit(Part):
             positions = self.index.positions.take(ids)
             places = stable_order(positions)
             positions = positions.take(places)
-        for chunk in self.frames.chunks(positions, fields):
-            frames = self.frames.read(positions[chunk], self.reader)
-            yield places[chunk].astype(np.int64), self.frames.values(frames, fields)
+        for run, copies in self._extracts.copies(positions, fields):
+            if copies is not None:
+                yield places[run].astype(np.int64), copies
+                continue
+            for chunk in self.frames.chunks(positions[run], fields):
+                frames = self.frames.read(positions[run][chunk], self.reader)
+                yield places[run][chunk].astype(np.int64), self.frames.values(frames, fields)
+
+    def known_moments(self, ids: np.ndarray, name: str, axis: int) -> tuple[list[np.ndarray], np.ndarray]:
+        return self._extracts.moments(ids, self.schema[name], axis)
 
 
 def _part(windows: Mapping[str, Window], records: np.ndarray) -> dict[str, Window]:

@@ -1,17 +1,16 @@
-"""The mean, spread and range of a field, for each channel and without padding, in one pass over the records."""
+"""The mean, spread and range of a field, for each channel and without padding."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from datapipe._core.moments import Sums, joined, real_values
 from datapipe._core.ragged import Ragged
 from datapipe.dataset.frames import Values
 from datapipe.dataset.record_set import RecordSet
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field, Schema
-
-_CHUNK_VALUES = 1 << 18  # as float64, they stay in the processor's cache
 
 
 def values_and_mask(
@@ -24,12 +23,7 @@ def values_and_mask(
     if true_sizes is None:
         return values, None
     sizes_by_record = np.asarray(fetched[true_sizes.name].to_column(true_sizes))
-    sizes = np.repeat(sizes_by_record, fetched[field.name].lengths, axis=0)
-    real = np.ones(values.shape, bool)
-    grids: tuple[np.ndarray, ...] = np.indices(values.shape[-sizes.shape[1] :], sparse=True)
-    for axis, places in enumerate(grids):
-        real &= places < sizes[:, axis].reshape(-1, *[1] * (values.ndim - 1))
-    return values, real
+    return values, real_values(values.shape, sizes_by_record.repeat(fetched[field.name].lengths, axis=0))
 
 
 @dataclass(frozen=True)
@@ -76,64 +70,26 @@ def statistics_of(records: RecordSet, name: str, axis: int = -1) -> Statistics:
             f"{name} has {channel_shapes[0][0]} channels in one part and {channel_shapes[1][0]} in another. "
             "Take the statistics of each part by itself."
         )
-    moments = Moments(channel_shapes[0])
+    sums, known = Sums(channel_shapes[0]), []
     for part, _, ids in records.by_part():
         stored = part.schema[name]
         sizes = part.schema.sizes_of(stored)
+        of_part, ids = part.known_moments(ids, name, axis)
+        known += of_part
         for _, found in part.scan([name] if sizes is None else [name, sizes.name], ids):
             values, real = values_and_mask(stored, part.schema, found)
-            moments.add(np.moveaxis(values, axis, -1), None if real is None else np.moveaxis(real, axis, -1))
-    return moments.result()
+            sums.add(np.moveaxis(values, axis, -1), None if real is None else np.moveaxis(real, axis, -1))
+    return as_statistics(joined(np.stack([*known, sums.moments()])).reshape(channel_shapes[0]))
 
 
-class Moments:
-    """Chunks are joined by their own means and squared deviations, which stays exact far from zero."""
+def as_statistics(moments: np.ndarray) -> Statistics:
+    def of_finite(values: np.ndarray) -> np.ndarray:
+        return np.where(moments["count"] > 0, values, np.nan)[()]
 
-    def __init__(self, channel_shape: tuple[int, ...]) -> None:
-        self._shape = channel_shape
-        self._channels = channel_shape[0] if channel_shape else 1
-        self._count = np.zeros(self._channels, np.int64)
-        self._non_finite = np.zeros(self._channels, np.int64)
-        self._mean = np.zeros(self._channels)
-        self._squares = np.zeros(self._channels)
-        self._min = np.full(self._channels, np.inf)
-        self._max = np.full(self._channels, -np.inf)
-
-    def add(self, values: np.ndarray, real: np.ndarray | None) -> None:
-        values = values.reshape(-1, self._channels)
-        real = None if real is None else real.reshape(values.shape)
-        step = max(_CHUNK_VALUES // self._channels, 1)
-        for start in range(0, len(values), step):
-            # With channels first, NumPy reduces along contiguous rows, which is many times faster.
-            chunk = values[start : start + step].T.astype(np.float64, order="C")
-            counted = np.isfinite(chunk)
-            self._non_finite += chunk.shape[1] - counted.sum(axis=1)
-            if real is not None:
-                counted &= real[start : start + step].T
-            self._add_chunk(chunk, counted)
-
-    def _add_chunk(self, chunk: np.ndarray, counted: np.ndarray) -> None:
-        count = counted.sum(axis=1)
-        where = True if counted.all() else counted
-        self._min = np.minimum(self._min, chunk.min(axis=1, where=where, initial=np.inf))
-        self._max = np.maximum(self._max, chunk.max(axis=1, where=where, initial=-np.inf))
-        mean = chunk.sum(axis=1, where=where) / np.maximum(count, 1)
-        chunk -= mean[:, None]
-        squares = np.square(chunk, out=chunk).sum(axis=1, where=where)
-        share = count / np.maximum(self._count + count, 1)
-        shift = mean - self._mean
-        self._squares += squares + shift * shift * self._count * share
-        self._mean += shift * share
-        self._count += count
-
-    def result(self) -> Statistics:
-        def shaped(values: np.ndarray) -> np.ndarray:
-            return np.where(self._count > 0, values, np.nan).reshape(self._shape)[()]
-
-        return Statistics(
-            mean=shaped(self._mean),
-            std=shaped(np.sqrt(self._squares / np.maximum(self._count, 1))),
-            min=shaped(self._min),
-            max=shaped(self._max),
-            non_finite=self._non_finite.reshape(self._shape)[()],
-        )
+    return Statistics(
+        mean=of_finite(moments["mean"]),
+        std=of_finite(np.sqrt(moments["squares"] / np.maximum(moments["count"], 1))),
+        min=of_finite(moments["min"]),
+        max=of_finite(moments["max"]),
+        non_finite=moments["non_finite"].copy()[()],
+    )

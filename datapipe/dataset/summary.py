@@ -11,12 +11,13 @@ import numpy as np
 from datapipe import dna
 from datapipe._core import typed_json
 from datapipe._core.base_ids import BASES
+from datapipe._core.moments import Sums
 from datapipe._core.ragged import Ragged
 from datapipe.dataset.frames import Values
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records
 from datapipe.dataset.split import StoredSplit
-from datapipe.dataset.statistics import Moments, values_and_mask
+from datapipe.dataset.statistics import as_statistics, values_and_mask
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
 
@@ -65,8 +66,8 @@ class FieldSummary:
         # The last axis of a plain matrix is as likely an image's columns.
         is_matrix = len(field.shape) == 2 and not (field.variable or field.follows or field.tracks)
         self.channels = last_axis if last_axis <= _MOST_CHANNELS and not is_matrix else 1
-        self._moments = Moments(())
-        self._channel_moments = Moments((self.channels,))
+        self._sums = Sums(())
+        self._channel_sums = Sums((self.channels,))
         self._nan = self._zeros = self._count = 0
         self._samples: list[np.ndarray] = []
         self._random = np.random.default_rng(0)
@@ -84,7 +85,7 @@ class FieldSummary:
             values = np.abs(values)
         rows = values.reshape(-1, self.channels)
         if self._has_range and self.channels > 1:
-            self._channel_moments.add(values, real)
+            self._channel_sums.add(values, real)
         if real is not None:
             values = values[real]
             rows = rows[real.reshape(rows.shape).all(axis=1)]
@@ -92,7 +93,7 @@ class FieldSummary:
         for start in range(0, values.size, _COUNTED_AT_ONCE):
             self._add_classes(values.reshape(-1)[start : start + _COUNTED_AT_ONCE])
         if self._has_range:
-            self._moments.add(values, None)
+            self._sums.add(values)
             self._nan += int(np.isnan(values).sum())
             self._zeros += values.size - int(np.count_nonzero(values))
             wanted = math.ceil(_SAMPLED_VALUES * records / self._records / self.channels)
@@ -168,7 +169,7 @@ class FieldSummary:
         """The range is that of the finite values, and of complex ones that of their absolute values."""
         summary: dict[str, Any] = {"count": self._count}
         if self._has_range:
-            found = self._moments.result()
+            found = as_statistics(self._sums.moments().reshape(()))
             summary |= self._range(found.min, found.max, found.mean, found.std)
             summary |= {
                 "zeros": int(self._zeros),
@@ -176,7 +177,7 @@ class FieldSummary:
                 "infinite": int(found.non_finite) - self._nan,
             }
         if self._has_range and self.channels > 1:
-            found = self._channel_moments.result()
+            found = as_statistics(self._channel_sums.moments())
             summary["channels"] = list(map(self._range, found.min, found.max, found.mean, found.std))
             for channel, track in zip(summary["channels"], self.field.tracks or ()):
                 channel["track"] = track

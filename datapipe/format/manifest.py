@@ -34,6 +34,7 @@ MAX_RECORDS = 2**32 - 1
 MAX_SHARDS = 99_999
 SHARD_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}\.tfrecord")
 INDEX_NAME = re.compile(r"(.+)\.index(?:\.\d+)?\.npy")
+_EXTRACT_NAME = re.compile(r"(.+)\.extract(?:\.\d+)?\.bin")
 _OTHER_NAME = re.compile(r"manifest\.json|(sources|series)(\.\d+)?\.json|skipped(\.\d+)?\.jsonl")
 _MAX_MANIFEST_BYTES = 256 << 20
 
@@ -125,6 +126,10 @@ def index_name(split: str, part: int = 0) -> str:
     return name_in_part(f"{split}.index.npy", part)
 
 
+def extract_name(split: str, part: int) -> str:
+    return name_in_part(f"{split}.extract.bin", part)
+
+
 def name_in_part(name: str, part: int) -> str:
     """`sources.json` for the first part, then `sources.1.json`, and so on."""
     stem, _, extension = name.rpartition(".")
@@ -133,7 +138,26 @@ def name_in_part(name: str, part: int) -> str:
 
 def is_dataset_file(name: str) -> bool:
     """Whether a dataset may have a file of this name."""
-    return any(pattern.fullmatch(name) for pattern in (SHARD_NAME, INDEX_NAME, _OTHER_NAME))
+    return any(pattern.fullmatch(name) for pattern in (SHARD_NAME, INDEX_NAME, _EXTRACT_NAME, _OTHER_NAME))
+
+
+@dataclass(frozen=True)
+class Section:
+    """Some bytes of an extract: the moments of a field along `axis`, or without an axis a copy of the field."""
+
+    field: str
+    axis: int | None
+    size: int
+    crc32c: int
+
+
+@dataclass(frozen=True)
+class Extract:
+    """The file that `format.extract` describes, for the records of the split's index of this number."""
+
+    index: int
+    file: StoredFile
+    sections: tuple[Section, ...]
 
 
 @dataclass(frozen=True)
@@ -143,6 +167,7 @@ class Split:
     records: int
     indexes: tuple[StoredFile, ...]
     shards: tuple[StoredFile, ...]
+    extracts: tuple[Extract, ...] = ()
 
     @property
     def size(self) -> int:
@@ -170,6 +195,15 @@ class Split:
         expected += [index_name(name, part) for part in range(len(self.indexes))]
         if [file.name for file in (*self.shards, *self.indexes)] != expected:
             raise ValueError(f"it lists the wrong files for {name}")
+        for extract in self.extracts:
+            sizes = [section.size for section in extract.sections]
+            fits = (
+                min(sizes) >= 0
+                and sum(sizes) == extract.file.size
+                and extract.index in range(len(self.indexes))
+            )
+            if not fits or extract.file.name != extract_name(name, extract.index):
+                raise ValueError(f"it lists the wrong extracts for {name}")
 
 
 @dataclass(frozen=True)
@@ -272,6 +306,7 @@ class Manifest:
         for split in self.splits.values():
             yield from split.shards
             yield from split.indexes
+            yield from (extract.file for extract in split.extracts)
         yield from self.lists()
 
     def lists(self) -> Iterator[StoredFile]:
@@ -436,8 +471,11 @@ class NextPart:
         end = self._end(split)
         return shard_name(split, end.shards + number, end.first_shard_count or count)
 
+    def index_number(self, split: str) -> int:
+        return self._end(split).indexes
+
     def index_name(self, split: str) -> str:
-        return index_name(split, self._end(split).indexes)
+        return index_name(split, self.index_number(split))
 
     @property
     def sources_name(self) -> str:
@@ -481,7 +519,10 @@ def append_part(
     for name, new in splits.items():
         before = joined.get(name, Split(0, (), ()))
         joined[name] = Split(
-            before.records + new.records, before.indexes + new.indexes, before.shards + new.shards
+            before.records + new.records,
+            before.indexes + new.indexes,
+            before.shards + new.shards,
+            before.extracts + new.extracts,
         )
     return Manifest(schema, _summed(old.counts, counts), joined, (*old.parts, part))
 

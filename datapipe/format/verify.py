@@ -27,6 +27,7 @@ def find_damage(folder: str, manifest: Manifest) -> Iterator[Damage]:
     for split in manifest.splits.values():
         for name, problem in _check_split(folder, split, framing):
             yield Damage(name, _swapped(folder, manifest, files[name]) or problem)
+        yield from _check_files(folder, *(extract.file for extract in split.extracts))
     yield from _check_files(folder, *manifest.lists())
 
 

@@ -64,7 +64,7 @@ def test_on_one_machine_the_runs_shrink_as_the_shards_grow(tmp_path):
         sizes.append(sum(path.stat().st_size for path in out.rglob("*") if path.is_file()))
         return counts
 
-    source = write_h5(tmp_path / "wide.h5", {"y": np.arange(1 << 20, dtype=np.float32).reshape(-1, 1024)})
+    source = write_h5(tmp_path / "wide.h5", {"y": np.arange(1 << 20, dtype=np.float32).reshape(-1, 256)})
     summary = run_job(source, out, num_shards=16, stages=around("WriteShards", measuring))
     assert max(sizes) < 1.25 * summary["splits"]["train"]["bytes"]
 

@@ -128,6 +128,7 @@ def test_an_overwrite_swaps_though_answers_are_lost(cloud, tmp_path, no_backoff)
         "manifest.json",
         "sources.json",
         "train-00000-of-00001.tfrecord",
+        "train.extract.bin",
         "train.index.npy",
     ]
     assert store_for(out).names(f"{cloud.url}/scratch") == []

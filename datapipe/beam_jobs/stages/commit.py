@@ -1,10 +1,14 @@
-"""Completing the staged dataset with its indexes and its manifest, and swapping it into the output folder."""
+"""Completing the staged dataset with its indexes, extracts and manifest, and swapping it into the output folder."""
 
+import io
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
+import numpy as np
+
+from datapipe._core.ragged import offsets_of
 from datapipe.beam_jobs.job import RUN_CHOICES, SEAL, Job, JobPlan, RecordCounts, RunChoices, Seal, save
 from datapipe.beam_jobs.stages.shards import (
     JobLayout,
@@ -18,14 +22,24 @@ from datapipe.beam_jobs.stages.spill import SpillNote, load_notes
 from datapipe.beam_jobs.staging import files_to_replace, refuse_foreign_files, swap
 from datapipe.errors import DatapipeError
 from datapipe.format import index
+from datapipe.format.extract import ExtractWriter, section_keys
 from datapipe.format.framing import crc32c
-from datapipe.format.manifest import MANIFEST, Manifest, Part, Split, StoredFile, append_part, read_manifest
+from datapipe.format.manifest import (
+    MANIFEST,
+    Manifest,
+    Part,
+    Split,
+    StoredFile,
+    append_part,
+    extract_name,
+    read_manifest,
+)
 from datapipe.format.schema import Schema
 from datapipe.format.series import read_layout
 from datapipe.sources.slab import Tally
 from datapipe.storage import join, store_for
 
-_SHARDS_AT_ONCE = 64
+_SHARDS_AT_ONCE = 16
 _SHARE_WORTH_SUGGESTING = 0.5
 
 
@@ -43,7 +57,7 @@ def commit(job: Job, _step: int) -> None:
 
 def _stage_the_rest(job: Job) -> Seal:
     plan, layout = job.plan, load_layout(job)
-    splits = {split.name: _stage_index(job, layout.schema, split) for split in layout.splits}
+    splits = {split.name: _stage_split(job, layout.schema, split) for split in layout.splits}
     totals = _Totals()
     listed = _stage(job, plan.next_part.skipped_name, map(totals.add, load_notes(job, layout.spills)), 0)
     skipped = StoredFile(listed.name, listed.size, listed.crc32c, totals.skipped) if totals.skipped else None
@@ -110,27 +124,37 @@ def _stage(job: Job, name: str, pieces: Iterable[bytes], records: int) -> Stored
     return StoredFile(name, size, checksum, records)
 
 
-def _stage_index(job: Job, schema: Schema, split: SplitLayout) -> Split:
-    store = store_for(job.scratch)
+def _stage_split(job: Job, schema: Schema, split: SplitLayout) -> Split:
+    """Joins the shards' shares of the index and of the extract."""
+    store, next_part = store_for(job.scratch), job.plan.next_part
     markers = store.map(lambda file: job.load(ShardDone, shard_marker(job, file)), split.shard_files)
+    keys = section_keys(schema, split.copied)
 
-    def read_rows(done: ShardDone) -> bytes:
+    def read_shares(done: ShardDone) -> list[np.ndarray]:
         path = rows_path(job, done.shard.name)
         try:
-            rows = store.read(path)
+            data = store.read(path)
         except FileNotFoundError:
             raise job.start_over(path, "is a working file, and missing") from None
-        if crc32c(rows) != done.rows_checksum:
+        if crc32c(data) != done.rows_checksum:
             raise job.start_over(path)
-        return rows
+        edges = offsets_of(np.array(done.section_sizes)) + len(data) - sum(done.section_sizes)
+        return np.split(np.frombuffer(data, np.uint8), edges[:-1])
 
-    def pieces() -> Iterator[bytes]:
+    def index_pieces(writer: ExtractWriter) -> Iterator[bytes]:
         yield index.header(schema, split.records)
         for start in range(0, len(markers), _SHARDS_AT_ONCE):
-            yield from store.map(read_rows, markers[start : start + _SHARDS_AT_ONCE])
+            for rows, *sections in store.map(read_shares, markers[start : start + _SHARDS_AT_ONCE]):
+                writer.add(sections)
+                yield rows.tobytes()
 
-    staged = _stage(job, job.plan.next_part.index_name(split.name), pieces(), split.records)
-    return Split(split.records, (staged,), tuple(done.shard for done in markers))
+    number = next_part.index_number(split.name)
+    name = extract_name(split.name, number)
+    with store_for(job.output).create(job.staged(name)) if keys else io.BytesIO() as file:
+        writer = ExtractWriter(file, keys, [done.section_sizes for done in markers])
+        staged = _stage(job, next_part.index_name(split.name), index_pieces(writer), split.records)
+        extracts = (writer.finish(name, number, split.records),) if keys else ()
+    return Split(split.records, (staged,), tuple(done.shard for done in markers), extracts)
 
 
 class _Totals:

@@ -33,6 +33,7 @@ from datapipe.beam_jobs.stages.runs import (
 )
 from datapipe.beam_jobs.stages.spill import RunSize, TaskDone, count_tasks, load_notes, run_name, task_marker
 from datapipe.errors import DataError
+from datapipe.format.extract import ShardExtract, fields_to_copy
 from datapipe.format.framing import Framing, crc32c
 from datapipe.format.index import row_dtype
 from datapipe.format.manifest import MAX_SHARDS, StoredFile
@@ -60,6 +61,7 @@ class SplitLayout:
         stretches: the records in each.
         regroup_bits: the split is regrouped into `2**regroup_bits` stretches, from groups of as many runs.
             With 0 it is not regrouped.
+        copied: the fields that its extract has a copy of.
     """
 
     name: str
@@ -68,6 +70,7 @@ class SplitLayout:
     runs: list[RunEntry]
     stretches: list[int]
     regroup_bits: int
+    copied: list[str]
 
     @property
     def stretch_edges(self) -> np.ndarray:
@@ -175,7 +178,7 @@ def lay_out(job: Job, _step: int) -> None:
             runs[split][run_name(spill, split)] = size
     names = _split_names(job, list(runs), first_skipped)
     assert schema is not None
-    splits = [_lay_out_split(job, name, runs[name]) for name in names]
+    splits = [_lay_out_split(job, schema, name, runs[name]) for name in names]
     shares = [task.compressed_share for task in tasks if task.compressed_share is not None]
     save(job.spilled(LAYOUT), JobLayout(schema, spills, splits, statistics.mean(shares) if shares else None))
 
@@ -192,11 +195,12 @@ def _split_names(job: Job, filled: list[str], first_skipped: list[SkippedRecord]
     return [name for name in names if name in filled]
 
 
-def _lay_out_split(job: Job, name: str, runs: dict[str, RunSize]) -> SplitLayout:
+def _lay_out_split(job: Job, schema: Schema, name: str, runs: dict[str, RunSize]) -> SplitLayout:
     plan = job.plan
     counts = [run.records for run in runs.values()]
     records = sum(counts)
-    shards = shard_count(records, sum(run.bytes for run in runs.values()), plan.options.num_shards)
+    size = sum(run.bytes for run in runs.values())
+    shards = shard_count(records, size, plan.options.num_shards)
     plan.next_part.check_room(name, records, shards)
     first_id = plan.next_part.first_id(name)
     entries = list(map(RunEntry, runs, (offsets_of(np.array(counts)) + first_id).tolist()))
@@ -209,7 +213,9 @@ def _lay_out_split(job: Job, name: str, runs: dict[str, RunSize]) -> SplitLayout
         bits = min(round(math.log2(len(runs)) / 2), BIN_BITS)
         stretches = _records_by_key_range(job, entries, bits)
     files = [plan.next_part.shard_name(name, number, shards) for number in range(shards)]
-    return SplitLayout(name, records, files, runs=entries, stretches=stretches, regroup_bits=bits)
+    rows = {field: sum(run.rows[field] for run in runs.values()) for field in schema.names}
+    copied = fields_to_copy(schema, records, rows, size)
+    return SplitLayout(name, records, files, entries, stretches, regroup_bits=bits, copied=copied)
 
 
 def _records_by_key_range(job: Job, entries: list[RunEntry], bits: int) -> list[int]:
@@ -248,10 +254,15 @@ def regroup(job: Job, step: int) -> StepCounts | None:
 
 @dataclass(frozen=True)
 class ShardDone:
-    """Marks a shard as staged. Its rows of the index wait in a working file, which has this checksum."""
+    """Marks a shard as staged.
+
+    Its rows of the index wait in a working file with this checksum. They are followed there by its share of each
+    section of the extract, of these sizes.
+    """
 
     shard: StoredFile
     rows_checksum: int
+    section_sizes: list[int]
 
 
 def shard_marker(job: Job, file: str) -> str:
@@ -290,6 +301,7 @@ def _stage_shard(job: Job, framing: Framing, split: SplitLayout, number: int) ->
     name = split.shard_files[number]
     places = range(split.shard_start(number), split.shard_start(number + 1))
     size = checksum = rows_checksum = 0
+    extract, section_sizes = ShardExtract(framing, split.copied), []
     with (
         store_for(job.output).create(job.staged(name)) as shard,
         store_for(job.scratch).create(rows_path(job, name)) as index,
@@ -306,8 +318,13 @@ def _stage_shard(job: Job, framing: Framing, split: SplitLayout, number: int) ->
             size += len(block.frames)
             checksum = crc32c(block.frames.data, checksum)
             rows_checksum = crc32c(row_bytes, rows_checksum)
+            extract.add(block.frames, block.offsets[:-1], block.table["lengths"])
             del block  # before the next one is merged
-    return ShardDone(StoredFile(name, size, checksum, len(places)), rows_checksum)
+        for section in extract.sections():
+            index.write(section)
+            rows_checksum = crc32c(section, rows_checksum)
+            section_sizes.append(len(section))
+    return ShardDone(StoredFile(name, size, checksum, len(places)), rows_checksum, section_sizes)
 
 
 def _blocks(job: Job, framing: Framing, split: SplitLayout, wanted: range) -> Iterator[SortedRecords]:

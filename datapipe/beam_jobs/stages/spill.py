@@ -38,8 +38,11 @@ _TASKS_THAT_TRY_COMPRESSION = 4
 
 @dataclass(frozen=True)
 class RunSize:
+    """`rows` has those of each field, in all its records."""
+
     records: int
     bytes: int
+    rows: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -227,7 +230,7 @@ class _SpillWriter:
         note = SpillNote(
             origin=(first_file, first_notes.first_row),
             schema=self._schema if runs else None,
-            runs={split: RunSize(len(records.table), len(records.frames)) for split, records in runs.items()},
+            runs={split: self._size_of(records) for split, records in runs.items()},
             files=list(self._paths.items()),
             groups=[(file, row, group) for file, notes in self._notes for row, group in notes.groups.items()],
             skipped=[record for _, notes in self._notes for record in notes.skipped],
@@ -236,6 +239,13 @@ class _SpillWriter:
         )
         save(_note_path(job, name), note)
         return name
+
+    def _size_of(self, records: SortedRecords) -> RunSize:
+        lengths = records.table["lengths"]
+        rows = dict.fromkeys(self._schema.names, len(lengths))
+        for field in self._schema.variable_fields:
+            rows[field.name] = int(self._framing.rows(field, lengths).sum())
+        return RunSize(len(lengths), len(records.frames), rows)
 
     def _encode(self, slabs: Sequence[_StoredSlab]) -> SortedRecords:
         counts = np.array([len(slab.rows) for slab in slabs])
