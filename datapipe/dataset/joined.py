@@ -242,6 +242,12 @@ class Joined(Part):
             return super().column(ids, name)
         return self._left.column(ids, name) if ours else self._right.column(self._on_right(ids), name)
 
+    def known_moments(self, ids: np.ndarray, name: str, axis: int) -> tuple[list[np.ndarray], np.ndarray]:
+        ours, theirs = self._divided([name])
+        if (ours and theirs) or (theirs and self._right_ids is not None):
+            return [], ids
+        return (self._left if ours else self._right).known_moments(ids, name, axis)
+
     @property
     def is_shuffled(self) -> bool:
         return self._left.is_shuffled

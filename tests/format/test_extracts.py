@@ -1,6 +1,5 @@
 """Columns and statistics that come from what converting has stored, and not from the shards."""
 
-import json
 import warnings
 from dataclasses import replace
 
@@ -110,8 +109,8 @@ def test_a_damaged_extract_is_an_error_and_verify_names_it(tmp_path, cli):
         flip(path, at)
         with pytest.raises(DamageError, match=r"train\.extract\.bin is altered"):
             use()
-        report = json.loads(cli("verify", tmp_path, "--json")[1])
-        assert [problem["file"] for problem in report["problems"]] == [path.name]
+        status, text = cli("verify", tmp_path)
+        assert (status, f"{path} is altered" in text) == (1, True)
         flip(path, at)
     manifest = read_manifest(str(tmp_path))
     split = manifest.splits["train"]
