@@ -15,9 +15,8 @@ from datapipe._core.base_ids import (
     INVALID,
     KmerNumbers,
     N,
-    channel_ids,
     complement,
-    one_hot_rows,
+    one_hot_table,
 )
 from datapipe._core.checks import check_int
 from datapipe.errors import DataError, UsageError
@@ -120,8 +119,8 @@ def one_hot(ids: Array, order: str = "ACGT", *, dtype: Any = "float32", n_value:
         >>> one_hot(encode("CN"), n_value=0.25).tolist()
         [[0.0, 1.0, 0.0, 0.0], [0.25, 0.25, 0.25, 0.25]]
     """
-    channel_ids(order)
-    return one_hot_rows(_checked_ids(ids), order, dtype, n_value)
+    xp = backend_of(ids)
+    return xp.take(xp.cast(one_hot_table(order, n_value), dtype), _checked_ids(ids))
 
 
 def reverse_complement(ids: Array, lengths: Array | None = None) -> Array:

@@ -5,6 +5,7 @@ must then map and clear their pages again, and for a one-hot batch that costs mo
 an array is kept when its last view is gone.
 """
 
+import functools
 import math
 import sys
 import weakref
@@ -14,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from datapipe._core.ragged import bytes_of
 from datapipe.errors import UsageError
 
 _ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
@@ -23,6 +25,14 @@ _LARGEST_KEPT = 32 << 20
 _spare: deque[memoryview] = deque(maxlen=8)
 Array: TypeAlias = Any
 """A NumPy array or a TensorFlow tensor. TensorFlow is optional, so its type cannot be named."""
+
+
+@functools.cache
+def load_kernel() -> Any:
+    """The module of compiled loops, for code that must not load Numba by being imported."""
+    from datapipe._core import kernel
+
+    return kernel
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -123,8 +133,9 @@ class _NumPy:
     def slice_rows(self, x: Array, starts: Array, width: int) -> Array:
         """`result[i] = x[i, starts[i] : starts[i] + width]`."""
         result = aligned_empty((len(x), width, *x.shape[2:]), x.dtype)
-        for row, start in enumerate(starts.tolist()):
-            result[row] = x[row, start : start + width]
+        rows, unit = np.arange(len(x)), x[:1, :1].nbytes
+        firsts = (rows * x.shape[1] + starts) * unit
+        load_kernel().pad(bytes_of(x), firsts, np.full(len(x), width), rows * width, unit, bytes_of(result))
         return result
 
 

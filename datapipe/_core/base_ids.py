@@ -7,12 +7,9 @@ sorted order, which is a depth-first walk of a five-way tree. So a word's number
 the subtrees of the smaller letters at its depth, and goes one node down.
 """
 
-import functools
-from typing import Any
-
 import numpy as np
 
-from datapipe._core.arrays import Array, aligned_empty, backend_of, is_tensor, numpy_dtype
+from datapipe._core.arrays import Array, backend_of
 from datapipe.errors import UsageError
 
 BASES = "ACGTN"
@@ -24,8 +21,6 @@ UNKNOWN = 7  # X
 GAP = 8
 INVALID = 255
 _COMPLEMENT = np.array([0, 4, 3, 2, 1, N], np.uint8)
-# `np.take` widens its indices to 8 bytes each. This many of them stay in the cache.
-_PAIRS_AT_ONCE = 1 << 15
 _LETTERS = "ACGNT"  # in ASCII order, which is the order of the tokens
 _RANK_OF_BASE = np.array([0, 0, 1, 2, 4, 3], np.int32)
 _RESERVED = 2  # padding and the end mark
@@ -56,58 +51,18 @@ def channel_ids(order: str) -> list[int]:
 
 def complement(ids: Array) -> Array:
     """The partner of each base. Padding and N stay."""
-    if is_tensor(ids) or ids.dtype != np.uint8:
-        xp = backend_of(ids)
-        return xp.take(xp.cast(_COMPLEMENT, ids.dtype), ids)
-    # Arithmetic on bytes is ten times as fast as a table. Less one, A, C, G and T are 0 to 3, and a
-    # base's partner has both low bits flipped.
-    result = ids - np.uint8(1)
-    flips = (result < 4).view(np.uint8)
-    flips *= np.uint8(3)
-    result ^= flips
-    result += np.uint8(1)
-    return result
+    xp = backend_of(ids)
+    return xp.take(xp.cast(_COMPLEMENT, ids.dtype), ids)
 
 
-def one_hot_rows(ids: Array, order: str, dtype: Any, n_value: float) -> Array:
-    """Ids `[...]` from 0 to `MASKED`, which the caller has checked, to `[..., channels]`."""
-    if is_tensor(ids):
-        xp = backend_of(ids)
-        return xp.take(xp.cast(_one_hot_table(order, n_value), dtype), ids)
-    dtype = numpy_dtype(dtype)
-    flat = np.ascontiguousarray(ids, np.uint8).reshape(-1)
-    result = aligned_empty((len(flat), len(order)), dtype)
-    # `np.take` spends its time by the index rather than by the byte, so two bases are looked up at once.
-    table = _pair_table(order, dtype, float(n_value))
-    even = len(flat) // 2 * 2
-    pairs = flat[:even].view("<u2")
-    targets = result[:even].reshape(-1).view(table.dtype)
-    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-        part = slice(start, start + _PAIRS_AT_ONCE)
-        table.take(pairs[part], out=targets[part], mode="wrap")  # in the default mode, `out` is buffered
-    if even < len(flat):
-        result[-1] = _one_hot_table(order, n_value)[flat[-1]]
-    return result.reshape(*ids.shape, len(order))
-
-
-def _one_hot_table(order: str, n_value: float) -> np.ndarray:
+def one_hot_table(order: str, n_value: float) -> np.ndarray:
+    """The float32 row of each id that a byte can hold. Padding and ids above N have zeros."""
     channels = channel_ids(order)
-    table = np.zeros((MASKED + 1, len(channels)), np.float32)
+    table = np.zeros((256, len(channels)), np.float32)
     if N not in channels:
         table[N] = n_value
     table[channels, range(len(channels))] = 1.0
     return table
-
-
-@functools.lru_cache(maxsize=16)
-def _pair_table(order: str, dtype: np.dtype, n_value: float) -> np.ndarray:
-    """Item `first + 256 * second` holds the bytes of both one-hot rows."""
-    single = _one_hot_table(order, n_value).astype(dtype)
-    count, channels = single.shape
-    table = np.zeros((count, 256, 2, channels), dtype)
-    table[:, :count, 0] = single[None, :]
-    table[:, :count, 1] = single[:, None]
-    return table.reshape(-1).view(f"V{2 * channels * dtype.itemsize}")
 
 
 class KmerNumbers:

@@ -1,14 +1,14 @@
-"""From the fetched values of some steps' records to their padded arrays, in NumPy."""
+"""From the fetched values of some steps' records to their padded arrays."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from datapipe._core.arrays import aligned_bytes
+from datapipe._core import kernel
+from datapipe._core.arrays import aligned_bytes, aligned_empty
 from datapipe._core.hashing import REPEAT_KEY
-from datapipe._core.ragged import copy_runs, offsets_of
+from datapipe._core.ragged import offsets_of
 from datapipe.dataset.frames import Values
 from datapipe.format.schema import Field
 from datapipe.reading.spec import ArraySpec, BatchSpec
@@ -93,42 +93,16 @@ def _segments(
     array: ArraySpec, targets: np.ndarray, lengths: np.ndarray, slots: np.ndarray
 ) -> dict[str, np.ndarray]:
     """`segment_ids` and `positions`, of pieces that begin at `targets` in the flattened stack."""
-    width = array.shape[-1]
-    # Runs of padding and of pieces take turns, with padding first and last.
-    edges = np.empty(2 * len(targets) + 2, np.int64)
-    edges[0], edges[-1] = 0, math.prod(array.shape)
-    edges[1:-1:2] = targets
-    edges[2:-1:2] = targets + lengths
-    runs = np.diff(edges)
-
-    def spread(of_pieces: np.ndarray, of_padding: int) -> np.ndarray:
-        by_run = np.full(len(runs), of_padding, np.int32)
-        by_run[1::2] = of_pieces
-        return np.repeat(by_run, runs).reshape(array.shape)
-
-    # A position is its column less that at which its piece starts. Padding starts beyond the row, and gets 0.
-    positions = spread(targets % width, width)
-    np.subtract(np.arange(width, dtype=np.int32), positions, out=positions)
-    np.maximum(positions, np.zeros(width, np.int32), out=positions)
-    return {"segment_ids": spread(slots + 1, 0), "positions": positions}
+    segment_ids, positions = aligned_empty(array.shape, np.int32), aligned_empty(array.shape, np.int32)
+    kernel.number_segments(targets, lengths, slots, segment_ids.reshape(-1), positions.reshape(-1))
+    return {"segment_ids": segment_ids, "positions": positions}
 
 
 def _padded(array: ArraySpec, field: Field, values: Values, targets: np.ndarray) -> np.ndarray:
     """Each value is copied to its target, which counts in the field's units. The rest is zero."""
-    unit = field.unit_bytes
-    sizes = values.lengths * unit
-    full = sizes.sum() == array.nbytes
     raw = aligned_bytes(array.nbytes)
-    if not full:
-        raw.fill(0)
-    if full and values.stride and not field.variable:
-        source = np.ndarray(
-            (len(sizes), unit), np.uint8, values.buffer.data, values.starts[0], (values.stride, 1)
-        )
-        raw.reshape(-1, unit)[:] = source
-    else:
-        copy_runs(values.buffer, values.starts, raw, targets * unit, sizes)
-    return raw.view(array.dtype).reshape(array.shape)
+    kernel.pad(values.buffer, values.starts, values.lengths, targets, field.unit_bytes, raw)
+    return np.ndarray(array.shape, array.dtype, raw)
 
 
 def _per_record(array: ArraySpec, places: np.ndarray, values: np.ndarray, filler: object = 0) -> np.ndarray:

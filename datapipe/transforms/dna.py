@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, numpy_dtype, spread
-from datapipe._core.base_ids import MASKED, KmerNumbers, N, channel_ids, one_hot_rows
+from datapipe._core.arrays import Array, aligned_copy, aligned_empty, backend_of, is_tensor, load_kernel, numpy_dtype, spread
+from datapipe._core.base_ids import MASKED, KmerNumbers, N, channel_ids, one_hot_table
 from datapipe._core.checks import check_int
+from datapipe._core.ragged import bytes_of
 from datapipe.dna import KmerEncoder
 from datapipe.errors import DataError, UsageError
 from datapipe.format.genomes import lookalike_strands
@@ -173,7 +175,7 @@ def _swap_tracks(values: Array, chosen: Array, name: str, pairs: list[int]) -> A
     if is_tensor(values):
         xp = backend_of(values)
         return xp.where(spread(chosen, values), xp.take(values, pairs, axis=-1), values)
-    values[chosen] = np.take(values[chosen], pairs, axis=-1)
+    load_kernel().swap_tracks(bytes_of(values), chosen.reshape(-1), np.array(pairs, np.int64), values.itemsize)
     return values
 
 
@@ -362,9 +364,19 @@ class OneHot(BuiltIn):
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         name = fields.base_ids(self, self.field, batch).name
         ids = batch[name]
-        if not is_tensor(ids) and ids.max(initial=0) > MASKED:
-            raise DataError(f"A transform has put the id {ids.max()} into {name}. Base ids run from 0 to 5.")
-        return batch | {name: one_hot_rows(ids, self.order, self.dtype, self.n_value)}
+        if is_tensor(ids):
+            xp = backend_of(ids)
+            table = one_hot_table(self.order, self.n_value)[: MASKED + 1]
+            return batch | {name: xp.take(xp.cast(table, self.dtype), ids)}
+        rows = aligned_empty((*ids.shape, len(self.order)), self._table.dtype)
+        largest = load_kernel().look_up(bytes_of(ids), bytes_of(self._table), bytes_of(rows))
+        if largest > MASKED:
+            raise DataError(f"A transform has put the id {largest} into {name}. Base ids run from 0 to 5.")
+        return batch | {name: rows}
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        return one_hot_table(self.order, self.n_value).astype(numpy_dtype(self.dtype))
 
     def _is_n(self, rows: Array) -> Array:
         """An N is the same in the channels of all four bases, and so is padding."""
