@@ -41,7 +41,9 @@ class Job:
 
 
 def _read(reader, job, batching):
-    transforms = [ReverseComplement(), Shift(MAX_SHIFT), OneHot()] if job.augmented else []
+    # No contestant turns the targets. An earlier datapipe leaves them without being told.
+    keep = {"keep": ["y"]} if hasattr(ReverseComplement, "keep") else {}
+    transforms = [ReverseComplement(**keep), Shift(MAX_SHIFT), OneHot()] if job.augmented else []
     for batch in reader(job.dataset, batching=batching, transforms=transforms, epochs=None):
         yield batch["x"], batch["y"], np.count_nonzero(np.asarray(batch["record_id"]) >= 0)
 

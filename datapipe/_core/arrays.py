@@ -5,6 +5,7 @@ must then map and clear their pages again, and for a one-hot batch that costs mo
 an array is kept when its last view is gone.
 """
 
+import contextlib
 import functools
 import math
 import sys
@@ -20,9 +21,10 @@ from datapipe.errors import UsageError
 
 _ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
 _SMALLEST_KEPT = 256 << 10
-_LARGEST_KEPT = 32 << 20
-# Only single calls of `append` and `pop` touch it. These are safe in any thread, and inside the garbage collector.
-_spare: deque[memoryview] = deque(maxlen=8)
+_LARGEST_KEPT = 64 << 20
+_MOST_KEPT_BYTES = 256 << 20
+# Only single calls touch it. These are safe in any thread, and inside the garbage collector.
+_spare: deque[memoryview] = deque(maxlen=64)
 Array: TypeAlias = Any
 """A NumPy array or a TensorFlow tensor. TensorFlow is optional, so its type cannot be named."""
 
@@ -43,8 +45,15 @@ def aligned_bytes(size: int) -> np.ndarray:
     block = _spare_block(size) or _allocate(size + size // 16).data
     # Views of an array over a memoryview refer to that array, and not to the memory's owner.
     array = np.frombuffer(block, np.uint8, size)
-    weakref.finalize(array, _spare.append, block).atexit = False
+    weakref.finalize(array, _keep, block).atexit = False
     return array
+
+
+def _keep(block: memoryview) -> None:
+    _spare.append(block)
+    with contextlib.suppress(IndexError):  # other threads have taken them all
+        while sum(map(len, _spare)) > _MOST_KEPT_BYTES:
+            _spare.popleft()
 
 
 def _allocate(size: int) -> np.ndarray:

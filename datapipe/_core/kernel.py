@@ -75,7 +75,12 @@ def _move_item(target: int, source: int, size: int) -> None:
 
 @_compiled(_GIVEN_BYTES, _NUMBERS, _NUMBERS, _NUMBERS, types.int64, _BYTES)
 def pad(
-    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, unit: int, out: np.ndarray
+    source: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    targets: np.ndarray,
+    unit: int,
+    out: np.ndarray,
 ) -> None:
     """Copies `lengths[i]` units of `unit` bytes from byte `starts[i]` to unit `targets[i]`, and zeroes the rest.
 
@@ -96,7 +101,11 @@ def pad(
 
 @_compiled(_NUMBERS, _NUMBERS, _NUMBERS, _INT32S, _INT32S)
 def number_segments(
-    targets: np.ndarray, lengths: np.ndarray, slots: np.ndarray, segment_ids: np.ndarray, positions: np.ndarray
+    targets: np.ndarray,
+    lengths: np.ndarray,
+    slots: np.ndarray,
+    segment_ids: np.ndarray,
+    positions: np.ndarray,
 ) -> None:
     """Gives the `lengths[i]` places from `targets[i]` the id `slots[i] + 1`, and numbers them from 0. The rest is 0."""
     _check(0, len(targets), min(len(lengths), len(slots)))
@@ -115,7 +124,9 @@ def number_segments(
 
 
 @_compiled(
-    types.Array(types.int32, 2, "A", readonly=True), types.Array(types.int64, 2, "A", readonly=True), types.Array(types.int64, 2, "C")
+    types.Array(types.int32, 2, "A", readonly=True),
+    types.Array(types.int64, 2, "A", readonly=True),
+    types.Array(types.int64, 2, "C"),
 )
 def find_segments(segment_ids: np.ndarray, lengths: np.ndarray, columns: np.ndarray) -> None:
     """Sets `columns[row, slot]` to where that slot's record begins. Both it and `lengths` are `[rows, slots]`."""

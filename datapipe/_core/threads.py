@@ -4,6 +4,7 @@ A `ThreadPoolExecutor` does neither: its threads are gone after a fork, and it r
 has ended. PyTorch's DataLoader forks, and programs do train in a thread of their own.
 """
 
+import atexit
 import os
 import threading
 import weakref
@@ -20,9 +21,18 @@ class TaskQueue:
     """Runs calls in the order given, `threads` at a time. Its threads end when it is empty, or with the program.
 
     A forked child must make a queue of its own.
+
+    Args:
+        ends_calls: whether a program that ends waits for the calls under way. Compiled code needs that, since it
+            would crash if its memory were freed meanwhile.
+
+    Attributes:
+        is_closed: set it to cancel the calls that have not begun.
     """
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, *, ends_calls: bool = False) -> None:
+        self.is_closed = False
+        self._ends_calls = ends_calls
         self._spare_threads = threads
         self._waiting: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
         self._lock = threading.Lock()
@@ -32,7 +42,10 @@ class TaskQueue:
         with self._lock:
             self._waiting.append((future, function, arguments))
             if self._spare_threads:
-                threading.Thread(target=self._work, name="datapipe", daemon=True).start()
+                thread = threading.Thread(target=self._work, name="datapipe", daemon=True)
+                thread.start()
+                if self._ends_calls:
+                    _awaited[thread] = self
                 self._spare_threads -= 1
         return future
 
@@ -43,12 +56,26 @@ class TaskQueue:
                     self._spare_threads += 1
                     return
                 future, function, arguments = self._waiting.popleft()
+            if self.is_closed:
+                future.cancel()
             if not future.set_running_or_notify_cancel():
                 continue
             try:
                 future.set_result(function(*arguments))
             except BaseException as error:
                 future.set_exception(error)
+
+
+def _end_calls() -> None:
+    awaited = list(_awaited.items())
+    for _, queue in awaited:
+        queue.is_closed = True
+    for thread, _ in awaited:
+        thread.join()
+
+
+_awaited: weakref.WeakKeyDictionary[threading.Thread, TaskQueue] = weakref.WeakKeyDictionary()
+atexit.register(_end_calls)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:

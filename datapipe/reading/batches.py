@@ -1,15 +1,15 @@
 """`Batches[step]`: the batch of any step, read by the index. Each framework's reader is an adapter of it."""
 
 import functools
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datapipe._core.notices import warn
+from datapipe._core.processes import core_count
 from datapipe._core.ragged import group_by, ranks_in_runs, round_up
 from datapipe.dataset.blocks import BlockOrder, BlockReader
 from datapipe.dataset.frames import Values, Window
@@ -27,9 +27,8 @@ from datapipe.reading.postprocess import KnownStatistics, Postprocessor, possibl
 from datapipe.reading.spec import BatchSpec, check_losses
 from datapipe.storage import is_remote
 
-# Large records are copied and checked outside the GIL, so more threads help. With small ones they hinder.
-_PARALLEL_RECORD_BYTES = 16 << 10
-_MOST_THREADS = 4
+# Beyond this many, threads mostly wait for the GIL.
+_MOST_THREADS = 8
 # Small batches are read many at a time, since NumPy and tf.data both have a high cost for each call.
 _GROUP_BYTES = 12 << 20
 _MOST_GROUP_STEPS = 128
@@ -214,14 +213,27 @@ class PlannedReader:
 
 
 class StepGroup(NamedTuple):
-    """Steps of one epoch before transforms: the bucket of each, and each bucket's batches stacked in order.
+    """Steps of one epoch that have been read, padded, and through the transforms that only move positions.
 
-    Buckets are given by their places in `Batches.buckets`.
+    Attributes:
+        buckets: of each step, as its place in `Batches.buckets`.
+        stacks: each bucket's batches in order.
     """
 
     epoch: int
+    steps: range
     buckets: list[int]
     stacks: dict[int, dict[str, np.ndarray]]
+
+    def part(self, first: int, stop: int) -> "StepGroup":
+        """Some consecutive ones of the steps. It copies nothing."""
+        buckets, before = self.buckets[first:stop], self.buckets[:first]
+        stacks = {}
+        for bucket in set(buckets):
+            start = before.count(bucket)
+            batches = slice(start, start + buckets.count(bucket))
+            stacks[bucket] = {key: values[batches] for key, values in self.stacks[bucket].items()}
+        return StepGroup(self.epoch, self.steps[first:stop], buckets, stacks)
 
 
 class Batches:
@@ -263,11 +275,9 @@ class Batches:
         self.steps_per_epoch = len(self._reader_of_step)
         self.steps = options.steps(self.steps_per_epoch)
 
-        parts = record_set.used_parts
-        large = max(part.record_bytes for part in parts) > _PARALLEL_RECORD_BYTES
-        self.threads = min(os.cpu_count() or 1, _MOST_THREADS) if large else 1
+        self.threads = min(core_count(), _MOST_THREADS)
         self.group_steps = self._choose_group_steps()
-        remote = [folder for part in parts for folder in part.folders if is_remote(folder)]
+        remote = [folder for part in record_set.used_parts for folder in part.folders if is_remote(folder)]
         if remote and options.shuffle_window is None:
             warn(
                 f"{remote[0]} is read with one request for every record, which is slow and costly. "
@@ -309,18 +319,18 @@ class Batches:
 
     def __getitem__(self, step: int) -> Any:
         """The batch of a step, counted from step 0 of epoch 0."""
-        return next(self.read(range(step, step + 1)))
+        return self.finish(self.read_group(range(step, step + 1)))[0]
 
-    def read(self, steps: range) -> Iterator[Any]:
-        """The batches of some steps of one epoch. Each gets its transforms and labels when it is asked for."""
-        group = self.read_group(steps)
+    def finish(self, group: StepGroup) -> list[Any]:
+        """The batch of each step, with all its transforms and labels."""
         finished = {
-            bucket: self.postprocessors[bucket // len(self.spec.rows)].batches_of(stack, group.epoch)
+            bucket: iter(self.postprocessors[bucket // len(self.spec.rows)].batches_of(stack, group.epoch))
             for bucket, stack in group.stacks.items()
         }
-        for step, bucket in zip(steps, group.buckets):
-            batch = next(finished[bucket])
-            yield self._with_real_features(batch, step) if self.spec.options.labels else batch
+        batches = [next(finished[bucket]) for bucket in group.buckets]
+        if self.spec.options.labels:
+            return [self._with_real_features(batch, step) for batch, step in zip(batches, group.steps)]
+        return batches
 
     def _with_real_features(self, batch: Any, step: int) -> Any:
         """On a host that has only filler beside a label, the rows repeat the features of another host's record."""
@@ -332,7 +342,8 @@ class Batches:
         stack = self._readers[number].read_any_row(epoch, self._step_in_reader[within])
         if stack is None:
             return batch
-        real_features, _, _ = next(self.postprocessors[number].batches_of(stack, epoch))
+        postprocessor = self.postprocessors[number]
+        ((real_features, _, _),) = postprocessor.batches_of(postprocessor.move(stack, epoch), epoch)
         return features_of_first_row(features, real_features, self.spec.options), *labels_and_weights
 
     def read_group(self, steps: range) -> StepGroup:
@@ -347,8 +358,9 @@ class Batches:
             first_bucket = number * len(self.spec.rows)
             buckets[chosen], read = self._readers[number].read(epoch, self._step_in_reader[within[chosen]])
             buckets[chosen] += first_bucket
-            stacks |= {first_bucket + bucket: stack for bucket, stack in read.items()}
-        return StepGroup(epoch, buckets.tolist(), stacks)
+            for bucket, stack in read.items():
+                stacks[first_bucket + bucket] = self.postprocessors[number].move(stack, epoch)
+        return StepGroup(epoch, steps, buckets.tolist(), stacks)
 
     def bucket_of(self, step: int) -> int:
         """The place in `buckets` of a step's shape. It reads no record."""

@@ -2,10 +2,9 @@
 
 import operator
 import os
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +12,19 @@ import numpy as np
 
 from datapipe._core.checks import check_int
 from datapipe._core.ragged import round_up
-from datapipe._core.threads import ForkSafeLock
-from datapipe.reading.batches import Batches
+from datapipe._core.threads import ForkSafeLock, TaskQueue
+from datapipe.reading.batches import Batches, StepGroup
 from datapipe.reading.options import ReadOptions
+from datapipe.transforms.chain import calls_user_code
 
 NO_END = 2**62
 _START, _STOP, _SPAN, _DONE, _REPEATED_START, _REPEATED_STOP = range(6)
-# Transforms can make batches many times as large as they are stored. A group pauses when it has this much ready.
-_MOST_READY_BYTES = 16 << 20
-_LEAST_READY_BATCHES = 2
+# Transforms can make batches many times as large as they are stored. So they are finished in small chunks, and only a
+# few chunks ahead, which also keeps them in the processor's cache until they are used.
+_CHUNK_BYTES = 4 << 20
+_AHEAD_BYTES = 16 << 20
+_MOST_AHEAD_BYTES = 512 << 20
+_MOST_CHUNKS_AHEAD = 16
 
 
 class Loops:
@@ -141,23 +144,11 @@ class ReadAhead:
         self._batches = batches
         self._on_ask = on_ask
         self._remaining = steps
-        self._groups: deque[_Group] = deque()
         self._lock = ForkSafeLock()
-        self._forget_reads()
-
-    def _forget_reads(self) -> None:
-        for group in self._groups:
-            group.is_wanted = False
-        self._groups.clear()
-        self._unread = self._remaining
-        self._reading_in: int | None = os.getpid()
+        self._reads: _Reads | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadAhead, (self._batches, self._remaining, self._on_ask)
-
-    def __del__(self) -> None:
-        for group in self._groups:
-            group.is_wanted = False
 
     def __iter__(self) -> "ReadAhead":
         return self
@@ -173,7 +164,7 @@ class ReadAhead:
             return batch
         except BaseException:
             if taken is not None:
-                self._remaining, self._reading_in = taken, None
+                self._remaining, self._reads = taken, None
             raise
 
     def _take(self) -> Any:
@@ -181,87 +172,77 @@ class ReadAhead:
             self._on_ask(self._remaining.start)
         if not self._remaining:
             raise StopIteration
-        if self._reading_in != os.getpid():
-            self._forget_reads()  # their threads are in another process, or the last call did not end
-        process, self._reading_in = self._reading_in, None
-        if not self._groups:
-            self._start_reads()
-        group = self._groups[0]
-        batch = group.take()
-        if not group.untaken:
-            self._groups.popleft()
-        self._start_reads()
-        self._reading_in = process
+        reads, self._reads = self._reads, None  # if this call does not end, the next begins anew
+        if reads is None or reads.process != os.getpid():
+            reads = _Reads(self._batches, self._remaining)
+        batch = reads.take()
+        self._reads = reads
         return batch
-
-    def _start_reads(self) -> None:
-        threads, per_epoch = self._batches.threads, self._batches.steps_per_epoch
-        if self._groups:
-            self._groups[0].resume()
-        while self._unread and len(self._groups) <= threads:
-            if sum(group.is_running for group in self._groups) >= threads:
-                return
-            first, stride = self._unread.start, self._unread.step
-            rest_of_epoch = range(first, (first // per_epoch + 1) * per_epoch, stride)
-            count = min(self._batches.group_steps, len(rest_of_epoch))
-            self._groups.append(_Group(self._batches, self._unread[:count]))
-            self._unread = self._unread[count:]
 
     def close(self) -> None:
         """Ends the iteration, as it does a generator's."""
-        self._remaining, self._on_ask = range(0), None
-        self._forget_reads()
+        self._remaining, self._on_ask, self._reads = range(0), None, None
 
 
-class _Group:
-    """Steps that are read together. Each batch can be taken as soon as its own transforms are done.
-
-    To pause, its thread ends, and `resume` starts another. A thread that waited would keep the program alive.
-    """
+class _Reads:
+    """Two bounded queues of futures: groups of steps that are read, and chunks of those that are finished."""
 
     def __init__(self, batches: Batches, steps: range) -> None:
-        self.untaken = self._unmade = len(steps)
-        self.is_running = False
-        self.is_wanted = True
-        self._source = batches.read(steps)
-        self._most_ready = _LEAST_READY_BATCHES
-        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self.resume()
+        self.process = os.getpid()
+        self._batches = batches
+        self._threads = max(batches.threads // steps.step, 1)  # workers share the steps, and so the cores
+        self._readers = TaskQueue(self._threads, ends_calls=True)
+        self._finishers = TaskQueue(self._threads, ends_calls=True)
+        self._unread = steps
+        self._groups: deque[tuple[range, Future[StepGroup]]] = (
+            deque()
+        )  # with the places that no chunk has yet
+        self._chunks: deque[Future[list[Any]]] = deque()
+        self._ready: deque[Any] = deque()
+        self._chunk_steps = self._chunks_ahead = 1  # until a batch has shown its size
+        self._calls_user_code = calls_user_code(batches.spec.options.transforms)
 
-    def resume(self) -> None:
-        with self._lock:
-            if self._unmade and not self.is_running and self._ready.qsize() <= self._most_ready // 2:
-                self.is_running = True
-                threading.Thread(
-                    target=self._make, args=[threading.current_thread()], name="datapipe"
-                ).start()
-
-    def _make(self, asker: threading.Thread) -> None:
-        goes_on = True
-        while goes_on:
-            try:
-                batch = next(self._source)
-            except BaseException as error:
-                self._ready.put(error)
-                return
-            with self._lock:
-                self._unmade -= 1
-                self._most_ready = max(_MOST_READY_BYTES // max(_bytes_in(batch), 1), _LEAST_READY_BATCHES)
-                has_room = self._ready.qsize() + 1 < self._most_ready
-                # A program that has ended must not wait for batches that nobody will take.
-                is_wanted = self.is_wanted and (asker is not threading.main_thread() or asker.is_alive())
-                self.is_running = goes_on = bool(self._unmade) and has_room and is_wanted
-                self._ready.put(batch)
-            del batch  # so that its memory can serve again as soon as the user lets go of it
+    def __del__(self) -> None:
+        self._readers.is_closed = self._finishers.is_closed = True
 
     def take(self) -> Any:
-        self.resume()
-        result = self._ready.get()
-        if isinstance(result, BaseException):
-            raise result
-        self.untaken -= 1
-        return result
+        if not self._ready:
+            self._submit()
+            self._ready.extend(self._chunks.popleft().result())
+            self._fit_chunks(_bytes_in(self._ready[0]))
+            self._submit()
+        return self._ready.popleft()
+
+    def _fit_chunks(self, batch_bytes: int) -> None:
+        """A function of the user's may be slow or fail, so each of its batches is a chunk."""
+        batch_bytes = max(batch_bytes, 1)
+        self._chunk_steps = 1 if self._calls_user_code else max(_CHUNK_BYTES // batch_bytes, 1)
+        chunk_bytes = self._chunk_steps * batch_bytes
+        for_threads = min(self._threads, _MOST_AHEAD_BYTES // chunk_bytes) + 1
+        self._chunks_ahead = min(max(_AHEAD_BYTES // chunk_bytes, for_threads), _MOST_CHUNKS_AHEAD)
+
+    def _submit(self) -> None:
+        self._submit_groups()
+        while self._groups and len(self._chunks) < self._chunks_ahead:
+            places, group = self._groups.popleft()
+            chunk, rest = places[: self._chunk_steps], places[self._chunk_steps :]
+            self._chunks.append(self._finishers.submit(_finish, self._batches, group, chunk))
+            if rest:
+                self._groups.appendleft((rest, group))
+        self._submit_groups()
+
+    def _submit_groups(self) -> None:
+        per_epoch = self._batches.steps_per_epoch
+        while self._unread and len(self._groups) <= self._threads:
+            first = self._unread.start
+            rest_of_epoch = range(first, (first // per_epoch + 1) * per_epoch, self._unread.step)
+            steps = self._unread[: min(self._batches.group_steps, len(rest_of_epoch))]
+            self._groups.append((range(len(steps)), self._readers.submit(self._batches.read_group, steps)))
+            self._unread = self._unread[len(steps) :]
+
+
+def _finish(batches: Batches, group: Future[StepGroup], places: range) -> list[Any]:
+    return batches.finish(group.result().part(places.start, places.stop))
 
 
 def _bytes_in(batch: Any) -> int:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,9 +21,6 @@ from datapipe.reading.spec import ArraySpec, BatchSpec
 from datapipe.transforms.base import Batch, ChannelStatistics, Setting, no_statistics
 from datapipe.transforms.chain import Chain
 
-# Small batches go through the transforms together, since NumPy has a high cost for each call. This much of
-# them still stays in the processor's cache.
-_TOGETHER_BYTES = 1 << 19
 _TRAINING_SPLIT = "train"
 
 KnownStatistics: TypeAlias = dict[tuple[tuple[str, ...], str, int], ChannelStatistics]
@@ -34,6 +31,9 @@ class Postprocessor:
     """Turns collated batches into what the user gets. Making one checks the transforms and labels.
 
     A stack is several batches of one bucket, with a first axis that counts them. Its arrays may be changed.
+    It goes through `move` and then `begin`, which run the leading built-in transforms on all its batches at once,
+    and each batch then goes through `complete`. What `begin` makes may be many times as large, so a reader gives
+    it a few batches at a time.
 
     Args:
         parts: those of each `dataset_id`, for the transforms that need their training statistics.
@@ -69,25 +69,21 @@ class Postprocessor:
         """A dict, or with a label `(features, label, weight)`."""
         return self._from_step(0, batch, epoch)
 
-    def batches_of(self, stack: Batch, epoch: int) -> Iterator[Any]:
-        """The final batches of a stack. Large results and the user's functions wait until they are asked for."""
-        count = len(stack["record_id"])
-        moves, steps = self._chain.moving_steps, self._chain.compact_steps
-        stack = self._on_stack(stack, epoch, 0, moves)
-        batch_bytes = sum(values.nbytes for values in stack.values()) // count
-        together = max(_TOGETHER_BYTES // batch_bytes, 1) if steps > moves else count
-        for start in range(0, count, together):
-            part = {key: values[start : start + together] for key, values in stack.items()}
-            part = self._on_stack(part, epoch, moves, steps)
-            for arrays in zip(*part.values()):
-                batch = dict(zip(part, arrays))
-                yield self._from_step(
-                    steps, batch if self._options.static_shapes else _shortened(batch), epoch
-                )
+    def move(self, stack: Batch, epoch: int) -> Batch:
+        """Runs the leading transforms that only move positions."""
+        return self._on_stack(stack, epoch, 0, self._chain.moving_steps)
 
     def begin(self, stack: Batch, epoch: int) -> Batch:
-        """Runs the leading built-in transforms on a whole stack. NumPy does that faster than TensorFlow."""
-        return self._on_stack(stack, epoch, 0, self._chain.rowwise_steps)
+        """Runs the built-in transforms that follow those."""
+        return self._on_stack(stack, epoch, self._chain.moving_steps, self._chain.rowwise_steps)
+
+    def batches_of(self, moved: Batch, epoch: int) -> list[Any]:
+        """The final batches of a stack that has been through `move`."""
+        stack = self.begin(moved, epoch)
+        batches = [dict(zip(stack, arrays)) for arrays in zip(*stack.values())]
+        if not self._options.static_shapes and not stack["row_mask"].all():
+            batches = [_shortened(batch) for batch in batches]
+        return [self.complete(batch, epoch) for batch in batches] if self.needs_completing else batches
 
     def begun_arrays(self, bucket: int) -> dict[str, ArraySpec]:
         """The keys of one batch after `begin`."""
@@ -101,7 +97,7 @@ class Postprocessor:
             key: ArraySpec(
                 (rows, *values.shape[2:]), "string" if values.dtype == object else values.dtype.name
             )
-            for key, values in self.begin(filler_row, 0).items()
+            for key, values in self.begin(self.move(filler_row, 0), 0).items()
         }
 
     def complete(self, batch: Batch, epoch: Array) -> Any:

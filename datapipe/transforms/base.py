@@ -182,8 +182,6 @@ class BuiltIn:
 
     # It calls no code of the user's and treats each row by itself, so it may run on several batches at once.
     _rowwise: ClassVar[bool] = True
-    # Its result is many times the size of its input.
-    _expands: ClassVar[bool] = False
     # It moves positions, in all the fields that the schema says belong together.
     _moves: ClassVar[bool] = False
     # The keys that it adds, which can serve as labels.

@@ -58,7 +58,6 @@ class Chain:
 
     Attributes:
         rowwise_steps: how many of the first steps may run in NumPy on the rows of several batches at once.
-        compact_steps: how many of those keep the batch at about its size.
         moving_steps: how many of those only move positions, and need no large temporary arrays.
     """
 
@@ -83,7 +82,6 @@ class Chain:
             self._steps.append(_prepared(transform, replace(setting, earlier=tuple(self._steps))))
             self._keys.append(derive(seed, "transform", number))
         self.rowwise_steps = self._count_leading(lambda step: step._rowwise)
-        self.compact_steps = self._count_leading(lambda step: step._rowwise and not step._expands)
         self.moving_steps = self._count_leading(lambda step: step._moves)
 
     def _count_leading(self, holds: Callable[[BuiltIn], bool]) -> int:

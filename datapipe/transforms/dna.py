@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.arrays import Array, aligned_copy, aligned_empty, backend_of, is_tensor, load_kernel, numpy_dtype, spread
+from datapipe._core.arrays import (
+    Array,
+    aligned_copy,
+    aligned_empty,
+    backend_of,
+    is_tensor,
+    load_kernel,
+    numpy_dtype,
+    spread,
+)
 from datapipe._core.base_ids import MASKED, KmerNumbers, N, channel_ids, one_hot_table
 from datapipe._core.checks import check_int
 from datapipe._core.ragged import bytes_of
@@ -175,7 +184,9 @@ def _swap_tracks(values: Array, chosen: Array, name: str, pairs: list[int]) -> A
     if is_tensor(values):
         xp = backend_of(values)
         return xp.where(spread(chosen, values), xp.take(values, pairs, axis=-1), values)
-    load_kernel().swap_tracks(bytes_of(values), chosen.reshape(-1), np.array(pairs, np.int64), values.itemsize)
+    load_kernel().swap_tracks(
+        bytes_of(values), chosen.reshape(-1), np.array(pairs, np.int64), values.itemsize
+    )
     return values
 
 
@@ -355,8 +366,6 @@ class OneHot(BuiltIn):
     order: str = "ACGT"
     dtype: Any = "float32"
     n_value: float = 0.0
-
-    _expands = True
 
     def __post_init__(self) -> None:
         channel_ids(self.order)

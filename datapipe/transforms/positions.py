@@ -208,7 +208,7 @@ def reverse_records(values: Array, at: Positions, chosen: Array, *, is_dna: bool
 
 
 def shift_records(values: Array, at: Positions, shifts: Array, filler: int) -> Array:
-    """Moves each record to the right by its shift, or to the left if that is negative. Only bytes get a filler but 0."""
+    """Moves each record to the right by its shift, or to the left if that is negative. `filler` is a byte."""
     if not is_tensor(values):
         load_kernel().shift(bytes_of(values), *at.runs(), shifts.reshape(-1), values[:1, :1].nbytes, filler)
         return values

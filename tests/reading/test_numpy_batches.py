@@ -14,6 +14,7 @@ import pytest
 
 import datapipe
 from datapipe import Buckets
+from datapipe._core.processes import core_count
 from datapipe.transforms import OneHot, Shift
 from tests.support import assert_batches_equal, real_ids, wait_until
 
@@ -162,7 +163,7 @@ def test_large_batches_are_made_only_a_few_ahead(reads):
 
     for taken, _ in enumerate(datapipe.numpy_batches(reads[0], batching=20, transforms=[expand]), 1):
         time.sleep(0.002)
-        assert len(made) <= taken + 4
+        assert len(made) <= taken + 1 + min(core_count(), 8)
     assert len(made) == 30
 
 
