@@ -7,6 +7,7 @@ has ended. PyTorch's DataLoader forks, and programs do train in a thread of thei
 import atexit
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_MOST_FORK_WAIT_SECONDS = 2
 
 
 class TaskQueue:
@@ -23,16 +25,16 @@ class TaskQueue:
     A forked child must make a queue of its own.
 
     Args:
-        ends_calls: whether a program that ends waits for the calls under way. Compiled code needs that, since it
-            would crash if its memory were freed meanwhile.
+        awaited: whether an exit or a fork waits for the calls. Compiled code crashes if its memory is freed under it,
+            and a child hangs on any lock that a call held, such as that of an import.
 
     Attributes:
         is_closed: set it to cancel the calls that have not begun.
     """
 
-    def __init__(self, threads: int, *, ends_calls: bool = False) -> None:
+    def __init__(self, threads: int, *, awaited: bool = False) -> None:
         self.is_closed = False
-        self._ends_calls = ends_calls
+        self._is_awaited = awaited
         self._spare_threads = threads
         self._waiting: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
         self._lock = threading.Lock()
@@ -44,7 +46,7 @@ class TaskQueue:
             if self._spare_threads:
                 thread = threading.Thread(target=self._work, name="datapipe", daemon=True)
                 thread.start()
-                if self._ends_calls:
+                if self._is_awaited:
                     _awaited[thread] = self
                 self._spare_threads -= 1
         return future
@@ -74,8 +76,17 @@ def _end_calls() -> None:
         thread.join()
 
 
+def _wait_before_fork() -> None:
+    """A call that takes longer than this is waiting for the network, and holds no lock that the child needs."""
+    deadline = time.monotonic() + _MOST_FORK_WAIT_SECONDS
+    if threading.current_thread() not in _awaited:
+        for thread in list(_awaited):
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
 _awaited: weakref.WeakKeyDictionary[threading.Thread, TaskQueue] = weakref.WeakKeyDictionary()
 atexit.register(_end_calls)
+os.register_at_fork(before=_wait_before_fork)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:

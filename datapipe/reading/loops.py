@@ -191,8 +191,8 @@ class _Reads:
         self.process = os.getpid()
         self._batches = batches
         self._threads = max(batches.threads // steps.step, 1)  # workers share the steps, and so the cores
-        self._readers = TaskQueue(self._threads, ends_calls=True)
-        self._finishers = TaskQueue(self._threads, ends_calls=True)
+        self._readers = TaskQueue(self._threads, awaited=True)
+        self._finishers = TaskQueue(self._threads, awaited=True)
         self._unread = steps
         self._groups: deque[tuple[range, Future[StepGroup]]] = (
             deque()
