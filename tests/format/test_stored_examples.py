@@ -1,4 +1,4 @@
-"""Every release must read the very bytes in `format-1`, `format-2` and `format-3`. Never write them again."""
+"""Every release must read the very bytes in the folders `format-*`. Never write them again."""
 
 import json
 from dataclasses import replace
@@ -17,6 +17,8 @@ from tests.support import as_numpy, write_h5
 FORMAT_1 = Path(__file__).with_name("format-1")
 FORMAT_2 = Path(__file__).with_name("format-2")
 FORMAT_3 = Path(__file__).with_name("format-3")
+SERIES = Path(__file__).with_name("format-3-series")
+GENOME = Path(__file__).with_name("format-3-genome")
 
 
 def format_2_record(number):
@@ -44,7 +46,9 @@ def format_3_record(number):
 
 
 @pytest.mark.parametrize(
-    ("path", "version"), [(FORMAT_1, 1), (FORMAT_2, 2), (FORMAT_3, 3)], ids=["1", "2", "3"]
+    ("path", "version"),
+    [(FORMAT_1, 1), (FORMAT_2, 2), (FORMAT_3, 3), (SERIES, 3), (GENOME, 3)],
+    ids=["1", "2", "3", "series", "genome"],
 )
 def test_it_is_sound_and_its_manifest_survives_being_written_in_the_newest_version(path, version, cli):
     manifest = read_manifest(str(path))
@@ -81,6 +85,27 @@ def test_format_3_opens_whole():
     assert (schema["image"].sizes, schema["targets"].scaling) == ("image_shape", ("sum", "mean"))
     assert schema["time"].time_dtype == "datetime64[s]"
     assert [part.made.seed for part in read_manifest(str(FORMAT_3)).parts] == [1, 2]
+
+
+def test_series_of_format_3_open_whole():
+    """north has 1,500 steps, of which the last 300 are held out. south has 6, and was appended."""
+    x = (np.arange(1500) // 100).astype(np.int64)
+    train, valid = (datapipe.open_records(SERIES, split) for split in ("train", "valid"))
+    assert train.lengths.tolist() == [768, 432, 6]
+    assert np.concatenate(train.column("x")).tolist() == [*x[:1200], *range(6)]
+    windows = valid.windows(150)
+    assert windows.column("start").tolist() == [1200, 1350]
+    assert windows.column("x").tolist() == x[1200:].reshape(2, 150).tolist()
+    assert windows.column("y").tolist() == (-x[1200::3]).reshape(2, 50).tolist()
+
+
+def test_a_genome_of_format_3_opens_whole():
+    """chr1 has 12 N from 8 on, and a track of 1 from 2 to 6. chr2 forms test."""
+    windows = datapipe.open_records(GENOME).windows(8, crop=2)
+    assert windows.column("start").tolist() == [0, 4, 20]
+    assert dna.decode(windows.column("sequence")) == ["NNACGTAC", "GTACGTNN", "NNTTGGCN"]
+    assert windows.column("targets").tolist() == [[[2]], [[2]], [[0]]]
+    assert dna.decode(datapipe.open_records(GENOME, "test")[0]["sequence"]) == "GATTACA"
 
 
 def write_manifest_of_version_2(folder, made):

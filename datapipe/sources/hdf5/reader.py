@@ -45,8 +45,10 @@ class _Listing:
     notices: list[str]
 
 
-# A worker reads many tasks of one file, and listing its groups can take seconds.
-_last_listing: dict[tuple[object, ...], _Listing] = {}
+# A worker reads many tasks of one file, and listing its groups can take seconds. The fields of a series may
+# take a listing for each of their rates.
+_KEPT_LISTINGS = 4
+_listings: dict[tuple[object, ...], _Listing] = {}
 
 
 class _FileFields:
@@ -92,7 +94,7 @@ class _FileFields:
 
     def _list(self, wild: list[FieldSpec]) -> _Listing:
         key = (self._path, *stamp_of(self._path), self._limits, *self._specs)
-        listing = _last_listing.get(key)
+        listing = _listings.get(key)
         if listing:
             return listing
         if any(spec.wildcards < other.wildcards for spec in self._block_specs for other in wild):
@@ -114,8 +116,9 @@ class _FileFields:
             )
             notices.append(notice)
         listing = _Listing(matches, blocks, notices)
-        _last_listing.clear()
-        _last_listing[key] = listing
+        if len(_listings) >= _KEPT_LISTINGS:
+            _listings.clear()
+        _listings[key] = listing
         return listing
 
     def describe(self) -> FileInfo:
