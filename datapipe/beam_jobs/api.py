@@ -22,12 +22,13 @@ from datapipe.sources.python.forms import (
     PythonRecords,
     check_form,
     feed,
+    has_overlaps,
     has_repeats,
     schema_of_view,
 )
 from datapipe.sources.python.series import SeriesTables
 from datapipe.sources.python.spool import SpooledSource, SpoolWriter, schema_of_spools
-from datapipe.sources.series import ONE_GENOME
+from datapipe.sources.series import GROUP, ONE_GENOME
 from datapipe.sources.source import Source
 from datapipe.sources.splits.options import Assignments, Shares
 from datapipe.sources.syntax import parse_field
@@ -154,7 +155,7 @@ def convert(
         specs = [parse_field(text) for text in as_list(named_fields)]
         leader = length_field or (base.schema.length_field if base else None)
         return FileSeries.open(
-            specs, open_rows, options.split_options.of_series(options.seed), leader, layout
+            specs, open_rows, options.split_options.of_series(options.seed, base), leader, layout
         )
 
     return conversion.run(open_source)
@@ -267,14 +268,20 @@ def write(
             "This view repeats records, so a holdout would put copies of one record into different splits. Weigh "
             "only the training records, and write the others with split= and append=True."
         )
+    if options.split_options.holdout and group_by != GROUP and has_overlaps(records):
+        raise UsageError(
+            "These windows overlap, so a holdout would put the same steps into different splits. Hold out the last "
+            'steps when you write the series, and write the windows of each split; or pass group_by="series".'
+        )
     conversion = Conversion(output, options, running)
 
     def spool(folder: str) -> SpooledSource:
-        are_steps, layout = _as_series(series, conversion.base(), conversion.output, options)
-        declared = _declared_fields(records, fields, conversion)
+        base = conversion.base()
+        are_steps, layout = _as_series(series, base, conversion.output, options)
+        declared = _declared_fields(records, fields, base)
         if are_steps:
             tables = SeriesTables(records, as_list(dna), declared, length_field, layout)
-            return tables.spool(folder, split, options.split_options.of_series(options.seed), explained)
+            return tables.spool(folder, split, options.split_options.of_series(options.seed, base), explained)
         writer = SpoolWriter(
             folder,
             split,
@@ -298,7 +305,7 @@ def write(
 
 
 def _declared_fields(
-    records: PythonRecords, fields: Sequence[Field], conversion: Conversion
+    records: PythonRecords, fields: Sequence[Field], base: Manifest | None
 ) -> Schema | list[Field]:
     """The user's own, within the schema of the records themselves or of the dataset that they join."""
     if not isinstance(fields, Iterable) or not all(isinstance(field, Field) for field in fields):
@@ -307,10 +314,9 @@ def _declared_fields(
         )
     if isinstance(records, Records):
         schema = schema_of_view(records)
+    elif base is None:
+        return list(fields)
     else:
-        base = conversion.base()
-        if base is None:
-            return list(fields)
         schema = base.schema
     changed = {schema[field.name].name: field for field in fields}
     return Schema(tuple(changed.get(field.name, field) for field in schema), schema.length_field)

@@ -28,7 +28,7 @@ STRETCH = np.dtype([("series", "<i8"), ("start", "<i8"), ("end", "<i8"), ("split
 
 # A record is read whole, so small pieces make windows cheap. These keep what they cost in space and memory low.
 _LEAST_PIECE_BYTES = 4096
-_LEAST_TIMES_THE_FRAME = 16
+_LEAST_TIMES_THE_FRAME = 20
 _MOST_PIECES = 1 << 21
 _MOST_GROWN_BYTES = 4 << 20
 

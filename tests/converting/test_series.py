@@ -109,6 +109,13 @@ def test_grouping_by_series_holds_out_whole_ones(tmp_path):
     assert [len(steps) for steps in found.values()] == [800, 200, 100]
     assert [len(set(steps)) for steps in found.values()] == [8, 2, 1]
     assert set(found["test"]) == {4}
+    write(
+        [{"x": np.full(100, number)} for number in range(20, 25)],
+        tmp_path,
+        append=True,
+        holdout={"valid": 0.2},
+    )
+    assert np.unique(stored(tmp_path, "valid", "x"), return_counts=True)[1].tolist() == [100] * 3
 
 
 X = {"x": np.arange(10.0)}
@@ -124,6 +131,9 @@ X = {"x": np.arange(10.0)}
         (X | {"y": np.arange(9)}, {}, "y has 9 rows, and x has 10 steps"),
         (X | {"date": ["2020"] * 10}, {}, "date is text.*parse_dates"),
         ({"start": [1, 2]}, {}, "Windows have a field start"),
+        ({"t": np.array([1, 2, 2, 1], "M8[D]")}, {}, "row 3: t goes back from 1970-01-03 to 1970-01-02"),
+        ({"t": np.array([1, 2, 1, 2], "M8[D]")}, {"holdout": {"valid": 0.5}}, "row 2: t goes back"),
+        ({1: X, "1": X}, {}, "the same name"),
         ({"x": []}, {}, "no steps"),
         (X, {"fields": [Field("x", "array", "float32", ())]}, r"a shape such as \(None,\)"),
         (X, {"holdout": {"valid": 0.01}}, "valid would be empty"),
@@ -136,6 +146,15 @@ def test_what_is_no_series_is_refused_with_the_cause(tmp_path, records, options,
     with pytest.raises((UsageError, DataError), match=message):
         write(records, tmp_path / "out", **options)
     assert not (tmp_path / "out" / "manifest.json").exists()
+
+
+def test_a_holdout_does_not_part_windows_that_overlap(tmp_path):
+    write([X, X], tmp_path / "series")
+    windows = datapipe.open_records(tmp_path / "series").windows(4, stride=1)
+    with pytest.raises(UsageError, match="These windows overlap"):
+        datapipe.write(windows, tmp_path / "out", holdout={"valid": 0.5})
+    datapipe.write(windows, tmp_path / "out", holdout={"valid": 0.5}, group_by="series", quiet=True)
+    assert len(set(datapipe.open_records(tmp_path / "out", "valid").column("series"))) == 1
 
 
 def test_series_cannot_join_separate_records(tmp_path):

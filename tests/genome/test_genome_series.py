@@ -54,9 +54,8 @@ def test_windows_equal_those_that_are_stored_with_the_same_options(cli, genome, 
     )
     shape = {"length": span * bin + 2 * crop, "crop": crop, "margin": margin * bin, "stride": stride * bin}
     if seed == 3:
-        rows = [
-            (f"chr{start % 2 + 1}", start, start + 9, "p", 0, "+-."[start % 3]) for start in random.integers(0, 4990, 200)
-        ]
+        starts = random.integers(0, 4990, 200)
+        rows = [(f"chr{start % 2 + 1}", start, start + 9, "p", 0, "+-."[start % 3]) for start in starts]
         shape["intervals"] = write_bed(tmp_path / "peaks.bed", rows)
         del shape["stride"]
     table = [

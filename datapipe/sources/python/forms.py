@@ -80,6 +80,11 @@ def has_repeats(records: PythonRecords) -> bool:
     return any(len(np.unique(ids)) < len(ids) for ids in shared)
 
 
+def has_overlaps(records: PythonRecords) -> bool:
+    """Whether the records are windows that share steps, with no coordinates by which a holdout would know."""
+    return isinstance(records, Records) and any(part.overlaps for part in record_set_of(records).used_parts)
+
+
 def feed(writer: SpoolWriter, records: PythonRecords, seed: int) -> None:
     """Hands the writer all records, in their order."""
     if isinstance(records, Records):

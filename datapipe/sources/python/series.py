@@ -147,11 +147,28 @@ class SeriesTables:
             writer.add(
                 {f.name: plain_rows(table[f.name], start // f.bin, -(-end // f.bin)) for f in self.schema}
             )
+            self._check_times(name, start, end)
         spooled = SpooledSource.of(folder, writer.finish(), split, self.schema)
         first_pieces = offsets_of(np.array([-((start - end) // layout.piece) for _, start, end in blocks]))
         return SpooledSeries(
             self.schema, spooled.inputs, folder, spooled.spools, first_pieces.tolist(), layout=layout
         )
+
+    def _check_times(self, name: str, start: int, end: int) -> None:
+        """A table that is newest first, or has several series below each other, would give wrong windows."""
+        clock = next((f for f in self.schema if f.time_dtype and f.time_dtype.startswith("datetime")), None)
+        if clock is None or clock.unit_shape:
+            return
+        first = max(start // clock.bin - 1, 0)
+        times = np.asarray(plain_rows(self._tables[name][clock.name], first, -(-end // clock.bin)))
+        falls = np.flatnonzero(times[1:] < times[:-1])
+        if len(falls):
+            before, after = times[falls[0] : falls[0] + 2]
+            raise DataError(
+                f"The series {name}, row {first + falls[0] + 1:,}: {clock.name} goes back from {before} to {after}. "
+                "Sort the rows by time, and give each series a table of its own. If the order is right, give "
+                f'{clock.name} as numbers, with astype("int64").'
+            )
 
     def _blocks(self, layout: Layout) -> Iterator[tuple[str, int, int]]:
         """The series, the start and the end of each run of whole pieces that is read at once."""
@@ -171,6 +188,8 @@ def _tables_of(records: Any, first_number: int) -> dict[str, _Table]:
         tables = {str(name): columns_of(values) for name, values in columns.items()}
         if not any(tables.values()):
             tables = {str(first_number): columns}
+        elif len(tables) < len(columns):
+            raise UsageError("Two series have the same name when it is taken as text. Rename one.")
     elif isinstance(records, list | tuple):
         tables = {str(number): columns_of(table) for number, table in enumerate(records, first_number)}
     else:

@@ -58,13 +58,15 @@ class SplitOptions:
         check_made_once(options.assign, options.holdout)
         return options
 
-    def of_series(self, seed: int) -> Division:
+    def of_series(self, seed: int, earlier: Manifest | None) -> Division:
+        """If the dataset `earlier` keeps series whole, so does an append."""
         if self.split_by or self.group_by not in (None, GROUP):
             raise UsageError(
                 "Series are divided into stretches, and not by the values of a field. Use --holdout for the last "
                 f"steps of each, or --group-by {GROUP} with --holdout or --assign for whole series."
             )
-        return Division(self.holdout, self.assign, is_whole=self.group_by == GROUP, seed=seed)
+        groups = [self.group_by, *(part.made.group_by for part in (earlier.parts if earlier else ()))]
+        return Division(self.holdout, self.assign, is_whole=GROUP in groups, seed=seed)
 
 
 def check_made_once(assigned: Iterable[str], drawn: Collection[str]) -> None:

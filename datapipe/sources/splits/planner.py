@@ -70,7 +70,8 @@ def plan_splits(
     if source.layout:  # series are divided as they are laid out
         if earlier:
             earlier.tell_of_holdout(options)
-        return SplitRule(source.splits, source.splits[0], options, summary=options.of_series(seed).describe())
+        division = options.of_series(seed, earlier.manifest if earlier else None)
+        return SplitRule(source.splits, source.splits[0], options, summary=division.describe())
     if earlier:
         options = earlier.keep_division(source, options)
     name = options.split_by or options.group_by
