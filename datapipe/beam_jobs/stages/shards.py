@@ -214,7 +214,8 @@ def _lay_out_split(job: Job, schema: Schema, name: str, runs: dict[str, RunSize]
         stretches = _records_by_key_range(job, entries, bits)
     files = [plan.next_part.shard_name(name, number, shards) for number in range(shards)]
     rows = {field: sum(run.rows[field] for run in runs.values()) for field in schema.names}
-    copied = fields_to_copy(schema, records, rows, size)
+    are_pieces = plan.divided and plan.divided.source.layout  # whose fields nobody needs one by one
+    copied = [] if are_pieces else fields_to_copy(schema, records, rows, size)
     return SplitLayout(name, records, files, entries, stretches, regroup_bits=bits, copied=copied)
 
 
