@@ -1,14 +1,16 @@
-"""Measures reading from a cold disk, from an S3 server, of compressed records and of one very long record."""
+"""Measures reading from a cold disk, from an S3 server, of compressed records and of one very long record,
+and converting many tiny files that are on S3.
+"""
 
 import argparse
 import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.fetching import cold_disk, compressed, long_record, object_store
+from benchmarks.fetching import cold_disk, compressed, long_record, object_store, tiny_files
 from benchmarks.fetching.epochs import RECORD_BYTES, write_dataset
 
-PARTS = ("cold", "s3", "compressed", "long")
+PARTS = ("cold", "s3", "files", "compressed", "long")
 
 
 def parse_arguments(arguments):
@@ -31,8 +33,12 @@ def measure(args, folder):
         datasets = {name: write_dataset(name, megabytes, folder) for name in args.workloads}
     if "cold" in args.parts:
         cold_disk.measure(datasets, turns)
-    if "s3" in args.parts:
+    if not object_store.is_available() and {"s3", "files"} & set(args.parts):
+        print("\nS3 is skipped: it needs Linux, and `minio` on the PATH (minio-server of conda-forge).")
+    if object_store.is_available() and "s3" in args.parts:
         object_store.measure(datasets, turns)
+    if object_store.is_available() and "files" in args.parts:
+        tiny_files.measure(files=20 if args.quick else 1000, turns=turns)
     if "compressed" in args.parts:
         compressed.measure(args.basenji, turns, records=20 if args.quick else 1000)
     if "long" in args.parts:

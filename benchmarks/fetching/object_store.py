@@ -17,9 +17,9 @@ from unittest import mock
 from benchmarks.fetching.epochs import WINDOW, batching_for, in_turns, print_rates, read_epoch, shards_of
 
 _DELAY_SECONDS = 0.03
-_THREADS = 16
+THREADS = 16
 _GET_BYTES = 8 << 20  # as the AWS command line has it
-_BUCKET = "benchmark"
+BUCKET = "benchmark"
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ def _client(endpoint):
     from botocore.config import Config
 
     config = Config(
-        max_pool_connections=_THREADS,
+        max_pool_connections=THREADS,
         response_checksum_validation="when_required",
         retries={"max_attempts": 8},
     )
@@ -86,18 +86,21 @@ def parallel_gets(client, dataset):
 
     def get(key, start):
         span = f"bytes={start}-{start + _GET_BYTES - 1}"
-        return len(client.get_object(Bucket=_BUCKET, Key=key, Range=span)["Body"].read())
+        return len(client.get_object(Bucket=BUCKET, Key=key, Range=span)["Body"].read())
 
     sizes = {f"{dataset.name}/{shard.name}": shard.stat().st_size for shard in shards_of(dataset)}
     requests = [(key, start) for key, size in sizes.items() for start in range(0, size, _GET_BYTES)]
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         assert sum(pool.map(get, *zip(*requests))) == sum(sizes.values())
 
 
-def measure(datasets, turns):
-    if not shutil.which("minio") or not hasattr(os, "splice"):
-        print("\nS3 is skipped: it needs Linux, and `minio` on the PATH (minio-server of conda-forge).")
-        return
+def is_available():
+    return bool(shutil.which("minio")) and hasattr(os, "splice")
+
+
+@contextlib.contextmanager
+def delayed_bucket():
+    """Makes `s3://` mean the delayed server. Gives a client that is not delayed, and one that is."""
     user, password = "benchmark", secrets.token_hex()
     with _minio(user, password) as (direct, delayed):
         settings = {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password, "AWS_SESSION_TOKEN": ""}
@@ -107,18 +110,23 @@ def measure(datasets, turns):
             "AWS_DEFAULT_REGION": "us-east-1",
         }
         with mock.patch.dict(os.environ, settings):
-            uploader, downloader = _client(direct), _client(delayed)
-            uploader.create_bucket(Bucket=_BUCKET)
-            for name, dataset in datasets.items():
-                for file in dataset.iterdir():
-                    uploader.upload_file(file, _BUCKET, f"{dataset.name}/{file.name}")
-                _compare(name, dataset, downloader, turns)
+            uploader = _client(direct)
+            uploader.create_bucket(Bucket=BUCKET)
+            yield uploader, _client(delayed)
+
+
+def measure(datasets, turns):
+    with delayed_bucket() as (uploader, downloader):
+        for name, dataset in datasets.items():
+            for file in dataset.iterdir():
+                uploader.upload_file(file, BUCKET, f"{dataset.name}/{file.name}")
+            _compare(name, dataset, downloader, turns)
 
 
 def _compare(name, dataset, client, turns):
-    url = f"s3://{_BUCKET}/{dataset.name}"
+    url = f"s3://{BUCKET}/{dataset.name}"
     contestants = {
-        f"{_THREADS} parallel GETs": partial(parallel_gets, client, dataset),
+        f"{THREADS} parallel GETs": partial(parallel_gets, client, dataset),
         f"shuffle_window={WINDOW}": partial(read_epoch, url, batching_for(name, dataset), WINDOW),
     }
     in_turns(contestants, 1)  # makes the clients and their connections

@@ -192,7 +192,8 @@ def _marks(paths: list[str]) -> list[str | None]:
             if stat is None:
                 return None
             first = store.read(path, 0, _MARKED_BYTES)
-            last = store.read(path, max(stat.size - _MARKED_BYTES, 0), _MARKED_BYTES)
+            is_all = stat.size <= _MARKED_BYTES
+            last = first if is_all else store.read(path, stat.size - _MARKED_BYTES, _MARKED_BYTES)
         except (OSError, UsageError):  # it lies in a cloud that is out of this user's reach
             return None
         return f"{digest(stat.size.to_bytes(8) + first + last):016x}"

@@ -12,7 +12,7 @@ from typing import IO, Any
 from xopen import xopen
 
 from datapipe.errors import DataError
-from datapipe.storage import BlockFile, Stat, is_remote
+from datapipe.storage import BlockFile, Stat, is_remote, store_for
 
 _known: ContextVar[Mapping[str, Stat]] = ContextVar("known", default=MappingProxyType({}))
 _BLOCK_BYTES = 4 << 20
@@ -31,6 +31,11 @@ def opening_as(path: str, stat: Stat) -> Iterator[None]:
         yield
     finally:
         _known.reset(token)
+
+
+def stat_of(path: str) -> Stat | None:
+    """What `opening_as` has said of a remote file, or else what its store says."""
+    return (_known.get().get(path) if is_remote(path) else None) or store_for(path).stat(path)
 
 
 class WatchedFile(io.RawIOBase):

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 
-from datapipe import DataError
+from datapipe import DataError, storage
 from datapipe.sources import paths
 from datapipe.sources.files.opening import open_files
 from tests.sources.direct import read
@@ -105,6 +105,20 @@ def test_files_are_checked_side_by_side_with_few_requests(bucket):
     assert [file.count for file in source.inputs] == [1] * 16
     with pytest.raises(DataError, match=r"s3://bucket/16\.h5 does not exist"):
         open_files([f"s3://bucket/{n}.h5" for n in range(17)], "x=x", None)
+
+
+def test_small_files_are_fetched_side_by_side_and_a_change_meanwhile_is_noticed(bucket):
+    bucket.objects = {f"{n}.h5": hdf5_bytes(x=[n]) for n in range(16)}
+    source = open_files("s3://bucket/*.h5", "x=x", None)
+    storage._cache.clear()  # as in a worker
+    bucket.delay, bucket.count, bucket.most_flying = 0.03, 0, 0
+    slabs = source.read(0)
+    assert [next(slabs).columns["x"].item() for _ in range(16)] == list(range(16))
+    assert bucket.count == 2 * 16
+    assert bucket.most_flying > 1
+    bucket.objects["3.h5"] = hdf5_bytes(x=[1, 2, 3])
+    with pytest.raises(DataError, match=r"3\.h5 changed or vanished"):
+        next(slabs)
 
 
 @pytest.mark.parametrize("first_refused", [0, 1], ids=["at once", "later"])

@@ -19,8 +19,7 @@ from datapipe.sources.fields import TEXT, RawType, apply_options, field_for
 from datapipe.sources.file_reader import Choice, FileInfo, FileOptions, RawRecords, Reading
 from datapipe.sources.syntax import FieldSpec
 from datapipe.sources.values import BadRecord, Findings, first_in_each, reject_letters
-from datapipe.storage import store_for
-from datapipe.storage.streams import text_blocks
+from datapipe.storage.streams import stat_of, text_blocks
 
 _BLOCK_BYTES, _MOST_BLOCKS = 30 << 10, 4
 _JUDGED_RECORDS, _JUDGED_LETTERS = 100, 10_000
@@ -196,7 +195,7 @@ def _start_of(path: str) -> FirstRecords:
 
 
 def describe(path: str, specs: Sequence[FieldSpec], options: FileOptions) -> FileInfo:
-    first, stat = _start_of(path), store_for(path).stat(path)
+    first, stat = _start_of(path), stat_of(path)
     info = FileInfo(count=0 if first.is_empty else None, size=stat.size if stat else 0)
     for spec in specs:
         _check_spec(path, first, spec)

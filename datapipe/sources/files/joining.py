@@ -26,7 +26,7 @@ from datapipe.sources.paths import does_not_exist
 from datapipe.sources.slab import too_large
 from datapipe.sources.source import Input, Stamp, stamp_of
 from datapipe.sources.syntax import FieldSpec, field_flags
-from datapipe.storage import is_remote, store_for
+from datapipe.storage import Stat, is_remote, store_for
 from datapipe.storage.streams import opening_as
 
 _BATCH_FILES = 16
@@ -59,6 +59,11 @@ class SourceFile(Input):
     least_rows: int
     stamps: dict[str, Stamp]
     blocks: Sequence[tuple[str, str, int]] = dataclasses.field(default=(), metadata=NOT_STORED)
+
+    @property
+    def stat(self) -> Stat:
+        size, version = self.stamps[self.path]
+        return Stat(int(size), str(version))
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,7 @@ class FileSeries(Source):
             bin = self.schema[rows.schema.names[0]].bin
             start = int((-(-earlier // bin)).sum() + pieces[0]["start"] // bin)
             count = int((-((pieces["start"] - pieces["end"]) // bin)).sum())
-            slabs = list(rows.read_rows(number, [range(start, start + count)], skip_bad_records=None))
+            slabs = list(rows.read_rows([(number, [range(start, start + count)])], skip_bad_records=None))
             for name in rows.schema.names:
                 values[name] = np.concatenate([values_of(slab.columns[name]) for slab in slabs])
             for slab in slabs:

@@ -3,7 +3,8 @@
 import bisect
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -23,7 +24,10 @@ from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes, first_axis, ro
 from datapipe.sources.source import Input, Source, check_unchanged
 from datapipe.sources.syntax import FieldSpec, parse_field
 from datapipe.sources.values import count_in_each
+from datapipe.storage import BlockFile, is_remote, store_for
+from datapipe.storage.streams import opening_as
 
+_FILES_AT_ONCE, _PREFETCHED_BYTES = 32, 1 << 20  # together, half of the cache of blocks
 _framing_of = functools.lru_cache(maxsize=8)(Framing)  # making one costs as much as reading a small block
 
 
@@ -218,6 +222,26 @@ def _place(records: RawRecords, spec: FieldSpec, record: int) -> str:
     return place if spec.name == spec.path else f"field {spec.name}, {place}"
 
 
+def _get_ready(file: SourceFile) -> None:
+    check_unchanged(file.stamps)
+    if is_remote(file.path) and file.stat.size <= _PREFETCHED_BYTES:
+        BlockFile(file.path, file.stat).read(file.stat.size)  # into the cache of blocks
+
+
+def _opened_as_described(file: SourceFile, blocks: Iterator[RawRecords]) -> Iterator[RawRecords]:
+    """Whatever goes wrong with a file that has changed since, the change is the cause to name."""
+    while True:
+        try:
+            with opening_as(file.path, file.stat):
+                records = next(blocks, None)
+        except (DataError, OSError):
+            check_unchanged(file.stamps)
+            raise
+        if records is None:
+            return
+        yield records
+
+
 @dataclass(frozen=True)
 class FileSource(Source):
     """Files whose records follow each other. `open_files` makes one.
@@ -248,19 +272,26 @@ class FileSource(Source):
         return self._tasks.count
 
     def read(self, task: int, skip_bad_records: bool = False) -> Iterator[Slab]:
-        for number, runs in self._tasks.spans(task):
-            yield from self.read_rows(number, runs, skip_bad_records)
+        return self.read_rows(self._tasks.spans(task), skip_bad_records)
 
     def read_rows(
-        self, number: int, runs: list[range] | None, skip_bad_records: bool | None
+        self, spans: Iterable[tuple[int, list[range] | None]], skip_bad_records: bool | None
     ) -> Iterator[Slab]:
-        """Some rows of one input, or all. `skip_bad_records` is None where skipping is no remedy."""
-        file = self.inputs[number]
-        specs = [spec.in_split(file.split) for spec in self.specs]
-        check_unchanged(file.stamps)
-        for records in READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options):
-            yield _make_slab(records, specs, self.schema, file, number, skip_bad_records)
-        check_unchanged(file.stamps)
+        """Some rows, or all, of each numbered input. `skip_bad_records` is None where skipping is no remedy.
+
+        The readers take one file after the other. So a store is asked about many beforehand, side by side.
+        """
+        spans = iter(spans)
+        while batch := list(itertools.islice(spans, _FILES_AT_ONCE)):
+            files = [self.inputs[number] for number, _ in batch]
+            store = store_for(files[0].path)
+            store.map(_get_ready, files)
+            for file, (number, runs) in zip(files, batch):
+                specs = [spec.in_split(file.split) for spec in self.specs]
+                blocks = READERS[file.format].read(file.path, specs, self.schema, runs, self.file_options)
+                for records in _opened_as_described(file, blocks):
+                    yield _make_slab(records, specs, self.schema, file, number, skip_bad_records)
+            store.map(lambda file: check_unchanged(file.stamps), files)
 
     def options(self) -> dict[str, Any]:
         return {

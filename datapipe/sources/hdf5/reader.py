@@ -32,8 +32,8 @@ from datapipe.sources.hdf5.object_fields import (
 )
 from datapipe.sources.hdf5.row_fields import Blocks, RowField, SharedReaders, check_counts, open_block
 from datapipe.sources.hdf5.wildcards import Matches, match, pair_with_rows
-from datapipe.sources.source import stamp_of
 from datapipe.sources.syntax import FieldSpec, literals, unescape
+from datapipe.storage.streams import stat_of
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class _FileFields:
         return shape == () or (shape == (1,) and isinstance(node, h5py.Dataset) and node.shape[:1] != (1,))
 
     def _list(self, wild: list[FieldSpec]) -> _Listing:
-        key = (self._path, *stamp_of(self._path), self._limits, *self._specs)
+        key = (self._path, stat_of(self._path), self._limits, *self._specs)
         listing = _listings.get(key)
         if listing:
             return listing
