@@ -28,6 +28,7 @@ from datapipe.storage import is_remote
 KEPT_BYTES = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16)
 """The most that is kept of one split, unless a `shuffle_window` needs more."""
 _LONG_BYTES = 256 << 10
+_FEWEST_KEPT_PIECES = 1024  # larger ones would push each other out before their windows have come
 _LOCAL_FETCH_BYTES = 2 << 20
 _REMOTE_FETCH_BYTES = 64 << 20
 
@@ -299,7 +300,9 @@ class Steps:
         firsts, counts = self._pieces_of(series, starts, ends)
         pieces = np.unique(np.repeat(firsts, counts) + ranks_in_runs(counts))
         if self._total_bytes > self._capacity:
-            pieces = pieces[self._piece_bytes[pieces] <= self._capacity // 1024]
+            pieces = pieces[
+                self._piece_bytes[pieces] <= max(_LONG_BYTES, self._capacity // _FEWEST_KEPT_PIECES)
+            ]
         for run in runs_within(self._piece_bytes[pieces], self._fetch_bytes):
             with self._fetching:
                 with self._lock:

@@ -259,7 +259,7 @@ class _Blocks:
     def _reset(self) -> None:
         self._process = os.getpid()
         self._queue = TaskQueue(1)
-        self._asked: dict[int, np.ndarray] = {}  # by epoch: how many windows of each block were read
+        self._begun: dict[int, np.ndarray] = {}  # by epoch: whether each block has been used
 
     def read(
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
@@ -278,22 +278,22 @@ class _Blocks:
 
     def _begin(self, blocks: np.ndarray, order: BlockOrder) -> tuple[np.ndarray, np.ndarray]:
         """Those of these blocks that this pass uses for the first time, and what their lanes will use next."""
-        needed, counts = np.unique(blocks, return_counts=True)
+        needed = np.unique(blocks)
         with self._lock:
             if self._process != os.getpid():
                 self._reset()  # the thread that was loading is not in this process
-            if order.epoch not in self._asked:
+            if order.epoch not in self._begun:
                 # Readers that run ahead straddle two epochs at most.
-                self._asked = {epoch: kept for epoch, kept in self._asked.items() if epoch == order.epoch - 1}
-            asked = self._asked.setdefault(order.epoch, np.zeros(len(order.reads), np.int64))
-            if (asked[needed] >= order.reads[needed]).any():
-                asked[:] = 0  # the same epoch is read again, as for validation
-            begun = needed[asked[needed] == 0]
-            asked[needed] += counts
+                self._begun = {epoch: kept for epoch, kept in self._begun.items() if epoch == order.epoch - 1}
+            is_begun = self._begun.setdefault(order.epoch, np.zeros(len(order.turns), bool))
+            if order.turns[needed].max() < order.turns[is_begun].max(initial=0) - 1:
+                is_begun[:] = False  # the same epoch is read again, as for validation
+            new = needed[~is_begun[needed]]
+            is_begun[new] = True
             turn_of_lane = np.full(self._lane_of_block.max() + 1, -2)
-            np.maximum.at(turn_of_lane, self._lane_of_block[begun], order.turns[begun])
+            np.maximum.at(turn_of_lane, self._lane_of_block[new], order.turns[new])
             ahead = order.turns - turn_of_lane[self._lane_of_block]
-            return begun, np.flatnonzero((asked == 0) & (order.reads > 0) & (ahead >= 0) & (ahead <= 1))
+            return new, np.flatnonzero(~is_begun & (order.reads > 0) & (ahead >= 0) & (ahead <= 1))
 
     def _load(self, blocks: np.ndarray, names: Sequence[str]) -> None:
         lows, highs, starts = self._edges[blocks], self._edges[blocks + 1], self._first_positions
