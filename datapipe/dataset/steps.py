@@ -76,11 +76,14 @@ class _Kept:
         sizes, capacity = self._sizes[pieces], len(self.buffer)
         if self._own_addresses is not None:
             addresses = self._own_addresses[pieces]
-        elif sizes.sum() > capacity:
+        elif 2 * sizes.sum() > capacity:
             return
         else:
-            fits = self._end % capacity + sizes.sum() <= capacity
-            edges = offsets_of(sizes) + (self._end if fits else round_up(self._end, capacity))
+            edges = offsets_of(sizes) + self._end
+            round_end = round_up(self._end + 1, capacity)
+            if edges[-1] > round_end:  # the piece that would go round begins at the start instead
+                wrapping = edges.searchsorted(round_end, side="right") - 1
+                edges[wrapping:] += round_end - edges[wrapping]
             addresses, self._end = edges[:-1], int(edges[-1])
         copy_runs(values.buffer, values.starts, self.buffer, addresses % capacity, sizes)
         self._addresses[pieces] = addresses

@@ -31,7 +31,7 @@ def random_series(lengths, seed=0):
 
 def write(folder, tables, **options):
     fields = [Field("y", "array", "int64", (None,), follows="x", bin=BIN)] if "y" in tables[0] else ()
-    datapipe.write(tables, folder, series=True, fields=fields, quiet=True, **options)
+    datapipe.write(tables, folder, series=True, fields=fields, workers=1, quiet=True, **options)
     return folder
 
 
