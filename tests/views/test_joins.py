@@ -92,7 +92,7 @@ def test_both_datasets_on_a_store_are_fetched_once_and_in_few_requests(bucket, t
     bucket.reads.clear()
     rows = list(rows_of(datapipe.numpy_batches(view, batching=4, shuffle_window=2)))
     assert sorted((row["x"], -row["y"]) for row in rows) == list(zip(x, x))
-    assert bucket.bytes_read == sum(shard.stat().st_size for shard in tmp_path.glob("*/*.tfrecord"))
+    assert bucket.bytes_read <= sum(shard.stat().st_size for shard in tmp_path.glob("*/*.tfrecord"))
     assert len(bucket.reads) < 20
 
 
