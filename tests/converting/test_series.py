@@ -91,6 +91,12 @@ def test_a_series_takes_at_most_a_tenth_more_than_its_values(tmp_path, table):
     assert size <= 1.1 * sum(values.nbytes for values in table.values())
 
 
+def test_a_series_that_is_read_in_several_slices_and_tasks_keeps_its_order(tmp_path):
+    steps = np.arange(1_400_000)
+    write({"x": steps}, tmp_path, holdout={"valid": 0.05}, num_shards=2)
+    np.testing.assert_array_equal(stored(tmp_path, ["train", "valid"], "x"), steps)
+
+
 def test_tables_by_name_keep_their_names_times_and_dna(tmp_path):
     times = pd.date_range("2020-01-01", periods=5, freq="h", name="time")
     write({"north": pd.DataFrame({"t": [1.5, 2, 3, 4, np.nan]}, times)}, tmp_path / "a")
@@ -219,6 +225,15 @@ def test_fields_of_series_are_chosen_and_the_inputs_keep_their_splits(tmp_path):
     )
     assert datapipe.open_records(tmp_path / "out").schema.names == ["signal"]
     assert {name: split["steps"] for name, split in summary["splits"].items()} == {"train": 666, "test": 306}
+
+
+@pytest.mark.parametrize("count", [4, 40])
+def test_like_vectors_may_be_series_or_the_channels_of_one(tmp_path, count):
+    path = write_h5(tmp_path / "a.h5", {f"ch{number}": np.arange(200) for number in range(count)})
+    with pytest.raises(DataError, match="ambiguous") as error:
+        datapipe.convert(path, tmp_path / "out", series=True, quiet=True)
+    assert f"as {count} series with {200 * count:,} steps" in str(error.value)
+    assert "as 1 series with 200 steps" in str(error.value)
 
 
 @pytest.mark.parametrize(

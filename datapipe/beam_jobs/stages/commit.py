@@ -66,7 +66,9 @@ def _stage_the_rest(job: Job) -> Seal:
     counts = totals.counts(written=sum(split.records for split in splits.values()))
     base = _dataset_to_add_to(job)
     series = plan.divided.source.layout if plan.divided else None
-    series_file = series and _stage(job, plan.next_part.series_name, [series.encode()], len(series.names))
+    series_file = None
+    if series:
+        series_file = _stage(job, plan.next_part.series_name, [series.encode()], len(series.names))
     part = Part(sources, skipped, plan.made, plan.next_part.first_file, series_file)
     manifest = append_part(base, layout.schema, asdict(counts), splits, part)
     if base is None:

@@ -152,7 +152,9 @@ def tried(reading: Reading, inputs: NamedInputs) -> Reading:
         for file in filled[:: max(len(filled) - 1, 1)]:  # the first and the last
             _read_first_records(file, joined, options)
     count = _count(joined.files, "step" if options.are_steps else "record", name_splits=bool(splits))
-    result = f"{'series with ' if options.are_steps else ''}{count} of {_fields(specs, joined.schema)}"
+    if options.are_steps:
+        count = f"{sum(len(file.blocks) or 1 for file in joined.files):,} series with {count}"
+    result = f"{count} of {_fields(specs, joined.schema)}"
     if len(sample) < len(every):
         result += f", from a sample of {len(sample):,} of the {len(every):,} files"
     dropped = {spec.path for spec in reading.fields} - {spec.path for spec in specs}

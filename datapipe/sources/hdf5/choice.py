@@ -127,14 +127,21 @@ def _readings(found: Survey, read: Callable[[Survey, Way], _Guess]) -> tuple[lis
 
 
 def _series_readings(found: Survey, read: Callable[[Survey, Way], _Guess]) -> tuple[list[_Guess], str | None]:
-    """Whatever a wildcard matches is a series, so only the fields can be in doubt."""
-    if TOO_MUCH in found.doubts:
-        return [], TOO_MUCH
-    usual = read(found, Way.BLOCKS)
-    if not usual.doubts:
-        return [usual], None
-    alike = read(Survey(found.file, found.path, Fold.ALL), Way.BLOCKS)
-    return [reading for reading in (usual, alike) if reading.is_fit], usual.doubts[0]
+    """Whatever a wildcard matches is a series, unless the matches may be the channels of one."""
+    matched = [entry for entry in found.arrays if entry.members]
+    if not matched or TOO_MUCH in found.doubts:
+        return _readings(found, read)
+    readings = [read(found, Way.BLOCKS)]
+    doubts = readings[0].doubts
+    for entry in matched:
+        are_siblings = "*" in posixpath.basename(entry.pattern) and (entry.members or 0) <= MOST_COLUMNS
+        if are_siblings and entry.shape and None not in entry.shape:
+            doubts.insert(0, f"each {entry.pattern} may be a series, or a field of one")
+            readings.append(read(Survey(found.file, found.path, Fold.NONE), Way.FIRST_AXIS))
+            break
+    if found.transposed:
+        doubts.append("steps may lie along the last axis (axis=-1), or the first")
+    return [reading for reading in readings if reading.is_fit or not doubts], next(iter(doubts), None)
 
 
 def _read(found: Survey, way: Way, asked: list[str], several_files: bool, are_steps: bool) -> _Guess:
