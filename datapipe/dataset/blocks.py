@@ -1,11 +1,10 @@
-"""Reading by blocks, for `shuffle_window`: a block is fetched whole, ahead of its use, and kept until it is used up.
+"""Reading by blocks, for `shuffle_window`: a block is fetched whole, a window ahead of its use.
 
-Blocks of an object store are held in memory. Those of local files are brought into the page cache, which
-processes share, and are read from there like any other records.
+Blocks of an object store go to the host's `BlockCache`. Those of local files are brought into the page cache, and
+are read from there like any other records. Either way all workers of a host share them.
 """
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
@@ -13,41 +12,55 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from datapipe._core.arrays import aligned_bytes
-from datapipe._core.ragged import offsets_of
+from datapipe._core.hashing import derive, digest
+from datapipe._core.ragged import copy_runs, offsets_of
+from datapipe._core.shared_memory import SharedMemory
 from datapipe._core.threads import ForkSafeLock, TaskQueue
+from datapipe.dataset.block_cache import BlockCache
 from datapipe.dataset.frames import Values, Window
-from datapipe.dataset.ranges import (
-    LocalReader,
-    RangeReader,
-    Ranges,
-    RemoteReader,
-    gather,
-    gather_pays,
-    in_requests,
-)
+from datapipe.dataset.ranges import LocalReader, RangeReader, Ranges, RemoteReader, in_requests
 from datapipe.format.framing import Framing
 from datapipe.format.index import Index
-from datapipe.format.manifest import Split
+from datapipe.format.manifest import DamageError, Split
 from datapipe.storage.store import CONNECTIONS
 
-# Room for the blocks in use, for those read ahead, and for those that rare buckets still hold on to.
-_HELD_WINDOWS = 4
-_LEAST_HELD_BYTES = 256 << 20
+# The most that a host holds: the windows that are just over, in use and next, and room for workers that are apart.
+_HELD_WINDOWS, _SPARE_BYTES = 4, 1 << 30
+_IDLE_READS = 16  # of each worker: a block that none of them has wanted is no longer needed
+_STRAY_RECORDS = 2  # so few from a block that is not due, as for a rare bucket, are fetched without it
 _DISK_THREADS = 4
 _SPARSE_BYTES = 4 << 20  # stored for each window that an epoch takes
 
 
+class Host(NamedTuple):
+    """Who reads the blocks.
+
+    Attributes:
+        index: among the hosts.
+        blocks_in_use: how many blocks it mixes at a time.
+        memory: is shared by its workers.
+    """
+
+    index: int
+    blocks_in_use: int
+    memory: SharedMemory
+
+
 class BlockOrder(NamedTuple):
-    """How an epoch goes through the blocks.
+    """How an epoch goes through the blocks, and how far one read has come in it.
 
     Attributes:
         turns: for each block, which of its lane's windows it is in.
         reads: how many ids the epoch asks of each block.
+        progress: the shares of the epoch that lie before the read's first step, and before the end of its last.
+        workers: how many take turns at the steps.
     """
 
     epoch: int
     turns: np.ndarray
     reads: np.ndarray
+    progress: tuple[float, float] = (0, 0)
+    workers: int = 1
 
 
 BlockReader = Callable[
@@ -64,6 +77,9 @@ class _Split(Protocol):
     index: Index
     reader: LocalReader | RemoteReader
 
+    @property
+    def fingerprint(self) -> str: ...
+
     def read(
         self,
         ids: np.ndarray,
@@ -73,27 +89,35 @@ class _Split(Protocol):
     ) -> dict[str, Values]: ...
 
 
-class _EpochUse(NamedTuple):
-    """For each block: whether an epoch has fetched it, and how many ids it has asked of it."""
+class _Blocks(NamedTuple):
+    """Block `k` is the `sizes[k]` bytes from byte `starts[k]` of shard `shards[k]`."""
 
-    begun: np.ndarray
-    asked: np.ndarray
+    shards: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
 
 
-class _Block(NamedTuple):
-    """A block's requests, which may still be under way, and the bytes that they fill if it is remote."""
+class _Timetable(NamedTuple):
+    """An epoch's blocks in the order of their use, and from which share of the epoch until which each is due."""
 
-    requests: list[Future[None]]
-    data: np.ndarray
+    epoch: int
+    blocks: np.ndarray
+    since: np.ndarray
+    until: np.ndarray
 
-    def has_failed(self) -> bool:
-        return any(request.done() and request.exception() for request in self.requests)
+    @classmethod
+    def of(cls, order: BlockOrder, lane_of_block: np.ndarray) -> "_Timetable":
+        """Each lane is spread evenly over the epoch. A block is due during its window, and the one before."""
+        blocks = np.flatnonzero(order.reads)
+        lanes, turns = lane_of_block[blocks], order.turns[blocks]
+        reads = np.zeros((lanes.max(initial=0) + 1, turns.max(initial=0) + 3))
+        np.add.at(reads, (lanes, turns + 2), order.reads[blocks])
+        done = reads.cumsum(axis=1) / np.maximum(reads.sum(axis=1, keepdims=True), 1)
+        by_use = np.argsort(done[lanes, turns + 1], kind="stable")
+        return cls(order.epoch, blocks[by_use], done[lanes, turns][by_use], done[lanes, turns + 2][by_use])
 
-    def wait(self) -> np.ndarray:
-        for request in self.requests:
-            request.result()
-        self.requests.clear()  # every group of steps waits for hundreds of blocks
-        return self.data
+    def due(self, start: float, stop: float) -> np.ndarray:
+        return self.blocks[(self.since < stop) & (self.until > start)]
 
 
 class BlockFetcher:
@@ -102,137 +126,125 @@ class BlockFetcher:
     Args:
         edges: block `k` holds the stored positions from `edges[k]` up to `edges[k + 1]`, all in one shard.
         lane_of_block: the lane of each block.
-        blocks_in_use: how many blocks this host mixes at a time.
     """
 
-    def __init__(
-        self, split: _Split, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int
-    ) -> None:
+    def __init__(self, split: _Split, edges: np.ndarray, lane_of_block: np.ndarray, host: Host) -> None:
         self._split = split
         self._edges = edges
         self._lane_of_block = lane_of_block
         index = split.index
-        self._shards = index.shard_of(edges[:-1])
-        self._starts = index.rows["offset"][edges[:-1]].astype(np.int64)
+        starts = index.rows["offset"][edges[:-1]].astype(np.int64)
         lasts = index.rows[edges[1:] - 1]
         stops = lasts["offset"].astype(np.int64) + split.framing.sizes(lasts["lengths"])
-        self._sizes = stops - self._starts
-        self._shard_starts = offsets_of(np.array([shard.size for shard in split.files.shards]))
-        self._budget = max(_HELD_WINDOWS * blocks_in_use * int(self._sizes.max()), _LEAST_HELD_BYTES)
+        self._blocks = _Blocks(index.shard_of(edges[:-1]), starts, stops - starts)
+        self._keeper: _LocalBlocks | _RemoteBlocks
+        if isinstance(split.reader, RemoteReader):
+            key = derive(split.fingerprint, digest(edges.tobytes()), host.index, host.blocks_in_use)
+            most_bytes = _HELD_WINDOWS * host.blocks_in_use * int(self._blocks.sizes.max()) + _SPARE_BYTES
+            cache = BlockCache(host.memory, key, self._blocks.sizes, most_bytes)
+            self._keeper = _RemoteBlocks(self._blocks, split.reader, cache)
+        else:
+            self._keeper = _LocalBlocks(self._blocks, split.reader)
+        self._timetable: _Timetable | None = None
         self._lock = ForkSafeLock()
         self._reset()
 
     def _reset(self) -> None:
         self._process = os.getpid()
-        is_remote = isinstance(self._split.reader, RemoteReader)
-        self._queue = TaskQueue(CONNECTIONS if is_remote else _DISK_THREADS)
-        self._held: OrderedDict[int, _Block] = OrderedDict()
-        self._held_bytes = 0
-        self._epochs: dict[int, _EpochUse] = {}
+        self._queue = TaskQueue(self._keeper.threads)
+        self._fetches: dict[int, Future[None]] = {}
 
     def read(
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
     ) -> dict[str, Values]:
         """As `StoredSplit.read`. Safe in several threads, and after a fork."""
-        if windows and self._sizes[order.reads > 0].sum() > _SPARSE_BYTES * order.reads.sum():
+        if windows and self._blocks.sizes[order.reads > 0].sum() > _SPARSE_BYTES * order.reads.sum():
             # As when chromosomes are cropped: a request for each window is far cheaper than their blocks.
             return self._split.read(ids, names, windows)
-        return self._split.read(ids, names, windows, self._reader_for(ids, order))
-
-    def _reader_for(self, ids: np.ndarray, order: BlockOrder) -> RangeReader:
-        if not len(ids):
-            return self._split.reader
         blocks = self._edges.searchsorted(self._split.index.positions.take(ids), side="right") - 1
         needed, counts = np.unique(blocks, return_counts=True)
+        for fetch in self._fetch(needed, counts, order):
+            fetch.result()
+        try:
+            return self._split.read(ids, names, windows, self._keeper.reader)
+        except DamageError:
+            self._keeper.forget(needed)  # so that trying again fetches them anew
+            raise
+
+    def _fetch(self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder) -> list[Future[None]]:
+        """Starts on all blocks that are due, and gives the fetches of those that are needed now."""
         with self._lock:
             if self._process != os.getpid():
                 self._reset()  # the threads that were fetching are not in this process
-            held = self._take(needed, counts, order)
-        data = [block.wait() for block in held]
-        if not isinstance(self._split.reader, RemoteReader):
-            return self._split.reader
-        starts = self._shard_starts[self._shards[needed]] + self._starts[needed]
-        return _HeldBlocks(data, starts, self._shard_starts)
-
-    def _take(self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder) -> list[_Block]:
-        progress = self._progress(order.epoch)
-        if (progress.asked[needed] >= order.reads[needed]).any():
-            # A block that was used up is asked for: the same epoch is read again, as for validation.
-            progress.begun[:] = False
-            progress.asked[:] = 0
-        held = [self._hold(block) for block in needed.tolist()]
-        progress.begun[needed] = True
-        progress.asked[needed] += counts
-        for block in needed[progress.asked[needed] >= order.reads[needed]].tolist():
-            self._release(block)
-        for block in self._upcoming(needed, counts, order, progress).tolist():
-            self._hold(block)
-            progress.begun[block] = True
-        while self._held_bytes > self._budget:
-            self._release(next(iter(self._held)))
-        return held
-
-    def _progress(self, epoch: int) -> _EpochUse:
-        if epoch not in self._epochs:
-            # Readers that run ahead straddle two epochs at most.
-            self._epochs = {number: kept for number, kept in self._epochs.items() if number == epoch - 1}
-            count = len(self._sizes)
-            self._epochs[epoch] = _EpochUse(np.zeros(count, bool), np.zeros(count, np.int64))
-        return self._epochs[epoch]
-
-    def _upcoming(
-        self, needed: np.ndarray, counts: np.ndarray, order: BlockOrder, progress: _EpochUse
-    ) -> np.ndarray:
-        """The blocks of the same lanes' present and next window that are yet to be fetched, earliest first."""
-        # The commonest turn, since a batch of a rare bucket draws on windows that are far apart.
-        turn = np.bincount(order.turns[needed], counts).argmax()
-        wanted = ~progress.begun & (order.turns >= turn) & (order.turns <= turn + 1) & (order.reads > 0)
-        blocks = np.flatnonzero(wanted)
-        blocks = blocks[np.isin(self._lane_of_block[blocks], self._lane_of_block[needed])]
-        return blocks[np.argsort(order.turns[blocks], kind="stable")]
-
-    def _hold(self, block: int) -> _Block:
-        if block in self._held and self._held[block].has_failed():
-            self._release(block)  # a failed request is no answer to keep
-        if block not in self._held:
-            self._held[block] = self._request(block)
-            self._held_bytes += int(self._sizes[block])
-        self._held.move_to_end(block)
-        return self._held[block]
-
-    def _release(self, block: int) -> None:
-        del self._held[block]
-        self._held_bytes -= int(self._sizes[block])
-
-    def _request(self, block: int) -> _Block:
-        shard, start, size = int(self._shards[block]), int(self._starts[block]), int(self._sizes[block])
-        reader = self._split.reader
-        data = aligned_bytes(size if isinstance(reader, RemoteReader) else 0)
-        requests = []
-        for part in in_requests(start, size):
-            if isinstance(reader, RemoteReader):
-                target = data[part.start - start : part.stop - start]
-                requests.append(self._queue.submit(reader.read_into, shard, part.start, target))
-            else:
-                requests.append(self._queue.submit(reader.cache, shard, part.start, len(part)))
-        return _Block(requests, data)
+            if self._timetable is None or self._timetable.epoch != order.epoch:
+                self._timetable = _Timetable.of(order, self._lane_of_block)
+            due = self._timetable.due(*order.progress)
+            strays = needed[(counts <= _STRAY_RECORDS) & ~np.isin(needed, due)]
+            missing = self._keeper.want(np.concatenate([needed, due[~np.isin(due, needed)]]))
+            self._fetches = {block: fetch for block, fetch in self._fetches.items() if not fetch.done()}
+            for block in missing[~np.isin(missing, strays)].tolist():
+                if block not in self._fetches:
+                    self._fetches[block] = self._queue.submit(self._keeper.fetch, block, order.workers)
+            return [self._fetches[block] for block in needed.tolist() if block in self._fetches]
 
 
-class _HeldBlocks(NamedTuple):
-    """Blocks in memory, in stored order. `starts` and `shard_starts` count bytes through all shards."""
+class _LocalBlocks:
+    """Blocks in the page cache."""
 
-    data: list[np.ndarray]
-    starts: np.ndarray
-    shard_starts: np.ndarray
+    threads = _DISK_THREADS
+
+    def __init__(self, blocks: _Blocks, reader: LocalReader) -> None:
+        self._blocks = blocks
+        self.reader = reader
+        self._is_fetched = np.zeros(len(blocks.sizes), bool)
+        self._wanted = np.zeros(0, np.int64)
+
+    def want(self, blocks: np.ndarray) -> np.ndarray:
+        """Those that are yet to be fetched. The system may drop any that a read has not wanted."""
+        self.forget(self._wanted[~np.isin(self._wanted, blocks)])
+        self._wanted = blocks
+        return blocks[~self._is_fetched[blocks]]
+
+    def fetch(self, block: int, workers: int) -> None:
+        self.reader.cache(*(int(column[block]) for column in self._blocks))
+        self._is_fetched[block] = True
+
+    def forget(self, blocks: np.ndarray) -> None:
+        self._is_fetched[blocks] = False
+
+
+class _RemoteBlocks:
+    """Blocks in a `BlockCache`. Records whose block is not there are fetched by themselves."""
+
+    def __init__(self, blocks: _Blocks, reader: RemoteReader, cache: BlockCache) -> None:
+        self._blocks = blocks
+        self._remote = reader
+        self._cache = cache
+        self._block_at = offsets_of(blocks.sizes)  # counted through all shards, which the blocks fill
+        self._shard_at = self._block_at[:-1][blocks.starts == 0]
+        self.threads = max(CONNECTIONS // len(in_requests(0, int(np.median(blocks.sizes)))), 1)
+        self.want, self.forget = cache.want, cache.forget
+
+    @property
+    def reader(self) -> RangeReader:
+        return self
+
+    def fetch(self, block: int, workers: int) -> None:
+        shard, start = int(self._blocks.shards[block]), int(self._blocks.starts[block])
+        self._cache.fill(block, _IDLE_READS * workers, lambda slot: self._remote.fill([(shard, start, slot)]))
 
     def read(self, ranges: Ranges) -> np.ndarray:
-        at = self.shard_starts[ranges.shards] + ranges.starts
-        blocks = self.starts.searchsorted(at, side="right") - 1
-        within = at - self.starts[blocks]
-        if gather_pays(ranges.offsets):
-            addresses = np.array([block.ctypes.data for block in self.data], np.int64)
-            return gather(addresses[blocks] + within, ranges.offsets)
+        at = self._shard_at[ranges.shards] + ranges.starts
+        block_of_range = self._block_at.searchsorted(at, side="right") - 1
+        blocks, which = np.unique(block_of_range, return_inverse=True)
+        slot_at, tickets = self._cache.wait(blocks)
+        sources, sizes = (slot_at - self._block_at[blocks])[which] + at, np.diff(ranges.offsets)
         buffer = aligned_bytes(int(ranges.offsets[-1]))
-        for block, start, (_, _, target) in zip(blocks.tolist(), within.tolist(), ranges.targets(buffer)):
-            target[:] = self.data[block][start : start + len(target)]
+        found = np.flatnonzero(tickets[which])
+        copy_runs(self._cache.data, sources[found], buffer, ranges.offsets[found], sizes[found])
+        rest = np.flatnonzero(~self._cache.holds(blocks, tickets)[which])
+        if len(rest):
+            rest = rest[np.argsort(at[rest])]  # so that neighbours share a request
+            alone = Ranges(ranges.shards[rest], ranges.starts[rest], offsets_of(sizes[rest]))
+            copy_runs(self._remote.read(alone), alone.offsets[:-1], buffer, ranges.offsets[rest], sizes[rest])
         return buffer

@@ -11,7 +11,7 @@ from datapipe._core.hashing import derive, digest
 from datapipe._core.notices import warn
 from datapipe._core.ragged import Column, Ragged, bytes_of, offsets_of, round_up
 from datapipe._core.threads import ForkSafeLock
-from datapipe.dataset.blocks import BlockOrder, BlockReader
+from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.part import Part, cut, values_of
 from datapipe.dataset.steps import KEPT_BYTES, Steps
@@ -272,10 +272,10 @@ class Joined(Part):
         edges = np.union1d(*(offsets_of(np.array(side.shard_records)) for side in (ours, theirs)))
         return StoredPart(np.diff(edges).tolist(), ours.size + theirs.size, max(ours.overlap, theirs.overlap))
 
-    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int) -> BlockReader:
-        read_left = self._left.by_blocks(edges, lane_of_block, blocks_in_use)
+    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, host: Host) -> BlockReader:
+        read_left = self._left.by_blocks(edges, lane_of_block, host)
         if self._is_in_one_order:
-            read_right = self._right.by_blocks(edges, lane_of_block, blocks_in_use)
+            read_right = self._right.by_blocks(edges, lane_of_block, host)
         else:
             read_right = _InAnyOrder(self._right).read
 

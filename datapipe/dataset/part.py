@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of
-from datapipe.dataset.blocks import BlockOrder, BlockReader
+from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
 from datapipe.dataset.frames import Values, Window
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import Schema
@@ -170,7 +170,7 @@ class Part(ABC):
     def layout(self) -> StoredPart:
         return StoredPart([len(self)], len(self) * self.record_bytes)
 
-    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int) -> BlockReader:
+    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, host: Host) -> BlockReader:
         """A `read` that fetches whole blocks ahead of their use. The arguments are those of `BlockFetcher`."""
 
         def read(

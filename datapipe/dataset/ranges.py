@@ -172,19 +172,23 @@ class RemoteReader:
     def read(self, ranges: Ranges) -> np.ndarray:
         merged, places = ranges.merged(_REMOTE_GAP_BYTES)
         fetched = np.empty(merged.offsets[-1], np.uint8)
-        requests = [
-            (shard, part.start, target[part.start - start : part.stop - start])
-            for shard, start, target in merged.targets(fetched)
-            for part in in_requests(start, len(target))
-        ]
-        store_for(self._folder).map(lambda request: self.read_into(*request), requests)
+        self.fill(merged.targets(fetched))
         if len(fetched) == ranges.offsets[-1]:
             return fetched
         buffer = np.empty(ranges.offsets[-1], np.uint8)
         copy_runs(fetched, places, buffer, ranges.offsets[:-1], np.diff(ranges.offsets))
         return buffer
 
-    def read_into(self, shard: int, start: int, target: np.ndarray) -> None:
+    def fill(self, targets: list[tuple[int, int, np.ndarray]]) -> None:
+        """Fills each array with the bytes from its shard and start on."""
+        requests = [
+            (shard, part.start, target[part.start - start : part.stop - start])
+            for shard, start, target in targets
+            for part in in_requests(start, len(target))
+        ]
+        store_for(self._folder).map(lambda request: self._request(*request), requests)
+
+    def _request(self, shard: int, start: int, target: np.ndarray) -> None:
         file = self._split.shards[shard]
         try:
             done = store_for(self._folder).read_into(join(self._folder, file.name), start, target)

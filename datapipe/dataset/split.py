@@ -8,7 +8,7 @@ import numpy as np
 
 from datapipe._core.hashing import derive
 from datapipe._core.ragged import copy_runs, offsets_of, stable_order
-from datapipe.dataset.blocks import BlockFetcher, BlockReader
+from datapipe.dataset.blocks import BlockFetcher, BlockReader, Host
 from datapipe.dataset.extracts import ExtractReader
 from datapipe.dataset.frames import FrameReader, Values, Window
 from datapipe.dataset.long_records import LongRecordReader
@@ -82,8 +82,8 @@ class StoredSplit(Part):
     def layout(self) -> StoredPart:
         return StoredPart([shard.records for shard in self.files.shards], self.files.size)
 
-    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int) -> BlockReader:
-        return BlockFetcher(self, edges, lane_of_block, blocks_in_use).read
+    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, host: Host) -> BlockReader:
+        return BlockFetcher(self, edges, lane_of_block, host).read
 
     @property
     def fingerprint(self) -> str:

@@ -6,14 +6,16 @@ are kept in memory. If all fit there, each is read once.
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from datapipe._core.base_ids import N
+from datapipe._core.hashing import derive
 from datapipe._core.ragged import copy_runs, offsets_of, ranks_in_runs, round_up
+from datapipe._core.shared_memory import SharedMemory
 from datapipe._core.threads import ForkSafeLock
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.part import Part
@@ -57,20 +59,26 @@ class _Kept:
     """One field of some pieces, in a ring of bytes in which new ones overwrite the oldest.
 
     An *address* counts bytes without going round. If all pieces fit, each has its own, and they lie in order.
+
+    Args:
+        zeros: gives so many bytes, which hold all that changes.
     """
 
-    def __init__(self, sizes: np.ndarray, capacity: int) -> None:
+    def __init__(self, sizes: np.ndarray, capacity: int, zeros: Callable[[int], np.ndarray]) -> None:
         self._sizes = sizes
         self._own_addresses = offsets_of(sizes) if sizes.sum() <= capacity else None
-        self.buffer = np.empty(max(min(sizes.sum(), capacity), 1), np.uint8)
-        self._addresses = np.full(len(sizes), -1)
-        self._end = 0
+        head = 8 * (len(sizes) + 1)
+        memory = zeros(head + max(min(int(sizes.sum()), capacity), 1))
+        self._end, self._addresses = np.split(
+            memory[:head].view(np.int64), [1]
+        )  # the latter from 1, or 0 for none
+        self.buffer = memory[head:]
 
     def has(self, pieces: np.ndarray) -> np.ndarray:
-        return self._addresses[pieces] >= max(self._end - len(self.buffer), 0)
+        return self._addresses[pieces] > max(self._end[0] - len(self.buffer), 0)
 
     def starts(self, pieces: np.ndarray) -> np.ndarray:
-        return self._addresses[pieces] % len(self.buffer)
+        return (self._addresses[pieces] - 1) % len(self.buffer)
 
     def add(self, pieces: np.ndarray, values: Values) -> None:
         sizes, capacity = self._sizes[pieces], len(self.buffer)
@@ -79,14 +87,14 @@ class _Kept:
         elif 2 * sizes.sum() > capacity:
             return
         else:
-            edges = offsets_of(sizes) + self._end
-            round_end = round_up(self._end + 1, capacity)
+            edges = offsets_of(sizes) + self._end[0]
+            round_end = round_up(self._end[0] + 1, capacity)
             if edges[-1] > round_end:  # the piece that would go round begins at the start instead
                 wrapping = edges.searchsorted(round_end, side="right") - 1
                 edges[wrapping:] += round_end - edges[wrapping]
-            addresses, self._end = edges[:-1], int(edges[-1])
+            addresses, self._end[0] = edges[:-1], edges[-1]
         copy_runs(values.buffer, values.starts, self.buffer, addresses % capacity, sizes)
-        self._addresses[pieces] = addresses
+        self._addresses[pieces] = addresses + 1
 
 
 class Steps:
@@ -99,9 +107,17 @@ class Steps:
         layout: of their series.
         pieces: a `STRETCH` for each record.
         keeps: false if no piece is needed twice.
+        memory: of the original, in a copy. Pieces from a store are kept there, so that one worker fetches for all.
     """
 
-    def __init__(self, records: RecordSet, layout: Layout, pieces: np.ndarray, keeps: bool = True) -> None:
+    def __init__(
+        self,
+        records: RecordSet,
+        layout: Layout,
+        pieces: np.ndarray,
+        keeps: bool = True,
+        memory: SharedMemory | None = None,
+    ) -> None:
         self.records = records
         self.layout = layout
         self.schema = records.schema
@@ -114,11 +130,12 @@ class Steps:
         self.step_count = int((highs - lows).sum())
         self._capacity = KEPT_BYTES if keeps else 0
         self._kept: dict[str, _Kept] = {}
-        self._lock = ForkSafeLock()
         is_on_store = any(is_remote(folder) for part in records.used_parts for folder in part.folders)
         self._fetch_bytes = _REMOTE_FETCH_BYTES if is_on_store else _LOCAL_FETCH_BYTES
-        # Threads take turns at a store, so that no two pay for the same piece.
-        self._fetching = ForkSafeLock() if is_on_store else contextlib.nullcontext()
+        self._memory = (memory or SharedMemory()) if is_on_store and keeps else None
+        self._lock = self._memory.lock if self._memory else ForkSafeLock()
+        # Threads and workers take turns at a store, so that no two pay for the same piece.
+        self._fetching = self._memory.long_lock if self._memory else contextlib.nullcontext()
 
     @classmethod
     def of_dataset(cls, folder: str) -> "Steps":
@@ -138,7 +155,7 @@ class Steps:
         return cls(RecordSet((part,)), part.series, part.series.pieces(part.name), keeps)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Steps, self._arguments
+        return Steps, (*self._arguments, self._memory)
 
     def has_steps(self, field: Field) -> bool:
         return self.schema.length_field in (field.name, field.follows)
@@ -279,11 +296,13 @@ class Steps:
         for name in names:
             if name not in self._kept:
                 sizes = self._sizes[name]
-                self._kept[name] = _Kept(
-                    sizes, int(sizes.sum()) * self._capacity // max(self._total_bytes, 1)
-                )
+                capacity = int(sizes.sum()) * self._capacity // max(self._total_bytes, 1)
+                self._kept[name] = _Kept(sizes, capacity, partial(self._zeros, derive(name, capacity)))
             is_kept &= self._kept[name].has(pieces)
         return is_kept
+
+    def _zeros(self, key: int, size: int) -> np.ndarray:
+        return self._memory.region(key, size) if self._memory else np.zeros(size, np.uint8)
 
     def _fetch(
         self, pieces: np.ndarray, names: Sequence[str]

@@ -11,7 +11,8 @@ import numpy as np
 from datapipe._core.notices import warn
 from datapipe._core.processes import core_count
 from datapipe._core.ragged import group_by, ranks_in_runs, round_up
-from datapipe.dataset.blocks import BlockOrder, BlockReader
+from datapipe._core.shared_memory import SharedMemory
+from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.part import Part, merged
 from datapipe.dataset.record_set import RecordSet, batch_layout, check_joinable, fields_without_strand
@@ -42,7 +43,7 @@ class PlannedReader:
         step_bytes: about how much it reads for a step.
     """
 
-    def __init__(self, records: RecordSet, options: ReadOptions) -> None:
+    def __init__(self, records: RecordSet, options: ReadOptions, memory: SharedMemory) -> None:
         self._records = records
         self._options = options
         spec = BatchSpec.of(records.schema, options, int(records.lengths.max()))
@@ -65,7 +66,7 @@ class PlannedReader:
         self._collator = Collator(self.spec)
         self._names = [field.name for field in self.spec.read]
         self._dataset_ids = np.array(records.dataset_ids or [0] * len(records.parts))
-        self._block_readers = [] if self._lanes is None else self._open_blocks(self._lanes)
+        self._block_readers = [] if self._lanes is None else self._open_blocks(self._lanes, memory)
         self._block_orders: dict[int, list[BlockOrder]] = {}
         record_bytes = max(part.record_bytes for part in records.used_parts)
         self.step_bytes = int(record_bytes * records.epoch_size) // options.host_count // self.steps_per_epoch
@@ -86,11 +87,11 @@ class PlannedReader:
             warn(why_hosts_share_lanes(parts, spec.shapes.batch_sizes, options.host_count))
         return lanes
 
-    def _open_blocks(self, lanes: Lanes) -> list[BlockReader]:
+    def _open_blocks(self, lanes: Lanes, memory: SharedMemory) -> list[BlockReader]:
         hosts = self._options.host_count
-        blocks_in_use = round_up(lanes.count, hosts) // hosts * lanes.window
+        host = Host(self._options.host_index, round_up(lanes.count, hosts) // hosts * lanes.window, memory)
         return [
-            part.by_blocks(edges, lane_of_block, blocks_in_use)
+            part.by_blocks(edges, lane_of_block, host)
             for part, edges, lane_of_block in zip(self._records.parts, lanes.edges, lanes.lanes_by_part)
         ]
 
@@ -107,10 +108,24 @@ class PlannedReader:
         table[real] = self._plan.pieces.records(self._plan.visits.piece(table[real]))
         return table
 
-    def read(self, epoch: int, steps: np.ndarray) -> tuple[list[int], dict[int, dict[str, np.ndarray]]]:
-        """The bucket of each step, and each bucket's batches stacked in order. It fetches once from each part."""
+    def read(
+        self, epoch: int, steps: np.ndarray, workers: int
+    ) -> tuple[list[int], dict[int, dict[str, np.ndarray]]]:
+        """The bucket of each step, and each bucket's batches stacked in order. It fetches once from each part.
+
+        Args:
+            steps: rising.
+            workers: how many take turns at the steps, this one included.
+        """
         buckets, tables = self._planned(epoch, steps)
-        return buckets, self._read_tables(epoch, tables, self._lanes)
+        if self._lanes is None:
+            return buckets, self._read_tables(epoch, tables, orders=None)
+        progress = steps[0] / self.steps_per_epoch, (steps[-1] + 1) / self.steps_per_epoch
+        orders = [
+            order._replace(progress=progress, workers=workers)
+            for order in self._block_order(self._lanes, epoch)
+        ]
+        return buckets, self._read_tables(epoch, tables, orders)
 
     def read_any_row(self, epoch: int, step: int) -> dict[str, np.ndarray] | None:
         """A stack of one batch with one row of that step, on whichever host it is. None if the step has none."""
@@ -120,16 +135,16 @@ class PlannedReader:
             return None
         table = np.full((1, self.spec.rows[bucket], *rows.shape[1:]), -1)
         table[0, 0] = rows[real[0]]
-        return self._read_tables(epoch, {bucket: table}, lanes=None)[bucket]
+        return self._read_tables(epoch, {bucket: table}, orders=None)[bucket]
 
     def _read_tables(
-        self, epoch: int, tables: dict[int, np.ndarray], lanes: Lanes | None
+        self, epoch: int, tables: dict[int, np.ndarray], orders: list[BlockOrder] | None
     ) -> dict[int, dict[str, np.ndarray]]:
-        """With `lanes` the records come from their blocks, and without them one by one."""
+        """With `orders` the records come from their blocks, and without them one by one."""
         places = [np.flatnonzero(table >= 0) for table in tables.values()]
         visits = np.concatenate([table.take(real) for table, real in zip(tables.values(), places)])
         parts, pieces = self._locate(epoch, visits, np.concatenate(places))
-        values = self._fetch(epoch, parts, pieces, lanes)
+        values = self._fetch(parts, pieces, orders)
         stacks = {}
         first = 0
         for (bucket, table), real in zip(tables.items(), places):
@@ -162,18 +177,18 @@ class PlannedReader:
         )
 
     def _fetch(
-        self, epoch: int, parts: np.ndarray, pieces: PlacedPieces, lanes: Lanes | None
+        self, parts: np.ndarray, pieces: PlacedPieces, orders: list[BlockOrder] | None
     ) -> dict[str, Values]:
         windows = self._windows(pieces)
         if len(self._records.used_parts) == 1 or not len(parts):
             part = int(self._records.part_sizes.argmax())
-            return self._fetch_part(epoch, part, pieces.record_ids, windows, lanes)
+            return self._fetch_part(part, pieces.record_ids, windows, orders)
         members, fetched = [], []
         for part, places in enumerate(group_by(parts, len(self._records.parts))):
             if len(places):
                 part_windows = {name: window.part(places) for name, window in windows.items()}
                 members.append(places)
-                fetched.append(self._fetch_part(epoch, part, pieces.record_ids[places], part_windows, lanes))
+                fetched.append(self._fetch_part(part, pieces.record_ids[places], part_windows, orders))
         return merged(members, fetched)
 
     def _windows(self, pieces: PlacedPieces) -> dict[str, Window]:
@@ -192,12 +207,11 @@ class PlannedReader:
         }
 
     def _fetch_part(
-        self, epoch: int, part: int, ids: np.ndarray, windows: Mapping[str, Window], lanes: Lanes | None
+        self, part: int, ids: np.ndarray, windows: Mapping[str, Window], orders: list[BlockOrder] | None
     ) -> dict[str, Values]:
-        if lanes is None:
+        if orders is None:
             return self._records.parts[part].read(ids, self._names, windows)
-        order = self._block_order(lanes, epoch)[part]
-        return self._block_readers[part](ids, self._names, windows, order)
+        return self._block_readers[part](ids, self._names, windows, orders[part])
 
     def _block_order(self, lanes: Lanes, epoch: int) -> list[BlockOrder]:
         """How this host goes through each part's blocks in an epoch."""
@@ -252,10 +266,15 @@ class Batches:
     """
 
     def __init__(
-        self, records: Records, options: ReadOptions, statistics: KnownStatistics | None = None
+        self,
+        records: Records,
+        options: ReadOptions,
+        statistics: KnownStatistics | None = None,
+        memory: SharedMemory | None = None,
     ) -> None:
         self.records = records
         self._statistics = statistics or {}
+        self._memory = memory or SharedMemory()  # for the blocks that its copies in workers all need
         record_set = record_set_of(records)
         if options.fields is None and (fields := fields_without_strand(record_set.used_parts)):
             options = replace(options, fields=fields)
@@ -265,7 +284,7 @@ class Batches:
             options = replace(options, shuffle_window=window_for_store(records) if suits else None)
         self._members = _sharing_batches(record_set, options)
         sets = [record_set if members is None else record_set.take(members) for members in self._members]
-        self._readers = _open_readers(sets, options)
+        self._readers = _open_readers(sets, options, self._memory)
         self.specs = [reader.spec for reader in self._readers]
         self.spec = self.specs[0]
         by_id, folds = _parts_by_id(sets), functools.partial(possible_folds, record_set)
@@ -287,7 +306,7 @@ class Batches:
             self.group_steps = 1  # so that nothing is requested long before it is needed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self.records, self.spec.options, self._statistics)
+        return Batches, (self.records, self.spec.options, self._statistics, self._memory)
 
     def identity(self) -> dict[str, Any]:
         """All that the order depends on, in plain values for a saved position."""
@@ -307,7 +326,7 @@ class Batches:
     def on_host(self, index: int, count: int) -> "Batches":
         """Another host's share of the same global batches."""
         options = replace(self.spec.options, host_index=index, host_count=count)
-        return Batches(self.records, options, self._statistics)
+        return Batches(self.records, options, self._statistics, self._memory)
 
     def _choose_group_steps(self) -> int:
         read_bytes = max(reader.step_bytes for reader in self._readers)
@@ -356,7 +375,9 @@ class Batches:
         for number in sorted(set(readers.tolist())):
             chosen = readers == number
             first_bucket = number * len(self.spec.rows)
-            buckets[chosen], read = self._readers[number].read(epoch, self._step_in_reader[within[chosen]])
+            buckets[chosen], read = self._readers[number].read(
+                epoch, self._step_in_reader[within[chosen]], steps.step
+            )
             buckets[chosen] += first_bucket
             for bucket, stack in read.items():
                 stacks[first_bucket + bucket] = self.postprocessors[number].move(stack, epoch)
@@ -404,12 +425,12 @@ def _sharing_batches(records: RecordSet, options: ReadOptions) -> list[np.ndarra
     return [indices if coming is None else coming[indices] for indices in members]
 
 
-def _open_readers(sets: list[RecordSet], options: ReadOptions) -> list[PlannedReader]:
+def _open_readers(sets: list[RecordSet], options: ReadOptions, memory: SharedMemory) -> list[PlannedReader]:
     """An error that holds for some parts of a mixture alone says which."""
     readers = []
     for records in sets:
         try:
-            readers.append(PlannedReader(records, options))
+            readers.append(PlannedReader(records, options, memory))
         except UsageError as error:
             if len(sets) == 1:
                 raise

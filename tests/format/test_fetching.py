@@ -1,6 +1,9 @@
 """Which bytes are asked of a store, and when."""
 
 import os
+import pickle
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -11,7 +14,8 @@ import pytest
 import datapipe
 from datapipe import storage
 from datapipe._core.ragged import offsets_of
-from datapipe.dataset import blocks, ranges
+from datapipe._core.shared_memory import SharedMemory
+from datapipe.dataset import block_cache, blocks, ranges
 from datapipe.dataset.ranges import Ranges
 from datapipe.format.schema import Field, Schema
 from datapipe.storage.store import LocalStore
@@ -62,14 +66,66 @@ def rows(tmp_path_factory):
     return folder, sum(shard.stat().st_size for shard in folder.glob("*.tfrecord"))
 
 
-def test_every_pass_over_an_epoch_fetches_each_byte_once(bucket, rows, monkeypatch):
-    monkeypatch.setattr(blocks, "_LEAST_HELD_BYTES", 0)
+def test_a_pass_fetches_each_byte_once_and_holds_only_a_few_windows(bucket, rows, monkeypatch):
+    monkeypatch.setattr(block_cache, "_LEAST_HELD_BYTES", 0)
+    monkeypatch.setattr(blocks, "_IDLE_READS", 1)
+    monkeypatch.setattr("datapipe.reading.batches._MOST_THREADS", 1)
     folder, size = rows
-    options = {"batching": 3, "shuffle_window": 2}
+    options = {"batching": 1, "shuffle_window": 1}
     local, batches = (datapipe.numpy_batches(path, **options) for path in (folder, f"s3://{folder}"))
-    for passes, epoch in enumerate((0, 0, 1), 1):
+    for least, epoch in ((1, 0), (0.6, 0), (0.6, 1)):
+        bucket.reads.clear()
         assert_batches_equal(list(batches.epoch(epoch))[::50], list(local.epoch(epoch))[::50])
-        assert bucket.bytes_read == passes * size
+        assert least * size <= bucket.bytes_read <= size
+
+
+def test_a_small_split_is_fetched_once_for_all_epochs(bucket, rows):
+    assert len(list(datapipe.numpy_batches(f"s3://{rows[0]}", batching=100, epochs=3))) == 90
+    assert bucket.bytes_read == rows[1]
+
+
+def test_records_whose_block_finds_no_room_or_loses_it_are_fetched_by_themselves(bucket, rows, monkeypatch):
+    monkeypatch.setattr(blocks, "_HELD_WINDOWS", 1)
+    monkeypatch.setattr(blocks, "_SPARE_BYTES", 0)
+    wait = block_cache.BlockCache.wait
+
+    def wait_and_lose_one(cache, numbers):
+        places, tickets = wait(cache, numbers)
+        cache.forget(numbers[:1])
+        cache.data[places[0] :][: 1000 * bool(tickets[0])] = 0
+        return places, tickets
+
+    monkeypatch.setattr(block_cache.BlockCache, "wait", wait_and_lose_one)
+    local, remote = (
+        list(datapipe.numpy_batches(path, batching=300, shuffle_window=1))
+        for path in (rows[0], f"s3://{rows[0]}")
+    )
+    assert_batches_equal(remote, local)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can another program open the memory")
+def test_another_program_shares_the_blocks_and_its_death_blocks_nobody():
+    memory, sizes, first_two = SharedMemory(), np.array([5, 3]), np.arange(2)
+    cache = block_cache.BlockCache(memory, 7, sizes, 1 << 20)
+    program = """
+import pickle, sys
+from datapipe.dataset.block_cache import BlockCache
+cache = BlockCache(*pickle.load(sys.stdin.buffer))
+cache.fill(0, 1, lambda slot: slot.fill(9))
+cache.fill(1, 1, lambda slot: print(flush=True) or sys.stdin.read())
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdin.write(pickle.dumps((memory, 7, sizes, 1 << 20)))
+        other.stdin.flush()
+        other.stdout.readline()
+        assert cache.want(first_two).tolist() == []
+        other.kill()
+    places, tickets = cache.wait(first_two)
+    assert cache.data[places[0] :][:5].tolist() == [9] * 5
+    assert (tickets > 0).tolist() == [True, False]
+    assert cache.want(first_two).tolist() == [1]
 
 
 def test_a_store_is_read_in_blocks_by_default_unless_records_must_come_by_id(bucket, rows):
@@ -105,7 +161,7 @@ def test_hosts_that_share_a_lane_fetch_its_blocks_and_no_others(bucket, rows):
 
 
 def test_buckets_of_unequal_frequency_fetch_little_twice(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "_LEAST_HELD_BYTES", 0)
+    monkeypatch.setattr(block_cache, "_LEAST_HELD_BYTES", 0)
     lengths = np.random.default_rng(0).lognormal(3, 0.8, 6000).clip(1, 400).astype(int)
     schema = Schema.of([Field("x", "array", "uint8", (None,))])
     write_part(tmp_path, schema, [{"x": np.ones(length, np.uint8)} for length in lengths], shards=20)

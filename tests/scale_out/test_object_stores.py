@@ -77,6 +77,28 @@ def test_with_a_window_all_hosts_together_fetch_each_byte_once_in_large_reads(tf
         assert len(real_ids([next(datapipe.numpy_batches(remote, batching=2, shuffle_window=None))])) == 2
 
 
+@pytest.mark.parametrize("kind", ["records", "windows"])
+@pytest.mark.parametrize("loader", ["ours", "theirs"])
+def test_all_workers_of_a_host_together_download_an_epoch_once(s3, source, tmp_path, kind, loader):
+    torch = pytest.importorskip("torch")
+    local, remote = source.with_name("dataset"), f"{s3.url}/dataset"
+    if kind == "windows":
+        local = tmp_path
+        datapipe.write({"x": np.arange(1 << 19, dtype=np.float32)}, local, series=True, quiet=True)
+    for file in local.iterdir():
+        upload(file, f"{remote}/{file.name}")
+    records = datapipe.open_records(remote)
+    if kind == "windows":
+        records = records.windows(64, stride=32)
+    batches = datapipe.torch_batches(records, batching=512, workers=2 if loader == "ours" else 0)
+    if loader == "theirs":
+        batches = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2)
+    ids = torch.cat([batch["record_id"] for batch in batches])
+    assert sorted(ids.tolist()) == list(range(len(records)))
+    size = sum(file.stat().st_size for file in local.glob("*.tfrecord"))
+    assert size <= sum(s3.fetched(".tfrecord")) <= 1.01 * size
+
+
 def test_a_compressed_and_appended_dataset_is_read_in_a_forked_child_and_verified(cloud, tmp_path, cli):
     records, url = mixed_records(30), f"{cloud.url}/dataset"
     for part in (records[:20], records[20:]):
