@@ -191,6 +191,7 @@ class FileSeries(Source):
 
         specs = [parse_field(text) for text in options["fields"]]
         division = typed_json.from_plain(Division, options["division"])
+        # Of an earlier layout only the size of a piece decides the records.
         only_its_piece = Layout(options["piece"], 1, [], [], [], [])
         return cls.open(specs, open_rows, division, options["length_field"], only_its_piece)
 

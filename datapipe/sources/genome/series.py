@@ -83,10 +83,8 @@ class GenomeSeries(GenomeSource):
             measured = ~np.isin(pieces["series"], self.layout.unmeasured)
             if measured.any():
                 windows = np.zeros(np.count_nonzero(measured), WINDOW)
-                windows["chromosome"], windows["start"] = (
-                    pieces["series"][measured],
-                    pieces["start"][measured],
-                )
+                windows["chromosome"] = pieces["series"][measured]
+                windows["start"] = pieces["start"][measured]
                 targets[measured], saturated = self._read_targets(windows, scratch)
                 changes |= saturated
             values["targets"] = targets[np.arange(0, shape.length, shape.bin) < steps]
