@@ -53,6 +53,26 @@ def permutation(count: int, key: int) -> np.ndarray:
     return packed.view(np.int64)
 
 
+def shuffled(places: np.ndarray, counts: np.ndarray, key: int, groups: np.ndarray) -> np.ndarray:
+    """Where a seeded permutation of `range(counts[i])` takes `places[i]`, without listing it. Counts are below 2**32.
+
+    Each group has a permutation of its own. It is a Feistel network on the rows and columns of a rectangle that holds
+    the numbers. The few that come out beyond their count go through it again.
+    """
+    columns = np.ceil(np.sqrt(counts)).astype(np.uint64)
+    rows = (counts.astype(np.uint64) + columns - np.uint64(1)) // columns
+    salt = groups.astype(np.uint64) << np.uint64(32)
+    row, column = np.divmod(places.astype(np.uint64), columns)
+    for turn in range(3):
+        row = (row + (scramble(column | salt, derive(key, "row", turn)) >> np.uint64(1))) % rows
+        column = (column + (scramble(row | salt, derive(key, "column", turn)) >> np.uint64(1))) % columns
+    result = (row * columns + column).astype(np.int64)
+    beyond = np.flatnonzero(result >= counts)
+    if len(beyond):
+        result[beyond] = shuffled(result[beyond], counts[beyond], key, groups[beyond])
+    return result
+
+
 def draw(record_ids: Any, epoch: Any, key: int, window: Any = None, repeat: Any = None) -> Any:
     """A uniform 32-bit number for each record, as int64, equal in NumPy and in TensorFlow.
 

@@ -256,6 +256,9 @@ class Joined(Part):
     def positions(self) -> np.ndarray:
         return self._left.positions
 
+    def ids_at(self, positions: np.ndarray) -> np.ndarray:
+        return self._left.ids_at(positions)
+
     @cached_property
     def _is_in_one_order(self) -> bool:
         """Whether a block of the left is one of the right too."""

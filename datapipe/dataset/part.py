@@ -166,6 +166,10 @@ class Part(ABC):
         """By id, each record's place in the order in which their bytes are stored."""
         return np.arange(len(self), dtype=np.uint32)
 
+    def ids_at(self, positions: np.ndarray) -> np.ndarray:
+        """The reverse of `positions`."""
+        return positions
+
     @property
     def layout(self) -> StoredPart:
         return StoredPart([len(self)], len(self) * self.record_bytes)

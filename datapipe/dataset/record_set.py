@@ -223,6 +223,12 @@ class RecordSet:
         values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         return values if self.rows is None else values[self.rows]
 
+    def masks(self) -> list[np.ndarray]:
+        """For each part, which of its ids are among the records, with a weight above 0."""
+        is_coming = np.zeros(self.part_starts[-1], bool)
+        is_coming[slice(None) if self.rows is None else self.rows] = self.weights is None or self.weights.times > 0
+        return np.split(is_coming, self.part_starts[1:-1])
+
     def stored_positions(self) -> np.ndarray:
         """Where each record is stored, counted through the shards of all the parts."""
         positions = self.parts[0].positions

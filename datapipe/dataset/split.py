@@ -78,6 +78,9 @@ class StoredSplit(Part):
     def positions(self) -> np.ndarray:
         return self.index.positions
 
+    def ids_at(self, positions: np.ndarray) -> np.ndarray:
+        return np.asarray(self.index.rows["id"][positions], np.int64)
+
     @property
     def layout(self) -> StoredPart:
         return StoredPart([shard.records for shard in self.files.shards], self.files.size)

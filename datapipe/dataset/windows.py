@@ -11,7 +11,7 @@ import numpy as np
 from datapipe._core.hashing import derive, digest
 from datapipe._core.ragged import Ragged, offsets_of, ranks_in_runs
 from datapipe._core.threads import ForkSafeLock, TaskQueue
-from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
+from datapipe.dataset.blocks import BlockOrder, BlockReader
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.part import Part, cut, values_of
 from datapipe.dataset.steps import Steps
@@ -60,9 +60,12 @@ class Sites:
     def __len__(self) -> int:
         return int(self.first_ids[-1])
 
+    def tile_of(self, ids: np.ndarray) -> np.ndarray:
+        return self.first_ids.searchsorted(ids, side="right") - 1
+
     def at(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The series of these windows, and the starts of their target spans."""
-        tiles = self.first_ids.searchsorted(ids, side="right") - 1
+        tiles = self.tile_of(ids)
         starts = self.tiles["start"][tiles] + (ids - self.first_ids[tiles]) * self.stride
         return self.tiles["series"][tiles], starts
 
@@ -189,19 +192,19 @@ class Windows(Part):
     # For `shuffle_window`, the windows count as stored in the order of their first steps.
 
     @cached_property
-    def _stored_order(self) -> np.ndarray:
-        """Of the tiles."""
+    def _order(self) -> "_Order":
         series, starts = self.sites.tiles["series"], self.sites.tiles["start"]
-        return np.lexsort((starts, self.steps.position_at(series, starts)))
+        return _Order(self.sites, np.lexsort((starts, self.steps.position_at(series, starts))))
 
     @property
     def positions(self) -> np.ndarray:
-        counts, order = self.sites.tiles["count"], self._stored_order
-        shifts = np.empty(len(order), np.int64)
-        shifts[order] = offsets_of(counts[order])[:-1] - self.sites.first_ids[order]
-        positions = np.repeat(shifts.astype(np.int32), counts)
+        positions = np.repeat(self._order.shifts.astype(np.int32), self.sites.tiles["count"])
         positions += np.arange(len(self), dtype=np.int32)
         return positions
+
+    def ids_at(self, positions: np.ndarray) -> np.ndarray:
+        order = self._order
+        return np.asarray(positions - order.shifts[order.tiles[order.starts.searchsorted(positions, "right") - 1]])
 
     @cached_property
     def _spanned_bytes(self) -> int:
@@ -219,12 +222,12 @@ class Windows(Part):
         overlap = int(self.shape.stored_length * self.steps.step_bytes * len(self) / self._spanned_bytes)
         return StoredPart(np.diff(edges).tolist(), self._spanned_bytes, max(overlap - 1, 0))
 
-    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, host: Host) -> BlockReader:
+    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int) -> BlockReader:
         block_bytes = (
             self._spanned_bytes / (len(edges) - 1) + self.shape.stored_length * self.steps.step_bytes
         )
-        self.steps.keep_at_least(int(_HELD_WINDOWS * host.blocks_in_use * block_bytes))
-        return _Blocks(self, self._stored_order, edges, lane_of_block).read
+        self.steps.keep_at_least(int(_HELD_WINDOWS * blocks_in_use * block_bytes))
+        return _Blocks(self, self._order, edges, lane_of_block).read
 
 
 def windows_in(part: Part) -> Windows | None:
@@ -236,23 +239,36 @@ def _number(name: str) -> Field:
     return Field(name, "array", "int64", ())
 
 
+class _Order:
+    """The windows as they are stored.
+
+    Attributes:
+        tiles: their numbers, in stored order.
+        starts: the stored position at which each of those begins, and then the number of windows.
+        shifts: for each tile, its windows' positions less their ids.
+    """
+
+    def __init__(self, sites: Sites, tiles: np.ndarray) -> None:
+        self.tiles = tiles
+        self.starts = offsets_of(sites.tiles["count"][tiles])
+        self.shifts = np.empty(len(tiles), np.int64)
+        self.shifts[tiles] = self.starts[:-1] - sites.first_ids[tiles]
+
+
 class _Blocks:
     """Loads the steps of whole blocks of windows: those that a read needs, and in the background the next ones.
 
     Args:
-        order: the tiles, as they are stored.
         edges, lane_of_block: as for `BlockFetcher`.
     """
 
     def __init__(
-        self, part: Windows, order: np.ndarray, edges: np.ndarray, lane_of_block: np.ndarray
+        self, part: Windows, stored: _Order, edges: np.ndarray, lane_of_block: np.ndarray
     ) -> None:
         self._part = part
         self._edges = edges
         self._lane_of_block = lane_of_block
-        self._tiles = part.sites.tiles[order]
-        self._first_positions = offsets_of(self._tiles["count"])
-        self._rank_of_tile = np.argsort(order)
+        self._stored = stored
         self._lock = ForkSafeLock()
         self._reset()
 
@@ -266,9 +282,7 @@ class _Blocks:
     ) -> dict[str, Values]:
         stored = [name for name in names if name in self._part.steps.schema]
         if stored and len(ids):
-            first_ids = self._part.sites.first_ids
-            tiles = first_ids.searchsorted(ids, side="right") - 1
-            positions = self._first_positions[self._rank_of_tile[tiles]] + ids - first_ids[tiles]
+            positions = ids + self._stored.shifts[self._part.sites.tile_of(ids)]
             begun, upcoming = self._begin(self._edges.searchsorted(positions, side="right") - 1, order)
             if len(begun):
                 self._load(begun, stored)
@@ -296,11 +310,12 @@ class _Blocks:
             return new, np.flatnonzero(~is_begun & (order.reads > 0) & (ahead >= 0) & (ahead <= 1))
 
     def _load(self, blocks: np.ndarray, names: Sequence[str]) -> None:
-        lows, highs, starts = self._edges[blocks], self._edges[blocks + 1], self._first_positions
+        lows, highs, starts = self._edges[blocks], self._edges[blocks + 1], self._stored.starts
         firsts = starts.searchsorted(lows, side="right") - 1
         counts = starts.searchsorted(highs) - firsts
         ranks = np.repeat(firsts, counts) + ranks_in_runs(counts)
-        tiles, stride, shape = self._tiles[ranks], self._part.sites.stride, self._part.shape
+        tiles = self._part.sites.tiles[self._stored.tiles[ranks]]
+        stride, shape = self._part.sites.stride, self._part.shape
         first = np.maximum(np.repeat(lows, counts) - starts[ranks], 0)
         last = np.minimum(np.repeat(highs, counts) - starts[ranks], tiles["count"]) - 1
         inputs = tiles["start"] - shape.flank

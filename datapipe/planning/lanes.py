@@ -70,7 +70,7 @@ class Lanes:
     """Lanes and blocks over the stored records of one or several splits.
 
     Args:
-        positions: where each record is stored, counted through all the parts.
+        positions: where each record is stored, counted through all the parts. Only `loads` and `blocks` need it.
         window: how many of a lane's blocks of one part are mixed at a time.
         loads: how many rows each record fills in an epoch. With them the lanes are *even*: they are cut by load,
             and in each epoch neighbours pass on the few rows by which they still differ. Without them each
@@ -87,7 +87,7 @@ class Lanes:
     def __init__(
         self,
         parts: Sequence[StoredPart],
-        positions: np.ndarray,
+        positions: np.ndarray | None,
         batch_sizes: Sequence[int],
         window: int,
         loads: np.ndarray | None = None,
@@ -115,7 +115,7 @@ class Lanes:
         self.block_count = len(self._lane_of_block)
         block_sizes = np.concatenate([np.diff(edges) for edges in self.edges])
         numbers = np.arange(self.block_count, dtype=np.min_scalar_type(self.block_count))
-        self.blocks = np.repeat(numbers, block_sizes)[positions]
+        self.blocks = numbers[:0] if positions is None else np.repeat(numbers, block_sizes)[positions]
 
     def by_part(self, by_block: np.ndarray) -> list[np.ndarray]:
         """Cuts values of all blocks into those of each part."""

@@ -136,11 +136,12 @@ def possible_folds(records: RecordSet) -> list[str]:
     """
     is_read: dict[tuple[str, str], np.ndarray] = {}  # for each record of a part that is of a training split
     other_splits: dict[str, set[str]] = defaultdict(set)
-    for part, indices, ids in records.by_part():
+    for part, is_coming in zip(records.parts, records.masks()):
+        if not is_coming.any():
+            continue
         if part.name == _TRAINING_SPLIT or len(part.manifest.splits) == 1:
-            coming = ids if records.weights is None else ids[records.weights.times[indices] > 0]
-            mask = is_read.setdefault((part.folder, part.fingerprint), np.zeros(len(part), bool))
-            mask[coming] = not part.is_excerpt
+            key = (part.folder, part.fingerprint)
+            is_read[key] = is_coming & (not part.is_excerpt) | is_read.get(key, False)
         else:
             other_splits[part.folder].add(part.name)
     trained_on = [folder for folder, _ in is_read]

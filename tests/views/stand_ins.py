@@ -1,4 +1,4 @@
-"""Synthetic jets and animal calls for the pages on views. Each record is a run of rows, cut by `offsets`."""
+"""Synthetic files for the pages on views: jets and calls, whose records are runs of rows, and a time series."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ def write_stand_ins(folder):
     _jets(folder / "jets.h5", random)
     _calls(folder / "birds.h5", random, count=300, species=6)
     _calls(folder / "frogs.h5", random, count=60, species=3)
+    _hours(folder / "ETTh1.csv", random)
 
 
 def _offsets(lengths):
@@ -39,3 +40,10 @@ def _calls(path, random, count, species):
         "species": np.eye(species, dtype=np.float32)[labels],
     }
     write_h5(path, calls)
+
+
+def _hours(path, random):
+    dates = np.datetime64("2016-07-01T00:00:00") + np.arange(2400) * np.timedelta64(1, "h")
+    values = np.sin(np.arange(2400) * np.pi / 12)[:, None] + random.normal(size=(2400, 7))
+    lines = [",".join(map(str, [date, *row])) for date, row in zip(dates, values.round(3))]
+    path.write_text("\n".join(["date,HUFL,HULL,MUFL,MULL,LUFL,LULL,OT", *lines]))
