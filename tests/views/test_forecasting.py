@@ -10,7 +10,7 @@ GUIDE = ROOT / "docs/guides/forecasting.md"
 
 
 @pytest.mark.slow
-def test_the_guide_gets_the_errors_of_plain_slicing_and_states_them(shared, tmp_path, monkeypatch):
+def test_the_guide_gets_the_errors_of_plain_slicing_and_states_them(shared, tmp_path, monkeypatch, without_beam):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ETTh1.csv").symlink_to(shared("ETTh1.csv"))
     page = {}
