@@ -226,7 +226,9 @@ class RecordSet:
     def masks(self) -> list[np.ndarray]:
         """For each part, which of its ids are among the records, with a weight above 0."""
         is_coming = np.zeros(self.part_starts[-1], bool)
-        is_coming[slice(None) if self.rows is None else self.rows] = self.weights is None or self.weights.times > 0
+        is_coming[slice(None) if self.rows is None else self.rows] = (
+            self.weights is None or self.weights.times > 0
+        )
         return np.split(is_coming, self.part_starts[1:-1])
 
     def stored_positions(self) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from datapipe._core.hashing import derive, digest
 from datapipe._core.ragged import Ragged, offsets_of, ranks_in_runs
 from datapipe._core.threads import ForkSafeLock, TaskQueue
-from datapipe.dataset.blocks import BlockOrder, BlockReader
+from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.part import Part, cut, values_of
 from datapipe.dataset.steps import Steps
@@ -204,7 +204,9 @@ class Windows(Part):
 
     def ids_at(self, positions: np.ndarray) -> np.ndarray:
         order = self._order
-        return np.asarray(positions - order.shifts[order.tiles[order.starts.searchsorted(positions, "right") - 1]])
+        return np.asarray(
+            positions - order.shifts[order.tiles[order.starts.searchsorted(positions, "right") - 1]]
+        )
 
     @cached_property
     def _spanned_bytes(self) -> int:
@@ -222,11 +224,11 @@ class Windows(Part):
         overlap = int(self.shape.stored_length * self.steps.step_bytes * len(self) / self._spanned_bytes)
         return StoredPart(np.diff(edges).tolist(), self._spanned_bytes, max(overlap - 1, 0))
 
-    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, blocks_in_use: int) -> BlockReader:
+    def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, host: Host) -> BlockReader:
         block_bytes = (
             self._spanned_bytes / (len(edges) - 1) + self.shape.stored_length * self.steps.step_bytes
         )
-        self.steps.keep_at_least(int(_HELD_WINDOWS * blocks_in_use * block_bytes))
+        self.steps.keep_at_least(int(_HELD_WINDOWS * host.blocks_in_use * block_bytes))
         return _Blocks(self, self._order, edges, lane_of_block).read
 
 
@@ -262,9 +264,7 @@ class _Blocks:
         edges, lane_of_block: as for `BlockFetcher`.
     """
 
-    def __init__(
-        self, part: Windows, stored: _Order, edges: np.ndarray, lane_of_block: np.ndarray
-    ) -> None:
+    def __init__(self, part: Windows, stored: _Order, edges: np.ndarray, lane_of_block: np.ndarray) -> None:
         self._part = part
         self._edges = edges
         self._lane_of_block = lane_of_block

@@ -61,7 +61,9 @@ class ComputedPlan:
         # Without lanes, all records are one block of one lane.
         self._edges = np.array([0, len(pieces)]) if lanes is None else lanes.edges[0]
         self._lane_of_block = np.zeros(1, np.int64) if lanes is None else lanes.lanes_by_part[0]
-        self._lane_sizes = np.array([len(pieces)]) if lanes is None else lanes.rows_per_lane(np.diff(self._edges))
+        self._lane_sizes = (
+            np.array([len(pieces)]) if lanes is None else lanes.rows_per_lane(np.diff(self._edges))
+        )
         self._lane_starts = offsets_of(self._lane_sizes)
         counts = self._lane_sizes[:, None]
         self.quotas = quotas_for(RowCounts(counts, counts), shapes, drop_remainder)

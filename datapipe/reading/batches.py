@@ -18,9 +18,12 @@ from datapipe.dataset.part import Part, merged
 from datapipe.dataset.record_set import RecordSet, batch_layout, check_joinable, fields_without_strand
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import UsageError
+from datapipe.planning import computed
+from datapipe.planning.computed import ComputedPlan
 from datapipe.planning.lanes import Lanes, why_hosts_share_lanes
 from datapipe.planning.pieces import Pieces, crop_starts
 from datapipe.planning.plan import PLAN_VERSION, Plan, PlannedSteps
+from datapipe.planning.shapes import Shapes
 from datapipe.reading.collate import Collator, PlacedPieces
 from datapipe.reading.labels import features_of_first_row
 from datapipe.reading.options import ReadOptions
@@ -49,17 +52,7 @@ class PlannedReader:
         spec = BatchSpec.of(records.schema, options, int(records.lengths.max()))
         shapes = spec.shapes
         pieces = Pieces(records.lengths, shapes.limit, shapes.too_long, records.name_of)
-        self._lanes = self._choose_lanes(pieces, spec)
-        self._plan = Plan(
-            pieces,
-            shapes,
-            weights=records.weights,
-            lanes=self._lanes,
-            shuffle=options.shuffle,
-            seed=options.seed,
-            drop_remainder=options.drop_remainder,
-            alignment=spec.alignment,
-        )
+        self._plan, self._lanes = self._make_plan(pieces, spec)
         self.steps_per_epoch = self._plan.steps_per_epoch
         self.spec = spec.measured(records, pieces, self._plan.slots)
         check_losses(pieces, self._plan.quotas, shapes)
@@ -71,20 +64,57 @@ class PlannedReader:
         record_bytes = max(part.record_bytes for part in records.used_parts)
         self.step_bytes = int(record_bytes * records.epoch_size) // options.host_count // self.steps_per_epoch
 
+    def _make_plan(self, pieces: Pieces, spec: BatchSpec) -> tuple[Plan | ComputedPlan, Lanes | None]:
+        records, options, shapes = self._records, self._options, spec.shapes
+        is_uniform = len(shapes.batch_sizes) == 1 and not shapes.packed and not pieces.long_records
+        is_whole = records.rows is None and records.weights is None
+        has_few_parts = options.window is None or len(records.parts) == 1
+        if is_uniform and is_whole and has_few_parts and len(records) >= computed.LEAST_RECORDS:
+            lanes = self._make_lanes(shapes, None, None)
+            return ComputedPlan(
+                pieces,
+                shapes,
+                lanes,
+                records.parts[0].ids_at,
+                shuffle=options.shuffle,
+                seed=options.seed,
+                drop_remainder=options.drop_remainder,
+            ), lanes
+        lanes = self._choose_lanes(pieces, spec)
+        plan = Plan(
+            pieces,
+            shapes,
+            weights=records.weights,
+            lanes=lanes,
+            shuffle=options.shuffle,
+            seed=options.seed,
+            drop_remainder=options.drop_remainder,
+            alignment=spec.alignment,
+        )
+        return plan, lanes
+
     def _choose_lanes(self, pieces: Pieces, spec: BatchSpec) -> Lanes | None:
         records, options = self._records, self._options
         if options.window is None:
             return None
-        parts = [part.layout for part in records.parts]
         # Lanes of equally many records keep their rows, and so fetch no block twice. The others lose no row.
         loads = None
         if records.is_view or pieces.splits_records or spec.shapes.top_up or options.drop_remainder:
             loads = pieces.per_record()
         if records.weights is not None:
             loads = pieces.per_record() * records.weights.times
-        lanes = Lanes(parts, records.stored_positions(), spec.shapes.batch_sizes, options.window, loads)
+        return self._make_lanes(spec.shapes, records.stored_positions(), loads)
+
+    def _make_lanes(
+        self, shapes: Shapes, positions: np.ndarray | None, loads: np.ndarray | None
+    ) -> Lanes | None:
+        options = self._options
+        if options.window is None:
+            return None
+        parts = [part.layout for part in self._records.parts]
+        lanes = Lanes(parts, positions, shapes.batch_sizes, options.window, loads)
         if lanes.count % options.host_count:
-            warn(why_hosts_share_lanes(parts, spec.shapes.batch_sizes, options.host_count))
+            warn(why_hosts_share_lanes(parts, shapes.batch_sizes, options.host_count))
         return lanes
 
     def _open_blocks(self, lanes: Lanes, memory: SharedMemory) -> list[BlockReader]:
@@ -453,6 +483,8 @@ def _parts_by_id(sets: list[RecordSet]) -> list[list[Part]]:
 
 def _take_turns(step_counts: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """Spreads each reader's steps evenly over an epoch. Gives the reader of each step, and which of its steps."""
+    if len(step_counts) == 1:
+        return np.zeros(step_counts[0], np.uint8), np.arange(step_counts[0], dtype=np.int32)
     counts = np.array(step_counts)
     readers = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
     steps = ranks_in_runs(counts)

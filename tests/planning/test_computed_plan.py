@@ -57,8 +57,8 @@ def test_each_record_comes_once_an_epoch_in_a_new_order_that_hosts_share(records
     np.testing.assert_array_equal(whole[0]["y"], view.column("y")[whole[0]["record_id"]])
     for host in range(2):
         share = datapipe.numpy_batches(view, seed=seed, epochs=2, host_index=host, host_count=2, **options)
-        ids = pickle.loads(pickle.dumps(share))[steps + 1]["record_id"]
-        assert ids.tolist() == whole[steps + 1]["record_id"].reshape(2, -1)[host].tolist()
+        ids = pickle.loads(pickle.dumps(share))[2 * steps - 1]["record_id"]
+        assert ids.tolist() == whole[2 * steps - 1]["record_id"].reshape(2, -1)[host].tolist()
 
 
 def test_without_shuffling_records_come_by_id(records):
