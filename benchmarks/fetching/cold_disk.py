@@ -28,11 +28,11 @@ def measure(datasets, turns):
         epoch = partial(read_epoch, dataset, batching_for(name, dataset))
         contestants = {
             "front to back": partial(front_to_back, shards),
-            f"shuffle_window={WINDOW}": partial(epoch, WINDOW),
-            "no window": partial(epoch, None),
+            f"shuffle_window={WINDOW}": partial(epoch, shuffle_window=WINDOW),
+            "no option": epoch,
         }
         times = in_turns(contestants, turns, partial(evict, shards))
         # What the processor allows, whatever the disk does.
-        cached = {f"shuffle_window={WINDOW}, cached": partial(epoch, WINDOW)}
+        cached = {"no option, cached": epoch}
         times |= in_turns(cached, turns, partial(front_to_back, shards))
         print_rates(f"{name}, cold", sum(shard.stat().st_size for shard in shards), times)

@@ -2,8 +2,6 @@
 
 import gc
 import time
-import warnings
-from collections import defaultdict
 from statistics import median
 
 import h5py
@@ -49,19 +47,18 @@ def batching_for(name, dataset):
     return WORKLOADS[name].batch_size or datapipe.Buckets.fit(datapipe.open_records(dataset).lengths)
 
 
-def read_epoch(path, batching, window):
+def read_epoch(path, batching, **options):
     """From opening the dataset to its last batch."""
-    with warnings.catch_warnings(action="ignore"):  # the advice to pass a window
-        records = datapipe.open_records(path)
-        batches = datapipe.numpy_batches(records, batching=batching, shuffle_window=window)
-        assert sum(np.count_nonzero(batch["row_mask"]) for batch in batches) == len(records)
+    records = datapipe.open_records(path)
+    batches = datapipe.numpy_batches(records, batching=batching, **options)
+    assert sum(np.count_nonzero(batch["row_mask"]) for batch in batches) == len(records)
 
 
 def in_turns(contestants, turns, prepare=lambda: None):
-    """The seconds and CPU seconds of each call, by contestant."""
-    times = defaultdict(list)
-    for _ in range(turns):
-        for name, call in contestants.items():
+    """The seconds and CPU seconds of each call, by contestant. Every other turn goes through them backwards."""
+    times = {name: [] for name in contestants}
+    for turn in range(turns):
+        for name, call in list(contestants.items())[:: -1 if turn % 2 else 1]:
             gc.collect()
             prepare()
             began, cpu_before = time.perf_counter(), time.process_time()

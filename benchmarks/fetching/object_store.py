@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.fetching.epochs import WINDOW, batching_for, in_turns, print_rates, read_epoch, shards_of
+from benchmarks.fetching.epochs import batching_for, in_turns, print_rates, read_epoch, shards_of
 
 _DELAY_SECONDS = 0.03
 THREADS = 16
@@ -127,7 +127,7 @@ def _compare(name, dataset, client, turns):
     url = f"s3://{BUCKET}/{dataset.name}"
     contestants = {
         f"{THREADS} parallel GETs": partial(parallel_gets, client, dataset),
-        f"shuffle_window={WINDOW}": partial(read_epoch, url, batching_for(name, dataset), WINDOW),
+        "numpy_batches": partial(read_epoch, url, batching_for(name, dataset)),
     }
     in_turns(contestants, 1)  # makes the clients and their connections
     size = sum(shard.stat().st_size for shard in shards_of(dataset))
