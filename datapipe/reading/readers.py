@@ -176,8 +176,8 @@ def torch_batches(
         transforms: from `datapipe.transforms`, or functions from a dict of NumPy arrays to another. Workers that
             are spawned must be able to import them.
         shuffle: whether each epoch has an order of its own. If not, every loop gives the same batches.
-        shuffle_window: mix only about this many shards at a time, and read them in large blocks. Each worker
-            fetches every block, so use few workers with it. None mixes all records. "auto" is 4 for a
+        shuffle_window: mix only about this many shards at a time, and read them in large blocks, which the
+            workers share. None mixes all records. "auto" is 4 for a
             shuffled reading from `gs://` or `s3://`, and otherwise None.
         seed: fixes the order, the crops and the draws of random transforms. Give all ranks the same.
         epochs: how many epochs one `for` loop covers, until `set_epoch` is called. None has no end.

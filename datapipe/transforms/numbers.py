@@ -21,15 +21,15 @@ class Normalize(BuiltIn):
     """Replaces a field by `(values - mean) / std`, as float32. Padding and filler rows stay zero.
 
     By default `mean` and `std` are those of each channel in the split named train, whichever split or view is
-    read, so that evaluation sees what training saw. In a mixture each dataset has its own. Finding them reads
-    that field once, when the reader is made. A constant channel is only centred. float64 stays float64.
+    read, so that evaluation sees what training saw. In a mixture each dataset has its own. Converting has stored
+    them, or else the field is read once when the reader is made. A constant channel is only centred. float64 stays float64.
 
     A view of only a part of that split needs `mean` and `std`, since the rest may be a held-out fold.
 
     Args:
         field: the name of a field of numbers.
-        mean: one number, or one for each channel. Give it with `std` for folds, for data too
-            large to read at each start, and after a transform of your own has changed the field.
+        mean: one number, or one for each channel. Give it with `std` for folds,
+            and after a transform of your own has changed the field.
         std: likewise.
         axis: that of the channels, counted within one record: 0 for `[channels, height, width]`. By default the
             last. It is needed if the first fixed axis is the shorter one, unless the schema names the tracks.

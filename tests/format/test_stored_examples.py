@@ -1,6 +1,7 @@
 """Every release must read the very bytes in the folders `format-*`. Never write them again."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ FORMAT_1 = Path(__file__).with_name("format-1")
 FORMAT_2 = Path(__file__).with_name("format-2")
 FORMAT_3 = Path(__file__).with_name("format-3")
 SERIES = Path(__file__).with_name("format-3-series")
+EXTRACTS = Path(__file__).with_name("format-3-extracts")
 GENOME = Path(__file__).with_name("format-3-genome")
 
 
@@ -47,8 +49,8 @@ def format_3_record(number):
 
 @pytest.mark.parametrize(
     ("path", "version"),
-    [(FORMAT_1, 1), (FORMAT_2, 2), (FORMAT_3, 3), (SERIES, 3), (GENOME, 3)],
-    ids=["1", "2", "3", "series", "genome"],
+    [(FORMAT_1, 1), (FORMAT_2, 2), (FORMAT_3, 3), (SERIES, 3), (GENOME, 3), (EXTRACTS, 3)],
+    ids=["1", "2", "3", "series", "genome", "extracts"],
 )
 def test_it_is_sound_and_its_manifest_survives_being_written_in_the_newest_version(path, version, cli):
     manifest = read_manifest(str(path))
@@ -85,6 +87,16 @@ def test_format_3_opens_whole():
     assert (schema["image"].sizes, schema["targets"].scaling) == ("image_shape", ("sum", "mean"))
     assert schema["time"].time_dtype == "datetime64[s]"
     assert [part.made.seed for part in read_manifest(str(FORMAT_3)).parts] == [1, 2]
+
+
+def test_the_extracts_of_format_3_serve_without_the_shards(tmp_path):
+    """Record `n` has `40 * (n + 1)` rows of `[n, 2.5]`. Record 3 was appended."""
+    shutil.copytree(EXTRACTS, tmp_path / "copy", ignore=shutil.ignore_patterns("*.tfrecord"))
+    records = datapipe.open_records(tmp_path / "copy")
+    assert records.column("label").tolist() == [0, 1, 2, 3]
+    assert records.column("name").tolist() == ["", "é", "éé", "ééé"]
+    found = records.statistics("x")
+    np.testing.assert_allclose([found.mean, found.std, found.max], [[2, 2.5], [1, 0], [3, 2.5]])
 
 
 def test_series_of_format_3_open_whole():
