@@ -1,19 +1,17 @@
 """Shows the shapes, batch sizes, steps and padding that fitted buckets give, beside the alternatives."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-import numpy as np
-
 from datapipe._core.checks import check_int
-from datapipe._core.ragged import round_up
-from datapipe.batching import Buckets
+from datapipe.batching import Buckets, Packing, fields_to_fit
 from datapipe.cli.output import add_json_flag, print_json, print_table
 from datapipe.cli.plan_costs import Cost, FitOptions, alternatives, cost_of
 from datapipe.dataset.records import Records, as_records
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
-from datapipe.planning.fit import NOTABLE_FILLER, USUAL_TOKENS, least_tokens, tokens_for_few_records
+from datapipe.planning.fit import NOTABLE_FILLER, USUAL_TOKENS
 
 # The multiples of rows (for each replica) and of positions that fill an accelerator's tiles.
 _TILES = {"tpu": (8, 128), "gpu": (8, 8), None: (1, 8)}
@@ -32,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("dataset", metavar="DIR")
     add("--split", default="train", metavar="NAME")
+    add(
+        "--by",
+        action="append",
+        metavar="FIELD",
+        help="a field whose length the buckets fix; repeat it for several (default: all that have their own length)",
+    )
     add("--max-shapes", type=int, default=8, metavar="N", help="default: 8")
     add(
         "--tokens-per-batch",
@@ -60,61 +64,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-
     records = as_records(args.dataset, args.split)
-    if records.schema.length_field is None:
+    if records.schema.length_field is None and not args.by:
         _report_fixed_size(records, args)
     else:
-        _report_buckets(records.lengths, args)
+        _report_buckets(records, args)
 
 
-def _report_buckets(lengths: np.ndarray, args: argparse.Namespace) -> None:
-    asked = _fit_options(lengths, args)
-    options = _lowered_for_few_records(lengths, asked) if args.tokens_per_batch is None else asked
-    costs = {name: cost_of(lengths, batching) for name, batching in alternatives(lengths, options).items()}
+def _report_buckets(records: Records, args: argparse.Namespace) -> None:
+    options = _fit_options(args)
+    fitting, usual_tokens = options.search(records), options.tokens_per_batch
+    if args.tokens_per_batch is None:
+        options = replace(options, tokens_per_batch=fitting.fitter.tokens_within(usual_tokens, top_up=True))
+    batchings = alternatives(records, options, fitting)
+    costs = {name: cost_of(records, batching) for name, batching in batchings.items()}
     recommended, cost = replace(options, top_up=True), costs["topped_up"]
     if args.plot:
-        from datapipe.cli.plots import draw_buckets
+        from datapipe.cli.plan_plots import draw_buckets
 
-        draw_buckets(args.plot, lengths, options, cost, costs["packing"])
+        draw_buckets(args.plot, records, options, batchings["topped_up"], costs.get("packing"))
     if args.json:
-        report = {"records": len(lengths), "fit": asdict(options), "recommended": asdict(recommended)}
+        report = {"records": len(records), "fit": asdict(options), "recommended": asdict(recommended)}
         print_json(report | {name: asdict(cost) for name, cost in costs.items()})
         return
-    _print_costs(cost, costs)
-    if options != asked:
+    _print_costs(costs, fields_to_fit(records.schema, args.by), batchings.get("packing"))
+    if options.tokens_per_batch < usual_tokens:
         print(
             f"\nThe dataset is small, so batches have {options.tokens_per_batch:,} positions: with "
-            f"{asked.tokens_per_batch:,}, much of an epoch would be filler rows."
+            f"{usual_tokens:,}, the buckets would have too few batches."
         )
     if cost.filler > NOTABLE_FILLER:
-        can_lower = options.tokens_per_batch > _least_tokens(lengths, options)
+        can_lower = options.tokens_per_batch > fitting.fitter.least_tokens
         remedy = "a lower --tokens-per-batch" if can_lower else "fewer replicas or a lower --batch-multiple"
         print(f"\n{cost.filler:.0%} of an epoch is filler rows, since the records are few. Use {remedy}.")
     given = {key: value for key, value in asdict(options).items() if value not in (None, False, "error")}
     arguments = ", ".join(f"{key}={value!r}" for key, value in given.items())
-    print(f"\nbuckets = datapipe.Buckets.fit(records.lengths, {arguments})")
+    print(f"\nbuckets = datapipe.Buckets.fit(records, {arguments})")
 
 
 def _report_fixed_size(records: Records, args: argparse.Namespace) -> None:
     """Records without a length field are never padded, cut or packed. There is only a batch size to choose."""
-    lengths = records.lengths
-    length = int(lengths[0])  # of fixed-size DNA, or else 1
+    length = int(records.lengths[0])  # of fixed-size DNA, or else 1
     if (args.max_length or length) < length or args.too_long != "error":
         raise UsageError(
             f"The records of {args.dataset} have no variable-length array, so none can be cut. Leave out "
             "--max-length and --too-long."
         )
-    options = _fit_options(lengths, args)
+    options = _fit_options(args)
     multiple = options.batch_multiple
     multiples = max(options.tokens_per_batch // length // multiple, 1)
     if args.tokens_per_batch is None:
         most_rows = min(_MOST_ROWS_PER_REPLICA * args.replicas, len(records) // _LEAST_STEPS)
         multiples = _power_of_two_within(min(multiples, most_rows // multiple))
     rows = multiples * multiple
-    cost = cost_of(lengths, Buckets([length], [rows]))
+    cost = cost_of(records, Buckets([length], [rows]))
     if args.plot:
-        from datapipe.cli.plots import draw_fixed_size
+        from datapipe.cli.plan_plots import draw_fixed_size
 
         draw_fixed_size(args.plot, len(records), rows, multiple)
     if args.json:
@@ -134,7 +139,7 @@ def _report_fixed_size(records: Records, args: argparse.Namespace) -> None:
     print(f"\nbatches = datapipe.numpy_batches(records, batching={rows})")
 
 
-def _fit_options(lengths: np.ndarray, args: argparse.Namespace) -> FitOptions:
+def _fit_options(args: argparse.Namespace) -> FitOptions:
     for name in (
         "max_shapes",
         "tokens_per_batch",
@@ -147,46 +152,36 @@ def _fit_options(lengths: np.ndarray, args: argparse.Namespace) -> FitOptions:
         if getattr(args, name) is not None:
             check_int("--" + name.replace("_", "-"), getattr(args, name))
     rows, positions = _TILES[args.preset]
-    options = FitOptions(
+    return FitOptions(
         max_shapes=args.max_shapes,
-        tokens_per_batch=USUAL_TOKENS * args.replicas,
+        tokens_per_batch=args.tokens_per_batch or USUAL_TOKENS * args.replicas,
         batch_multiple=args.batch_multiple or rows * args.replicas,
         length_multiple=args.length_multiple or positions,
         max_length=args.max_length,
         too_long=args.too_long,
         quadratic_length=args.quadratic_length,
+        by=args.by,
     )
-    default_tokens = max(options.tokens_per_batch, _least_tokens(lengths, options))
-    return replace(options, tokens_per_batch=args.tokens_per_batch or default_tokens)
-
-
-def _least_tokens(lengths: np.ndarray, options: FitOptions) -> int:
-    """What the smallest batch of the longest bucket costs."""
-    longest = max(int(lengths.max()), 1)
-    longest = round_up(min(longest, options.max_length or longest), options.length_multiple)
-    return least_tokens(longest, options.batch_multiple, options.quadratic_length)
-
-
-def _lowered_for_few_records(lengths: np.ndarray, options: FitOptions) -> FitOptions:
-    def filler_at(tokens: int) -> float:
-        return cost_of(lengths, replace(options, tokens_per_batch=tokens, top_up=True).fit(lengths)).filler
-
-    tokens = tokens_for_few_records(options.tokens_per_batch, _least_tokens(lengths, options), filler_at)
-    return replace(options, tokens_per_batch=tokens)
 
 
 def _power_of_two_within(limit: int) -> int:
     return 1 << (max(limit, 1).bit_length() - 1)
 
 
-def _print_costs(recommended: Cost, costs: dict[str, Cost]) -> None:
+def _print_costs(costs: dict[str, Cost], planned: Sequence[str], packing: Buckets | Packing | None) -> None:
+    recommended = costs["topped_up"]
+    lengths = zip(*(recommended.fields[name].lengths for name in planned))
     print_table(
-        ["length", "batch size", "rows", "steps", "padding"],
-        ([s.length, s.batch_size, s.rows, s.steps, s.padding] for s in recommended.shapes),
+        [*(planned if len(planned) > 1 else ["length"]), "batch size", "rows", "steps", "padding"],
+        (
+            [*of_shape, s.batch_size, s.rows, s.steps, s.padding]
+            for of_shape, s in zip(lengths, recommended.shapes)
+        ),
     )
     print()
-    packed = costs["packing"].shapes[0]
-    names = _NAMES | {"packing": f"Packing({packed.length}, {packed.batch_size})"}
+    names = dict(_NAMES)
+    if isinstance(packing, Packing):
+        names["packing"] = f"Packing({packing.length}, {packing.batch_size})"
     print_table(
         ["", "shapes", "steps per epoch", "padding", "filler", "real positions"],
         (
@@ -194,6 +189,15 @@ def _print_costs(recommended: Cost, costs: dict[str, Cost]) -> None:
             for name, cost in costs.items()
         ),
     )
+    if len(recommended.fields) > 1:
+        print()
+        print_table(
+            ["real positions of", *(_NAMES.get(name, name) for name in costs)],
+            (
+                [field, *(cost.fields[field].useful for cost in costs.values())]
+                for field in recommended.fields
+            ),
+        )
     if recommended.loss:
         print(recommended.loss)
 

@@ -1,12 +1,16 @@
-"""What batching a list of lengths will cost, beside the alternatives."""
+"""What batching some records will cost, beside the alternatives."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 
-from datapipe.batching import Buckets, Packing, shapes_of
-from datapipe.planning.pieces import Pieces
+from datapipe._core.ragged import round_up
+from datapipe.batching import Buckets, Fitting, Packing, fields_to_fit, shapes_for
+from datapipe.dataset.records import Records, record_set_of
 from datapipe.planning.plan import Plan
+from datapipe.reading.options import ReadOptions
+from datapipe.reading.spec import BatchSpec
 
 _PACKED_RECORDS = 8  # about how many records of the median length a suggested row holds
 
@@ -23,14 +27,30 @@ class FitOptions:
     too_long: str
     top_up: bool = False
     quadratic_length: int | None = None
+    by: list[str] | None = None
 
-    def fit(self, lengths: np.ndarray) -> Buckets:
-        return Buckets.fit(lengths, **asdict(self))
+    def search(self, records: Records) -> Fitting:
+        return Fitting(
+            records,
+            self.max_shapes,
+            self.batch_multiple,
+            self.length_multiple,
+            self.max_length,
+            self.too_long,
+            self.by,
+            self.quadratic_length,
+        )
 
 
 @dataclass(frozen=True)
 class ShapeCost:
-    """One shape in an epoch. `padding` is the empty share of its `rows`, which are those that hold records."""
+    """One shape in an epoch.
+
+    Attributes:
+        length: that of the first planned field. `FieldCost.lengths` has those of all.
+        rows: those that hold records.
+        padding: the empty share of those rows, as the mean of the planned fields.
+    """
 
     length: int
     batch_size: int
@@ -40,15 +60,31 @@ class ShapeCost:
 
 
 @dataclass(frozen=True)
-class Cost:
-    """One batching in an epoch.
+class FieldCost:
+    """One field in an epoch.
 
     Attributes:
-        shapes: those that have any steps.
+        lengths: the positions that it has in a row of each shape.
         positions: of the rows that hold records.
         padding: the empty share of those positions.
         filler: the share of all positions that is in filler rows.
         useful: the share of all positions that holds data.
+    """
+
+    lengths: list[int]
+    positions: int
+    padding: float
+    filler: float
+    useful: float
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One batching in an epoch. Its shares are the means, and its positions the sum, of the planned fields' costs.
+
+    Attributes:
+        shapes: those that have any steps.
+        fields: every variable-length array.
         loss: a sentence on what cutting leaves out, if anything.
     """
 
@@ -58,70 +94,125 @@ class Cost:
     padding: float
     filler: float
     useful: float
+    fields: dict[str, FieldCost]
     loss: str | None
 
 
-def cost_of(lengths: np.ndarray, batching: Buckets | Packing) -> Cost:
-    shapes = shapes_of(batching)
-    pieces = Pieces(lengths, shapes.limit, shapes.too_long)
-    plan = Plan(pieces, shapes)
-    rows, real = _rows_and_positions(plan)
-    used = []
-    for bucket, steps in enumerate(plan.quotas.batches.tolist()):
-        if steps:
-            length = shapes.lengths[bucket]
-            padding = 1 - real[bucket] / (rows[bucket] * length)
-            used.append(ShapeCost(length, shapes.batch_sizes[bucket], rows[bucket], steps, padding))
-    padded = sum(shape.rows * shape.length for shape in used)
-    total = sum(shape.steps * shape.batch_size * shape.length for shape in used)
+def cost_of(records: Records, batching: Buckets | Packing) -> Cost:
+    arrays = [field for field in records.schema.variable_fields if field.kind != "text"]
+    spec = BatchSpec.of(records.schema, ReadOptions(batching, fields=[field.name for field in arrays]))
+    pieces = spec.pieces_of(record_set_of(records))
+    plan = Plan(pieces, spec.shapes)
+    spec = spec.measured(record_set_of(records), pieces, plan.slots)
+    buckets, rows = _buckets_and_rows(plan)
+    steps, sizes = plan.quotas.batches, np.array(spec.shapes.batch_sizes)
+
+    def real_positions(lengths: np.ndarray) -> np.ndarray:
+        return np.bincount(buckets, lengths, len(rows))
+
+    def cost_in(real: np.ndarray, widths: np.ndarray) -> FieldCost:
+        padded, total = int(rows @ widths), int(steps * sizes @ widths)
+        lengths, held = widths[steps > 0].tolist(), float(real.sum())
+        return FieldCost(lengths, padded, 1 - held / padded, 1 - padded / total, held / total)
+
+    fields = {}
+    for field in arrays:
+        lengths, widths = pieces.by_piece(records.lengths_of(field.name)), np.array(spec.widths[field.name])
+        if spec.is_aligned(field):
+            lengths = np.minimum(lengths, -(-pieces.lengths[spec.planned_place(field)] // field.bin))
+        else:
+            widths *= plan.slots or 1
+        fields[field.name] = cost_in(real_positions(lengths), widths)
+
+    real, widths = (
+        np.array([real_positions(lengths) for lengths in pieces.lengths]),
+        np.array(spec.shapes.lengths),
+    )
+    shapes = []
+    for bucket in np.flatnonzero(steps).tolist():
+        shapes.append(
+            ShapeCost(
+                length=int(widths[0, bucket]),
+                batch_size=int(sizes[bucket]),
+                rows=int(rows[bucket]),
+                steps=int(steps[bucket]),
+                padding=1 - fmean(real[:, bucket] / (rows[bucket] * widths[:, bucket])),
+            )
+        )
+    planned = list(map(cost_in, real, widths))
     return Cost(
-        shapes=used,
+        positions=sum(cost.positions for cost in planned),
+        padding=fmean(cost.padding for cost in planned),
+        filler=fmean(cost.filler for cost in planned),
+        useful=fmean(cost.useful for cost in planned),
+        shapes=shapes,
         steps_per_epoch=plan.steps_per_epoch,
-        positions=padded,
-        padding=1 - sum(real) / padded,
-        filler=1 - padded / total,
-        useful=sum(real) / total,
+        fields=fields,
         loss=pieces.describe_loss(),
     )
 
 
-def _rows_and_positions(plan: Plan) -> tuple[list[int], list[int]]:
-    """For each bucket, its rows that hold records, and the positions of those records."""
-    lengths = plan.pieces.lengths
-    if not plan.shapes.top_up:
-        buckets = plan.shapes.bucket_of(lengths)
-        return plan.rows.tolist(), np.bincount(buckets, lengths, len(plan.rows)).astype(np.int64).tolist()
-    # Which records move up is drawn anew in each epoch. These are the first epoch's.
-    tables = plan.steps(0, np.arange(plan.steps_per_epoch)).tables
-    rows, real = [0] * len(plan.rows), [0] * len(plan.rows)
-    for bucket, table in tables.items():
-        members = table[table >= 0]
-        rows[bucket] = len(members)
-        real[bucket] = int(lengths[members].sum(dtype=np.int64))
-    return rows, real
+def _buckets_and_rows(plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+    """The bucket of each piece, and for each bucket its rows that hold records."""
+    buckets = plan.shapes.bucket_of(plan.pieces.lengths)
+    if plan.shapes.top_up:
+        # Which records move up is drawn anew in each epoch. These are the first epoch's.
+        for bucket, table in plan.steps(0, np.arange(plan.steps_per_epoch)).tables.items():
+            buckets[table[table >= 0]] = bucket
+    if plan.packed_rows is not None:
+        return buckets, np.array([plan.packed_rows])
+    return buckets, np.bincount(buckets, minlength=len(plan.shapes.batch_sizes))
 
 
-def alternatives(lengths: np.ndarray, options: FitOptions) -> dict[str, Buckets | Packing]:
-    fitted = options.fit(lengths)
-    single = replace(options, max_shapes=1).fit(lengths)
-    geometric = Buckets.geometric(
-        fitted.lengths[-1],
+def alternatives(records: Records, options: FitOptions, fitting: Fitting) -> dict[str, Buckets | Packing]:
+    """`fitting` is the search for these options. Packing is left out if a cropped field rules it out."""
+    tokens = options.tokens_per_batch
+    single = replace(options, max_shapes=1).search(records).buckets(tokens, top_up=False)
+    found: dict[str, Buckets | Packing] = {
+        "topped_up": fitting.buckets(tokens, top_up=True),
+        "fitted": fitting.buckets(tokens, top_up=False),
+        "one_shape": single,
+        "geometric": _geometric(records, single, options),
+    }
+    planned = fields_to_fit(records.schema, options.by)
+    if not any(field.crop and field.follows in planned for field in records.schema):
+        found["packing"] = _packing(records, single, options)
+    return found
+
+
+def _geometric(records: Records, single: Buckets, options: FitOptions) -> Buckets:
+    """By the first length. Any further field is padded to its longest."""
+    shapes = shapes_for(records.schema, single)
+    (first,), *further = shapes.lengths
+    by_first = Buckets.geometric(
+        first,
         options.tokens_per_batch,
         batch_multiple=options.batch_multiple,
         length_multiple=options.length_multiple,
     )
-    row = min(single.lengths[0], options.max_length or single.lengths[0])
+    sizes = by_first.batch_sizes
+    for (length,) in further:
+        most = options.tokens_per_batch // length // options.batch_multiple * options.batch_multiple
+        sizes = [min(size, most) for size in sizes]
+    lengths = [list(map(int, by_first.lengths)), *(length * len(sizes) for length in further)]
+    limits = dict(zip(shapes.fields, shapes.limits))
+    return Buckets(dict(zip(shapes.fields, lengths)), sizes, max_length=limits, too_long=single.too_long)
+
+
+def _packing(records: Records, single: Buckets, options: FitOptions) -> Packing:
+    shapes = shapes_for(records.schema, single)
+    row = np.array(shapes.limits)
     if options.max_length is None:
-        # Only a row that holds several records packs well when they are all of nearly one length.
-        roomy = min(
-            _PACKED_RECORDS * int(np.median(lengths)), options.tokens_per_batch // options.batch_multiple
-        )
-        row = max(row, roomy // options.length_multiple * options.length_multiple)
-    rows = options.tokens_per_batch // row // options.batch_multiple * options.batch_multiple
-    return {
-        "topped_up": replace(options, top_up=True).fit(lengths),
-        "fitted": fitted,
-        "one_shape": single,
-        "geometric": replace(geometric, max_length=fitted.max_length, too_long=fitted.too_long),
-        "packing": Packing(row, rows, too_long=options.too_long),
-    }
+        # Only a row that holds several records packs well when they are all of nearly one length. Several fields
+        # fill up together if their lengths are in the ratio of their means.
+        lengths = [np.maximum(records.lengths_of(name), 1) for name in shapes.fields]
+        means = np.array([values.mean() for values in lengths])
+        roomy = np.maximum(row, _PACKED_RECORDS * np.median(lengths, axis=1))
+        roomy = np.rint((roomy / means).max() * means).astype(np.int64)
+        roomy = np.minimum(roomy, options.tokens_per_batch // options.batch_multiple)
+        row = np.maximum(row, roomy // options.length_multiple * options.length_multiple)
+        row = round_up(row, np.array(shapes.alignments))
+    multiples = max(options.tokens_per_batch // int(row.max()) // options.batch_multiple, 1)
+    is_plain = shapes.fields == (records.schema.length_field,)
+    length = int(row[0]) if is_plain else dict(zip(shapes.fields, row.tolist()))
+    return Packing(length, multiples * options.batch_multiple, too_long=options.too_long)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipe._core.hashing import derive, permutation, scramble
-from datapipe._core.ragged import Ragged, offsets_of, ranks_in_runs
+from datapipe._core.ragged import Ragged, ranks_in_runs
 from datapipe._core.threads import ForkSafeLock
 from datapipe.planning.lanes import Lanes
 from datapipe.planning.pieces import Pieces
 from datapipe.planning.rows import PackedRows, PaddedRows
 from datapipe.planning.sampler import Weights
-from datapipe.planning.shapes import Shapes, quotas_for
+from datapipe.planning.shapes import Shapes
 
 PLAN_VERSION = 2
 """Saved positions hold this. Raise it with any change to which records a step has, or to their random draws."""
@@ -48,12 +48,11 @@ class Plan:
     Args:
         weights: how often each record comes in an epoch; by default once.
         lanes: keep reads local. With weights or `top_up` they must be even.
-        alignment: packed pieces start at multiples of this.
 
     Attributes:
         visits: tells the piece and the repeat of the numbers that `steps` gives.
         slots: the most pieces in a packed row, or None if nothing is packed.
-        rows: the most rows that an epoch has for each bucket, before any top-up.
+        packed_rows: the most that an epoch has, or None if nothing is packed.
         quotas: the batches of each bucket.
     """
 
@@ -67,23 +66,18 @@ class Plan:
         shuffle: bool = True,
         seed: int = 0,
         drop_remainder: bool = False,
-        alignment: int = 1,
     ) -> None:
         self.pieces = pieces
         self.shapes = shapes
         self._lanes = lanes
         self._shuffle = shuffle
         self._seed = seed
-        self._drop_remainder = drop_remainder
-        self._source: PaddedRows | PackedRows
-        if shapes.packed:
-            self._source = PackedRows(pieces, shapes, weights, lanes, seed, alignment)
-        else:
-            self._source = PaddedRows(pieces, shapes, weights, lanes, seed)
+        rows = PackedRows if shapes.packed else PaddedRows
+        self._source = rows(pieces, shapes, weights, lanes, seed, drop_remainder)
         self.visits = self._source.visits
         self.slots = self._source.slots
-        self.rows = self._source.counts.most.sum(axis=0)
-        self.quotas = quotas_for(self._source.counts, shapes, drop_remainder)
+        self.packed_rows = self._source.packed_rows
+        self.quotas = self._source.quotas
         self.steps_per_epoch = int(self.quotas.batches.sum())
         self._epochs: dict[int, _EpochLayout] = {}
         self._lock = ForkSafeLock()
@@ -138,12 +132,7 @@ class Plan:
 
     def _lay_out(self, number: int) -> _EpochLayout:
         key = self._key(number)
-        by_bucket, packed = self._source.of_epoch(number, key, self._allowed_rows())
-        if key is not None:
-            for bucket, rows in enumerate(by_bucket):
-                by_bucket[bucket] = rows[permutation(len(rows), derive(key, "bucket", bucket))]
-        if self.shapes.top_up:
-            by_bucket = _top_up(by_bucket, self.quotas.batches * self.shapes.batch_sizes)
+        by_bucket, packed = self._source.of_epoch(number, key)
         batches = _batches_of_epoch(self.quotas.batches, np.array([len(rows) for rows in by_bucket]))
         tables = [
             _deal(by_lane, count, size)
@@ -179,25 +168,10 @@ class Plan:
             return np.argsort(first_rows, kind="stable")
         return permutation(self.steps_per_epoch, derive(key, "steps"))
 
-    def _allowed_rows(self) -> range | None:
-        """The numbers of packed rows that give an epoch its steps. With lanes the patterns stay as they are."""
-        if self._lanes is not None:
-            return None
-        size = self.shapes.batch_sizes[0]
-        full = self.steps_per_epoch * size
-        return range(full, full + size) if self._drop_remainder else range(full - size + 1, full + 1)
-
 
 def _rows_of_host(table: np.ndarray, host_index: int, host_count: int) -> np.ndarray:
     rows = table.shape[1] // host_count
     return table[:, host_index * rows : (host_index + 1) * rows]
-
-
-def _top_up(by_bucket: list[np.ndarray], capacities: np.ndarray) -> list[np.ndarray]:
-    """From the longest bucket down, each takes as many of the longest rows that are left as it can hold."""
-    longest_first = np.concatenate(by_bucket[::-1])
-    *taken, _ = np.split(longest_first, offsets_of(capacities[::-1])[1:])
-    return taken[::-1]
 
 
 def _batches_of_epoch(quotas: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datapipe._core.hashing import derive
+from datapipe._core.hashing import derive, permutation
 from datapipe._core.ragged import Ragged, group_by, offsets_of
 from datapipe.planning.lanes import Lanes
-from datapipe.planning.packing import Packer
+from datapipe.planning.packing import Packer, Sizes
 from datapipe.planning.pieces import Pieces
 from datapipe.planning.sampler import Sampler, Weights, cache_slices
-from datapipe.planning.shapes import RowCounts, Shapes
+from datapipe.planning.shapes import RowCounts, Shapes, quotas_for
+from datapipe.planning.top_up import Kinds
 
 
 class Visits:
@@ -62,41 +63,77 @@ class EpochRows(NamedTuple):
 
 
 class PaddedRows:
-    """Each piece has a row to itself, in the shortest bucket that holds it."""
+    """Each piece has a row to itself, in the cheapest bucket that holds it, unless it tops up a dearer one."""
 
     slots = None
+    packed_rows = None
 
     def __init__(
-        self, pieces: Pieces, shapes: Shapes, weights: Weights | None, lanes: Lanes | None, seed: int
+        self,
+        pieces: Pieces,
+        shapes: Shapes,
+        weights: Weights | None,
+        lanes: Lanes | None,
+        seed: int,
+        drop_remainder: bool,
     ) -> None:
-        self._bucket_count = len(shapes.lengths)
+        self._batch_sizes = np.array(shapes.batch_sizes)
         self._buckets = shapes.bucket_of(pieces.lengths)
         self._blocks = _blocks_of(pieces, lanes)
+        # Pieces of one stratum compete for the same rows.
+        self._kinds = Kinds(np.array(shapes.lengths), pieces.lengths) if shapes.top_up else None
+        self._strata = self._buckets if self._kinds is None else self._kinds.of_record
+        self._stratum_count = len(self._batch_sizes if self._kinds is None else self._kinds)
         sampler = None
         if weights is not None:
             # All windows of a split record but its last are in the longest bucket.
-            strata = pieces.of_last_piece(self._buckets, missing=self._bucket_count)
+            strata = pieces.of_last_piece(self._strata, missing=self._stratum_count)
             sampler = Sampler(weights, strata, pieces.per_record(), seed)
         self.visits = Visits(pieces, sampler)
         fewest, most = self.visits.bounds()
         most_rows = self._count(most, lanes)
-        self.counts = RowCounts(most_rows if sampler is None else self._count(fewest, lanes), most_rows)
+        fewest_rows = most_rows if sampler is None else self._count(fewest, lanes)
+        if self._kinds is None:
+            self.quotas = quotas_for(RowCounts(fewest_rows, most_rows), shapes, drop_remainder)
+        else:
+            fewest_rows, most_rows = fewest_rows.sum(axis=0), most_rows.sum(axis=0)
+            self.quotas = self._kinds.quotas(fewest_rows, most_rows, self._batch_sizes, drop_remainder)
 
     def _count(self, times: np.ndarray, lanes: Lanes | None) -> np.ndarray:
-        """`[lanes, buckets]`: the rows of an epoch in which each piece comes so many times."""
+        """`[lanes, strata]`: the rows of an epoch in which each piece comes so many times."""
         block_count = 1 if lanes is None else lanes.block_count
-        rows = np.zeros((block_count, self._bucket_count), np.int64)
+        rows = np.zeros((block_count, self._stratum_count), np.int64)
         for part in cache_slices(len(times)):
-            cells = self._blocks[part].astype(np.int64) * self._bucket_count + self._buckets[part]
+            cells = self._blocks[part].astype(np.int64) * self._stratum_count + self._strata[part]
             np.add.at(rows.reshape(-1), cells, times[part].astype(np.int64))
         if lanes is None:
             return rows
         return np.stack([lanes.rows_per_lane(per_block) for per_block in rows.T], axis=1)
 
-    def of_epoch(self, epoch: int, key: int | None, allowed_rows: range | None) -> EpochRows:
+    def of_epoch(self, epoch: int, key: int | None) -> EpochRows:
+        """With a `key` they are shuffled."""
         visits = self.visits.of_epoch(epoch)
         buckets = self._buckets[self.visits.piece(visits)]
-        return EpochRows([visits[members] for members in group_by(buckets, self._bucket_count)])
+        by_bucket = [
+            _shuffled(visits[members], key, bucket)
+            for bucket, members in enumerate(group_by(buckets, len(self._batch_sizes)))
+        ]
+        return EpochRows(by_bucket if self._kinds is None else self._top_up(by_bucket, self._kinds))
+
+    def _top_up(self, by_bucket: list[np.ndarray], kinds: Kinds) -> list[np.ndarray]:
+        """The first rows of each kind are those that move."""
+        kinds_by_bucket = [kinds.of_record[self.visits.piece(rows)] for rows in by_bucket]
+        counts = sum(np.bincount(of_rows, minlength=len(kinds)) for of_rows in kinds_by_bucket)
+        moved = kinds.moves(np.asarray(counts), self._batch_sizes, self.quotas.batches).rows
+        moved[kinds.buckets, np.arange(len(kinds))] = 0
+        stays = [np.ones(len(rows), bool) for rows in by_bucket]
+        arrivals: list[list[np.ndarray]] = [[] for _ in by_bucket]
+        for bucket, kind in np.argwhere(moved)[::-1].tolist():
+            source = kinds.buckets[kind]
+            places = np.flatnonzero((kinds_by_bucket[source] == kind) & stays[source])[: moved[bucket, kind]]
+            stays[source][places] = False
+            arrivals[bucket].append(by_bucket[source][places])
+        return [np.concatenate([rows[kept], *new]) for rows, kept, new in zip(by_bucket, stays, arrivals)]
 
 
 class PackedRows:
@@ -109,58 +146,71 @@ class PackedRows:
         weights: Weights | None,
         lanes: Lanes | None,
         seed: int,
-        alignment: int,
+        drop_remainder: bool,
     ) -> None:
-        capacity = shapes.row_capacity(alignment)
-        self._sizes = shapes.packed_sizes(pieces.lengths, alignment).astype(np.min_scalar_type(capacity))
+        self._sizes = Sizes(pieces.lengths, shapes)
         self._blocks = _blocks_of(pieces, lanes)
         self._block_count = 1 if lanes is None else lanes.block_count
-        sampler = None
-        if weights is not None:
-            strata = pieces.of_last_piece(self._blocks, missing=self._block_count)
-            sampler = Sampler(weights, strata, pieces.record_lengths, seed)
+        sampler = None if weights is None else self._sampler(pieces, weights, seed)
         self.visits = Visits(pieces, sampler)
 
         # The patterns are those of the largest sample. A smaller one leaves slots empty, and at worst whole rows.
         fewest, most = self.visits.bounds()
-        self._packers = [
-            Packer(sizes, capacity, shapes.slots) for sizes in self._sizes_by_block(most, capacity)
-        ]
+        self._packers = [Packer(self._sizes, numbers, shapes.slots) for numbers in self._sizes_by_block(most)]
         empty_slots = np.bincount(self._blocks, most - fewest, self._block_count).astype(np.int64)
         self.slots = max(packer.slots for packer in self._packers)
-        self._most_empty_rows = int(empty_slots.sum())
         most_rows = np.array([packer.row_count for packer in self._packers])
+        self.packed_rows = int(most_rows.sum())
         fewest_rows = np.maximum(most_rows - empty_slots, 0)
         if lanes is not None:
             fewest_rows, most_rows = lanes.rows_per_lane(fewest_rows), lanes.rows_per_lane(most_rows)
-        self.counts = RowCounts(fewest_rows[:, None], most_rows[:, None])
+        self.quotas = quotas_for(RowCounts(fewest_rows[:, None], most_rows[:, None]), shapes, drop_remainder)
 
-    def _sizes_by_block(self, times: np.ndarray, capacity: int) -> list[np.ndarray]:
-        """The sizes in each block, of an epoch in which each piece comes so many times."""
-        span = capacity + 1
+        # An epoch may use other patterns, if they give it the same steps. With lanes they stay as they are.
+        (size,), (batches,) = shapes.batch_sizes, self.quotas.batches.tolist()
+        least = batches * size if drop_remainder else (batches - 1) * size + 1
+        self._allowed_rows = range(least + int(empty_slots.sum()), least + size) if lanes is None else None
+
+    def _sampler(self, pieces: Pieces, weights: Weights, seed: int) -> Sampler:
+        """A piece competes with those of its block and its chain of sizes."""
+        chains = self._sizes.chains
+        chain_count = int(chains.max()) + 1
+        stratum_count = self._block_count * chain_count
+        strata = self._blocks.astype(np.min_scalar_type(stratum_count)) * chain_count
+        strata += chains.astype(strata.dtype)[self._sizes.of_piece]
+        sizes = pieces.of_last_piece(self._sizes.of_piece, missing=0)
+        if pieces.splits_records:
+            (sizes,) = pieces.record_lengths
+        return Sampler(weights, pieces.of_last_piece(strata, missing=stratum_count), sizes, seed)
+
+    def _sizes_by_block(self, times: np.ndarray) -> list[np.ndarray]:
+        """The numbers of the sizes in each block, of an epoch in which each piece comes so many times."""
+        span = len(self._sizes)
         keys = self._blocks.astype(np.promote_types(np.uint32, np.min_scalar_type(self._block_count * span)))
         keys *= span
-        keys += self._sizes
+        keys += self._sizes.of_piece
         keys = np.repeat(keys, times)
         keys.sort()
         firsts = np.arange(self._block_count, dtype=keys.dtype) * span
         return [block - first for block, first in zip(np.split(keys, keys.searchsorted(firsts[1:])), firsts)]
 
-    def of_epoch(self, epoch: int, key: int | None, allowed_rows: range | None) -> EpochRows:
-        """With `allowed_rows`, the patterns may change, as long as the epoch has that many rows."""
-        if allowed_rows is not None:
-            allowed_rows = range(allowed_rows.start + self._most_empty_rows, allowed_rows.stop)
+    def of_epoch(self, epoch: int, key: int | None) -> EpochRows:
+        """With a `key` they are shuffled."""
         visits = self.visits.of_epoch(epoch)
         values, widths = [], []
         for block, members in enumerate(group_by(self._blocks[self.visits.piece(visits)], self._block_count)):
             in_block = visits[members]
             block_key = None if key is None else derive(key, "block", block)
-            sizes = self._sizes[self.visits.piece(in_block)]
-            rows = self._packers[block].rows(sizes, block_key, allowed_rows)
+            numbers = self._sizes.of_piece[self.visits.piece(in_block)]
+            rows = self._packers[block].rows(numbers, block_key, self._allowed_rows)
             values.append(in_block[rows.values])
             widths.append(rows.lengths)
         packed = Ragged(np.concatenate(values), offsets_of(np.concatenate(widths)))
-        return EpochRows([np.arange(len(packed), dtype=visits.dtype)], packed)
+        return EpochRows([_shuffled(np.arange(len(packed), dtype=visits.dtype), key, 0)], packed)
+
+
+def _shuffled(rows: np.ndarray, key: int | None, bucket: int) -> np.ndarray:
+    return rows if key is None else rows[permutation(len(rows), derive(key, "bucket", bucket))]
 
 
 def _blocks_of(pieces: Pieces, lanes: Lanes | None) -> np.ndarray:

@@ -50,12 +50,11 @@ class PlannedReader:
         self._records = records
         self._options = options
         spec = BatchSpec.of(records.schema, options, int(records.lengths.max()))
-        shapes = spec.shapes
-        pieces = Pieces(records.lengths, shapes.limit, shapes.too_long, records.name_of)
+        pieces = spec.pieces_of(records)
         self._plan, self._lanes = self._make_plan(pieces, spec)
         self.steps_per_epoch = self._plan.steps_per_epoch
         self.spec = spec.measured(records, pieces, self._plan.slots)
-        check_losses(pieces, self._plan.quotas, shapes)
+        check_losses(pieces, self._plan.quotas)
         self._collator = Collator(self.spec)
         self._names = [field.name for field in self.spec.read]
         self._dataset_ids = np.array(records.dataset_ids or [0] * len(records.parts))
@@ -89,7 +88,6 @@ class PlannedReader:
             shuffle=options.shuffle,
             seed=options.seed,
             drop_remainder=options.drop_remainder,
-            alignment=spec.alignment,
         )
         return plan, lanes
 
@@ -191,10 +189,11 @@ class PlannedReader:
         indices = pieces.records(chosen)
         parts, ids = self._records.locate(indices)
         repeats = self._plan.visits.repeat(visits) * len(self._records.parts) + parts
-        lengths = pieces.lengths.take(chosen).astype(np.int64)
+        lengths = pieces.lengths[:, chosen].T.astype(np.int64)
         if pieces.mode == "crop":
-            excess = pieces.record_lengths[indices] - lengths
-            starts = crop_starts(ids, excess, epoch, self._options.seed, self.spec.alignment, repeats)
+            excess = pieces.record_lengths[0, indices] - lengths[:, 0]
+            (alignment,) = self.spec.shapes.alignments
+            starts = crop_starts(ids, excess, epoch, self._options.seed, alignment, repeats)
         else:
             starts = pieces.starts(chosen)
         return parts, PlacedPieces(
@@ -229,8 +228,8 @@ class PlannedReader:
         return {
             field.name: Window(
                 first=pieces.starts // field.bin,
-                count=round_up(pieces.lengths, field.bin) // field.bin,
-                limit=spec.limit // field.bin,
+                count=round_up(pieces.lengths[:, spec.planned_place(field)], field.bin) // field.bin,
+                limit=spec.limit_of(field) // field.bin,
             )
             for field in spec.read
             if spec.is_aligned(field)
@@ -344,9 +343,10 @@ class Batches:
         return {
             "plan": PLAN_VERSION,
             "records": self.records.fingerprint,
-            "lengths": list(shapes.lengths),
+            "lengths": {name: list(lengths) for name, lengths in zip(shapes.fields or [""], shapes.lengths)},
+            "limits": list(shapes.limits),
             "batch_sizes": list(shapes.batch_sizes),
-            **{name: getattr(shapes, name) for name in ("limit", "too_long", "top_up", "gap", "slots")},
+            **{name: getattr(shapes, name) for name in ("too_long", "top_up", "gap", "slots")},
             "steps_per_epoch": self.steps_per_epoch,
             "seed": options.seed,
             "shuffle": bool(options.shuffle),

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from datapipe._core import kernel
-from datapipe._core.arrays import aligned_bytes, aligned_empty
+from datapipe._core.arrays import aligned_bytes, aligned_copy, aligned_empty
 from datapipe._core.hashing import REPEAT_KEY
-from datapipe._core.ragged import offsets_of
 from datapipe.dataset.frames import Values
 from datapipe.format.schema import Field
+from datapipe.reading.indexes import shifted_indexes
 from datapipe.reading.spec import ArraySpec, BatchSpec
 
 
@@ -21,6 +21,7 @@ class PlacedPieces(NamedTuple):
         places: rising. They count through the rows of the whole stack, or when packing through its slots.
         starts: where each piece begins in its record.
         repeats: what tells equal ids apart in random draws.
+        lengths: `[pieces, planned fields]`.
     """
 
     places: np.ndarray
@@ -50,7 +51,7 @@ class Collator:
             key: ArraySpec((batches, *shape), dtype) for key, (shape, dtype) in self._arrays[bucket].items()
         }
         places = pieces.places
-        rows, row_starts = self._rows(pieces)
+        rows, columns = self._rows(pieces)
         stack = {}
         for field in spec.read:
             name, found = field.name, values[field.name]
@@ -59,7 +60,9 @@ class Collator:
             elif not field.variable:
                 stack[name] = _padded(arrays[name], field, found, places)
             elif spec.is_aligned(field):
-                targets = rows * spec.widths[name][bucket] + row_starts // field.bin
+                targets = (
+                    rows * spec.widths[name][bucket] + columns[:, spec.planned_place(field)] // field.bin
+                )
                 stack[name] = _padded(arrays[name], field, found, targets)
             else:
                 stack[name] = _padded(arrays[name], field, found, places * spec.widths[name][bucket])
@@ -71,38 +74,53 @@ class Collator:
         if spec.has_offsets:
             stack["record_offset"] = _per_record(arrays["record_offset"], places, pieces.starts)
         if spec.slots is not None:
-            targets = rows * spec.lengths[0] + row_starts
-            stack |= _segments(arrays["segment_ids"], targets, pieces.lengths, places % spec.slots)
+            for name, begins, lengths in zip(spec.planned, columns.T, pieces.lengths.T):
+                keys = spec.segment_keys(name)
+                array = arrays[keys[0]]
+                targets = rows * array.shape[-1] + begins
+                stack.update(zip(keys, _segments(array, targets, lengths.copy(), places % spec.slots)))
+        if spec.indexes:
+            stack |= self._indexes(stack, pieces, columns)
         if spec.has_dataset_id:
             stack["dataset_id"] = _per_record(arrays["dataset_id"], places, pieces.dataset_ids, filler=-1)
         if spec.has_repeats:
             stack[REPEAT_KEY] = _per_record(arrays[REPEAT_KEY], places, pieces.repeats)
         return stack
 
-    def _rows(self, pieces: PlacedPieces) -> tuple[np.ndarray, np.ndarray | int]:
-        """The row of each piece, and where in it the piece begins."""
+    def _rows(self, pieces: PlacedPieces) -> tuple[np.ndarray, np.ndarray]:
+        """The row of each piece, and where in it the piece begins: `[pieces, planned fields]`."""
         spec = self._spec
         if spec.slots is None:
-            return pieces.places, 0
+            return pieces.places, np.zeros_like(pieces.lengths)
         rows, slots = np.divmod(pieces.places, spec.slots)
-        before = offsets_of(spec.shapes.packed_sizes(pieces.lengths, spec.alignment))[:-1]
+        sizes = spec.shapes.packed_sizes(pieces.lengths, np.array(spec.shapes.alignments))
+        before = sizes.cumsum(axis=0) - sizes
         return rows, before - before[np.arange(len(rows)) - slots]
+
+    def _indexes(
+        self, stack: dict[str, np.ndarray], pieces: PlacedPieces, columns: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        batch = {key: values.reshape(-1, *values.shape[2:]) for key, values in stack.items()}
+        by_slot = np.zeros((2, batch["record_id"].size, columns.shape[1]), np.int64)
+        by_slot[:, pieces.places] = columns, pieces.lengths
+        shifted = shifted_indexes(batch, self._spec, *by_slot.reshape(2, *batch["record_id"].shape, -1))
+        return {name: aligned_copy(values).reshape(stack[name].shape) for name, values in shifted.items()}
 
 
 def _segments(
     array: ArraySpec, targets: np.ndarray, lengths: np.ndarray, slots: np.ndarray
-) -> dict[str, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray]:
     """`segment_ids` and `positions`, of pieces that begin at `targets` in the flattened stack."""
     segment_ids, positions = aligned_empty(array.shape, np.int32), aligned_empty(array.shape, np.int32)
     kernel.number_segments(targets, lengths, slots, segment_ids.reshape(-1), positions.reshape(-1))
-    return {"segment_ids": segment_ids, "positions": positions}
+    return segment_ids, positions
 
 
 def _padded(array: ArraySpec, field: Field, values: Values, targets: np.ndarray) -> np.ndarray:
     """Each value is copied to its target, which counts in the field's units. The rest is zero."""
     raw = aligned_bytes(array.nbytes)
     kernel.pad(values.buffer, values.starts, values.lengths, targets, field.unit_bytes, raw)
-    return np.ndarray(array.shape, array.dtype, raw)
+    return np.ndarray(array.shape, field.dtype, raw)
 
 
 def _per_record(array: ArraySpec, places: np.ndarray, values: np.ndarray, filler: object = 0) -> np.ndarray:

@@ -11,7 +11,8 @@ from datapipe.reading.options import ReadOptions
 from datapipe.transforms.base import LABEL_MASK, LABELS, Batch, BatchFields, entry
 from datapipe.transforms.chain import calls_user_code, keys_added_by
 from datapipe.transforms.dna import is_n
-from datapipe.transforms.positions import Positions, real_values
+from datapipe.transforms.positions import Positions, packed_field_along, real_values
+from datapipe.transforms.tokens import labelled_field
 
 
 def fields_to_read(schema: Schema, options: ReadOptions) -> list[Field]:
@@ -24,7 +25,9 @@ def fields_to_read(schema: Schema, options: ReadOptions) -> list[Field]:
             names.append(name)
             if name in schema and (sizes := schema.sizes_of(schema[name])):
                 names.append(sizes.name)  # the weight is 0 beyond them
-    return [schema[name] for name in dict.fromkeys(names) if name in schema or name not in BATCH_KEYS]
+    segments = [f"{field}_{key}" for field in schema.names for key in ("segment_ids", "positions")]
+    keys = {*BATCH_KEYS, *segments}
+    return [schema[name] for name in dict.fromkeys(names) if name in schema or name not in keys]
 
 
 def fields_without_text(schema: Schema) -> list[str]:
@@ -115,7 +118,7 @@ def _weight(batch: Batch, name: str, fields: BatchFields, options: ReadOptions) 
         real = spread(real, template) & xp.ones_like(template, "bool")
     if options.weight is None:
         return xp.cast(real, "float32")
-    stored = _stored_weight(batch, options.weight, name, real, fields)
+    stored = _stored_weight(batch, name, real, fields, options)
     # Not a product: a transform may have left anything on the padding, and NaN times 0 is NaN.
     return xp.where(spread(real, stored), spread(stored, real), xp.scalar(0, stored))
 
@@ -138,14 +141,26 @@ def _leading_axes(values: Array, count: int) -> Array:
     return values[(..., *[0] * dropped)] if dropped > 0 else values
 
 
-def _stored_weight(batch: Batch, key: str, label_name: str, real: Array, fields: BatchFields) -> Array:
+def _stored_weight(
+    batch: Batch, label_name: str, real: Array, fields: BatchFields, options: ReadOptions
+) -> Array:
     """The field of weights as float32, with leading axes that are the label's."""
+    key = str(options.weight)
     weight, label = entry(batch, key, "weight="), batch[label_name]
     weight = backend_of(weight).cast(weight, "float32")
+    along = labelled_field(options.transforms, fields) if label_name == LABELS else None
+    along = along or fields.by_name.get(label_name)
+    stored = fields.by_name.get(key)
+    if along and stored and fields.differ_in_length(stored, along):
+        raise UsageError(
+            f"The weight {key} has other lengths than the label {label_name}. Use one weight for each record, or "
+            "for each of the label's positions."
+        )
     if fields.packed and _is_by_record(key, batch, fields) and not _is_by_record(label_name, batch, fields):
-        leader = fields.by_name.get(label_name) or fields.by_name.get(fields.schema.length_field or "")
-        if leader is not None and leader.name in batch and len(real.shape) > 1:
-            weight = Positions(batch, leader, fields).of_record(weight)
+        name = along.name if along else packed_field_along(batch, label_name, fields)
+        if name is not None and len(real.shape) > 1:
+            field = fields.schema[name]
+            weight = Positions(batch | {name: label}, field, fields).of_record(weight)
     while len(weight.shape) > len(real.shape) and weight.shape[-1] == 1:
         weight = weight[..., 0]  # a loss of [rows] times a weight of [rows, 1] would be [rows, rows]
     sizes = zip(weight.shape, label.shape)
@@ -166,7 +181,7 @@ def _is_by_record(key: str, batch: Batch, fields: BatchFields) -> bool:
     if key == LABELS and LABEL_MASK in batch:
         return False
     width = batch[key].shape[1:2]
-    if width == batch["record_id"].shape[1:2] == batch["segment_ids"].shape[1:2]:
+    if width == batch["record_id"].shape[1:2] and packed_field_along(batch, key, fields):
         raise UsageError(
             f"A packed row has as many slots as positions, so it is not clear which of them {key} has, nor how to "
             "weigh it. Give Packing another number of slots."

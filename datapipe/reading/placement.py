@@ -80,14 +80,14 @@ class ByRecord(Placement):
     def __init__(self, name: str, sample: StepResults, batches: Batches) -> None:
         spec, windows = batches.spec, None
         if spec.shapes.too_long == "split":
-            windows = np.maximum(-(-batches.records.lengths // spec.limit), 1)
+            windows = np.maximum(-(-batches.records.lengths_of(spec.planned[0]) // spec.shapes.limits[0]), 1)
         super().__init__(name, sample.arrays[name], sample.indices.ndim, batches, windows)
 
     def write(self, step: StepResults, target: Any) -> None:
         real = step.indices >= 0
         values, rows = self._checked(step, step.indices.shape)[real], step.indices[real]
         if self.offsets is not None:
-            rows = self.offsets[rows] + self._window_starts(step)[real] // self._batches.spec.limit
+            rows = self.offsets[rows] + self._window_starts(step)[real] // self._batches.spec.shapes.limits[0]
         _scatter(target, rows, values)
 
 
@@ -106,11 +106,11 @@ class ByPosition(Placement):
                 f"{name} runs along {field.name}, whose bins differ between the parts. Predict each part by itself."
             )
         if spec.is_aligned(field) and spec.shapes.too_long == "truncate":
-            lengths = np.minimum(lengths, spec.limit // field.bin)
-        if self._is_split and spec.limit % self._step:
+            lengths = np.minimum(lengths, spec.limit_of(field) // field.bin)
+        if self._is_split and spec.limit_of(field) % self._step:
             raise UsageError(
-                f"{name} has a value for every {self._step} positions, so windows of {spec.limit:,} cannot be "
-                f"joined. Make their length a multiple of {self._step}."
+                f"{name} has a value for every {self._step} positions, so windows of {spec.limit_of(field):,} "
+                f"cannot be joined. Make their length a multiple of {self._step}."
             )
         super().__init__(name, sample.arrays[name], 2, batches, -(-lengths // stride))
 
@@ -126,8 +126,11 @@ class ByPosition(Placement):
             before = self._window_starts(step)[real] // self._step
             starts = starts + before
             # Not the bucket's length: its padding would overwrite the next window.
-            counts = np.minimum(counts - before, self._batches.spec.limit // self._step)
-        columns = _first_columns(step)[real] // self._step if self._is_packed else np.zeros_like(starts)
+            counts = np.minimum(counts - before, self._batches.spec.limit_of(self._field) // self._step)
+        columns = np.zeros_like(starts)
+        if self._is_packed:
+            keys = self._batches.spec.segment_keys(self._field.follows or self._field.name)
+            columns = _first_columns(step, keys)[real] // self._step
         within = ranks_in_runs(counts)
         taken = values[np.repeat(np.nonzero(real)[0], counts), np.repeat(columns, counts) + within]
         _scatter(target, np.repeat(starts, counts) + within, taken)
@@ -154,10 +157,10 @@ def _scatter(target: Any, rows: np.ndarray, values: np.ndarray) -> None:
             target[span] = stretch
 
 
-def _first_columns(step: StepResults) -> np.ndarray:
+def _first_columns(step: StepResults, keys: tuple[str, str]) -> np.ndarray:
     """Where in its row each packed record begins: `[rows, slots]`."""
-    segments = entry(step.batch, "segment_ids", "predict")
-    rows, columns = np.nonzero((entry(step.batch, "positions", "predict") == 0) & (segments > 0))
+    segments, positions = (entry(step.batch, key, "predict") for key in keys)
+    rows, columns = np.nonzero((positions == 0) & (segments > 0))
     firsts = np.zeros(step.indices.shape, np.int64)
     firsts[rows, segments[rows, columns] - 1] = columns
     return firsts

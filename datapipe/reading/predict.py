@@ -11,9 +11,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from datapipe.batching import Buckets, Packing
+from datapipe.batching import planned_lengths, shapes_for
 from datapipe.dataset.records import PathOrRecords, Records, as_records, record_set_of
 from datapipe.errors import UsageError
+from datapipe.planning.pieces import Pieces
 from datapipe.reading.batches import Batches, window_for_store
 from datapipe.reading.labels import fields_without_text
 from datapipe.reading.loops import ReadAhead
@@ -186,14 +187,15 @@ def predict(
 
 
 def _check_nothing_is_left_out(records: Records, batching: Batching) -> None:
-    if not isinstance(batching, Buckets | Packing) or batching.too_long not in ("drop", "crop"):
+    if getattr(batching, "too_long", None) not in ("drop", "crop"):
         return
-    limit = batching.length if isinstance(batching, Packing) else batching.max_length
-    too_long = np.count_nonzero(records.lengths > limit)
-    if too_long:
+    shapes = shapes_for(records.schema, batching)
+    pieces = Pieces(planned_lengths(record_set_of(records), shapes.fields), shapes)
+    if pieces.long_records:
+        modes = '"split" or "truncate"' if len(shapes.fields) == 1 else '"truncate"'
         raise UsageError(
-            f"{too_long:,} records are longer than {limit:,}, and too_long={batching.too_long!r} would leave them "
-            'out or cut them at random. Predict with too_long="split" or "truncate", or on a view without them.'
+            f"{pieces.long_records:,} records are {pieces.too_long()}, and too_long={shapes.too_long!r} would leave "
+            f"them out or cut them at random. Predict with too_long={modes}, or on a view without them."
         )
 
 
@@ -223,7 +225,7 @@ def _telling_steps(batches: Batches) -> set[int]:
     sizes = []
     for number in step_of_bucket:
         spec, bucket = batches.buckets[number]
-        sizes.append([spec.lengths[bucket], *(widths[bucket] for widths in spec.independent_widths.values())])
+        sizes.append([spec.lengths[bucket], *(widths[bucket] for widths in spec.widths.values())])
     steps = list(step_of_bucket.values())
     return {steps[row] for row in (*np.argmin(sizes, axis=0), *np.argmax(sizes, axis=0))}
 

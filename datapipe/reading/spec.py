@@ -1,23 +1,25 @@
 """The keys, shapes and dtypes of a batch, on which all readers agree."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from datapipe._core.hashing import REPEAT_KEY
+from datapipe._core.hashing import REPEAT_KEY, digest
 from datapipe._core.notices import warn
 from datapipe._core.ragged import round_up
-from datapipe.batching import Buckets, Packing, shapes_of
+from datapipe.batching import Buckets, Packing, planned_lengths, shapes_for
 from datapipe.dataset.record_set import RecordSet
-from datapipe.errors import UsageError
+from datapipe.dataset.split import StoredSplit
+from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field, Schema
 from datapipe.planning.pieces import Pieces
-from datapipe.planning.shapes import Quotas, Shapes
+from datapipe.planning.shapes import Quotas, Shapes, exceeds
 from datapipe.reading.labels import fields_to_read
 from datapipe.reading.options import ReadOptions
 from datapipe.transforms.base import BatchFields
@@ -58,15 +60,20 @@ class BatchSpec(BatchFields):
     @staticmethod
     def of(schema: Schema, options: ReadOptions, longest: int = 1) -> "BatchSpec":
         """Checks that the two go together. A plain batch size becomes one bucket that fits the `longest` record."""
-        shapes, read = shapes_of(options.batching, longest), tuple(fields_to_read(schema, options))
-        spec = BatchSpec(schema, read, shapes.packed, options=options, shapes=shapes)
+        shapes, read = shapes_for(schema, options.batching, longest), tuple(fields_to_read(schema, options))
+        indexed = frozenset(target for name, target in shapes.indexes if schema[name] in read)
+        spec = BatchSpec(schema, read, shapes.packed, shapes.fields, indexed, options=options, shapes=shapes)
         spec._check()
         return spec
+
+    def pieces_of(self, records: RecordSet) -> Pieces:
+        return Pieces(planned_lengths(records, self.planned), self.shapes, records.name_of)
 
     def measured(self, records: RecordSet, pieces: Pieces, slots: int | None) -> "BatchSpec":
         """The spec of batches that hold these pieces of these records."""
         if pieces.long_records:
-            self.check_labels_are_cut()
+            longest = zip(self.planned, pieces.record_lengths.max(axis=1), self.shapes.limits)
+            self.check_labels_are_cut([name for name, length, limit in longest if length > limit])
         has_dataset_id = records.dataset_ids is not None
         if has_dataset_id and "dataset_id" in self.by_name:
             raise UsageError(
@@ -75,20 +82,24 @@ class BatchSpec(BatchFields):
             )
         binned = [f for f in self.read if f.follows and f.variable and f.bin > 1]
         partial = [f.name for f in binned if (_covered(f, records.lengths_of(f.follows or "")) % f.bin).any()]
-        dna = [f.name for f in self.read if f.variable and f.kind == "dna"] if self.options.transforms else []
-        pairs = itertools.product(dna, [f.name for f in self.read if f.variable and f.kind != "text"])
-        unlike = [
-            (a, b) for a, b in pairs if a != b and (records.lengths_of(a) != records.lengths_of(b)).any()
-        ]
         return replace(
             self,
-            independent_widths={f.name: _widths_of(f, self, records, pieces) for f in self.independent},
+            independent_widths=_independent_widths(self, records, pieces),
             slots=slots,
             partial_bins=frozenset(partial),
-            unlike_lengths=frozenset(unlike),
+            unlike_lengths=self._unlike_lengths(records),
             has_dataset_id=has_dataset_id,
             has_repeats=records.has_repeats,
         )
+
+    def _unlike_lengths(self, records: RecordSet) -> frozenset[tuple[str, str]]:
+        """Only transforms and weights ask."""
+        arrays = [f for f in self.read if f.variable and f.kind != "text"]
+        names = {name for f in arrays for name in (f.name, f.follows or f.name)}
+        if len(names) < 2 or not (self.options.transforms or self.options.weight):
+            return frozenset()
+        digests = {name: digest(records.lengths_of(name).tobytes()) for name in names}
+        return frozenset((a, b) for a, b in itertools.permutations(names, 2) if digests[a] != digests[b])
 
     def _check(self) -> None:
         hosts = self.options.host_count
@@ -99,7 +110,7 @@ class BatchSpec(BatchFields):
                 f"Fit buckets with batch_multiple={hosts}, or choose such sizes."
             )
         cuts = self.shapes.packed or self.shapes.cuts
-        if cuts and self.schema.length_field is None:
+        if cuts and not self.planned:
             raise UsageError(
                 "Packing and cutting need a variable-length field, and all of this dataset's are of fixed size. "
                 "Pass a batch size as batching."
@@ -110,46 +121,49 @@ class BatchSpec(BatchFields):
                 f"{cropped[0].name} leaves {cropped[0].crop:,} positions uncovered at each end of its record, so "
                 'it cannot be packed or cut. Use Buckets with too_long="error" or "drop", or leave it out of fields.'
             )
-        if cuts and self.limit % self.alignment:
-            raise UsageError(
-                f"A length of {self.limit} would cut through bins of {self.alignment} positions. "
-                f"Use a multiple of {self.alignment}."
-            )
+        for limit, alignment in zip(self.shapes.limits, self.shapes.alignments):
+            if cuts and limit % alignment:
+                raise UsageError(
+                    f"A length of {limit} would cut through bins of {alignment} positions. "
+                    f"Use a multiple of {alignment}."
+                )
+        for name in self.planned[1:] if self.packed else ():
+            for key in self.segment_keys(name):
+                if key in self.by_name:
+                    raise UsageError(
+                        f"Packing adds {key} for {name}, and a field has that name. Leave it out of fields, or name "
+                        f"{name} first."
+                    )
 
-    def check_labels_are_cut(self) -> None:
-        """For readers that have long records. A transcript, say, does not belong to a window of its signal."""
-        whole = [field.name for field in self.independent if field.name in self.options.labels]
-        if self.shapes.cuts and whole:
-            raise UsageError(
-                f"too_long={self.shapes.too_long!r} cuts {self.schema.length_field}, and the label {whole[0]} has a "
-                "length of its own, so it would stay whole beside a part of its record. Allow a greater length, pass "
-                f'too_long="drop", or if the two are aligned, convert it with follows={self.schema.length_field}.'
-            )
+    def check_labels_are_cut(self, cut: Sequence[str]) -> None:
+        """Given the fields that are too long in some record. A transcript does not go with a window of its signal."""
+        labels = [f for f in self.read if f.name in self.options.labels and f.variable and f.kind != "text"]
+        for label, name in itertools.product(labels, cut):
+            if self.shapes.cuts and (label.follows or label.name) != name:
+                raise UsageError(
+                    f"too_long={self.shapes.too_long!r} cuts {name}, and the label {label.name} has a length of its "
+                    "own, so it would not belong to what is left of its record. Allow a greater length, pass "
+                    f'too_long="drop", or if the two are aligned, convert it with follows={name}.'
+                )
 
     @cached_property
     def independent(self) -> list[Field]:
-        """The padded fields that have lengths of their own."""
+        """The padded fields whose lengths the batching does not fix."""
         return [f for f in self.read if f.variable and f.kind != "text" and not self.is_aligned(f)]
 
     @cached_property
     def lengths(self) -> list[int]:
-        """The padded length of each bucket."""
-        return list(self.shapes.lengths)
+        """The padded length of each bucket. Of several it is the greatest, which `tokens_per_batch` counts."""
+        return [max(shape) for shape in zip(*self.shapes.lengths)]
 
     @cached_property
     def rows(self) -> list[int]:
         """The rows of one host's batch, for each bucket."""
         return [rows // self.options.host_count for rows in self.shapes.batch_sizes]
 
-    @cached_property
-    def limit(self) -> int:
-        """The longest record that is not cut."""
-        return self.shapes.limit
-
-    @cached_property
-    def alignment(self) -> int:
-        """Cuts and packed records start at multiples of this, so that binned fields stay aligned."""
-        return math.lcm(*(f.bin for f in self.schema if self.is_aligned(f)))
+    def limit_of(self, field: Field) -> int:
+        """The most positions of its leader that a row has of an aligned field."""
+        return self.shapes.limits[self.planned_place(field)]
 
     @property
     def has_offsets(self) -> bool:
@@ -161,11 +175,27 @@ class BatchSpec(BatchFields):
         """Each variable-length field's padded length, for each bucket."""
         widths = dict(self.independent_widths)
         for aligned in filter(self.is_aligned, self.read):
-            widths[aligned.name] = _bins_beside(aligned, np.array(self.lengths))
+            lengths = self.shapes.lengths[self.planned_place(aligned)]
+            widths[aligned.name] = _bins_beside(aligned, np.array(lengths))
         return widths
 
     def width_varies(self, field: Field) -> bool:
         return len(set(self.widths[field.name])) > 1
+
+    def widths_meet(self, one: Field, other: Field) -> bool:
+        return any(map(int.__eq__, self.widths[one.name], self.widths[other.name]))
+
+    @cached_property
+    def indexes(self) -> dict[str, int]:
+        """For each field that is read and holds positions, the place in `planned` of the field that they are in."""
+        return {name: self.planned.index(of) for name, of in self.shapes.indexes if name in self.by_name}
+
+    def dtype_of(self, field: Field) -> str:
+        """In a batch. Indexes count through a whole row."""
+        if field.name not in self.indexes:
+            return field.dtype
+        (length,) = self.shapes.lengths[self.indexes[field.name]]
+        return field.dtype if length - 1 <= np.iinfo(field.dtype).max else "int32"
 
     def arrays(self, bucket: int) -> dict[str, ArraySpec]:
         """The keys of one host's batch, before transforms."""
@@ -178,9 +208,9 @@ class BatchSpec(BatchFields):
             elif read.variable:
                 outer = per_row if self.is_aligned(read) else per_record
                 width = self.widths[read.name][bucket]
-                arrays[read.name] = ArraySpec((*outer, width, *read.unit_shape), read.dtype)
+                arrays[read.name] = ArraySpec((*outer, width, *read.unit_shape), self.dtype_of(read))
             else:
-                arrays[read.name] = ArraySpec((*per_record, *read.unit_shape), read.dtype)
+                arrays[read.name] = ArraySpec((*per_record, *read.unit_shape), self.dtype_of(read))
             if read.variable:
                 arrays[f"{read.name}_length"] = ArraySpec(per_record, "int32")
         arrays["record_id"] = ArraySpec(per_record, "int64")
@@ -188,9 +218,8 @@ class BatchSpec(BatchFields):
         if self.has_offsets:
             arrays["record_offset"] = ArraySpec(per_record, "int32")
         if self.slots is not None:
-            per_position = ArraySpec((*per_row, self.lengths[0]), "int32")
-            arrays["segment_ids"] = per_position
-            arrays["positions"] = per_position
+            for name, (length,) in zip(self.planned, self.shapes.lengths):
+                arrays |= dict.fromkeys(self.segment_keys(name), ArraySpec((*per_row, length), "int32"))
         if self.has_dataset_id:
             arrays["dataset_id"] = ArraySpec(per_record, "int32")
         if self.has_repeats:
@@ -198,15 +227,36 @@ class BatchSpec(BatchFields):
         return arrays
 
 
-def _widths_of(padded: Field, spec: BatchSpec, records: RecordSet, pieces: Pieces) -> list[int]:
-    """An independent field is padded to the longest value that each bucket can hold."""
-    lengths = pieces.by_piece(records.lengths_of(padded.follows or padded.name))
-    buckets = spec.shapes.bucket_of(pieces.lengths)
-    longest = np.array([lengths[buckets == bucket].max(initial=1) for bucket in range(len(spec.rows))])
-    if spec.shapes.top_up:
-        longest = np.maximum.accumulate(longest)
-    multiple = _WIDTH_MULTIPLE if isinstance(spec.options.batching, Buckets | Packing) else 1
-    return _bins_beside(padded, round_up(longest.astype(np.int64), multiple))
+def _independent_widths(spec: BatchSpec, records: RecordSet, pieces: Pieces) -> dict[str, list[int]]:
+    """Such a field is padded to the longest value that each bucket can get."""
+    if not spec.independent:
+        return {}
+    shapes, is_shared = spec.shapes, isinstance(spec.options.batching, Buckets | Packing)
+    longest = np.ones((len(spec.independent), len(spec.rows)), np.int64)
+    for some, their_pieces in [(records, pieces), *(_other_splits(spec, records) if is_shared else ())]:
+        lengths = [their_pieces.by_piece(some.lengths_of(f.follows or f.name)) for f in spec.independent]
+        buckets = shapes.bucket_of(their_pieces.lengths)
+        for bucket, shape in enumerate(zip(*shapes.lengths)):
+            coming = ~exceeds(their_pieces.lengths, shape) if shapes.top_up else buckets == bucket
+            found = [of_field[coming].max(initial=1) for of_field in lengths]
+            longest[:, bucket] = np.maximum(longest[:, bucket], found)
+    rounded = round_up(longest, _WIDTH_MULTIPLE if is_shared else 1)
+    return {f.name: _bins_beside(f, widths) for f, widths in zip(spec.independent, rounded)}
+
+
+def _other_splits(spec: BatchSpec, records: RecordSet) -> Iterator[tuple[RecordSet, Pieces]]:
+    """Of whole splits, the others of their datasets. All get the same shapes, so that one compiled step serves them."""
+    if records.rows is not None:
+        return
+    stored = [part for part in records.parts if isinstance(part, StoredSplit)]
+    read = {(part.folder, part.name) for part in stored}
+    for folder, manifest in {part.folder: part.manifest for part in stored}.items():
+        for name in manifest.splits:
+            # A split that was not copied along, or that these shapes cannot hold, has no batches to agree with.
+            with contextlib.suppress(DataError, UsageError):
+                if (folder, name) not in read:
+                    split = RecordSet((StoredSplit(folder, name, manifest),))
+                    yield split, spec.pieces_of(split)
 
 
 def _covered(follower: Field, lengths: np.ndarray) -> np.ndarray:
@@ -220,21 +270,15 @@ def _bins_beside(follower: Field, lengths: np.ndarray) -> list[int]:
     return list(np.maximum(bins, 1).tolist())
 
 
-def check_losses(pieces: Pieces, quotas: Quotas, shapes: Shapes) -> None:
+def check_losses(pieces: Pieces, quotas: Quotas) -> None:
     """Refuses to leave out what was not asked to be, and counts what was."""
-    loss = pieces.describe_loss()
-    if loss and shapes.asked_limit:
-        raise UsageError(
-            f"{pieces.long_records:,} records are longer than the last bucket, {shapes.limit:,}, and would be cut "
-            f"there. Buckets.fit was given max_length={shapes.asked_limit}, but it adds no bucket beyond the lengths "
-            "that it sees. Fit on the lengths of these records too."
-        )
+    pieces.check_losses_were_asked()
     if quotas.starved_rows:
         raise UsageError(
             f"With drop_remainder=True, {quotas.starved_rows:,} records would never come: their buckets do not fill "
             "one batch. Keep the remainder, or use smaller batches or fewer shapes."
         )
-    if loss:
+    if loss := pieces.describe_loss():
         warn(loss)
     if quotas.uneven_rows > _NOTABLE_LOSS * len(pieces):
         warn(

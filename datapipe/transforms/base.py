@@ -39,6 +39,8 @@ class BatchFields:
     Attributes:
         read: the fields of `schema` that batches hold.
         packed: whether a row holds several records.
+        planned: the fields whose lengths the batching fixes. When packing, they and their followers share rows.
+        indexed: the packed fields that another field in the batch holds positions in.
         partial_bins: the binned fields whose last bin is not always whole.
         unlike_lengths: the pairs of variable-length fields whose lengths are known to differ in some record.
         made_by_position: for each array that a transform has made, whether it was as wide as a padded field.
@@ -48,6 +50,8 @@ class BatchFields:
     schema: Schema
     read: tuple[Field, ...]
     packed: bool = False
+    planned: tuple[str, ...] = ()
+    indexed: frozenset[str] = frozenset()
     partial_bins: frozenset[str] = frozenset()
     unlike_lengths: frozenset[tuple[str, str]] = frozenset()
     made_by_position: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
@@ -63,12 +67,38 @@ class BatchFields:
         return 2 if self.packed else 1
 
     def is_aligned(self, field: Field) -> bool:
-        """Whether a field runs along the length by which batches are planned."""
-        return field.variable and (field.follows or field.name) == self.schema.length_field
+        """Whether a field runs along a length by which batches are planned."""
+        return field.variable and (field.follows or field.name) in self.planned
+
+    def planned_place(self, field: Field) -> int:
+        """Which of `planned` an aligned field runs along."""
+        return self.planned.index(field.follows or field.name)
+
+    def segment_keys(self, name: str) -> tuple[str, str]:
+        """The keys of the segment ids and of the positions of a packed field."""
+        prefix = "" if name == self.planned[0] else f"{name}_"
+        return f"{prefix}segment_ids", f"{prefix}positions"
 
     def width_varies(self, field: Field) -> bool:
         """Whether buckets are known to pad a variable-length field to different lengths."""
         return False
+
+    def widths_meet(self, one: Field, other: Field) -> bool:
+        """Whether some batch is known to pad two variable-length fields to the same length."""
+        return False
+
+    def differ_in_length(self, one: Field, other: Field) -> bool:
+        """Whether two variable-length fields run along lengths that are known to differ in some record."""
+        return (one.follows or one.name, other.follows or other.name) in self.unlike_lengths
+
+    def check_not_indexed(self, user: object, moved: Sequence[Field]) -> None:
+        """Refuses to move positions from under the indexes that point at them."""
+        for field in moved:
+            if field.name in self.indexed:
+                raise UsageError(
+                    f"{type(user).__name__} would move the positions of {field.name}, and the indexes that point at "
+                    "them would stay. Leave those out of fields, or move both in a transform of your own."
+                )
 
     def followers(self, leader: Field) -> list[Field]:
         return [field for field in self.read if field.follows == leader.name]
@@ -97,7 +127,8 @@ class BatchFields:
                 f"{type(user).__name__} needs a DNA field{named}, and the batch has none. "
                 'Convert with ",dna", and list the field in fields.'
             )
-        return next(filter(self.is_aligned, candidates), candidates[0])
+        along = [f for f in candidates if (f.follows or f.name) == self.schema.length_field and f.variable]
+        return (along or candidates)[0]
 
     def base_ids(self, user: object, name: str | None, batch: Batch) -> Field:
         """Like `dna`, for a field that must still be rows of base ids in this batch."""
@@ -106,7 +137,7 @@ class BatchFields:
         if len(ids.shape) != 2 or numpy_dtype(ids.dtype) != np.uint8:
             raise UsageError(
                 f"{type(user).__name__} needs {field.name} as rows of base ids. Put it before OneHot and Kmers; "
-                "in packed batches, use it on the length field."
+                "in packed batches, use it on a packed field."
             )
         return field
 
@@ -125,22 +156,44 @@ def guess_fields(batch: Batch) -> BatchFields:
     """For a batch that comes without its schema. Rows of uint8 count as DNA, and no field follows another."""
     packed = "segment_ids" in batch
     record_axes = 2 if packed else 1
+    further = _further_packed(batch)
     fields = []
     for name, values in batch.items():
         dtype = numpy_dtype(values.dtype).name
         is_length = name.endswith("_length") and name.removesuffix("_length") in batch
         is_added = name == FLIPPED or name in map(is_real_key, batch)
+        is_added |= any(name in (f"{other}_segment_ids", f"{other}_positions") for other in further)
         if name in BATCH_KEYS or is_added or is_length or dtype not in DTYPES:
             continue
         if f"{name}_length" in batch:
-            is_aligned = not packed or values.shape[1] == batch["segment_ids"].shape[1]
+            is_aligned = not packed or name in further or values.shape[1] == batch["segment_ids"].shape[1]
             shape = (None, *values.shape[2 if is_aligned else 3 :])
         else:
             shape = tuple(values.shape[record_axes:])
         if None not in shape[1:]:
             kind = "dna" if dtype == "uint8" and len(shape) == 1 else "array"
             fields.append(Field(name, kind, dtype, shape))
-    return BatchFields(Schema.of(fields), tuple(fields), packed)
+    return fields_in(batch, Schema.of(fields))
+
+
+def fields_in(batch: Batch, schema: Schema) -> BatchFields:
+    """For a batch that comes without its reader. Its keys and shapes tell which fields are packed."""
+    read = tuple(field for field in schema if field.name in batch)
+    if "segment_ids" not in batch:
+        return BatchFields(schema, read, planned=(schema.length_field,) if schema.length_field else ())
+    further = _further_packed(batch)
+    others = [f for f in read if f.variable and f.kind != "text" and (f.follows or f.name) not in further]
+    # A field that is not packed has an axis of slots more than it is stored with.
+    first = [f.follows or f.name for f in others if len(batch[f.name].shape) == len(f.shape) + 1]
+    planned = (first[0] if first else schema.length_field or "", *further)
+    return BatchFields(schema, read, packed=True, planned=planned)
+
+
+def _further_packed(batch: Batch) -> list[str]:
+    if "segment_ids" not in batch:
+        return []
+    names = [key.removesuffix("_segment_ids") for key in batch if key.endswith("_segment_ids")]
+    return [name for name in names if f"{name}_positions" in batch]
 
 
 class ChannelStatistics(Protocol):
@@ -215,8 +268,7 @@ class BuiltIn:
 
     def _fields_of(self, batch: Batch, schema: Schema | None) -> BatchFields:
         if schema is not None:
-            read = tuple(field for field in schema if field.name in batch)
-            return BatchFields(schema, read, packed="segment_ids" in batch)
+            return fields_in(batch, schema)
         fields = guess_fields(batch)
         with_axes = [field.name for field in fields.read if field.shape]
         if self._moves and len(with_axes) > 1:

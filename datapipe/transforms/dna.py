@@ -93,6 +93,7 @@ class ReverseComplement(BuiltIn):
         if leader in kept:
             raise UsageError(f"{leader.name} is the DNA that is turned, so it cannot be in keep.")
         reversed_fields = self._reversed_fields(leader, fields)
+        fields.check_not_indexed(self, reversed_fields)
         for field in reversed_fields:
             is_packed_apart = fields.packed and not fields.is_aligned(field)
             if field.name in fields.partial_bins or not field.shape or is_packed_apart:
@@ -238,6 +239,7 @@ class Shift(BuiltIn):
                     f"{field.name} cannot be moved with {leader.name}: its first axis must count the bases, and in "
                     f"packed batches it must be converted with follows={leader.name}."
                 )
+        fields.check_not_indexed(self, self._moved_fields(leader, fields))
         settled = (*self._moved_fields(leader, fields), *fields.followers(leader), *kept)
         for field in fields.read:
             is_as_long = length in field.shape and (leader.name, field.name) not in fields.unlike_lengths

@@ -4,6 +4,7 @@ TensorFlow moves them by gathering through an index of each, and NumPy arrays go
 as one run of bytes. Both leave the padding as it is.
 """
 
+import itertools
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +28,7 @@ class Positions:
         self._batch = batch
         self._field = field
         self._packed = fields.packed and fields.is_aligned(field)
+        self._segment_keys = fields.segment_keys(field.follows or field.name) if self._packed else ("", "")
         self._width = self._xp.size(batch[field.name], 1 if self._packed else fields.record_axes)
 
     @cached_property
@@ -40,13 +42,13 @@ class Positions:
 
     @cached_property
     def _segments(self) -> Array:
-        return self._batch["segment_ids"][:, :: self._field.bin]
+        return self._batch[self._segment_keys[0]][:, :: self._field.bin]
 
     @cached_property
     def numbers(self) -> Array:
         """Counted from 0 within each record."""
         if self._packed:
-            return self._batch["positions"][:, :: self._field.bin] // self._field.bin
+            return self._batch[self._segment_keys[1]][:, :: self._field.bin] // self._field.bin
         return self._xp.arange(self._width)
 
     @cached_property
@@ -152,6 +154,7 @@ def _real_in_made(batch: Batch, key: str, fields: BatchFields) -> Array:
         if batch[field.name].shape[1:2] == (width,) and (fields.is_aligned(field) or not fields.packed)
     ]
     alike.sort(key=lambda field: not fields.is_aligned(field))
+    _check_one_length(batch, key, fields, alike)
     if alike and width is None:
         return _real_of_equal_width(batch, key, alike)
     # One size that matches shows nothing. But a packed row has only slots and positions, and buckets differ.
@@ -168,9 +171,33 @@ def _real_in_made(batch: Batch, key: str, fields: BatchFields) -> Array:
         return records
     if width == records.shape[1]:
         return records
-    if width == batch["segment_ids"].shape[1]:
-        return batch["segment_ids"] > 0
-    return records[:, 0]
+    name = packed_field_along(batch, key, fields)
+    return records[:, 0] if name is None else batch[fields.segment_keys(name)[0]] > 0
+
+
+def _check_one_length(batch: Batch, key: str, fields: BatchFields, alike: list[Field]) -> None:
+    """Two lengths may be padded to one width. That of a field that a transform has removed counts too."""
+    removed = [f for f in fields.read if f.variable and f.kind != "text" and f.name not in batch]
+    for one, other in itertools.product(alike, [*alike, *removed]):
+        if fields.differ_in_length(one, other) and fields.widths_meet(one, other):
+            raise _as_long_as_both(key, one.name, other.name)
+
+
+def packed_field_along(batch: Batch, key: str, fields: BatchFields) -> str | None:
+    """The packed field that is as wide as an array that a transform has made, if any."""
+    widths = {name: batch[fields.segment_keys(name)[0]].shape[1:2] for name in fields.planned}
+    names = [name for name, width in widths.items() if width == batch[key].shape[1:2]]
+    if len(names) > 1:
+        raise _as_long_as_both(key, *names[:2])
+    return names[0] if names else None
+
+
+def _as_long_as_both(key: str, one: str, other: str) -> UsageError:
+    return UsageError(
+        f"A transform has made {key}, which is as long as both {one} and {other} in some batch, so it is not clear "
+        f'which of its positions are real. Have the transform add "{key}_mask" too, or replace the field that '
+        f"{key} runs along."
+    )
 
 
 def _real_of_equal_width(batch: Batch, key: str, candidates: list[Field]) -> Array:

@@ -1,5 +1,6 @@
 """`MaskTokens` and `NextToken`: the labels of masked and of autoregressive language models."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from datapipe.transforms.base import (
     BuiltIn,
     Draw,
     Setting,
+    Transform,
     check_probability,
     entry,
     is_below,
@@ -125,6 +127,14 @@ class NextToken(_TokenLabels):
         return batch | {LABELS: xp.where(has_next, following, xp.scalar(0, following)), LABEL_MASK: has_next}
 
 
+def labelled_field(transforms: Sequence[Transform], fields: BatchFields) -> Field | None:
+    """The field whose tokens one of these transforms makes `labels` of."""
+    for transform in transforms:
+        if isinstance(transform, MaskTokens | NextToken):
+            return _token_field(transform, transform.field, Setting(fields))
+    return None
+
+
 def _token_field(user: BuiltIn, name: str | None, setting: Setting) -> Field:
     fields, user_name = setting.fields, type(user).__name__
     fields.check_free(user, *user._adds)
@@ -141,8 +151,8 @@ def _token_field(user: BuiltIn, name: str | None, setting: Setting) -> Field:
     if len(choices) != 1:
         names = ", ".join(field.name for field in rows) or "none"
         raise UsageError(
-            f"{user_name} needs one field with a row of integers in each record, and in packed batches one along "
-            f"the length field. Name it with field=; the batch has {names}."
+            f"{user_name} needs one field with a row of integers in each record, and in packed batches a packed "
+            f"one. Name it with field=; the batch has {names}."
         )
     return choices[0]
 

@@ -11,7 +11,7 @@ from datapipe.planning.plan import Plan
 
 def plan_of(lengths, batching, **options):
     shapes = shapes_of(batching)
-    return Plan(Pieces(lengths, shapes.limit, shapes.too_long), shapes, **options)
+    return Plan(Pieces(np.atleast_2d(lengths), shapes), shapes, **options)
 
 
 def random_plan(seed, **options):
@@ -51,7 +51,7 @@ def test_each_record_comes_once_per_epoch_in_a_shape_that_holds_it(seed, shuffle
         orders.append(members(steps))
         assert sorted(orders[-1]) == list(range(len(lengths)))
         for bucket, table in steps:
-            rows, length = plan.shapes.batch_sizes[bucket], plan.shapes.lengths[bucket]
+            rows, length = plan.shapes.batch_sizes[bucket], plan.shapes.lengths[0][bucket]
             used = (
                 np.where(table >= 0, lengths[table] + seed % 2 * (seed % 3), 0).reshape(rows, -1).sum(axis=1)
             )

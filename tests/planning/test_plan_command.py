@@ -29,9 +29,9 @@ def real_share(batches):
 
 
 def test_plan_reports_what_the_reader_then_gives(reads, cli, tmp_path):
-    flags = ["--preset", "gpu", "--replicas", "2", "--tokens-per-batch", "4000", "--max-shapes", "3"]
+    flags = ["--preset", "gpu", "--replicas", 2, "--tokens-per-batch", 4000, "--max-shapes", 3, "--by", "x"]
     report = json.loads(cli("plan", reads[0], *flags, "--json", "--plot", tmp_path / "plan.png")[1])
-    buckets = datapipe.Buckets.fit(datapipe.open_records(reads[0]).lengths, **report["fit"])
+    buckets = datapipe.Buckets.fit(datapipe.open_records(reads[0]), **report["fit"])
     batches = list(datapipe.numpy_batches(reads[0], batching=buckets))
     total, real_rows = sum(b["x"].size for b in batches), sum(b["x"][b["row_mask"]].size for b in batches)
     fitted = report["fitted"]
@@ -40,8 +40,8 @@ def test_plan_reports_what_the_reader_then_gives(reads, cli, tmp_path):
     }
     assert all(size % 16 == 0 for size in buckets.batch_sizes)
     assert fitted["steps_per_epoch"] == len(batches)
-    assert fitted["padding"] == pytest.approx(1 - sum(map(len, reads[1]["x"])) / real_rows)
-    assert fitted["filler"] == pytest.approx(1 - real_rows / total)
+    assert fitted["fields"]["x"]["padding"] == pytest.approx(1 - sum(map(len, reads[1]["x"])) / real_rows)
+    assert fitted["fields"]["x"]["filler"] == pytest.approx(1 - real_rows / total)
     assert (
         report["packing"]["padding"]
         < report["geometric"]["padding"]

@@ -12,12 +12,12 @@ PACKAGE = ROOT / "datapipe"
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 LIBRARIES = {"h5py", "apache_beam", "tensorflow", "keras", "torch", "jax"}
-CORE = {"_core", "errors", "dna", "batching", "planning"}
-STORED = CORE | {"storage", "format", "dataset"}
+CORE = {"_core", "errors", "dna", "planning"}
+STORED = CORE | {"storage", "format", "dataset", "batching"}
 READING = STORED | {"reading", "transforms", "tpu_padding", "tpu"} | LIBRARIES - {"apache_beam"}
 ALLOWED = {
     **dict.fromkeys(CORE, CORE | {"tensorflow"}),
-    **dict.fromkeys(("storage", "format", "dataset"), STORED),
+    **dict.fromkeys(("storage", "format", "dataset", "batching"), STORED),
     "sources": STORED | {"sources", "h5py"},
     "beam_jobs": STORED | {"sources", "beam_jobs", "apache_beam"},
     "beam_jobs/stages": STORED | {"sources", "beam_jobs"},

@@ -6,6 +6,7 @@ Its values are cut out when its batch is made, or when it is held over for a lat
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from datapipe._core.ragged import round_up
 from datapipe.format.framing import Framing
 from datapipe.format.schema import Field
+from datapipe.reading.indexes import shifted_indexes
 from datapipe.reading.spec import BatchSpec
 from datapipe.reading.stream.rounds import EXAMPLE, Items, from_bytes, of_bucket, record_keys
 from datapipe.reading.tf.tensors import checked, tf
@@ -43,15 +45,17 @@ class ExampleLayout:
     def ids(self, examples: tf.Tensor) -> tf.Tensor:
         return _varints(examples, self._framing.id_in_example)
 
-    def lengths(self, examples: tf.Tensor) -> tf.Tensor:
-        """By which batches are planned, as `Index.lengths` has them."""
-        if self._schema.length_field is None:
+    def lengths(self, examples: tf.Tensor, planned: Sequence[str]) -> tf.Tensor:
+        """`[examples, fields]`, as `batching.planned_lengths` has them."""
+        if not planned:
             dna_lengths = [field.unit_bytes for field in self._schema if field.kind == "dna"]
-            return tf.fill(tf.shape(examples), dna_lengths[0] if dna_lengths else 1)
-        field = self._schema[self._schema.length_field]
-        if field.compressed:
-            return self._stated_lengths(examples, field)
-        return self.ranges(examples)[field.name].sizes // field.unit_bytes
+            return tf.fill([tf.size(examples), 1], dna_lengths[0] if dna_lengths else 1)
+        ranges = self.ranges(examples)
+        lengths = [
+            self._stated_lengths(examples, f) if f.compressed else ranges[f.name].sizes // f.unit_bytes
+            for f in map(self._schema.__getitem__, planned)
+        ]
+        return tf.stack(lengths, axis=1)
 
     def ranges(self, examples: tf.Tensor) -> dict[str, ByteRanges]:
         """Of each field's stored bytes. TensorFlow leaves out the ops of those that are not used."""
@@ -112,17 +116,22 @@ class StoredDecoder:
 
     def decode(self, items: Items, bucket: tf.Tensor) -> dict[str, tf.Tensor]:
         values = self._parse(items.values[EXAMPLE]) if EXAMPLE in items.values else items.values
-        batch = record_keys(items, self._spec)
-        for field in self._spec.read:
+        spec = self._spec
+        batch = record_keys(items, spec)
+        for field in spec.read:
             strings = values[field.name]
             strings.set_shape(items.ids.shape)
             if field.variable:
                 batch |= self._padded(field, strings, items, bucket)
             else:
                 batch[field.name] = from_bytes(strings, field.dtype, field.unit_shape)
-        if self._spec.slots is not None:
-            batch |= self._segments(items)
-        return {key: batch[key] for key in self._spec.arrays(0)}
+        if spec.slots is not None:
+            begins = tf.cumsum(self._packed_sizes(items), axis=1, exclusive=True)
+            for place, (name, (width,)) in enumerate(zip(spec.planned, spec.shapes.lengths)):
+                segments = self._segments(begins[..., place], items.lengths[..., place], width)
+                batch.update(zip(spec.segment_keys(name), segments))
+            batch |= shifted_indexes(batch, spec, begins, items.lengths)
+        return {key: batch[key] for key in spec.arrays(0)}
 
     def _parse(self, examples: tf.Tensor) -> dict[str, tf.Tensor]:
         """Each field's plain bytes, in the shape of `examples`."""
@@ -148,26 +157,27 @@ class StoredDecoder:
         if field.unit_bytes > 1:
             lengths //= field.unit_bytes
         if spec.slots is not None and spec.is_aligned(field):
-            strings = _joined(strings, self._packed_sizes(items) // field.bin * field.unit_bytes)
+            sizes = self._packed_sizes(items)[..., spec.planned_place(field)]
+            strings = _joined(strings, sizes // field.bin * field.unit_bytes)
         if field.kind != "text":
             width = of_bucket(spec.widths[field.name], bucket)
             strings = from_bytes(strings, field.dtype, field.unit_shape, width)
         return {field.name: strings, f"{field.name}_length": lengths}
 
     def _packed_sizes(self, items: Items) -> tf.Tensor:
-        """As in `Shapes.packed_sizes`, and 0 for an empty slot."""
-        alignment = self._spec.alignment
-        gap = round_up(self._spec.shapes.gap, alignment)
-        sizes = round_up(tf.maximum(items.lengths, 1), alignment) + gap
-        return tf.where(items.ids >= 0, sizes, 0)
+        """As in `Shapes.packed_sizes`, and 0 for an empty slot: `[rows, slots, planned fields]`."""
+        alignments = np.array(self._spec.shapes.alignments, np.int32)
+        gaps = round_up(np.int32(self._spec.shapes.gap), alignments)
+        sizes = round_up(tf.maximum(items.lengths, 1), alignments) + gaps
+        return tf.where(items.ids[..., None] >= 0, sizes, 0)
 
-    def _segments(self, items: Items) -> dict[str, tf.Tensor]:
-        begins = tf.cumsum(self._packed_sizes(items), axis=1, exclusive=True)
-        columns = tf.tile(tf.range(self._spec.limit)[None], [tf.shape(items.ids)[0], 1])
+    def _segments(self, begins: tf.Tensor, lengths: tf.Tensor, width: int) -> tuple[tf.Tensor, tf.Tensor]:
+        """The segment ids and the positions of one packed field."""
+        columns = tf.tile(tf.range(width)[None], [tf.shape(begins)[0], 1])
         slots = tf.searchsorted(begins, columns, side="right") - 1
         positions = columns - tf.gather(begins, slots, batch_dims=1)
-        is_real = positions < tf.gather(items.lengths, slots, batch_dims=1)
-        return {"segment_ids": tf.where(is_real, slots + 1, 0), "positions": tf.where(is_real, positions, 0)}
+        is_real = positions < tf.gather(lengths, slots, batch_dims=1)
+        return tf.where(is_real, slots + 1, 0), tf.where(is_real, positions, 0)
 
 
 def _joined(strings: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
@@ -187,7 +197,7 @@ class ValueSource(NamedTuple):
 
 
 class RecordWindows:
-    """Items whose `values` have each field's plain bytes. Those that run along the length field are cut."""
+    """Items whose `values` have each field's plain bytes. Those that run along a planned field are cut."""
 
     def __init__(self, spec: BatchSpec, layout: ExampleLayout) -> None:
         self._spec = spec
@@ -236,7 +246,8 @@ class RecordWindows:
         if not self._spec.is_aligned(field):
             return ByteRanges(offsets, sizes)
         skipped = tf.minimum(starts // field.bin * field.unit_bytes, sizes)
-        wanted = (lengths + field.bin - 1) // field.bin * field.unit_bytes
+        positions = lengths[:, self._spec.planned_place(field)]
+        wanted = (positions + field.bin - 1) // field.bin * field.unit_bytes
         return ByteRanges(offsets + skipped, tf.minimum(wanted, sizes - skipped))
 
 

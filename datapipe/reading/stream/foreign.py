@@ -33,6 +33,7 @@ from datapipe.reading.stream.rounds import (
     Round,
     cut_items,
     from_bytes,
+    is_too_long,
     of_bucket,
     record_keys,
     seed_for,
@@ -63,7 +64,7 @@ class Feature:
             per base, where 4 is N.
         follows: the feature that this one is aligned with. It is cut and reversed with that one.
         bin: how many of that feature's positions each row of this one covers.
-        max_length: the static length of a variable-length feature that batches are not planned by.
+        max_length: the static length of a variable-length feature whose lengths `Buckets` does not name.
         strand_pairs: for each channel of the last axis, the channel that holds the other strand. A reverse
             complement swaps them.
 
@@ -216,12 +217,12 @@ class ForeignDecoder:
             self._stored_dtypes[name] = _DTYPE_OF_LIST[stored[name].WhichOneof("kind") or "bytes_list"]
 
     def lengths(self, examples: tf.Tensor) -> tf.Tensor:
-        """By which batches are planned."""
-        name = self._spec.schema.length_field
-        if name is None:
-            return tf.ones_like(examples, tf.int32)
-        _, sizes = self._parse(examples, name)
-        return sizes // math.prod(self._unit_shape(self._spec.schema[name]))
+        """`[examples, fields]`, of the planned ones."""
+        lengths = [
+            self._parse(examples, name)[1] // math.prod(self._unit_shape(self._spec.schema[name]))
+            for name in self._spec.planned
+        ]
+        return tf.stack(lengths or [tf.ones_like(examples, tf.int32)], axis=1)
 
     def decode(self, items: Items, bucket: tf.Tensor) -> dict[str, tf.Tensor]:
         batch = {}
@@ -287,7 +288,7 @@ class ForeignDecoder:
         width = of_bucket(self._spec.widths[field.name], bucket)
         if self._spec.is_aligned(field):
             starts = items.starts // field.bin
-            wanted = (items.lengths + field.bin - 1) // field.bin
+            wanted = (items.lengths[:, self._spec.planned_place(field)] + field.bin - 1) // field.bin
             problem = f"{field.name} is shorter than what it follows"
             lengths = _as_stated(wanted, starts + wanted <= lengths, problem)
         else:
@@ -370,9 +371,8 @@ class ForeignRounds:
         files = tf.data.Dataset.from_tensor_slices(order)
         items = files.flat_map(no_autograph(lambda number: self._read_file(number, epoch)))
         rounds = items.enumerate().map(no_autograph(as_round))
-        last = Round(
-            Items.filler(self.value_dtypes, [0]), _Due(full=True, partial=not options.drop_remainder)
-        )
+        nothing = Items.filler(self.value_dtypes, [0], len(self.spec.shapes.lengths))
+        last = Round(nothing, _Due(full=True, partial=not options.drop_remainder))
         return rounds.concatenate(tf.data.Dataset.from_tensors(last))
 
     def _read_file(self, number: tf.Tensor, epoch: tf.Tensor) -> tf.data.Dataset:
@@ -391,12 +391,18 @@ class ForeignRounds:
 
     def _report_long(self, lengths: tf.Tensor, path: tf.Tensor) -> tf.Operation:
         """Records above the limit are only found as they are read."""
-        limit, mode = self.spec.limit, self.spec.shapes.too_long
-        count = tf.math.count_nonzero(lengths > limit)
-        finding = [path, "has", count, f"records longer than {limit:,};"]
+        limits, mode = self.spec.shapes.limits, self.spec.shapes.too_long
+        count = tf.math.count_nonzero(is_too_long(lengths, self.spec))
+        too_long = f"longer than {limits[0]:,}" if len(limits) == 1 else "too long for every bucket"
+        finding = [path, "has", count, f"records {too_long};"]
         if mode == "error":
             return tf.Assert(count < 1, [*finding, "allow a greater length, or set too_long."])
-        return tf.cond(count > 0, lambda: tf.print(*finding, f"too_long={mode}."), tf.no_op)
+        report = tf.cond(count > 0, lambda: tf.print(*finding, f"too_long={mode}."), tf.no_op)
+        if mode == "drop":
+            return report
+        is_held = ~is_too_long(tf.minimum(lengths, limits), self.spec)
+        problem = "has records that no bucket holds even when they are truncated. Add a bucket, or drop them."
+        return tf.group(report, tf.Assert(tf.reduce_all(is_held), [path, problem]))
 
     def quota(self, due: _Due, counts: tf.Tensor) -> tf.Tensor:
         rows = np.array(self.dealt_rows, np.int32)
@@ -420,13 +426,14 @@ def _spec_of(features: Mapping[str, Feature], options: ReadOptions) -> BatchSpec
     if isinstance(batching, Packing) or (schema.length_field and not isinstance(batching, Buckets)):
         raise UsageError("Without an index the lengths are unknown. Use Buckets, such as Buckets.geometric.")
     spec = BatchSpec.of(schema, options)
-    spec.check_labels_are_cut()
+    spec.check_labels_are_cut(spec.planned)
     widths = {}
     for field in spec.independent:
         longest = features[field.name].max_length
         if longest is None:
             raise UsageError(
-                f"{field.name} varies in length on its own. Give its Feature a max_length, or follows."
+                f"{field.name} varies in length on its own. Give its Feature a max_length or follows, or give "
+                "Buckets a dict with its lengths."
             )
         widths[field.name] = [longest] * len(spec.rows)
     return replace(spec, independent_widths=widths)

@@ -30,7 +30,7 @@ class Items(NamedTuple):
         values: what the decoder needs. On filler, strings are empty and numbers are -1.
         ids: int64, and -1 on filler.
         starts: where in its record each item starts.
-        lengths: the positions that it has of the length field.
+        lengths: the positions that it has of each planned field, along a further axis.
     """
 
     values: dict[str, tf.Tensor]
@@ -39,18 +39,18 @@ class Items(NamedTuple):
     lengths: tf.Tensor
 
     @staticmethod
-    def filler(dtypes: dict[str, tf.DType], shape: list[int]) -> Items:
-        """`dtypes` are those of the values."""
+    def filler(dtypes: dict[str, tf.DType], shape: list[int], planned: int) -> Items:
+        """`dtypes` are those of the values, and `planned` is the number of lengths."""
         values = {
             key: tf.constant("" if dtype == tf.string else -1, dtype, shape) for key, dtype in dtypes.items()
         }
-        zeros = tf.zeros(shape, tf.int32)
-        return Items(values, tf.constant(-1, tf.int64, shape), zeros, zeros)
+        starts, lengths = tf.zeros(shape, tf.int32), tf.zeros([*shape, planned], tf.int32)
+        return Items(values, tf.constant(-1, tf.int64, shape), starts, lengths)
 
     @staticmethod
     def whole(values: dict[str, tf.Tensor], ids: tf.Tensor, lengths: tf.Tensor) -> Items:
         """One for each record."""
-        return Items(values, ids, tf.zeros_like(lengths), lengths)
+        return Items(values, ids, tf.zeros_like(ids, tf.int32), lengths)
 
     def take(self, rows: tf.Tensor) -> Items:
         return tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), self)
@@ -58,7 +58,7 @@ class Items(NamedTuple):
     def followed_by_filler(self, *others: Items) -> Items:
         """These items, then the others, then one row of filler."""
         dtypes = {key: tensor.dtype for key, tensor in self.values.items()}
-        filler = Items.filler(dtypes, [1, *self.ids.shape[1:]])
+        filler = Items.filler(dtypes, [1, *self.ids.shape[1:]], self.lengths.shape[-1])
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), self, *others, filler)
 
 
@@ -75,27 +75,39 @@ def shuffled_range(count: tf.Tensor | int, seed: tf.Tensor | None, dtype: str = 
     return numbers if seed is None else tf.random.experimental.stateless_shuffle(numbers, seed)
 
 
+def buckets_holding(lengths: tf.Tensor, spec: BatchSpec) -> tf.Tensor:
+    """`[items, buckets]`: whether the bucket holds an item of those lengths."""
+    return tf.reduce_all(lengths[:, :, None] <= np.array(spec.shapes.lengths, np.int32), axis=1)
+
+
+def is_too_long(lengths: tf.Tensor, spec: BatchSpec) -> tf.Tensor:
+    """For each item: whether it is above a limit, or in no bucket."""
+    is_above = tf.reduce_any(lengths > np.array(spec.shapes.limits, np.int32), axis=1)
+    return is_above | ~tf.reduce_any(buckets_holding(lengths, spec), axis=1)
+
+
 def cut_items(records: Items, spec: BatchSpec, epoch: tf.Tensor) -> Items:
-    """Does to whole records what `planning.long_records.Pieces` does."""
-    mode, limit = spec.shapes.too_long, spec.limit
-    items = records
+    """Does to whole records what `planning.pieces.Pieces` does."""
+    mode, limits = spec.shapes.too_long, spec.shapes.limits
+    items, lengths, limit = records, records.lengths[:, 0], limits[0]  # windows are of one field
     if mode == "drop":
-        items = records.take(tf.where(records.lengths <= limit)[:, 0])
+        items = records.take(tf.where(~is_too_long(records.lengths, spec))[:, 0])
     elif mode == "split":
-        windows = tf.ragged.range(tf.maximum((records.lengths + limit - 1) // limit, 1))
+        windows = tf.ragged.range(tf.maximum((lengths + limit - 1) // limit, 1))
         items = records.take(windows.value_rowids())._replace(starts=windows.values * limit)
     elif mode == "crop":
-        excess = tf.cast(tf.maximum(records.lengths - limit, 0), tf.int64)
-        starts = crop_starts(records.ids, excess, epoch, spec.options.seed, spec.alignment)
+        excess = tf.cast(tf.maximum(lengths - limit, 0), tf.int64)
+        starts = crop_starts(records.ids, excess, epoch, spec.options.seed, spec.shapes.alignments[0])
         items = records._replace(starts=tf.cast(starts, tf.int32))
-    return items._replace(lengths=tf.minimum(items.lengths - items.starts, limit))
+    return items._replace(lengths=tf.minimum(items.lengths - items.starts[:, None], limits))
 
 
 def pack_items(items: Items, places: tf.Tensor, slots: int, seed: tf.Tensor | None) -> Items:
-    """`places[k]` is the row and slot of the k-th shortest item. Items of one length take theirs at random."""
-    count = tf.size(items.lengths)
-    order = shuffled_range(count, seed)
-    by_length = tf.gather(order, tf.argsort(tf.gather(items.lengths, order), stable=True))
+    """`places[k]` is the row and slot of the k-th item by `np.lexsort`. Equal ones take theirs at random."""
+    count = tf.size(items.ids)
+    by_length = shuffled_range(count, seed)
+    for lengths in tf.unstack(items.lengths, axis=1):
+        by_length = tf.gather(by_length, tf.argsort(tf.gather(lengths, by_length), stable=True))
     rows = tf.maximum(tf.reduce_max(places[:, 0]) + 1, 0)
     table = tf.tensor_scatter_nd_update(tf.fill([rows, slots], count), places, by_length)
     return items.followed_by_filler().take(table)
@@ -161,7 +173,7 @@ class Dealer:
     def steps(self, epoch: tf.Tensor) -> tf.data.Dataset:
         """For each batch of an epoch, its items, its bucket and the epoch."""
         slots = [] if self._spec.slots is None else [self._spec.slots]
-        nothing_held = Items.filler(self._source.value_dtypes, [0, *slots])
+        nothing_held = Items.filler(self._source.value_dtypes, [0, *slots], len(self._spec.shapes.lengths))
 
         def deal(held: Items, numbered: tuple[tf.Tensor, Round]) -> tuple[Items, Nest]:
             return self._deal(held, numbered[1], epoch, turn=numbered[0])
@@ -201,7 +213,10 @@ class Dealer:
     def _buckets_of(self, items: Items, rows: tf.Tensor) -> tf.Tensor:
         if self._spec.slots is not None:
             return tf.zeros_like(rows)
-        return tf.searchsorted(self._spec.lengths, tf.gather(items.lengths, rows))
+        holds = buckets_holding(tf.gather(items.lengths, rows), self._spec)
+        return tf.reduce_sum(
+            tf.math.cumprod(tf.cast(~holds, tf.int32), axis=1), axis=1
+        )  # the first that does
 
     def _step_table(self, counts: tf.Tensor, quota: tf.Tensor) -> tf.Tensor:
         """For each batch: its bucket, its begin and end among the sorted items, and its filler rows."""

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from datapipe.dataset.records import Records, record_set_of, stored_split_of
 from datapipe.dataset.split import StoredSplit
 from datapipe.errors import UsageError
 from datapipe.format.manifest import MANIFEST, REMEDY
-from datapipe.planning.packing import Packer
+from datapipe.planning.packing import Packer, Sizes
 from datapipe.planning.pieces import Pieces
 from datapipe.planning.shapes import RowCounts, quotas_for
 from datapipe.reading.options import ReadOptions
@@ -64,8 +63,8 @@ class StreamPlan:
         stretches: this host's, in stored order.
         row_counts: `[hosts, rounds, buckets]`.
         batches: how many batches each bucket has in an epoch.
-        packed_places: for each of `stretches`, the row and slot of its shortest piece, its second shortest, and
-            so on. Empty unless the batching packs.
+        packed_places: for each of `stretches`, the row and slot of each piece, in the order of their lengths.
+            Empty unless the batching packs.
         has_long_records: whether any record is above the batching's limit.
     """
 
@@ -74,7 +73,7 @@ class StreamPlan:
         if split.folder.startswith("s3://"):
             raise UsageError("TensorFlow cannot read s3:// itself. Use load with shuffle_window.")
         self.spec = spec = BatchSpec.of(split.schema, options, int(split.lengths.max()))
-        pieces = Pieces(split.lengths, spec.limit, spec.shapes.too_long)
+        pieces = spec.pieces_of(record_set_of(records))
         self.has_long_records = bool(pieces.long_records)
 
         by_host = [self._stretches_of(host) for host in range(options.host_count)]
@@ -87,8 +86,8 @@ class StreamPlan:
         self._count_rows(by_host, pieces)
 
         rows = self.row_counts.sum(axis=1)
-        quotas = quotas_for(RowCounts(rows, rows), replace(spec.shapes, top_up=False), options.drop_remainder)
-        check_losses(pieces, quotas, spec.shapes)
+        quotas = quotas_for(RowCounts(rows, rows), spec.shapes, options.drop_remainder)
+        check_losses(pieces, quotas)
         self.batches = quotas.batches
         self.steps_per_epoch = int(self.batches.sum())
         self.spec = spec.measured(record_set_of(records), pieces, self._slots)
@@ -112,22 +111,21 @@ class StreamPlan:
         starts = [by_host[host][number].start for host, number in places]
         stretch_of_piece = np.searchsorted(starts, pieces.by_piece(self.split.index.positions), "right") - 1
         for (host, number), members in zip(places, group_by(stretch_of_piece, len(places))):
-            lengths = pieces.lengths[members]
+            lengths = pieces.lengths[:, members]
             if shapes.packed:
                 self.row_counts[host, number] = self._pack(lengths, host, number)
             else:
                 buckets = shapes.bucket_of(lengths)
-                self.row_counts[host, number] = np.bincount(buckets, minlength=len(shapes.lengths))
+                self.row_counts[host, number] = np.bincount(buckets, minlength=len(shapes.batch_sizes))
 
     def _pack(self, lengths: np.ndarray, host: int, number: int) -> int:
         """Gives the rows that a stretch's pieces need, and notes their places if the stretch is this host's."""
-        shapes, alignment = self.spec.shapes, self.spec.alignment
-        sizes = shapes.packed_sizes(np.sort(lengths), alignment)
-        packer = Packer(sizes, shapes.row_capacity(alignment), shapes.slots)
+        sizes = Sizes(lengths[:, np.lexsort(lengths)], self.spec.shapes)
+        packer = Packer(sizes, sizes.of_piece, self.spec.shapes.slots)
         self._slots = max(self._slots or 1, packer.slots)
         if host == self.spec.options.host_index:
-            rows = packer.rows(sizes)
-            places = np.empty((len(sizes), 2), np.int32)
+            rows = packer.rows(sizes.of_piece)
+            places = np.empty((len(sizes.of_piece), 2), np.int32)
             places[rows.values, 0] = np.repeat(np.arange(len(rows)), rows.lengths)
             places[rows.values, 1] = ranks_in_runs(rows.lengths)
             self.packed_places[number] = places
@@ -275,7 +273,7 @@ class StoredRounds:
         examples, ids = self._reader.read(number)
         values = self._windows.pending_values(examples) if self._windows else {EXAMPLE: examples}
         records = self._windows.sources(examples) if self._windows else ()
-        items = Items.whole(values, ids, self._layout.lengths(examples))
+        items = Items.whole(values, ids, self._layout.lengths(examples, self.spec.planned))
         if self._plan.has_long_records:
             items = cut_items(items, self.spec, epoch)
         if self.spec.slots is not None:
