@@ -13,7 +13,7 @@ from datapipe._version import VERSION as __version__
 from datapipe.errors import DataError, DatapipeError, UsageError
 
 if TYPE_CHECKING:
-    from datapipe import batching, dna, tpu_padding, transforms
+    from datapipe import batching, dna, genomics, tpu_padding, transforms
     from datapipe.batching import Buckets, Packing
     from datapipe.beam_jobs.api import convert, write
     from datapipe.dataset.records import Records, mix, open_records
@@ -42,6 +42,7 @@ __all__ = [
     "convert",
     "distribute",
     "dna",
+    "genomics",
     "keras_batches",
     "load",
     "make_input_fn",
@@ -69,6 +70,7 @@ _HOMES = {
     "convert": "beam_jobs.api",
     "distribute": "reading.distribute",
     "dna": None,
+    "genomics": None,
     "keras_batches": "reading.readers",
     "load": "reading.tf.load",
     "make_input_fn": "reading.estimator",

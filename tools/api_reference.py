@@ -13,6 +13,7 @@ MODULES = [
     "datapipe.batching",
     "datapipe.transforms",
     "datapipe.dna",
+    "datapipe.genomics",
     "datapipe.tpu_padding",
     "datapipe.beam_jobs",
     "datapipe.training",

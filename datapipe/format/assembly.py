@@ -69,9 +69,9 @@ class Assembly:
             name, spelling = next(iter(ours.items()))
             # A bigWig is hard to change, so there it is the genome that gets the other names.
             if is_bed:
-                remedy = _renaming("the BED file", "", ours)
+                remedy = renaming("the BED file", "", ours)
             else:
-                remedy = _renaming("the genome", ">", {new: old for old, new in ours.items()})
+                remedy = renaming("the genome", ">", {new: old for old, new in ours.items()})
             raise DataError(f"{path} has a chromosome {name}, which {self.path} spells {spelling}. {remedy}")
         if names and not any(name in self.numbers for name in names):
             raise DataError(
@@ -91,7 +91,7 @@ class Assembly:
                 )
 
 
-def _renaming(file: str, mark: str, new_names: Mapping[str, str]) -> str:
+def renaming(file: str, mark: str, new_names: Mapping[str, str]) -> str:
     """Advice with a command that renames the chromosomes of a file, in which `mark` stands before each name."""
     advice = f"Rename the chromosomes in {file}"
     if len(new_names) > _MOST_RENAMED or not all(re.fullmatch(r"[\w.-]+", name) for name in new_names):

@@ -13,7 +13,7 @@ from datapipe.storage import store_for
 from datapipe.storage.streams import text_lines
 
 _NARROW_PEAK_COLUMNS = 10
-_MAX_POSITION = 1 << 40
+MAX_POSITION = 1 << 40
 # R writes 100000 as 1e+05, and pandas as 100000.0. A spreadsheet's 1.23E+08 has lost digits, so it is refused.
 _EXACT_FLOAT = re.compile(r"-?\d+\.0*|\d(\.\d+)?e\+\d\d")
 _START_HEADINGS = ("start", "chromstart", "chrom_start", "begin", "v2")
@@ -95,7 +95,7 @@ def read_bed(
         except DataError:
             _refuse_other_formats(cells, path)
             raise
-        if not 0 <= start <= end < _MAX_POSITION:
+        if not 0 <= start <= end < MAX_POSITION:
             raise DataError(
                 f"{path} line {line}: {start} to {end} is not an interval. A start is at least 0 and at most "
                 "its end, on either strand: correct or remove the line."
@@ -210,12 +210,16 @@ def _is_heading(cells: list[str]) -> bool:
     return len(cells) >= 3 and not cells[2][0].isdigit() and cells[1].lower().startswith(_START_HEADINGS)
 
 
-def _position(text: str, what: str, path: str, line: int) -> int:
+def whole_number(text: str) -> int | None:
     try:
         return int(text)
     except ValueError:
-        if _EXACT_FLOAT.fullmatch(text) and float(text).is_integer():
-            return int(float(text))
+        return int(float(text)) if _EXACT_FLOAT.fullmatch(text) and float(text).is_integer() else None
+
+
+def _position(text: str, what: str, path: str, line: int) -> int:
+    if (number := whole_number(text)) is not None:
+        return number
     raise DataError(
         f"{path} line {line}: the {what} {text[:30]!r} is not a whole number. Write it in plain digits, or "
         "begin the line with '#' if it is no interval."
