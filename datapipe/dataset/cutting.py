@@ -25,7 +25,7 @@ from datapipe.format.windows import (
     place_windows,
     tiles_of_split,
 )
-from datapipe.storage import locate
+from datapipe.storage import locate, store_for
 
 
 def windows_of(
@@ -156,11 +156,12 @@ def _tiled(part: Part, layout: Layout, shape: WindowShape, stride: int | None) -
     longest = int((stretches["end"] - stretches["start"]).max())
     tiles = tiles_of_split(layout, part.name, shape, min(stride, 1 << 50)) if shape.length < 1 << 50 else []
     if not len(tiles):
-        needs = f"{shape.stored_length:,} steps" + (", with its margins" if shape.margin else "")
-        between = " between runs of N" if layout.gaps else ""
+        rules = [f"its targets start on a whole bin of {shape.bin:,}"] if shape.bin > 1 else []
+        rules += ["its targets avoid runs of N"] if layout.gaps else []
         raise UsageError(
-            f"No window fits into {part}: a window needs {needs}{between}, and the longest stretch of the split has "
-            f"{longest:,}. Use a smaller length, or give the split more steps."
+            f"No window fits into {part}: a window needs {shape.stored_length:,} steps"
+            f"{', with its margins' if shape.margin else ''}, and the longest stretch of the split has {longest:,}"
+            f"{''.join(f'; {rule}' for rule in rules)}. Use a smaller length, or give the split more steps."
         )
     short = len(np.setdiff1d(stretches["series"], tiles["series"]))
     notes = [f"{short:,} series {'is' if short == 1 else 'are'} too short for a window"] if short else []
@@ -174,6 +175,8 @@ def _centred(part: Part, layout: Layout, shape: WindowShape, path: str) -> tuple
             f"intervals lie on named series, and {part} holds plain records. Convert the genome with datapipe genome "
             "and without --length, or other data with --series."
         )
+    if store_for(path).stat(path) is None:
+        raise DataError(f"There is no file {path}. Give intervals the path of a BED or narrowPeak file.")
     bed = read_bed(path, with_summits=True, with_strands=layout.is_genome)
     if not len(bed):
         raise DataError(

@@ -14,7 +14,7 @@ from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.steps import Steps
 from datapipe.dataset.windows import Windows
 from datapipe.errors import UsageError
-from datapipe.format.genomes import genome_settings
+from datapipe.format.genomes import genome_settings, lookalike_strands
 from datapipe.format.schema import DTYPES, Field, Schema
 from datapipe.format.series import Layout
 
@@ -35,7 +35,7 @@ def joined(left: RecordSet, right: RecordSet) -> RecordSet:
         raise UsageError(
             f"There are {len(left):,} records in {_place(left)}, and {len(right):,} in {_place(right)}. A join needs "
             "one for each record, in the same order. Select the same records of both, or convert both with the same "
-            "splits."
+            "splits. Of series, join the datasets, and take the windows of that."
         )
     if left.rows is None and right.rows is None and np.array_equal(left.part_sizes, right.part_sizes):
         return replace(left, parts=tuple(map(_joined_parts, left.parts, right.parts)))
@@ -186,14 +186,15 @@ def _check_sources(left: Part, right: Part, ids: np.ndarray) -> None:
     """Two conversions of one input may have divided it differently, and need have no field in common to show that."""
     if left.is_view or right.is_view:
         return
-    are_drawn = all(part.manifest.parts[0].made.holdout for part in (left, right))
+    ours, theirs = left.manifest.parts[0], right.manifest.parts[0]
+    are_drawn = ours.made.holdout and theirs.made.holdout and ours.sources.records == theirs.sources.records
+    are_of_files = ours.made.source and theirs.made.source
     for record_id in ids[:: max(len(ids) // _COMPARED_SOURCES, 1)].tolist():
-        ours, theirs = left.source(record_id), right.source(record_id)
-        is_of_files = all(part.manifest.parts[0].made.source for part in (left, right))
-        if (are_drawn or (is_of_files and ours["file"] == theirs["file"])) and ours["row"] != theirs["row"]:
+        one, other = left.source(record_id), right.source(record_id)
+        if (are_drawn or (are_of_files and one["file"] == other["file"])) and one["row"] != other["row"]:
             raise UsageError(
-                f"Record {record_id} of {left} is row {ours['row']} of its source, and that of {right} is row "
-                f"{theirs['row']}, so the two do not belong together. Convert both with the same splits and seed."
+                f"Record {record_id} of {left} is row {one['row']} of its source, and that of {right} is row "
+                f"{other['row']}, so the two do not belong together. Convert both with the same splits and seed."
             )
 
 
@@ -230,7 +231,7 @@ def _with_tracks_of_both(left: Part, right: Part, ours: Field, theirs: Field) ->
             "each an identifier of its own."
         )
     pairs = None
-    if ours.strand_pairs and theirs.strand_pairs:
+    if ours.strand_pairs and theirs.strand_pairs and not _may_be_two_strands(ours, theirs):
         pairs = (*ours.strand_pairs, *(len(ours.strand_pairs) + pair for pair in theirs.strand_pairs))
     return replace(
         ours,
@@ -240,6 +241,23 @@ def _with_tracks_of_both(left: Part, right: Part, ours: Field, theirs: Field) ->
         strand_pairs=pairs,
         scaling=ours.scaling and theirs.scaling and ours.scaling + theirs.scaling,
     )
+
+
+def _may_be_two_strands(ours: Field, theirs: Field) -> bool:
+    """Tracks that were converted apart count as unstranded, also if one has each strand. Their pairs are in doubt."""
+    sides = [
+        [
+            track
+            for place, track in enumerate(field.tracks or ())
+            if (field.strand_pairs or ())[place] == place
+        ]
+        for field in (ours, theirs)
+    ]
+    while pair := lookalike_strands(sides[0] + sides[1]):
+        if (pair[0] in sides[0]) != (pair[1] in sides[0]):
+            return True
+        sides = [[track for track in side if track not in pair] for side in sides]
+    return False
 
 
 def _first_differing_record(

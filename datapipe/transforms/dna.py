@@ -291,8 +291,8 @@ class Jitter(BuiltIn):
     def _prepare(self, setting: Setting) -> BuiltIn:
         if not any(field.margin for field in setting.fields.read):
             raise UsageError(
-                "Jitter needs a field that was stored with a margin, and the batch has none. Make the dataset "
-                "with datapipe genome --margin, or use Shift, which fills with N."
+                "Jitter needs a field that was stored with a margin, and the batch has none. Pass margin= to "
+                "windows, make the dataset with datapipe genome --margin, or use Shift, which fills with N."
             )
         if setting.fields.packed:
             raise UsageError("Jitter cannot cut packed records. Pass a batch size or Buckets as batching.")

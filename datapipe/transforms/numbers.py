@@ -79,7 +79,8 @@ class Normalize(BuiltIn):
                     "mixtures several datasets have one dataset_id. List them all in one mix, or pass mean= and std=."
                 )
             # A dataset with other channels shares no batch with these rows, so its numbers only hold its place.
-            channels = field.unit_shape[axis:][:1]
+            # Windows of single numbers have one mean for all their steps.
+            channels = field.unit_shape[axis:][:1] if any(np.ndim(found.mean) for (found,) in by_id) else ()
             means = [
                 np.resize(found.mean, channels) if self.mean is None else self.mean for (found,) in by_id
             ]

@@ -99,6 +99,20 @@ def test_tracks_that_are_joined_equal_those_converted_together(genome, convert, 
             first.join(datapipe.open_records(other, "valid"))
 
 
+def test_strands_that_were_converted_apart_are_not_flipped_as_unstranded(genome, convert, tmp_path):
+    first, second = (
+        datapipe.open_records(
+            convert(name, genome.fasta, "--tracks", write_bigwig(tmp_path / f"{name}.bw", values))
+        )
+        for name, values in zip(("rna.fwd", "rna.rev"), genome.coverage)
+    )
+    both = first.join(second)
+    with pytest.raises(UsageError, match="strand_pairs"):
+        datapipe.numpy_batches(both.windows(400), batching=2, transforms=[ReverseComplement()])[0]
+    with pytest.raises(UsageError, match="which tracks of targets are strand pairs"):
+        both.windows(400, intervals=write_bed(tmp_path / "genes.bed", [("chr2", 900, 901, ".", 0, "-")]))
+
+
 def test_stored_windows_take_further_tracks_too(genome, convert):
     first, second, both = (
         datapipe.open_records(convert(str(n), genome.fasta, "--length", 400, "--tracks", *paths))

@@ -145,6 +145,13 @@ def test_normalize_counts_each_step_of_the_training_split_once(series):
     np.testing.assert_allclose(batch["x"][1], expected, atol=1e-5)
 
 
+def test_normalize_gives_a_series_of_single_numbers_one_mean(tmp_path):
+    x = np.arange(100.0)
+    view = datapipe.open_records(write(tmp_path / "series", [{"x": x}])).windows(10, margin=2)
+    batch = datapipe.numpy_batches(view, batching=1, shuffle=False, transforms=[Normalize("x")])[0]
+    np.testing.assert_allclose(batch["x"][0], (x[2:12] - x.mean()) / x.std())
+
+
 def test_predictions_come_in_the_windows_order_with_their_places(series, tmp_path):
     tables, folders = series
     view, expected = datapipe.open_records(folders[0]).windows(128), list(sliced(tables, "train", 128, 128))
