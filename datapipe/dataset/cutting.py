@@ -16,7 +16,7 @@ from datapipe.dataset.views import MOST_EPOCH_RECORDS
 from datapipe.dataset.windows import Sites, Windows
 from datapipe.errors import DataError, UsageError
 from datapipe.format.bed import read_bed
-from datapipe.format.series import STRETCH, Layout
+from datapipe.format.series import Layout
 from datapipe.format.windows import (
     NO_SPLIT,
     WindowShape,
@@ -26,6 +26,8 @@ from datapipe.format.windows import (
     tiles_of_split,
 )
 from datapipe.storage import locate, store_for
+
+_BEYOND_ANY_SERIES = 1 << 50  # greater sizes would overflow
 
 
 def windows_of(
@@ -115,7 +117,7 @@ def _check_can_be_cut(part: Part) -> None:
 def _layout_of_records(part: Part, ids: np.ndarray) -> Layout:
     """Each record is a series of one piece, whose number is its id."""
     lengths = part.lengths
-    rows = np.zeros((len(ids), len(STRETCH)), np.int64)
+    rows = np.zeros((len(ids), 4), np.int64)
     rows[:, 0], rows[:, 2] = ids, lengths[ids]
     bin = math.lcm(*(field.bin for field in part.schema if field.follows == part.schema.length_field))
     # Arrays stand in for the lists, which would take long to make for millions of records.
@@ -154,8 +156,9 @@ def _tiled(part: Part, layout: Layout, shape: WindowShape, stride: int | None) -
             "Give the split chromosomes that all tracks have, or convert with --missing-as-zero."
         )
     longest = int((stretches["end"] - stretches["start"]).max())
-    tiles = tiles_of_split(layout, part.name, shape, min(stride, 1 << 50)) if shape.length < 1 << 50 else []
-    if not len(tiles):
+    stride = min(stride, _BEYOND_ANY_SERIES)
+    can_fit = shape.stored_length < _BEYOND_ANY_SERIES
+    if not can_fit or not len(tiles := tiles_of_split(layout, part.name, shape, stride)):
         rules = [f"its targets start on a whole bin of {shape.bin:,}"] if shape.bin > 1 else []
         rules += ["its targets avoid runs of N"] if layout.gaps else []
         raise UsageError(
@@ -166,7 +169,7 @@ def _tiled(part: Part, layout: Layout, shape: WindowShape, stride: int | None) -
     short = len(np.setdiff1d(stretches["series"], tiles["series"]))
     notes = [f"{short:,} series {'is' if short == 1 else 'are'} too short for a window"] if short else []
     notes += [f"a track lacks {counted(len(unmeasured), 'chromosome')}"] if len(unmeasured) else []
-    return Sites(tiles, min(stride, 1 << 50)), ", ".join(notes)
+    return Sites(tiles, stride), ", ".join(notes)
 
 
 def _centred(part: Part, layout: Layout, shape: WindowShape, path: str) -> tuple[Sites, str]:

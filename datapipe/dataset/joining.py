@@ -137,7 +137,11 @@ def _joined_parts(
 ) -> Part:
     """Record `ids[i]` of `left` is `right_ids[i]` of `right`. Without them, all records have the same ids in both."""
     mapping = None
-    if right_ids is not None and not (len(left) == len(right) and np.array_equal(ids, right_ids)):
+    if (
+        ids is not None
+        and right_ids is not None
+        and not (len(left) == len(right) and np.array_equal(ids, right_ids))
+    ):
         mapping = np.full(len(left), right_ids[0], np.uint32)
         mapping[ids] = right_ids
     if (

@@ -73,7 +73,7 @@ class Part(ABC):
         """By id, as int32. A part with fields of variable length does better to say without reading them."""
         field = self.schema[name]
         if not field.variable:
-            return np.broadcast_to(np.int32(field.shape[0] if field.shape else 1), len(self))
+            return np.broadcast_to(np.int32(field.unit_shape[0] if field.shape else 1), len(self))
         lengths = np.empty(len(self), np.int32)
         for places, found in self.scan([name]):
             lengths[places] = found[name].lengths

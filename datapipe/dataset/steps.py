@@ -69,9 +69,8 @@ class _Kept:
         self._own_addresses = offsets_of(sizes) if sizes.sum() <= capacity else None
         head = 8 * (len(sizes) + 1)
         memory = zeros(head + max(min(int(sizes.sum()), capacity), 1))
-        self._end, self._addresses = np.split(
-            memory[:head].view(np.int64), [1]
-        )  # the latter from 1, or 0 for none
+        # Addresses are kept plus 1, so that 0 is none.
+        self._end, self._addresses = np.split(memory[:head].view(np.int64), [1])
         self.buffer = memory[head:]
 
     def has(self, pieces: np.ndarray) -> np.ndarray:
@@ -130,7 +129,9 @@ class Steps:
         self.step_count = int((highs - lows).sum())
         self._capacity = KEPT_BYTES if keeps else 0
         self._kept: dict[str, _Kept] = {}
-        is_on_store = any(is_remote(folder) for part in records.used_parts for folder in part.folders)
+        self._is_on_store = is_on_store = any(
+            is_remote(folder) for part in records.used_parts for folder in part.folders
+        )
         self._fetch_bytes = _REMOTE_FETCH_BYTES if is_on_store else _LOCAL_FETCH_BYTES
         self._memory = (memory or SharedMemory()) if is_on_store and keeps else None
         self._lock = self._memory.lock if self._memory else ForkSafeLock()
@@ -180,6 +181,11 @@ class Steps:
     @cached_property
     def _total_bytes(self) -> int:
         return int(self._piece_bytes.sum())
+
+    @property
+    def _fits(self) -> bool:
+        """Whether all pieces can be kept."""
+        return self._total_bytes <= self._capacity
 
     @cached_property
     def _positions(self) -> np.ndarray:
@@ -239,9 +245,19 @@ class Steps:
             results[name] = Values(np.empty(edges[-1], np.uint8), edges[:-1], sizes // unit)
             if passes_ends:
                 results[name].buffer.fill(N if field.kind == "dna" else 0)
-        if names:
-            self._fill({name: values.buffer for name, values in results.items()}, pieces, cuts)
+        for group in self._read_together(names, crop):
+            used = np.flatnonzero(sum(cuts[name].sizes for name in group))
+            buffers = {name: results[name].buffer for name in group}
+            self._fill(buffers, pieces[used], {name: cuts[name].part(used) for name in group})
         return results
+
+    def _read_together(self, names: Sequence[str], crop: int) -> list[list[str]]:
+        """Cropped fields are read by themselves if that saves inflating flanks that would not be kept anyway."""
+        saves = crop > 0 and not self._is_on_store and not self._fits
+        apart = [
+            name for name in names if saves and self.schema[name].follows and self.schema[name].compressed
+        ]
+        return [group for group in ([name for name in names if name not in apart], apart) if group]
 
     def _fill(self, results: dict[str, np.ndarray], pieces: np.ndarray, cuts: dict[str, _Cuts]) -> None:
         """Makes the cuts: from the pieces that are kept, from short ones that are read whole, and from long ones."""
@@ -251,9 +267,7 @@ class Steps:
         with self._fetching:
             pieces, cuts = pieces[missing], {name: cut.part(missing) for name, cut in cuts.items()}
             missing = self._fill_from_kept(results, pieces, cuts)  # another thread may have fetched some
-            is_long = (self._piece_bytes[pieces[missing]] > _LONG_BYTES) & (
-                self._total_bytes > self._capacity
-            )
+            is_long = (self._piece_bytes[pieces[missing]] > _LONG_BYTES) & (not self._fits)
             short, long = missing[~is_long], missing[is_long]
             short = short[np.argsort(self._positions[pieces[short]], kind="stable")]
             positions = self._positions[pieces[short]]
@@ -321,10 +335,9 @@ class Steps:
         """Brings the pieces of these spans into memory with few requests, for the reads that will follow."""
         firsts, counts = self._pieces_of(series, starts, ends)
         pieces = np.unique(np.repeat(firsts, counts) + ranks_in_runs(counts))
-        if self._total_bytes > self._capacity:
-            pieces = pieces[
-                self._piece_bytes[pieces] <= max(_LONG_BYTES, self._capacity // _FEWEST_KEPT_PIECES)
-            ]
+        if not self._fits:
+            largest = max(_LONG_BYTES, self._capacity // _FEWEST_KEPT_PIECES)
+            pieces = pieces[self._piece_bytes[pieces] <= largest]
         for run in runs_within(self._piece_bytes[pieces], self._fetch_bytes):
             with self._fetching:
                 with self._lock:
