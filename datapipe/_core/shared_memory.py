@@ -80,6 +80,7 @@ class SharedMemory:
         self._descriptor = _nameless_file(self._name) if descriptor is None else descriptor
         # Closing any descriptor of the file would drop this process's locks, and each map has one. So all stay.
         self._regions: dict[int, np.ndarray] = {}
+        self._offsets: dict[int, int] = {}
         self.lock = SharedLock(self._descriptor, 0, polls=False)
         self.long_lock = SharedLock(self._descriptor, 1, polls=True)
         self._marks: dict[int, int] = {}
@@ -93,9 +94,15 @@ class SharedMemory:
         """The same bytes in every process that gives this key and size. They are zeros at first."""
         with self.lock:
             if key not in self._regions:
-                offset = self._offset_of(key, size)
+                offset = self._offsets[key] = self._offset_of(key, size)
                 self._regions[key] = np.frombuffer(mmap.mmap(self._descriptor, size, offset=offset), np.uint8)
             return self._regions[key]
+
+    def write(self, key: int, at: int, data: bytes) -> None:
+        """Into a region. New pages cost half as much this way, since they need no clearing and no fault."""
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.pwrite(self._descriptor, rest, self._offsets[key] + at + len(data) - len(rest)) :]
 
     def _offset_of(self, key: int, size: int) -> int:
         at = 0

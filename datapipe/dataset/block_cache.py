@@ -25,6 +25,8 @@ _SLOT = np.dtype(
         ("wanted_at", np.int64),  # the last read that wanted it
     ]
 )
+Write = Callable[[int, bytes], None]
+"""Takes a place in a block, and the bytes from there on."""
 
 
 class BlockCache:
@@ -41,11 +43,11 @@ class BlockCache:
 
     def __init__(self, memory: SharedMemory, key: int, sizes: np.ndarray, most_bytes: int) -> None:
         self._memory = memory
-        self._sizes = sizes
+        self._key = key
         self._slot_bytes = round_up(int(sizes.max()), _PAGE_BYTES)
         slots = min(-(-most_bytes // self._slot_bytes), len(sizes))
         ends = np.cumsum([_COUNTS.itemsize, slots * _SLOT.itemsize, len(sizes) * 8]).tolist()
-        head = round_up(ends[-1], _PAGE_BYTES)
+        head = self._head = round_up(ends[-1], _PAGE_BYTES)
         region = memory.region(key, head + slots * self._slot_bytes)
         counts, table, last_slots, _ = np.split(region[:head], ends)
         self._counts = counts.view(_COUNTS)[0]
@@ -64,12 +66,12 @@ class BlockCache:
             self._slots["wanted_at"][slots[tickets > 0]] = self._counts["reads"]
         return blocks[tickets == 0]
 
-    def fill(self, block: int, patience: int, download: Callable[[np.ndarray], None]) -> None:
+    def fill(self, block: int, patience: int, download: Callable[[Write], None]) -> None:
         """Downloads a block, unless another thread or process has begun to, or there is no room.
 
         Args:
             patience: a block that so many reads in a row have not wanted gives up its slot.
-            download: fills the bytes that it is given.
+            download: writes the block's bytes with the function that it is given.
         """
         with self._memory.lock:
             slot = None if self._find(np.array([block]))[1][0] else self._free_slot(patience)
@@ -78,9 +80,9 @@ class BlockCache:
             self._counts["tickets"] += 1
             self._slots[slot] = block, self._counts["tickets"], self._memory.mark(), self._counts["reads"]
             self._last_slots[block] = slot
-        is_whole = False
+        start, is_whole = self._head + slot * self._slot_bytes, False
         try:
-            download(self.data[slot * self._slot_bytes :][: self._sizes[block]])
+            download(lambda at, data: self._memory.write(self._key, start + at, data))
             is_whole = True
         finally:
             with self._memory.lock:

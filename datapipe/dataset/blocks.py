@@ -7,6 +7,8 @@ are read from there like any other records. Either way all workers of a host sha
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,7 +20,15 @@ from datapipe._core.shared_memory import SharedMemory
 from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.block_cache import BlockCache
 from datapipe.dataset.frames import Values, Window
-from datapipe.dataset.ranges import LocalReader, RangeReader, Ranges, RemoteReader, in_requests
+from datapipe.dataset.ranges import (
+    LocalReader,
+    RangeReader,
+    Ranges,
+    RemoteReader,
+    gather,
+    gather_pays,
+    in_requests,
+)
 from datapipe.format.framing import Framing
 from datapipe.format.index import Index
 from datapipe.format.manifest import DamageError, Split
@@ -162,8 +172,9 @@ class BlockFetcher:
             # As when chromosomes are cropped: a request for each window is far cheaper than their blocks.
             return self._split.read(ids, names, windows)
         blocks = self._edges.searchsorted(self._split.index.positions.take(ids), side="right") - 1
-        needed, counts = np.unique(blocks, return_counts=True)
-        for fetch in self._fetch(needed, counts, order):
+        counts = np.bincount(blocks)
+        needed = np.flatnonzero(counts)
+        for fetch in self._fetch(needed, counts[needed], order):
             fetch.result()
         try:
             return self._split.read(ids, names, windows, self._keeper.reader)
@@ -230,21 +241,31 @@ class _RemoteBlocks:
         return self
 
     def fetch(self, block: int, workers: int) -> None:
-        shard, start = int(self._blocks.shards[block]), int(self._blocks.starts[block])
-        self._cache.fill(block, _IDLE_READS * workers, lambda slot: self._remote.fill([(shard, start, slot)]))
+        shards, starts, sizes = (column[block : block + 1] for column in self._blocks)
+        download = partial(self._remote.fetch, Ranges(shards, starts, offsets_of(sizes)))
+        self._cache.fill(block, _IDLE_READS * workers, download)
 
     def read(self, ranges: Ranges) -> np.ndarray:
         at = self._shard_at[ranges.shards] + ranges.starts
         block_of_range = self._block_at.searchsorted(at, side="right") - 1
-        blocks, which = np.unique(block_of_range, return_inverse=True)
+        is_needed = np.bincount(block_of_range, minlength=1) > 0
+        blocks, which = np.flatnonzero(is_needed), (is_needed.cumsum() - 1)[block_of_range]
         slot_at, tickets = self._cache.wait(blocks)
         sources, sizes = (slot_at - self._block_at[blocks])[which] + at, np.diff(ranges.offsets)
-        buffer = aligned_bytes(int(ranges.offsets[-1]))
-        found = np.flatnonzero(tickets[which])
-        copy_runs(self._cache.data, sources[found], buffer, ranges.offsets[found], sizes[found])
+        buffer = _copied(self._cache.data, sources, ranges.offsets)  # without a ticket, any slot's bytes
         rest = np.flatnonzero(~self._cache.holds(blocks, tickets)[which])
         if len(rest):
             rest = rest[np.argsort(at[rest])]  # so that neighbours share a request
             alone = Ranges(ranges.shards[rest], ranges.starts[rest], offsets_of(sizes[rest]))
             copy_runs(self._remote.read(alone), alone.offsets[:-1], buffer, ranges.offsets[rest], sizes[rest])
         return buffer
+
+
+def _copied(data: np.ndarray, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The pieces of `data` from `starts` on, between `offsets`. Other threads run meanwhile."""
+    if gather_pays(offsets):
+        return gather(data.ctypes.data + starts, offsets)
+    buffer = aligned_bytes(int(offsets[-1]))
+    for start, (first, end) in zip(starts.tolist(), pairwise(offsets.tolist())):
+        buffer[first:end] = data[start : start + end - first]
+    return buffer

@@ -13,6 +13,7 @@ import os
 import resource
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -172,30 +173,37 @@ class RemoteReader:
     def read(self, ranges: Ranges) -> np.ndarray:
         merged, places = ranges.merged(_REMOTE_GAP_BYTES)
         fetched = np.empty(merged.offsets[-1], np.uint8)
-        self.fill(merged.targets(fetched))
+
+        def write(at: int, data: bytes) -> None:
+            fetched[at : at + len(data)] = np.frombuffer(data, np.uint8)
+
+        self.fetch(merged, write)
         if len(fetched) == ranges.offsets[-1]:
             return fetched
         buffer = np.empty(ranges.offsets[-1], np.uint8)
         copy_runs(fetched, places, buffer, ranges.offsets[:-1], np.diff(ranges.offsets))
         return buffer
 
-    def fill(self, targets: list[tuple[int, int, np.ndarray]]) -> None:
-        """Fills each array with the bytes from its shard and start on."""
-        requests = [
-            (shard, part.start, target[part.start - start : part.stop - start])
-            for shard, start, target in targets
-            for part in in_requests(start, len(target))
-        ]
-        store_for(self._folder).map(lambda request: self._request(*request), requests)
+    def fetch(self, ranges: Ranges, write: Callable[[int, bytes], None]) -> None:
+        """Gives `write` each answer, and where it belongs in the ranges' bytes."""
 
-    def _request(self, shard: int, start: int, target: np.ndarray) -> None:
-        file = self._split.shards[shard]
-        try:
-            done = store_for(self._folder).read_into(join(self._folder, file.name), start, target)
-        except FileNotFoundError:
-            file.check_size(self._folder)
-            raise vanished(join(self._folder, file.name)) from None
-        target[done:] = 0
+        def request(shard: int, part: range, at: int) -> None:
+            file = self._split.shards[shard]
+            path = join(self._folder, file.name)
+            try:
+                data = store.read(path, part.start, len(part))
+            except FileNotFoundError:
+                file.check_size(self._folder)
+                raise vanished(path) from None
+            write(at, data.ljust(len(part), b"\0"))
+
+        store, spans = store_for(self._folder), pairwise(ranges.offsets.tolist())
+        requests = [
+            (shard, part, at + part.start - start)
+            for shard, start, (at, end) in zip(ranges.shards.tolist(), ranges.starts.tolist(), spans)
+            for part in in_requests(start, end - at)
+        ]
+        store.map(lambda arguments: request(*arguments), requests)
 
 
 def _bytes_from_disk() -> int:

@@ -18,7 +18,7 @@ from datapipe._core.shared_memory import SharedMemory
 from datapipe.dataset import block_cache, blocks, ranges
 from datapipe.dataset.ranges import Ranges
 from datapipe.format.schema import Field, Schema
-from datapipe.storage.store import LocalStore
+from datapipe.storage.store import LocalStore, Store
 from tests.format.handmade import MIXED, compressed, mixed_records, write_part
 from tests.support import assert_batches_equal, wait_until
 
@@ -36,13 +36,13 @@ class FolderAsBucket(LocalStore):
         return super().stat(path.removeprefix("s3://"))
 
     def read(self, path, start=0, size=None):
+        if path.endswith((".tfrecord", ".bin")):
+            if self.failing.is_set():
+                raise OSError(f"{path}: the connection broke.")
+            self.reads.append((os.path.basename(path), start, size))
         return super().read(path.removeprefix("s3://"), start, size)
 
-    def read_into(self, path, start, target):
-        if self.failing.is_set():
-            raise OSError(f"{path}: the connection broke.")
-        self.reads.append((os.path.basename(path), start, len(target)))
-        return super().read_into(path.removeprefix("s3://"), start, target)
+    read_into = Store.read_into
 
     @property
     def bytes_read(self):
@@ -111,8 +111,8 @@ def test_another_program_shares_the_blocks_and_its_death_blocks_nobody():
 import pickle, sys
 from datapipe.dataset.block_cache import BlockCache
 cache = BlockCache(*pickle.load(sys.stdin.buffer))
-cache.fill(0, 1, lambda slot: slot.fill(9))
-cache.fill(1, 1, lambda slot: print(flush=True) or sys.stdin.read())
+cache.fill(0, 1, lambda write: write(0, bytes([9] * 5)))
+cache.fill(1, 1, lambda write: print(flush=True) or sys.stdin.read())
 """
     with subprocess.Popen(
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
