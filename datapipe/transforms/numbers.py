@@ -22,7 +22,8 @@ class Normalize(BuiltIn):
 
     By default `mean` and `std` are those of each channel in the split named train, whichever split or view is
     read, so that evaluation sees what training saw. In a mixture each dataset has its own. Converting has stored
-    them, or else the field is read once when the reader is made. A constant channel is only centred. float64 stays float64.
+    them, or else the field is read once when the reader is made. A constant channel is only centred. float64
+    stays float64.
 
     A view of only a part of that split needs `mean` and `std`, since the rest may be a held-out fold.
 
