@@ -16,7 +16,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from datapipe._core.ragged import bytes_of
 from datapipe.errors import UsageError
 
 _ALIGNMENT = 64  # TensorFlow takes over an array without copying it only if it is aligned so
@@ -139,14 +138,6 @@ class _NumPy:
         """`result[i, j] = x[i, indices[i, j]]`."""
         return x[np.arange(len(x))[:, None], indices]
 
-    def slice_rows(self, x: Array, starts: Array, width: int) -> Array:
-        """`result[i] = x[i, starts[i] : starts[i] + width]`."""
-        result = aligned_empty((len(x), width, *x.shape[2:]), x.dtype)
-        rows, unit = np.arange(len(x)), x[:1, :1].nbytes
-        firsts = (rows * x.shape[1] + starts) * unit
-        load_kernel().pad(bytes_of(x), firsts, np.full(len(x), width), rows * width, unit, bytes_of(result))
-        return result
-
 
 class _TensorFlow:
     def __init__(self, tf: Any) -> None:
@@ -176,9 +167,6 @@ class _TensorFlow:
 
     def take_in_rows(self, x: Array, indices: Array) -> Array:
         return self.tf.gather(x, indices, batch_dims=1)
-
-    def slice_rows(self, x: Array, starts: Array, width: int) -> Array:
-        return self.take_in_rows(x, starts[:, None] + self.arange(width))
 
 
 def is_tensor(x: Any) -> bool:

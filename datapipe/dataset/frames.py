@@ -42,16 +42,11 @@ class Values(NamedTuple):
         buffer: uint8. Other fields may share it.
         starts: the byte of `buffer` at which each value begins.
         lengths: the rows of each value, or 1 if the field is of fixed size.
-        stride: the bytes from each start to the next if they are known to be evenly spaced, or else 0.
     """
 
     buffer: np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
-    stride: int = 0
-
-    def part(self, records: slice) -> "Values":
-        return Values(self.buffer, self.starts[records], self.lengths[records], self.stride)
 
     def to_column(self, field: Field) -> Column:
         """A copy of the values: `[records, *shape]`, or ragged if the field is of variable length."""
@@ -124,7 +119,6 @@ class FrameReader:
         """Only the given fields are inflated."""
         framing = self.framing
         places = framing.variable_at(frames.starts, frames.lengths)
-        stride = 0 if framing.length_columns else framing.empty_size
         values = {}
         for field in fields:
             name = field.name
@@ -134,7 +128,7 @@ class FrameReader:
             elif field.variable:
                 values[name] = Values(frames.buffer, places[name], rows)
             else:
-                values[name] = Values(frames.buffer, frames.starts + framing.fixed_at[name], rows, stride)
+                values[name] = Values(frames.buffer, frames.starts + framing.fixed_at[name], rows)
         return values
 
     def _inflate(self, frames: Frames, field: Field, starts: np.ndarray, rows: np.ndarray) -> Values:
@@ -144,4 +138,4 @@ class FrameReader:
         except BadStreamError as error:
             path = self.path(frames.ranges.shards[error.place])
             raise DamageError(f"{path} is damaged: {error.describe(field.name, frames.ids)}") from error
-        return Values(buffer, offsets_of(sizes)[:-1], rows, 0 if field.variable else field.unit_bytes)
+        return Values(buffer, offsets_of(sizes)[:-1], rows)

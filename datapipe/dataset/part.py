@@ -190,7 +190,7 @@ def values_of(column: Column) -> Values:
     if isinstance(column, Ragged):
         return Values(bytes_of(column.values), column.offsets[:-1] * column.values[:1].nbytes, column.lengths)
     size = column[:1].nbytes
-    return Values(bytes_of(column), np.arange(len(column)) * size, np.ones(len(column), np.int64), size)
+    return Values(bytes_of(column), np.arange(len(column)) * size, np.ones(len(column), np.int64))
 
 
 def cut(schema: Schema, found: dict[str, Values], windows: Mapping[str, Window] | None) -> dict[str, Values]:

@@ -15,17 +15,16 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from datapipe._core.arrays import aligned_bytes
+from datapipe._core.arrays import aligned_bytes, load_kernel
 from datapipe._core.ragged import copy_runs, offsets_of
 from datapipe._core.threads import ForkSafeLock
 from datapipe.format.manifest import DamageError, Split, vanished
 from datapipe.storage import join, store_for
 
-_MOST_PIECES = 1024  # IOV_MAX
 _FEWEST_PIECES = 8
 _LARGEST_MEAN_PIECE = 64 << 10
 _MOST_OPEN = 4096
@@ -38,8 +37,8 @@ _CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD"
 
 
 @functools.cache
-def _system_call() -> Any:
-    """None where the system lacks the call, or a sandbox forbids it."""
+def _system_call() -> int | None:
+    """The address of `process_vm_writev`. None where the system lacks the call, or a sandbox forbids it."""
     function = getattr(ctypes.CDLL(None), "process_vm_writev", None)
     if function is None or ctypes.sizeof(ctypes.c_void_p) != 8:
         return None
@@ -47,7 +46,7 @@ def _system_call() -> Any:
     function.argtypes = [ctypes.c_int, pointer, count, pointer, count, ctypes.c_ulong]
     function.restype = ctypes.c_ssize_t
     copied_nothing = function(os.getpid(), None, 0, None, 0, 0) == 0
-    return function if copied_nothing else None
+    return ctypes.cast(function, pointer).value if copied_nothing else None
 
 
 def gather_pays(offsets: np.ndarray) -> bool:
@@ -59,16 +58,9 @@ def gather_pays(offsets: np.ndarray) -> bool:
 
 def gather(addresses: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Bytes in which the piece at `addresses[i]` fills `offsets[i]` to `offsets[i + 1]`. Raises OSError."""
-    pieces = np.stack([addresses, np.diff(offsets)], axis=1, dtype=np.int64)
     joined = aligned_bytes(int(offsets[-1]))
-    process = os.getpid()
-    for first in range(0, len(pieces), _MOST_PIECES):
-        sources = pieces[first : first + _MOST_PIECES]
-        start, stop = offsets[first], offsets[first + len(sources)]
-        target = np.array([joined.ctypes.data + start, stop - start], np.int64)
-        copied = _system_call()(process, sources.ctypes.data, len(sources), target.ctypes.data, 1, 0)
-        if copied != stop - start:
-            raise OSError("A mapped file could not be read.")
+    if not load_kernel().gather(_system_call(), os.getpid(), addresses, offsets, joined):
+        raise OSError("A mapped file could not be read.")
     return joined
 
 

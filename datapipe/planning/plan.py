@@ -94,6 +94,9 @@ class Plan:
             tables[bucket] = rows if planned.packed is None else self._unpack(planned.packed, rows)
         return PlannedSteps(buckets.tolist(), tables)
 
+    def buckets(self, epoch: int, steps: np.ndarray) -> np.ndarray:
+        return self._epoch(epoch).buckets[steps]
+
     def block_use(self, epoch: int, host_index: int, host_count: int) -> tuple[np.ndarray, np.ndarray]:
         """For each block of the lanes: its turn in an epoch, and how many pieces a host takes from it."""
         assert self._lanes is not None

@@ -24,7 +24,7 @@ from datapipe.planning.lanes import Lanes, why_hosts_share_lanes
 from datapipe.planning.pieces import Pieces, crop_starts
 from datapipe.planning.plan import PLAN_VERSION, Plan, PlannedSteps
 from datapipe.planning.shapes import Shapes
-from datapipe.reading.collate import Collator, PlacedPieces
+from datapipe.reading.collate import Collated, PlacedPieces, unpadded
 from datapipe.reading.labels import features_of_first_row
 from datapipe.reading.options import ReadOptions
 from datapipe.reading.postprocess import KnownStatistics, Postprocessor, possible_folds
@@ -37,6 +37,14 @@ _MOST_THREADS = 8
 _GROUP_BYTES = 12 << 20
 _MOST_GROUP_STEPS = 128
 _REMOTE_WINDOW = 4
+
+
+class Fetched(NamedTuple):
+    """The bucket of each of some steps, their pieces, and what `unpadded` gives for those."""
+
+    buckets: list[int]
+    pieces: PlacedPieces
+    records: dict[str, Any]
 
 
 class PlannedReader:
@@ -55,7 +63,6 @@ class PlannedReader:
         self.steps_per_epoch = self._plan.steps_per_epoch
         self.spec = spec.measured(records, pieces, self._plan.slots)
         check_losses(pieces, self._plan.quotas)
-        self._collator = Collator(self.spec)
         self._names = [field.name for field in self.spec.read]
         self._dataset_ids = np.array(records.dataset_ids or [0] * len(records.parts))
         self._block_readers = [] if self._lanes is None else self._open_blocks(self._lanes, memory)
@@ -126,8 +133,8 @@ class PlannedReader:
     def _planned(self, epoch: int, steps: np.ndarray) -> PlannedSteps:
         return self._plan.steps(epoch, steps, self._options.host_index, self._options.host_count)
 
-    def bucket_of(self, epoch: int, step: int) -> int:
-        return self._planned(epoch, np.array([step])).buckets[0]
+    def buckets(self, epoch: int, steps: np.ndarray) -> np.ndarray:
+        return self._plan.buckets(epoch, steps)
 
     def indices(self, epoch: int, step: int) -> np.ndarray:
         """Shaped like the step's `record_id`: each record's index among the reader's, and -1 on filler."""
@@ -136,51 +143,35 @@ class PlannedReader:
         table[real] = self._plan.pieces.records(self._plan.visits.piece(table[real]))
         return table
 
-    def read(
-        self, epoch: int, steps: np.ndarray, workers: int
-    ) -> tuple[list[int], dict[int, dict[str, np.ndarray]]]:
-        """The bucket of each step, and each bucket's batches stacked in order. It fetches once from each part.
-
-        Args:
-            steps: rising.
-            workers: how many take turns at the steps, this one included.
-        """
+    def read(self, epoch: int, steps: np.ndarray, workers: int = 1) -> Fetched:
+        """It fetches once from each part. `workers` is how many take turns at the steps, this one included."""
         buckets, tables = self._planned(epoch, steps)
-        if self._lanes is None:
-            return buckets, self._read_tables(epoch, tables, orders=None)
-        progress = steps[0] / self.steps_per_epoch, (steps[-1] + 1) / self.steps_per_epoch
-        orders = [
-            order._replace(progress=progress, workers=workers)
-            for order in self._block_order(self._lanes, epoch)
-        ]
-        return buckets, self._read_tables(epoch, tables, orders)
+        unread = {bucket: iter(table) for bucket, table in tables.items()}
+        orders = None
+        if self._lanes is not None:
+            progress = steps.min() / self.steps_per_epoch, (steps.max() + 1) / self.steps_per_epoch
+            of_epoch = self._block_order(self._lanes, epoch)
+            orders = [order._replace(progress=progress, workers=workers) for order in of_epoch]
+        return self._read_rows(epoch, buckets, [next(unread[bucket]) for bucket in buckets], orders)
 
-    def read_any_row(self, epoch: int, step: int) -> dict[str, np.ndarray] | None:
-        """A stack of one batch with one row of that step, on whichever host it is. None if the step has none."""
+    def read_any_row(self, epoch: int, step: int) -> Fetched | None:
+        """One batch with one row of that step, on whichever host it is. None if the step has none."""
         ((bucket, (rows,)),) = self._plan.steps(epoch, np.array([step])).tables.items()
         real = np.flatnonzero(rows.reshape(len(rows), -1)[:, 0] >= 0)
         if not len(real):
             return None
-        table = np.full((1, self.spec.rows[bucket], *rows.shape[1:]), -1)
-        table[0, 0] = rows[real[0]]
-        return self._read_tables(epoch, {bucket: table}, orders=None)[bucket]
+        table = np.full((self.spec.rows[bucket], *rows.shape[1:]), -1)
+        table[0] = rows[real[0]]
+        return self._read_rows(epoch, [bucket], [table], orders=None)
 
-    def _read_tables(
-        self, epoch: int, tables: dict[int, np.ndarray], orders: list[BlockOrder] | None
-    ) -> dict[int, dict[str, np.ndarray]]:
+    def _read_rows(
+        self, epoch: int, buckets: list[int], tables: list[np.ndarray], orders: list[BlockOrder] | None
+    ) -> Fetched:
         """With `orders` the records come from their blocks, and without them one by one."""
-        places = [np.flatnonzero(table >= 0) for table in tables.values()]
-        visits = np.concatenate([table.take(real) for table, real in zip(tables.values(), places)])
-        parts, pieces = self._locate(epoch, visits, np.concatenate(places))
-        values = self._fetch(parts, pieces, orders)
-        stacks = {}
-        first = 0
-        for (bucket, table), real in zip(tables.items(), places):
-            span = slice(first, first + len(real))
-            in_bucket = {name: found.part(span) for name, found in values.items()}
-            stacks[bucket] = self._collator.collate(bucket, len(table), pieces.part(span), in_bucket)
-            first = span.stop
-        return stacks
+        cells = np.concatenate(tables, axis=None)
+        places = np.flatnonzero(cells >= 0)
+        parts, pieces = self._locate(epoch, cells.take(places), places)
+        return Fetched(buckets, pieces, unpadded(self.spec, pieces, self._fetch(parts, pieces, orders)))
 
     def _locate(self, epoch: int, visits: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, PlacedPieces]:
         """The part that each visit is read from, and its piece."""
@@ -256,27 +247,17 @@ class PlannedReader:
 
 
 class StepGroup(NamedTuple):
-    """Steps of one epoch that have been read, padded, and through the transforms that only move positions.
+    """Steps of one epoch that have been read and checked.
 
     Attributes:
-        buckets: of each step, as its place in `Batches.buckets`.
-        stacks: each bucket's batches in order.
+        readers: the reader of each step, as its place in `Batches.specs`.
+        collated: the steps of each of those.
     """
 
     epoch: int
     steps: range
-    buckets: list[int]
-    stacks: dict[int, dict[str, np.ndarray]]
-
-    def part(self, first: int, stop: int) -> "StepGroup":
-        """Some consecutive ones of the steps. It copies nothing."""
-        buckets, before = self.buckets[first:stop], self.buckets[:first]
-        stacks = {}
-        for bucket in set(buckets):
-            start = before.count(bucket)
-            batches = slice(start, start + buckets.count(bucket))
-            stacks[bucket] = {key: values[batches] for key, values in self.stacks[bucket].items()}
-        return StepGroup(self.epoch, self.steps[first:stop], buckets, stacks)
+    readers: list[int]
+    collated: dict[int, Collated]
 
 
 class Batches:
@@ -368,18 +349,30 @@ class Batches:
 
     def __getitem__(self, step: int) -> Any:
         """The batch of a step, counted from step 0 of epoch 0."""
-        return self.finish(self.read_group(range(step, step + 1)))[0]
+        return self.finish(self.read_group(range(step, step + 1)), 0, 1)[0]
 
-    def finish(self, group: StepGroup) -> list[Any]:
-        """The batch of each step, with all its transforms and labels."""
-        finished = {
-            bucket: iter(self.postprocessors[bucket // len(self.spec.rows)].batches_of(stack, group.epoch))
-            for bucket, stack in group.stacks.items()
-        }
-        batches = [next(finished[bucket]) for bucket in group.buckets]
+    def finish(self, group: StepGroup, first: int, stop: int) -> list[Any]:
+        """The batches of some consecutive ones of a group's steps, with all their transforms and labels."""
+        readers, finished = group.readers[first:stop], {}
+        for number in set(readers):
+            begin = group.readers[:first].count(number)
+            finished[number] = iter(
+                self._finish(
+                    number, group.collated[number], group.epoch, begin, begin + readers.count(number)
+                )
+            )
+        batches = [next(finished[number]) for number in readers]
         if self.spec.options.labels:
-            return [self._with_real_features(batch, step) for batch, step in zip(batches, group.steps)]
+            return list(map(self._with_real_features, batches, group.steps[first:stop]))
         return batches
+
+    def _finish(self, number: int, collated: Collated, epoch: int, first: int, stop: int) -> list[Any]:
+        batches_of = self.postprocessors[number].batches_of
+        return [batch for _, stack in collated.stacks(first, stop) for batch in batches_of(stack, epoch)]
+
+    def _collate(self, number: int, fetched: Fetched, epoch: int) -> Collated:
+        records = self.postprocessors[number].before_padding(fetched.records, epoch)
+        return Collated(self.specs[number], fetched.buckets, fetched.pieces, records)
 
     def _with_real_features(self, batch: Any, step: int) -> Any:
         """On a host that has only filler beside a label, the rows repeat the features of another host's record."""
@@ -388,11 +381,10 @@ class Batches:
             return batch
         epoch, within = divmod(step, self.steps_per_epoch)
         number = self._reader_of_step[within]
-        stack = self._readers[number].read_any_row(epoch, self._step_in_reader[within])
-        if stack is None:
+        fetched = self._readers[number].read_any_row(epoch, self._step_in_reader[within])
+        if fetched is None:
             return batch
-        postprocessor = self.postprocessors[number]
-        ((real_features, _, _),) = postprocessor.batches_of(postprocessor.move(stack, epoch), epoch)
+        ((real_features, _, _),) = self._finish(number, self._collate(number, fetched, epoch), epoch, 0, 1)
         return features_of_first_row(features, real_features, self.spec.options), *labels_and_weights
 
     def read_group(self, steps: range) -> StepGroup:
@@ -400,24 +392,32 @@ class Batches:
         epoch = steps.start // self.steps_per_epoch
         within = np.arange(steps.start, steps.stop, steps.step) - epoch * self.steps_per_epoch
         readers = self._reader_of_step[within]
-        buckets = np.zeros(len(within), np.int64)
-        stacks: dict[int, dict[str, np.ndarray]] = {}
+        collated = {}
         for number in sorted(set(readers.tolist())):
-            chosen = readers == number
-            first_bucket = number * len(self.spec.rows)
-            buckets[chosen], read = self._readers[number].read(
-                epoch, self._step_in_reader[within[chosen]], steps.step
-            )
-            buckets[chosen] += first_bucket
-            for bucket, stack in read.items():
-                stacks[first_bucket + bucket] = self.postprocessors[number].move(stack, epoch)
-        return StepGroup(epoch, steps, buckets.tolist(), stacks)
+            fetched = self._readers[number].read(epoch, self._step_in_reader[within[readers == number]], steps.step)
+            collated[number] = self._collate(number, fetched, epoch)
+        return StepGroup(epoch, steps, readers.tolist(), collated)
+
+    def stacks(self, steps: range) -> tuple[np.ndarray, dict[int, dict[str, np.ndarray]]]:
+        """For steps of one epoch: the place in `buckets` of each, and each bucket's stack after `Postprocessor.begin`."""
+        epoch, first = divmod(steps.start, self.steps_per_epoch)
+        within = slice(first, first + len(steps))
+        buckets, stacks = np.zeros(len(steps), np.int64), {}
+        for number in set(self._reader_of_step[within].tolist()):
+            reader, chosen = self._readers[number], self._reader_of_step[within] == number
+            own_steps = self._step_in_reader[within][chosen]
+            own_buckets, first_bucket = reader.buckets(epoch, own_steps), number * len(self.spec.rows)
+            buckets[chosen] = first_bucket + own_buckets
+            fetched = reader.read(epoch, own_steps[own_buckets.argsort(kind="stable")])
+            for bucket, stack in self._collate(number, fetched, epoch).stacks(0, len(own_steps)):
+                stacks[first_bucket + bucket] = self.postprocessors[number].begin(stack, epoch)
+        return buckets, stacks
 
     def bucket_of(self, step: int) -> int:
         """The place in `buckets` of a step's shape. It reads no record."""
         epoch, within = divmod(step, self.steps_per_epoch)
         number = int(self._reader_of_step[within])
-        bucket = self._readers[number].bucket_of(epoch, self._step_in_reader[within])
+        bucket = int(self._readers[number].buckets(epoch, self._step_in_reader[within]))
         return number * len(self.spec.rows) + bucket
 
     def indices(self, step: int) -> np.ndarray:

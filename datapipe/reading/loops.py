@@ -242,7 +242,7 @@ class _Reads:
 
 
 def _finish(batches: Batches, group: Future[StepGroup], places: range) -> list[Any]:
-    return batches.finish(group.result().part(places.start, places.stop))
+    return batches.finish(group.result(), places.start, places.stop)
 
 
 def _bytes_in(batch: Any) -> int:

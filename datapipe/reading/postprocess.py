@@ -30,10 +30,9 @@ KnownStatistics: TypeAlias = dict[tuple[tuple[str, ...], str, int], ChannelStati
 class Postprocessor:
     """Turns collated batches into what the user gets. Making one checks the transforms and labels.
 
-    A stack is several batches of one bucket, with a first axis that counts them. Its arrays may be changed.
-    It goes through `move` and then `begin`, which run the leading built-in transforms on all its batches at once,
-    and each batch then goes through `complete`. What `begin` makes may be many times as large, so a reader gives
-    it a few batches at a time.
+    The leading built-in transforms run on many batches at once: in `before_padding` those that the kernel does while
+    it pads, and in `begin` the others. That takes a stack, which is several batches of one bucket with a first axis
+    that counts them. Each batch then goes through `complete`.
 
     Args:
         parts: those of each `dataset_id`, for the transforms that need their training statistics.
@@ -69,17 +68,22 @@ class Postprocessor:
         """A dict, or with a label `(features, label, weight)`."""
         return self._from_step(0, batch, epoch)
 
-    def move(self, stack: Batch, epoch: int) -> Batch:
-        """Runs the leading transforms that only move positions."""
-        return self._on_stack(stack, epoch, 0, self._chain.moving_steps)
+    def before_padding(self, records: Batch, epoch: int) -> Batch:
+        """Takes what `collate.unpadded` gives."""
+        return self._chain.run(records, epoch, 0, self._chain.unpadded_steps)
 
     def begin(self, stack: Batch, epoch: int) -> Batch:
-        """Runs the built-in transforms that follow those."""
-        return self._on_stack(stack, epoch, self._chain.moving_steps, self._chain.rowwise_steps)
+        start, stop = self._chain.unpadded_steps, self._chain.rowwise_steps
+        if start == stop:
+            return stack
+        count, rows = stack["row_mask"].shape
+        joined = {key: values.reshape(count * rows, *values.shape[2:]) for key, values in stack.items()}
+        joined = self._chain.run(joined, epoch, start, stop)
+        return {key: values.reshape(count, rows, *values.shape[1:]) for key, values in joined.items()}
 
-    def batches_of(self, moved: Batch, epoch: int) -> list[Any]:
-        """The final batches of a stack that has been through `move`."""
-        stack = self.begin(moved, epoch)
+    def batches_of(self, stack: Batch, epoch: int) -> list[Any]:
+        """The final batches of a stack as it is collated."""
+        stack = self.begin(stack, epoch)
         batches = [dict(zip(stack, arrays)) for arrays in zip(*stack.values())]
         if not self._options.static_shapes and not stack["row_mask"].all():
             batches = [_shortened(batch) for batch in batches]
@@ -88,29 +92,21 @@ class Postprocessor:
     def begun_arrays(self, bucket: int) -> dict[str, ArraySpec]:
         """The keys of one batch after `begin`."""
         collated = self._spec.arrays(bucket)
-        rows = collated["record_id"].shape[0]
         filler_row = {
-            key: np.zeros((1, 1, *shape[1:]), object if dtype == "string" else dtype)
+            key: np.zeros((1, *shape[1:]), object if dtype == "string" else dtype)
             for key, (shape, dtype) in collated.items()
         }
+        rows = collated["record_id"].shape[0]
         return {
             key: ArraySpec(
-                (rows, *values.shape[2:]), "string" if values.dtype == object else values.dtype.name
+                (rows, *values.shape[1:]), "string" if values.dtype == object else values.dtype.name
             )
-            for key, values in self.begin(self.move(filler_row, 0), 0).items()
+            for key, values in self._chain.run(filler_row, 0, 0, self._chain.rowwise_steps).items()
         }
 
     def complete(self, batch: Batch, epoch: Array) -> Any:
         """Does to one batch what `begin` has left."""
         return self._from_step(self._chain.rowwise_steps, batch, epoch)
-
-    def _on_stack(self, stack: Batch, epoch: int, start: int, stop: int) -> Batch:
-        if start == stop:
-            return stack
-        count, rows = stack["row_mask"].shape
-        joined = {key: values.reshape(count * rows, *values.shape[2:]) for key, values in stack.items()}
-        joined = self._chain.run(joined, epoch, start, stop, in_place=True)
-        return {key: values.reshape(count, rows, *values.shape[1:]) for key, values in joined.items()}
 
     def _from_step(self, step: int, batch: Batch, epoch: Array) -> Any:
         if not self.changes_batches:

@@ -44,7 +44,6 @@ class BatchFields:
         partial_bins: the binned fields whose last bin is not always whole.
         unlike_lengths: the pairs of variable-length fields whose lengths are known to differ in some record.
         made_by_position: for each array that a transform has made, whether it was as wide as a padded field.
-        in_place: whether the arrays are contiguous and nobody else has them, so that transforms may change them.
     """
 
     schema: Schema
@@ -55,7 +54,6 @@ class BatchFields:
     partial_bins: frozenset[str] = frozenset()
     unlike_lengths: frozenset[tuple[str, str]] = frozenset()
     made_by_position: dict[str, bool] = dataclasses.field(default_factory=dict, compare=False)
-    in_place: bool = False
 
     @cached_property
     def by_name(self) -> dict[str, Field]:
@@ -134,7 +132,8 @@ class BatchFields:
         """Like `dna`, for a field that must still be rows of base ids in this batch."""
         field = self.dna(user, name)
         ids = entry(batch, field.name, type(user).__name__)
-        if len(ids.shape) != 2 or numpy_dtype(ids.dtype) != np.uint8:
+        is_by_slot = self.packed and not self.is_aligned(field)
+        if is_by_slot or len(ids.shape) != 2 or numpy_dtype(ids.dtype) != np.uint8:
             raise UsageError(
                 f"{type(user).__name__} needs {field.name} as rows of base ids. Put it before OneHot and Kmers; "
                 "in packed batches, use it on a packed field."
@@ -237,6 +236,8 @@ class BuiltIn:
     _rowwise: ClassVar[bool] = True
     # It moves positions, in all the fields that the schema says belong together.
     _moves: ClassVar[bool] = False
+    # It also takes records that are not padded yet, whose fields are `Runs`.
+    _takes_runs: ClassVar[bool] = False
     # The keys that it adds, which can serve as labels.
     _adds: ClassVar[tuple[str, ...]] = ()
     # The field whose stored values it has taken statistics of.
@@ -283,7 +284,7 @@ class BuiltIn:
         return self
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
-        """The new batch. It leaves the old one as it is, and its arrays too unless `fields.in_place`."""
+        """The new batch. It leaves the old one and its arrays as they are."""
         raise NotImplementedError
 
 

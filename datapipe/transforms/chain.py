@@ -58,7 +58,7 @@ class Chain:
 
     Attributes:
         rowwise_steps: how many of the first steps may run in NumPy on the rows of several batches at once.
-        moving_steps: how many of those only move positions, and need no large temporary arrays.
+        unpadded_steps: how many of those may run before the records are padded.
     """
 
     def __init__(
@@ -70,7 +70,6 @@ class Chain:
         has_windows: bool,
     ) -> None:
         self._fields = fields = setting.fields
-        self._fields_in_place = replace(fields, in_place=True)
         self._has_windows = has_windows
         self._steps: list[Transform] = []
         self._keys: list[int] = []
@@ -82,7 +81,7 @@ class Chain:
             self._steps.append(_prepared(transform, replace(setting, earlier=tuple(self._steps))))
             self._keys.append(derive(seed, "transform", number))
         self.rowwise_steps = self._count_leading(lambda step: step._rowwise)
-        self.moving_steps = self._count_leading(lambda step: step._moves)
+        self.unpadded_steps = self._count_leading(lambda step: step._takes_runs)
 
     def _count_leading(self, holds: Callable[[BuiltIn], bool]) -> int:
         leading = itertools.takewhile(lambda step: isinstance(step, BuiltIn) and holds(step), self._steps)
@@ -91,14 +90,8 @@ class Chain:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def run(
-        self, batch: Batch, epoch: Array, start: int = 0, stop: int | None = None, *, in_place: bool = False
-    ) -> Batch:
-        """Runs the steps from `start` up to `stop`. The result keeps `REPEAT_KEY`, which no step sees.
-
-        With `in_place`, the batch's arrays may be changed. That is only for the `rowwise_steps`.
-        """
-        fields = self._fields_in_place if in_place else self._fields
+    def run(self, batch: Batch, epoch: Array, start: int = 0, stop: int | None = None) -> Batch:
+        """Runs the steps from `start` up to `stop`. The result keeps `REPEAT_KEY`, which no step sees."""
         batch = dict(batch)
         repeat = batch.pop(REPEAT_KEY, None)
         for number, step in list(enumerate(self._steps))[start:stop]:
@@ -106,7 +99,7 @@ class Chain:
             if isinstance(step, BuiltIn):
                 entry(batch, "record_id", type(step).__name__)
                 draw_records = functools.partial(self._draw, batch, epoch, self._keys[number], repeat)
-                batch = step._apply(batch, fields, draw_records)
+                batch = step._apply(batch, self._fields, draw_records)
             else:
                 batch = step(dict(batch))
                 if not isinstance(batch, dict):

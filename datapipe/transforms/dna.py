@@ -8,19 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from datapipe._core.arrays import (
-    Array,
-    aligned_copy,
-    aligned_empty,
-    backend_of,
-    is_tensor,
-    load_kernel,
-    numpy_dtype,
-    spread,
-)
+from datapipe._core.arrays import Array, backend_of, is_tensor, numpy_dtype, spread
 from datapipe._core.base_ids import MASKED, KmerNumbers, N, channel_ids, one_hot_table
 from datapipe._core.checks import check_int
-from datapipe._core.ragged import bytes_of
+from datapipe._core.runs import Runs
 from datapipe.dna import KmerEncoder
 from datapipe.errors import DataError, UsageError
 from datapipe.format.genomes import lookalike_strands
@@ -37,7 +28,7 @@ from datapipe.transforms.base import (
     is_below,
     is_real_key,
 )
-from datapipe.transforms.positions import Positions, changeable, reverse_records, shift_records
+from datapipe.transforms.positions import Positions, cut_records, reverse_records, shift_records
 
 # A row of this many real numbers is more likely a profile than a label for each of some tasks.
 _SHORTEST_PROFILE = 32
@@ -70,7 +61,7 @@ class ReverseComplement(BuiltIn):
     reverse: Sequence[str] = ()
     keep: Sequence[str] = ()
 
-    _moves = True
+    _moves = _takes_runs = True
 
     def __post_init__(self) -> None:
         check_probability(self.probability)
@@ -159,20 +150,22 @@ class ReverseComplement(BuiltIn):
         changed = {FLIPPED: flipped ^ batch[FLIPPED] if FLIPPED in batch else flipped}
         for field in self._reversed_fields(leader, fields):
             if field.name in batch:
-                at = Positions(batch, field, fields)
-                changed[field.name] = reverse_records(
-                    changeable(batch[field.name], fields), at, turned, is_dna=field.kind == "dna"
-                )
+                at, is_dna = Positions(batch, field, fields), _is_dna(self, field, batch, fields)
+                changed[field.name] = reverse_records(batch[field.name], at, turned, is_dna=is_dna)
                 if (key := is_real_key(field.name)) in batch and key not in fields.by_name:
-                    changed[key] = reverse_records(changeable(batch[key], fields), at, turned, is_dna=False)
+                    changed[key] = reverse_records(batch[key], at, turned, is_dna=False)
         for name, pairs in self._swapped_tracks(leader, fields).items():
             if name in batch:
-                field = fields.by_name[name]
-                values = changed[name] if name in changed else changeable(batch[name], fields)
-                shares_rows = fields.packed and fields.is_aligned(field)
+                field, values = fields.by_name[name], changed.get(name, batch[name])
+                shares_rows = fields.packed and fields.is_aligned(field) and not isinstance(values, Runs)
                 chosen = Positions(batch, field, fields).of_record(turned) if shares_rows else turned
                 changed[name] = _swap_tracks(values, chosen, name, list(pairs))
         return batch | changed
+
+
+def _is_dna(user: BuiltIn, field: Field, batch: Batch, fields: BatchFields) -> bool:
+    """DNA can be moved only while it is base ids."""
+    return field.kind == "dna" and bool(fields.base_ids(user, field.name, batch))
 
 
 def _swap_tracks(values: Array, chosen: Array, name: str, pairs: list[int]) -> Array:
@@ -182,13 +175,10 @@ def _swap_tracks(values: Array, chosen: Array, name: str, pairs: list[int]) -> A
             f"{name} has strand pairs for {len(pairs)} tracks, and a transform has left it {values.shape[-1]}. "
             "Put ReverseComplement before that transform."
         )
-    if is_tensor(values):
-        xp = backend_of(values)
-        return xp.where(spread(chosen, values), xp.take(values, pairs, axis=-1), values)
-    load_kernel().swap_tracks(
-        bytes_of(values), chosen.reshape(-1), np.array(pairs, np.int64), values.itemsize
-    )
-    return values
+    if isinstance(values, Runs):
+        return values.swapped(chosen, pairs)
+    xp = backend_of(values)
+    return xp.where(spread(chosen, values), xp.take(values, pairs, axis=-1), values)
 
 
 @dataclass(frozen=True)
@@ -216,7 +206,7 @@ class Shift(BuiltIn):
     move: Sequence[str] = ()
     keep: Sequence[str] = ()
 
-    _moves = True
+    _moves = _takes_runs = True
 
     def __post_init__(self) -> None:
         check_int("max_shift", self.max_shift, 0)
@@ -262,13 +252,14 @@ class Shift(BuiltIn):
         changed = {}
         for field in self._moved_fields(leader, fields):
             if field.name in batch:
-                at = Positions(batch, field, fields)
-                filler = N if field.kind == "dna" else 0
-                changed[field.name] = shift_records(changeable(batch[field.name], fields), at, shifts, filler)
+                at, values = Positions(batch, field, fields), batch[field.name]
+                changed[field.name] = shift_records(
+                    values, at, shifts, is_dna=_is_dna(self, field, batch, fields)
+                )
                 if field is not leader:
                     key = is_real_key(field.name)
-                    is_real = changeable(batch.get(key, at.real), fields)
-                    changed[key] = shift_records(is_real, at, shifts, False)
+                    is_real = batch.get(key, values.real() if isinstance(values, Runs) else at.real)
+                    changed[key] = shift_records(is_real, at, shifts, is_dna=False)
         return batch | changed
 
 
@@ -286,7 +277,7 @@ class Jitter(BuiltIn):
         batches = datapipe.numpy_batches("yeast", batching=8, transforms=[Jitter(), ReverseComplement()])
     """
 
-    _moves = True
+    _moves = _takes_runs = True
 
     def _prepare(self, setting: Setting) -> BuiltIn:
         if not any(field.margin for field in setting.fields.read):
@@ -308,8 +299,8 @@ class Jitter(BuiltIn):
             if field.margin and field.name in batch:
                 step = _whole_bins(field, fields.schema)
                 offsets = xp.cast(draws % (2 * field.margin // step + 1) * step, "int32")
-                width = _cut_width(field, batch, axis=1)
-                changed[field.name] = xp.slice_rows(batch[field.name], offsets // field.bin, width)
+                width = _cut_width(field, batch)
+                changed[field.name] = cut_records(batch[field.name], offsets // field.bin, width)
                 if "record_offset" not in batch:
                     changed.setdefault("record_offset", offsets)
         return batch | changed
@@ -318,16 +309,16 @@ class Jitter(BuiltIn):
 class CutMargins(BuiltIn):
     """The middle window. A reader without `Jitter` runs this first."""
 
-    _moves = True
+    _moves = _takes_runs = True
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         changed = {}
         for field in fields.read:
             if field.margin:
-                start = field.margin // field.bin
-                rows = slice(start, start + _cut_width(field, batch, fields.record_axes))
-                middle = batch[field.name][(*[slice(None)] * fields.record_axes, rows)]
-                changed[field.name] = middle if is_tensor(middle) else aligned_copy(middle)
+                values, start = batch[field.name], field.margin // field.bin
+                width = field.unit_shape[0] - 2 * start
+                middle = (*[slice(None)] * fields.record_axes, slice(start, start + width))
+                changed[field.name] = values.cut(start, width) if isinstance(values, Runs) else values[middle]
         return batch | changed
 
 
@@ -337,12 +328,12 @@ def _whole_bins(field: Field, schema: Schema) -> int:
     return math.lcm(*(other.bin for other in schema if other.follows == leader))
 
 
-def _cut_width(field: Field, batch: Batch, axis: int) -> int:
+def _cut_width(field: Field, batch: Batch) -> int:
     stored = field.unit_shape[0]
-    if batch[field.name].shape[axis] != stored:
+    if batch[field.name].shape[1] != stored:
         raise UsageError(
             f"Jitter needs {field.name} with its margins, {stored:,} long, and it is "
-            f"{batch[field.name].shape[axis]}. Put Jitter first among the reader's transforms."
+            f"{batch[field.name].shape[1]}. Put Jitter first among the reader's transforms."
         )
     return stored - 2 * field.margin // field.bin
 
@@ -369,6 +360,8 @@ class OneHot(BuiltIn):
     dtype: Any = "float32"
     n_value: float = 0.0
 
+    _takes_runs = True
+
     def __post_init__(self) -> None:
         channel_ids(self.order)
 
@@ -379,11 +372,11 @@ class OneHot(BuiltIn):
             xp = backend_of(ids)
             table = one_hot_table(self.order, self.n_value)[: MASKED + 1]
             return batch | {name: xp.take(xp.cast(table, self.dtype), ids)}
-        rows = aligned_empty((*ids.shape, len(self.order)), self._table.dtype)
-        largest = load_kernel().look_up(bytes_of(ids), bytes_of(self._table), bytes_of(rows))
-        if largest > MASKED:
-            raise DataError(f"A transform has put the id {largest} into {name}. Base ids run from 0 to 5.")
-        return batch | {name: rows}
+        if isinstance(ids, Runs):
+            return batch | {name: ids.looked_up(self._table)}
+        if ids.max(initial=0) > MASKED:
+            raise DataError(f"A transform has put the id {ids.max()} into {name}. Base ids run from 0 to 5.")
+        return batch | {name: Runs.of_rows(ids).looked_up(self._table).made()}
 
     @cached_property
     def _table(self) -> np.ndarray:

@@ -1,17 +1,19 @@
 """Where a field's positions lie in a padded or packed batch, which of them are real, and how they are moved.
 
-TensorFlow moves them by gathering through an index of each, and NumPy arrays go to the kernel, which moves each record
-as one run of bytes. Both leave the padding as it is.
+TensorFlow moves them by gathering through an index of each. Otherwise they are moved as `Runs`, by the kernel.
+Both leave the padding as it is.
 """
 
 import itertools
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 
-from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, load_kernel, spread
-from datapipe._core.base_ids import complement
+from datapipe._core.arrays import Array, aligned_copy, backend_of, is_tensor, spread
+from datapipe._core.base_ids import N, complement
 from datapipe._core.ragged import bytes_of
+from datapipe._core.runs import Runs
 from datapipe.errors import UsageError
 from datapipe.format.schema import Field
 from datapipe.transforms.base import LABEL_MASK, LABELS, Batch, BatchFields, is_real_key
@@ -77,17 +79,24 @@ class Positions:
         columns = xp.arange(self._width) - self.numbers + sources
         return xp.take_in_rows(values, xp.clip(columns, 0, self._width - 1))
 
-    def runs(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each record starts, counted in positions through all rows, and its length. Flat, and NumPy only."""
-        rows = len(self._record_lengths)
+    def changed(self, values: np.ndarray | Runs, change: Callable[[Runs], Runs]) -> np.ndarray | Runs:
+        """The field's `values`, or others along it, with each record changed within its length."""
+        if isinstance(values, Runs):
+            return change(values)
         # A transform may have cut the field and left its lengths.
-        lengths = np.minimum(self._record_lengths, self._width, dtype=np.int64).reshape(rows, -1)
-        starts = np.arange(0, rows * self._width, self._width) if self._width else np.zeros(rows, np.int64)
+        lengths = np.minimum(self._record_lengths, self._width).reshape(-1)
+        starts = np.arange(len(values)) * self._width
         if self._packed:
-            columns = np.zeros(lengths.shape, np.int64)
-            load_kernel().find_segments(self._segments.astype(np.int32, copy=False), lengths, columns)
-            starts = (starts[:, None] + columns).reshape(-1)
-        return starts, lengths.reshape(-1)
+            rows, columns = np.nonzero((self.numbers == 0) & (self._segments > 0))
+            starts = np.zeros(self._record_lengths.shape, np.int64)
+            starts[rows, self._segments[rows, columns] - 1] = rows * self._width + columns
+        starts, result = starts.reshape(-1), aligned_copy(values)
+        is_dna = self._field.kind == "dna" and values.dtype == np.uint8
+        runs = Runs.of(
+            bytes_of(values), starts * values[:1, :1].nbytes, lengths, values.shape[1:], values.dtype, is_dna
+        )
+        change(runs).write(slice(None), starts, 0, bytes_of(result), pads=False)
+        return result
 
 
 def real_values(batch: Batch, key: str, fields: BatchFields) -> Array:
@@ -217,30 +226,33 @@ def fill_padding(batch: Batch, key: str, fields: BatchFields, values: Array, fil
     return xp.where(spread(real_values(batch, key, fields), values), values, xp.scalar(filler, values))
 
 
-def changeable(values: Array, fields: BatchFields) -> Array:
-    """The array itself if nobody else has it, or else a copy. The functions below change NumPy arrays in place."""
-    return values if fields.in_place or is_tensor(values) else aligned_copy(values)
-
-
 def reverse_records(values: Array, at: Positions, chosen: Array, *, is_dna: bool) -> Array:
     """Reverses the `chosen` records of `values` `[rows, positions, ...]`. DNA is also complemented."""
     if not is_tensor(values):
-        unit = values[:1, :1].nbytes
-        load_kernel().reverse(bytes_of(values), *at.runs(), chosen.reshape(-1), unit, is_dna)
-        return values
+        return at.changed(values, lambda runs: runs.reversed(chosen.reshape(-1)))
     xp = backend_of(values)
     moves = at.of_record(chosen) & at.real
     result = at.gather(values, xp.where(moves, at.lengths - 1 - at.numbers, at.numbers))
     return xp.where(moves, complement(result), result) if is_dna else result
 
 
-def shift_records(values: Array, at: Positions, shifts: Array, filler: int) -> Array:
-    """Moves each record to the right by its shift, or to the left if that is negative. `filler` is a byte."""
+def shift_records(values: Array, at: Positions, shifts: Array, *, is_dna: bool) -> Array:
+    """Moves each record to the right by its shift, or to the left if that is negative. The gap gets N, or 0."""
     if not is_tensor(values):
-        load_kernel().shift(bytes_of(values), *at.runs(), shifts.reshape(-1), values[:1, :1].nbytes, filler)
-        return values
+        return at.changed(values, lambda runs: runs.shifted(shifts.reshape(-1)))
     xp = backend_of(values)
     sources = at.numbers - at.of_record(xp.cast(shifts, "int32"))
     inside = (sources >= 0) & (sources < at.lengths)
-    shifted = xp.where(spread(inside, values), at.gather(values, sources), xp.scalar(filler, values))
+    filler = xp.scalar(N if is_dna else 0, values)
+    shifted = xp.where(spread(inside, values), at.gather(values, sources), filler)
     return xp.where(spread(at.real, values), shifted, values)
+
+
+def cut_records(values: Array, starts: Array, width: int) -> Array:
+    """`values[i, starts[i] : starts[i] + width]`, for rows of fixed length."""
+    if isinstance(values, Runs):
+        return values.cut(starts, width)
+    xp = backend_of(values)
+    if is_tensor(values):
+        return xp.take_in_rows(values, starts[:, None] + xp.arange(width))
+    return Runs.of_rows(values).cut(starts, width).made()

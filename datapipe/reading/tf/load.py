@@ -165,12 +165,9 @@ class _Loader:
 
     def _read(self, number: np.int64, start: np.int64) -> list[np.ndarray]:
         with exit_gate:
-            group = self._batches.read_group(self._steps_of(int(number), int(start)))
-            stacks = list(self._empty_stacks)
-            for bucket, stack in group.stacks.items():
-                part = bucket // self._buckets_per_spec
-                stacks[bucket] = self._batches.postprocessors[part].begin(stack, group.epoch)
-        return [np.array(group.buckets, np.int64), *(stack[key] for stack in stacks for key in self._keys)]
+            buckets, found = self._batches.stacks(self._steps_of(int(number), int(start)))
+        stacks = [found.get(bucket, empty) for bucket, empty in enumerate(self._empty_stacks)]
+        return [buckets, *(stack[key] for stack in stacks for key in self._keys)]
 
     def _fetch(self, number: tf.Tensor, start: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tuple[Nest, ...]]:
         """A group's epoch, the bucket of each step, and the stack of each bucket."""
