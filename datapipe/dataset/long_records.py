@@ -168,7 +168,7 @@ class LongRecordReader:
         values = self._frames.values(frames, fields)
         records: list[LongRecord] = [{} for _ in positions]
         for field in fields:
-            buffer, starts, lengths, _ = values[field.name]
+            buffer, starts, lengths = values[field.name]
             for number, record in enumerate(records):
                 value = buffer[starts[number] : starts[number] + lengths[number] * field.unit_bytes]
                 if field.compressed or len(value) <= _KEPT_VALUE_BYTES:

@@ -399,7 +399,7 @@ class Batches:
         return StepGroup(epoch, steps, readers.tolist(), collated)
 
     def stacks(self, steps: range) -> tuple[np.ndarray, dict[int, dict[str, np.ndarray]]]:
-        """For steps of one epoch: the place in `buckets` of each, and each bucket's stack after `Postprocessor.begin`."""
+        """For steps of one epoch: the place in `buckets` of each, and each bucket's stack after `begin`."""
         epoch, first = divmod(steps.start, self.steps_per_epoch)
         within = slice(first, first + len(steps))
         buckets, stacks = np.zeros(len(steps), np.int64), {}
