@@ -1,5 +1,8 @@
 """datapipe's readers. Like the peers, each takes a `Job` and gives `(x, y, records)` for every batch, without end."""
 
+import itertools
+import math
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +53,26 @@ def _read(reader, job, batching):
 
 def numpy_batches(job):
     return _read(datapipe.numpy_batches, job, job.batching)
+
+
+def on_one_core(job):
+    """Threads inherit the cores of the one that starts them."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield from numpy_batches(job)
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def floor(job):
+    """Reads nothing, and only fills as many bytes as each batch has, always in the same memory."""
+    target_bytes = math.prod(job.workload.target_shape) * np.dtype(job.workload.target_dtype).itemsize
+    sizes = [len(ids) * (width * (16 if job.augmented else 1) + target_bytes) for ids, width in job.plan]
+    memory = np.empty(max(sizes), np.uint8)
+    for size, (ids, _) in itertools.cycle(zip(sizes, job.plan)):
+        memory[:size].fill(1)
+        yield memory, None, len(ids)
 
 
 def packing(job):

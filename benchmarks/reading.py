@@ -20,14 +20,13 @@ import psutil
 from benchmarks import converting, readers
 from benchmarks.peers import stores, tf_data
 from benchmarks.peers.converters import open_source, source_records
-from benchmarks.processes import ratio, run
+from benchmarks.processes import ROOT, ratio, run
 from benchmarks.workloads import WORKLOADS, source_file, warmed
 
 # Of a workload's records. No reader's rate depends on their number, and every peer needs a copy.
 _SHARE = 0.2
 _CORES = os.cpu_count()
 
-# Those that fork come first, before TensorFlow has started its threads.
 PEERS = {
     "h5py_loader": functools.partial(stores.h5py_loader, workers=0),
     "h5py_loader with workers": functools.partial(stores.h5py_loader, workers=_CORES),
@@ -39,6 +38,7 @@ PEERS = {
 }
 OURS = {
     "numpy_batches": readers.numpy_batches,
+    "numpy_batches on one core": readers.on_one_core,
     "packing": readers.packing,
     "load": readers.load,
     "stream": readers.stream,
@@ -47,7 +47,8 @@ TF_PEERS = {
     "bucket_by_sequence_length": tf_data.bucket_by_sequence_length,
     "batched_then_parsed": tf_data.batched_then_parsed,
 }
-CONTESTANTS = PEERS | OURS | TF_PEERS
+CONTESTANTS = PEERS | OURS | TF_PEERS | {"floor": readers.floor}
+FIRST_BATCH = "import sys, datapipe; next(datapipe.numpy_batches(sys.argv[1], batching=8))"
 
 
 def write_copies(workload, source, folder, names):
@@ -78,7 +79,9 @@ def _rates(batches, seconds, least_records):
     while time.perf_counter() - began < seconds or records < least_records:
         records += next(batches)[2]
     elapsed = time.perf_counter() - began
-    return records / elapsed, records / (_cpu_seconds() - cpu_before)
+    rates = records / elapsed, records / (_cpu_seconds() - cpu_before)
+    time.sleep(0.1)  # what it reads ahead must not hinder the next contestant
+    return rates
 
 
 def _one_turn(workload, folder, seconds, names):
@@ -102,6 +105,10 @@ def _our_counterparts(name, rates):
     """The readers of ours that a contestant is compared with."""
     if name in TF_PEERS:
         return [ours for ours in ("load", "stream") if (ours, False) in rates]
+    if name == "memory_map":
+        return ["numpy_batches", "load", "floor"]
+    if name == "numpy_batches":
+        return ["packing"] if ("packing", False) in rates else []
     if name in CONTESTANTS:
         return ["numpy_batches"]
     return [name.split()[0]]  # the same reader, of another commit
@@ -129,18 +136,30 @@ def measure(workloads, folder, share, turns, seconds, peers, other_checkout):
             converting.convert(workload, source, copies / "datapipe")
         write_copies(workload, source, copies, peers)
         bucketed = workload.name == "reads"
-        ours = list(OURS) if bucketed else ["numpy_batches", "load"]
-        names = [name for name in PEERS if name.split()[0] in peers] + ours
+        ours = [name for name in OURS if bucketed or name not in ("packing", "stream")]
+        names = [name for name in PEERS if name.split()[0] in peers] + ["floor", *ours]
         names.append("bucket_by_sequence_length" if bucketed else "batched_then_parsed")
+        # Those that fork have a process of their own, without TensorFlow's threads.
+        forking = [name for name in names if name.endswith("with workers")]
+        processes = [(forking, ROOT), ([name for name in names if name not in forking], ROOT)]
+        if other_checkout:
+            processes.append(([name for name in ours if " " not in name], other_checkout))
         turn = ["-m", "benchmarks.reading", workload.name, copies, seconds]
-        rates = defaultdict(list)
-        for _ in range(turns):
-            for name, augmented, *figures in json.loads(run(*turn, *names)[1].splitlines()[-1]):
-                rates[name, augmented].append(figures)
-            if other_checkout:
-                for name, augmented, *figures in json.loads(run(*turn, *ours, checkout=other_checkout)[1]):
-                    rates[f"{name} of {other_checkout.name}", augmented].append(figures)
+        rates, first_batches = defaultdict(list), defaultdict(list)
+        for number in range(turns):
+            order = -1 if number % 2 else 1
+            for contestants, checkout in processes[::order]:
+                of = "" if checkout == ROOT else f" of {checkout.name}"
+                printed = run(*turn, *contestants[::order], checkout=checkout)[1] if contestants else "[]"
+                for name, augmented, *figures in json.loads(printed.splitlines()[-1]):
+                    rates[name + of, augmented].append(figures)
+                if "numpy_batches" in contestants:
+                    first_batches[of].append(
+                        run("-c", FIRST_BATCH, copies / "datapipe", checkout=checkout)[0]
+                    )
         _print_table(workload, rates)
+        for of, times in first_batches.items():
+            print(f"\nA new process{of} has its first batch and ends after {median(times):.2f} s.")
 
 
 if __name__ == "__main__":

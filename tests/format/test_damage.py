@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 
 import datapipe
-from datapipe import DataError
+from datapipe import DataError, Packing, UsageError
 from datapipe.format.framing import crc32c, first_mismatch
 from datapipe.format.manifest import _checksum, read_manifest
 from datapipe.format.schema import Field, Schema
 from datapipe.format.verify import find_damage
+from datapipe.transforms import OneHot, ReverseComplement, Shift
 from tests.format.handmade import MIXED, compressed, flip, mixed_records, write_part
 from tests.support import convert, write_h5
 
@@ -261,6 +262,42 @@ def test_a_forged_manifest_or_index_is_refused_or_gives_the_same_values_in_littl
         tracemalloc.stop()
     assert refused > 250
     assert peak < 20 << 20
+
+
+def augmented_batches(dataset):
+    steps = [ReverseComplement(keep=["image"]), Shift(3), OneHot()]
+    readers = [datapipe.numpy_batches(dataset, batching=b, transforms=steps) for b in (16, Packing(128, 4))]
+    return [{key: values.tolist() for key, values in batch.items()} for batch in itertools.chain(*readers)]
+
+
+def test_fuzzed_shards_and_indexes_give_an_error_or_the_same_batches(mixed):
+    """The index has a right checksum again, so that its numbers get as far as they can."""
+    expected, random, refused = augmented_batches(mixed), np.random.default_rng(0), 0
+    sound = {name: (mixed / name).read_bytes() for name in (SHARD, INDEX, "manifest.json")}
+    for name in (SHARD, INDEX) * 40:
+        data = bytearray(sound[name])
+        at = random.integers(len(data))
+        data[at : at + 4] = random.choice([0, 1, 127, 255], len(data[at : at + 4])).astype(np.uint8).tobytes()
+        (mixed / name).write_bytes(data[: None if random.random() < 0.8 else at])
+        body = {key: value for key, value in json.loads(sound["manifest.json"]).items() if key != "checksum"}
+        body["splits"]["train"]["indexes"][0]["crc32c"] = crc32c((mixed / INDEX).read_bytes())
+        (mixed / "manifest.json").write_text(json.dumps(body | {"checksum": _checksum(body)}))
+        try:
+            assert augmented_batches(mixed) == expected
+        except (DataError, UsageError):  # a forged length may not suit the batching
+            refused += 1
+        (mixed / name).write_bytes(sound[name])
+    assert refused > 60
+
+
+@pytest.mark.slow
+def test_the_kernel_passes_these_tests_with_bounds_checks_and_no_folder_for_its_cache():
+    """With this locator alone, Numba finds no place for a module that is not in a zip file."""
+    settings = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_LOCATOR_CLASSES": "ZipCacheLocator"}
+    chosen = "fuzzed_shards or while_it_is_read or numpy_reader"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 def test_fuzzed_fields_parse_or_are_wrong_calls():

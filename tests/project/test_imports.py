@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-HEAVY = {"h5py", "apache_beam", "tensorflow", "keras", "torch", "jax"}
+HEAVY = {"h5py", "apache_beam", "tensorflow", "keras", "torch", "jax", "numba"}
 START = "import contextlib, sys, datapipe\nfrom datapipe import cli\npath, out = sys.argv[1:]"
 EVERY_HELP = "for name in cli.COMMANDS:\n with contextlib.suppress(SystemExit): cli.main([name, '--help'])"
 
@@ -16,7 +16,10 @@ EVERY_HELP = "for name in cli.COMMANDS:\n with contextlib.suppress(SystemExit): 
         ("import datapipe", {*HEAVY, "numpy"}),
         (EVERY_HELP, HEAVY),
         ("cli.main(['inspect', path + '/../reads.h5'])", HEAVY - {"h5py"}),
-        ("list(datapipe.numpy_batches(path, batching=8, transforms=[datapipe.transforms.Shift(1)]))", HEAVY),
+        (
+            "list(datapipe.numpy_batches(path, batching=8, transforms=[datapipe.transforms.Shift(1)]))",
+            HEAVY - {"numba"},
+        ),
         pytest.param(
             "datapipe.convert(path + '/../reads.h5', out)",
             HEAVY - {"h5py", "apache_beam"},
