@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_FORK_WAIT_SECONDS = 2
+_IDLE_SECONDS = 0.02  # to start a thread for each call would cost a fast reader a fifth of its speed
 
 
 class TaskQueue:
@@ -37,12 +38,13 @@ class TaskQueue:
         self._is_awaited = awaited
         self._spare_threads = threads
         self._waiting: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         future: Future[Result] = Future()
         with self._lock:
             self._waiting.append((future, function, arguments))
+            self._lock.notify()
             if self._spare_threads:
                 thread = threading.Thread(target=self._work, name="datapipe", daemon=True)
                 thread.start()
@@ -54,6 +56,8 @@ class TaskQueue:
     def _work(self) -> None:
         while True:
             with self._lock:
+                if not self._waiting and self._is_awaited:
+                    self._lock.wait(_IDLE_SECONDS)
                 if not self._waiting:
                     self._spare_threads += 1
                     return
@@ -66,6 +70,7 @@ class TaskQueue:
                 future.set_result(function(*arguments))
             except BaseException as error:
                 future.set_exception(error)
+            del future, function, arguments  # so that a result's memory can serve again as soon as it is used
 
 
 def _end_calls() -> None:
