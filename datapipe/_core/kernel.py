@@ -148,9 +148,12 @@ def _look_up(ids: np.ndarray, rows: np.ndarray, target_at: int, size: int) -> No
             _move_item(target_at + at * size, rows_at + ids[at] * size, size)
 
 
-@_compiled(_GIVEN_BYTES, _TABLE, _INT, types.boolean, _GIVEN_BYTES, _NUMBERS, _INT, types.boolean, _BYTES)
+@_compiled(
+    _GIVEN_BYTES, _INT, _TABLE, _INT, types.boolean, _GIVEN_BYTES, _NUMBERS, _INT, types.boolean, _BYTES
+)
 def place(
     source: np.ndarray,
+    skipped: int,
     runs: np.ndarray,
     unit: int,
     is_dna: bool,
@@ -163,6 +166,7 @@ def place(
     """Writes each record, as its column of `runs` describes it, to position `targets[i] - origin` of `out`.
 
     Args:
+        skipped: the bytes that the runs count before `source` begins.
         runs: see `Runs.table`.
         unit: the bytes of a position in `source`.
         is_dna: whether a flipped record is complemented, and what a shift brings in is N and not 0.
@@ -174,7 +178,7 @@ def place(
     size = len(rows) // 256 or unit
     ids, done = np.empty(0, np.uint8), 0
     for i in range(len(targets)):
-        start, length, low, high = runs[0, i], runs[1, i], runs[2, i], runs[3, i]
+        start, length, low, high = runs[0, i] - skipped, runs[1, i], runs[2, i], runs[3, i]
         shift, flipped = runs[4, i], runs[5, i]
         at = (targets[i] - origin) * size
         _check(start, length * unit, len(source))

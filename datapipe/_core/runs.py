@@ -6,7 +6,6 @@ then writes each record once, in its final form.
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from datapipe._core.arrays import aligned_bytes, load_kernel
 from datapipe._core.ragged import bytes_of
 
 _START, _LENGTH, _LOW, _HIGH, _SHIFT, _FLIPPED = range(6)
-_NO_ROWS = np.zeros(0, np.uint8)
+Fetched = tuple[np.ndarray, int]
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Runs:
     dtype: np.dtype
     unit: int
     is_dna: bool = False
-    rows: np.ndarray = field(default_factory=lambda: _NO_ROWS)
+    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
     swaps: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
 
     @staticmethod
@@ -98,20 +97,27 @@ class Runs:
         """With a row of `[256, channels]` in place of each byte."""
         return replace(self, rows=bytes_of(rows), shape=(*self.shape, rows.shape[1]), dtype=rows.dtype)
 
-    @cached_property
-    def position_bytes(self) -> int:
-        return len(self.rows) // 256 or self.unit
+    def padded(
+        self, records: slice, targets: np.ndarray, positions: range, fetched: Fetched | None = None
+    ) -> np.ndarray:
+        """These `[positions, ...]` of an array in which each record begins at its target. The rest is zero.
 
-    def padded(self, records: slice, targets: np.ndarray, positions: range) -> np.ndarray:
-        """These `[positions, ...]` of an array in which each record begins at its target. The rest is zero."""
-        out = aligned_bytes(len(positions) * self.position_bytes)
-        self.write(records, targets, positions.start, out, pads=True)
+        Args:
+            fetched: in place of `source`, only the bytes of these records, and how many come before them.
+        """
+        out = aligned_bytes(len(positions) * (len(self.rows) // 256 or self.unit))
+        self._write(fetched or (self.source, 0), records, targets[records], positions.start, out, True)
         return np.ndarray((len(positions), *self.shape[2:]), self.dtype, out)
 
-    def write(self, records: slice, targets: np.ndarray, origin: int, out: np.ndarray, *, pads: bool) -> None:
-        """`out` is bytes, and begins with the position `origin`."""
-        kernel, table, targets = load_kernel(), self.table[:, records], targets[records]
-        kernel.place(self.source, table, self.unit, self.is_dna, self.rows, targets, origin, pads, out)
+    def write_over(self, values: np.ndarray, targets: np.ndarray) -> None:
+        """Puts each record at its target, which counts positions through a contiguous array."""
+        self._write((self.source, 0), slice(None), targets, 0, bytes_of(values), False)
+
+    def _write(
+        self, source: Fetched, records: slice, targets: np.ndarray, origin: int, out: np.ndarray, pads: bool
+    ) -> None:
+        kernel, table = load_kernel(), self.table[:, records]
+        kernel.place(*source, table, self.unit, self.is_dna, self.rows, targets, origin, pads, out)
         for chosen, partners in self.swaps:
             starts, sizes = (targets - origin) * self.unit, table[_LENGTH] * chosen[records] * self.unit
             kernel.swap_tracks(out, starts, sizes, partners, self.dtype.itemsize)

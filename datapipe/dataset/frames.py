@@ -1,13 +1,13 @@
 """Reading whole records, each checked against the index, and taking their values out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of
-from datapipe.dataset.ranges import REQUEST_BYTES, RangeReader, Ranges
+from datapipe.dataset.ranges import REQUEST_BYTES, LocalReader, RangeReader, Ranges
 from datapipe.format.framing import BadStreamError, Framing, first_mismatch, inflate
 from datapipe.format.index import Index, runs_within
 from datapipe.format.manifest import DamageError, Split
@@ -18,6 +18,10 @@ from datapipe.storage.store import CONNECTIONS
 _LOCAL_CHUNK_BYTES = 4 << 20
 _REMOTE_CHUNK_BYTES = CONNECTIONS * REQUEST_BYTES
 _MOST_CHUNK_RECORDS = 1 << 18
+UNREAD = np.zeros(0, np.uint8)
+"""The buffer of values that a `Fetch` reads later."""
+Fetch: TypeAlias = Callable[[int, int], tuple[np.ndarray, int]]
+"""Gives the checked bytes of the records from a first up to a stop, and the byte of all at which those begin."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Values(NamedTuple):
         rows = np.empty((offsets[-1], *field.unit_shape), field.dtype)
         copy_runs(self.buffer, self.starts, bytes_of(rows), offsets[:-1] * unit, self.lengths * unit)
         return Ragged(rows, offsets) if field.variable else rows
+
+
+LaterReader: TypeAlias = Callable[[np.ndarray], tuple[dict[str, Values], Fetch]]
+"""Takes ids. The bytes then pass through the processor's cache once, just before they are padded."""
 
 
 class Frames(NamedTuple):
@@ -97,16 +105,37 @@ class FrameReader:
 
     def read(self, positions: np.ndarray, reader: RangeReader) -> Frames:
         """The records at these stored positions."""
+        frames, checksums = self._find(positions)
+        buffer = reader.read(frames.ranges)
+        self._check(frames, checksums, 0, buffer, frames.ranges.offsets)
+        return frames._replace(buffer=buffer)
+
+    def read_later(self, positions: np.ndarray, reader: LocalReader) -> tuple[Frames, Fetch]:
+        """Frames without their bytes, and the function that reads and checks some of them."""
+        frames, checksums = self._find(positions)
+        read, offsets = reader.prepare(frames.ranges), frames.ranges.offsets
+
+        def fetch(first: int, stop: int) -> tuple[np.ndarray, int]:
+            buffer, origin = read(first, stop), int(offsets[first])
+            self._check(frames, checksums[first:stop], first, buffer, offsets[first : stop + 1] - origin)
+            return buffer, origin
+
+        return frames, fetch
+
+    def _find(self, positions: np.ndarray) -> tuple[Frames, np.ndarray]:
         rows = self.index.rows.take(positions)
         lengths = rows["lengths"].astype(np.int64)
         offsets = offsets_of(self.framing.sizes(lengths))
         ranges = Ranges(self.index.shard_of(positions), rows["offset"].astype(np.int64), offsets)
-        ids = rows["id"]
-        buffer = reader.read(ranges)
-        wrong = first_mismatch(buffer, offsets, rows["checksum"])
+        return Frames(UNREAD, offsets[:-1], lengths, rows["id"], ranges), rows["checksum"]
+
+    def _check(
+        self, frames: Frames, checksums: np.ndarray, first: int, buffer: np.ndarray, offsets: np.ndarray
+    ) -> None:
+        wrong = first_mismatch(buffer, offsets, checksums)
         if wrong is not None:
-            raise self.damage(ranges.shards[wrong], ids[wrong], ranges.starts[wrong])
-        return Frames(buffer, offsets[:-1], lengths, ids, ranges)
+            at = first + wrong
+            raise self.damage(frames.ranges.shards[at], frames.ids[at], frames.ranges.starts[at])
 
     def damage(self, shard: int, record_id: int, byte: int) -> DamageError:
         """The error for bytes that fail their checksum. A shard of the wrong size is the likelier cause."""

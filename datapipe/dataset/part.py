@@ -9,7 +9,7 @@ import numpy as np
 
 from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of
 from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
-from datapipe.dataset.frames import Values, Window
+from datapipe.dataset.frames import LaterReader, Values, Window
 from datapipe.format.manifest import Manifest
 from datapipe.format.schema import Schema
 from datapipe.format.series import Layout
@@ -68,6 +68,10 @@ class Part(ABC):
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None = None
     ) -> dict[str, Values]:
         """The named fields of some records, whose ids may repeat. Of some fields only `windows` may be wanted."""
+
+    def later_reader(self, names: Sequence[str]) -> LaterReader | None:
+        """Like `read` without windows, if the bytes of these fields can be left to fetch a few records at a time."""
+        return None
 
     def lengths_of(self, name: str) -> np.ndarray:
         """By id, as int32. A part with fields of variable length does better to say without reading them."""

@@ -203,6 +203,16 @@ def _bytes_from_disk() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock * 512 if _CAN_ADVISE else 0
 
 
+def _came_from_disk(ranges: Ranges, before: int) -> bool:
+    touched = int(ranges.offsets[-1]) + _PAGE_BYTES * len(ranges.shards)
+    return _bytes_from_disk() - before > _COLD_SHARE * touched
+
+
+class _Mapped(NamedTuple):
+    addresses: np.ndarray  # of each range
+    handles: list[Handle]  # which keep the maps alive
+
+
 class LocalReader:
     """Many small ranges are gathered from maps of the shards. Others get a system call each."""
 
@@ -214,15 +224,28 @@ class LocalReader:
         weakref.finalize(self, open_shards.release, self._owner).atexit = False
 
     def read(self, ranges: Ranges) -> np.ndarray:
-        before = _bytes_from_disk()
         ranges, _ = ranges.merged()
+        return self.prepare(ranges)(0, len(ranges.shards))
+
+    def prepare(self, ranges: Ranges) -> Callable[[int, int], np.ndarray]:
+        """Sets a cold disk to work on all the ranges, and gives a function that reads those from a first to a stop."""
         if self._cold and len(ranges.shards) > 1:
-            self._advise(ranges)
-        buffer = self._gather(ranges)
+            before = _bytes_from_disk()
+            self._advise(ranges.merged()[0])
+            self._cold = _came_from_disk(ranges, before)
+        return functools.partial(self._read, ranges, self._map(ranges))
+
+    def _read(self, ranges: Ranges, mapped: _Mapped | None, first: int, stop: int) -> np.ndarray:
+        before, buffer = _bytes_from_disk(), None
+        offsets = ranges.offsets[first : stop + 1] - ranges.offsets[first]
+        ranges = Ranges(ranges.shards[first:stop], ranges.starts[first:stop], offsets)
+        if mapped is not None:
+            with contextlib.suppress(OSError):  # plain reads can say what is wrong with a file
+                buffer = gather(mapped.addresses[first:stop], offsets)
         if buffer is None:
             buffer = self._read_each(ranges)
-        touched = len(buffer) + _PAGE_BYTES * len(ranges.shards)
-        self._cold = _bytes_from_disk() - before > _COLD_SHARE * touched
+        if _came_from_disk(ranges, before):
+            self._cold = True
         return buffer
 
     def cache(self, shard: int, start: int, size: int) -> None:
@@ -243,18 +266,18 @@ class LocalReader:
             if size:  # 0 would mean the rest of the file
                 os.posix_fadvise(handle.descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
-    def _gather(self, ranges: Ranges) -> np.ndarray | None:
-        """None leaves it to plain reads, which can also say what is wrong with a file."""
+    def _map(self, ranges: Ranges) -> _Mapped | None:
+        """None leaves the ranges to plain reads."""
         if not gather_pays(ranges.offsets) or len(self._split.shards) > open_shards.limit:
             return None
         shards = np.flatnonzero(np.bincount(ranges.shards))
-        handles = [self._handle(shard) for shard in shards.tolist()]  # which keep the maps alive
+        handles = [self._handle(shard) for shard in shards.tolist()]
         addresses = np.zeros(len(self._split.shards), np.int64)
         try:
             addresses[shards] = [handle.address() for handle in handles]
-            return gather(addresses[ranges.shards] + ranges.starts, ranges.offsets)
         except (OSError, ValueError):
             return None
+        return _Mapped(addresses[ranges.shards] + ranges.starts, handles)
 
     def _read_each(self, ranges: Ranges) -> np.ndarray:
         buffer = aligned_bytes(int(ranges.offsets[-1]))

@@ -10,7 +10,7 @@ from datapipe._core.hashing import derive
 from datapipe._core.ragged import copy_runs, offsets_of, stable_order
 from datapipe.dataset.blocks import BlockFetcher, BlockReader, Host
 from datapipe.dataset.extracts import ExtractReader
-from datapipe.dataset.frames import FrameReader, Values, Window
+from datapipe.dataset.frames import Fetch, FrameReader, LaterReader, Values, Window
 from datapipe.dataset.long_records import LongRecordReader
 from datapipe.dataset.part import Part, cut
 from datapipe.dataset.ranges import LocalReader, RangeReader, RemoteReader
@@ -138,6 +138,17 @@ class StoredSplit(Part):
             field.name: _interleave(field, long, long_values[field.name], short_values[field.name])
             for field in fields
         }
+
+    def later_reader(self, names: Sequence[str]) -> LaterReader | None:
+        fields, reader = [self.schema[name] for name in names], self.reader
+        if not isinstance(reader, LocalReader) or any(field.compressed for field in fields):
+            return None
+
+        def read(ids: np.ndarray) -> tuple[dict[str, Values], Fetch]:
+            frames, fetch = self.frames.read_later(self.index.positions.take(ids), reader)
+            return self.frames.values(frames, fields), fetch
+
+        return read
 
     def _read_whole(
         self, ids: np.ndarray, fields: Sequence[Field], windows: Mapping[str, Window], reader: RangeReader

@@ -104,6 +104,9 @@ class ComputedPlan:
         table[is_real] = places
         return PlannedSteps([0] * len(steps), {0: table})
 
+    def buckets(self, epoch: int, steps: np.ndarray) -> np.ndarray:
+        return np.zeros_like(steps)
+
     def block_use(self, epoch: int, host_index: int, host_count: int) -> tuple[np.ndarray, np.ndarray]:
         """As `Plan.block_use`. A host takes fewer pieces than it says if it shares a lane, or drops a remainder."""
         lanes, _ = self._rows_of_host(host_index, host_count)

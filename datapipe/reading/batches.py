@@ -13,7 +13,7 @@ from datapipe._core.processes import core_count
 from datapipe._core.ragged import group_by, ranks_in_runs, round_up
 from datapipe._core.shared_memory import SharedMemory
 from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
-from datapipe.dataset.frames import Values, Window
+from datapipe.dataset.frames import Fetch, Values, Window
 from datapipe.dataset.part import Part, merged
 from datapipe.dataset.record_set import RecordSet, batch_layout, check_joinable, fields_without_strand
 from datapipe.dataset.records import Records, record_set_of
@@ -36,15 +36,17 @@ _MOST_THREADS = 8
 # Small batches are read many at a time, since NumPy and tf.data both have a high cost for each call.
 _GROUP_BYTES = 12 << 20
 _MOST_GROUP_STEPS = 128
+_BOOKKEEPING_BYTES = 256
 _REMOTE_WINDOW = 4
 
 
 class Fetched(NamedTuple):
-    """The bucket of each of some steps, their pieces, and what `unpadded` gives for those."""
+    """Some steps, as `Collated` takes them."""
 
     buckets: list[int]
     pieces: PlacedPieces
     records: dict[str, Any]
+    fetch: Fetch | None
 
 
 class PlannedReader:
@@ -52,6 +54,8 @@ class PlannedReader:
 
     Attributes:
         step_bytes: about how much it reads for a step.
+        held_bytes: about how much of that counts towards a group, with the numbers kept for each record. Bytes that are
+            fetched later count a quarter, since a cold disk still reads them ahead.
     """
 
     def __init__(self, records: RecordSet, options: ReadOptions, memory: SharedMemory) -> None:
@@ -67,8 +71,12 @@ class PlannedReader:
         self._dataset_ids = np.array(records.dataset_ids or [0] * len(records.parts))
         self._block_readers = [] if self._lanes is None else self._open_blocks(self._lanes, memory)
         self._block_orders: dict[int, list[BlockOrder]] = {}
-        record_bytes = max(part.record_bytes for part in records.used_parts)
-        self.step_bytes = int(record_bytes * records.epoch_size) // options.host_count // self.steps_per_epoch
+        self._cuts = bool(pieces.long_records) and spec.shapes.too_long != "drop"
+        is_plain = len(records.used_parts) == 1 and self._lanes is None and not self._cuts
+        self._read_later = records.used_parts[0].later_reader(self._names) if is_plain else None
+        count = records.epoch_size / options.host_count / self.steps_per_epoch
+        self.step_bytes = int(count * max(part.record_bytes for part in records.used_parts))
+        self.held_bytes = int(count * _BOOKKEEPING_BYTES) + self.step_bytes // (4 if self._read_later else 1)
 
     def _make_plan(self, pieces: Pieces, spec: BatchSpec) -> tuple[Plan | ComputedPlan, Lanes | None]:
         records, options, shapes = self._records, self._options, spec.shapes
@@ -171,7 +179,10 @@ class PlannedReader:
         cells = np.concatenate(tables, axis=None)
         places = np.flatnonzero(cells >= 0)
         parts, pieces = self._locate(epoch, cells.take(places), places)
-        return Fetched(buckets, pieces, unpadded(self.spec, pieces, self._fetch(parts, pieces, orders)))
+        if self._read_later:
+            values, fetch = self._read_later(pieces.record_ids)
+            return Fetched(buckets, pieces, unpadded(self.spec, pieces, values), fetch)
+        return Fetched(buckets, pieces, unpadded(self.spec, pieces, self._fetch(parts, pieces, orders)), None)
 
     def _locate(self, epoch: int, visits: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, PlacedPieces]:
         """The part that each visit is read from, and its piece."""
@@ -214,7 +225,7 @@ class PlannedReader:
     def _windows(self, pieces: PlacedPieces) -> dict[str, Window]:
         """The rows that the pieces cover of each field that is cut."""
         spec = self.spec
-        if not self._plan.pieces.long_records or spec.shapes.too_long == "drop":
+        if not self._cuts:
             return {}
         return {
             field.name: Window(
@@ -271,6 +282,7 @@ class Batches:
         postprocessors: one for each spec.
         buckets: every shape that a step can have, as a spec and one of its buckets.
         steps: those that the options ask for, or None if they have no end.
+        step_bytes: about how much is read for a step.
         group_steps: how many steps are best read in one call.
         threads: how many such calls are best made at once.
     """
@@ -305,7 +317,9 @@ class Batches:
         self.steps = options.steps(self.steps_per_epoch)
 
         self.threads = min(core_count(), _MOST_THREADS)
-        self.group_steps = self._choose_group_steps()
+        self.step_bytes = max(reader.step_bytes for reader in self._readers)
+        held_bytes = max(1, *(reader.held_bytes for reader in self._readers))
+        self.group_steps = min(max(_GROUP_BYTES // held_bytes, 1), _MOST_GROUP_STEPS)
         remote = [folder for part in record_set.used_parts for folder in part.folders if is_remote(folder)]
         if remote and options.shuffle_window is None:
             warn(
@@ -339,14 +353,6 @@ class Batches:
         options = replace(self.spec.options, host_index=index, host_count=count)
         return Batches(self.records, options, self._statistics, self._memory)
 
-    def _choose_group_steps(self) -> int:
-        read_bytes = max(reader.step_bytes for reader in self._readers)
-        padded_bytes = sum(
-            array.nbytes for spec, bucket in self.buckets for array in spec.arrays(bucket).values()
-        )
-        step_bytes = max(read_bytes, padded_bytes // len(self.buckets), 1)
-        return min(max(_GROUP_BYTES // step_bytes, 1), _MOST_GROUP_STEPS)
-
     def __getitem__(self, step: int) -> Any:
         """The batch of a step, counted from step 0 of epoch 0."""
         return self.finish(self.read_group(range(step, step + 1)), 0, 1)[0]
@@ -372,7 +378,7 @@ class Batches:
 
     def _collate(self, number: int, fetched: Fetched, epoch: int) -> Collated:
         records = self.postprocessors[number].before_padding(fetched.records, epoch)
-        return Collated(self.specs[number], fetched.buckets, fetched.pieces, records)
+        return Collated(self.specs[number], fetched.buckets, fetched.pieces, records, fetched.fetch)
 
     def _with_real_features(self, batch: Any, step: int) -> Any:
         """On a host that has only filler beside a label, the rows repeat the features of another host's record."""
@@ -394,7 +400,9 @@ class Batches:
         readers = self._reader_of_step[within]
         collated = {}
         for number in sorted(set(readers.tolist())):
-            fetched = self._readers[number].read(epoch, self._step_in_reader[within[readers == number]], steps.step)
+            fetched = self._readers[number].read(
+                epoch, self._step_in_reader[within[readers == number]], steps.step
+            )
             collated[number] = self._collate(number, fetched, epoch)
         return StepGroup(epoch, steps, readers.tolist(), collated)
 

@@ -16,7 +16,7 @@ from datapipe._core.arrays import aligned_copy, aligned_empty
 from datapipe._core.hashing import REPEAT_KEY
 from datapipe._core.ragged import offsets_of
 from datapipe._core.runs import Runs
-from datapipe.dataset.frames import Values
+from datapipe.dataset.frames import UNREAD, Fetch, Values
 from datapipe.format.schema import Field
 from datapipe.reading.indexes import shifted_indexes
 from datapipe.reading.spec import BatchSpec
@@ -44,12 +44,12 @@ class PlacedPieces(NamedTuple):
 
 
 def unpadded(spec: BatchSpec, pieces: PlacedPieces, values: Mapping[str, Values]) -> Batch:
-    """Like a batch with a row for each piece, and `Runs` for its fields. Those that are cut hold the pieces alone."""
+    """Like a batch with a row for each piece, `Runs` for its arrays and `Values` for its text."""
     records: Batch = {}
     for field in spec.read:
         found = values[field.name]
         if field.kind == "text":
-            records[field.name] = _texts(found)
+            records[field.name] = found
         else:
             lengths = found.lengths if field.variable else math.prod(field.unit_shape[:1])
             dtype, is_dna = np.dtype(field.dtype), field.kind == "dna"
@@ -64,14 +64,6 @@ def unpadded(spec: BatchSpec, pieces: PlacedPieces, values: Mapping[str, Values]
     if spec.has_repeats:
         records[REPEAT_KEY] = pieces.repeats.astype(np.int32)
     return records
-
-
-def _texts(values: Values) -> np.ndarray:
-    buffer = values.buffer.data
-    spans = zip(values.starts.tolist(), values.lengths.tolist())
-    return np.fromiter(
-        (bytes(buffer[start : start + size]) for start, size in spans), object, len(values.starts)
-    )
 
 
 class _Layout(NamedTuple):
@@ -97,10 +89,14 @@ class Collated:
     Args:
         buckets: of each step.
         records: from `unpadded`, and perhaps transformed since.
+        fetch: reads the pieces' bytes, if that has not been done.
     """
 
-    def __init__(self, spec: BatchSpec, buckets: list[int], pieces: PlacedPieces, records: Batch) -> None:
+    def __init__(
+        self, spec: BatchSpec, buckets: list[int], pieces: PlacedPieces, records: Batch, fetch: Fetch | None
+    ) -> None:
         self._spec, self._buckets, self._pieces = spec, buckets, pieces
+        self._records, self._fetch = records, fetch
         per_row = [(rows,) for rows in spec.rows]
         cells = self._layout(
             [(rows, spec.slots) for rows in spec.rows] if spec.slots else per_row, pieces.places
@@ -115,20 +111,17 @@ class Collated:
             self._columns = before - before[np.arange(len(before)) - self._slots]
 
         fields = {is_real_key(field.name): field for field in spec.read} | spec.by_name
-        self._small = {"row_mask": (rows, _spread(rows, np.True_, False))}
-        self._large: dict[str, tuple[_Layout, Runs]] = {}
+        self._layouts = {"row_mask": rows}
+        self._numbers = {"row_mask": _spread(rows.edges[-1], rows.targets, np.True_, False)}
         for key, values in records.items():
-            if isinstance(values, Runs):
-                self._large[key] = self._layout_of(fields[key], values), values
-            else:
-                filler = b"" if values.dtype == object else 0 if key in spec.by_name else _FILLERS.get(key, 0)
-                self._small[key] = cells, _spread(cells, values, filler)
+            self._layouts[key] = self._layout_of(fields[key], values) if isinstance(values, Runs) else cells
+            if isinstance(values, np.ndarray):
+                self._numbers[key] = _spread(cells.edges[-1], cells.targets, values, _FILLERS.get(key, 0))
         self._segments = [
             self._in_rows(place, lengths[0], 1)
             for place, lengths in enumerate(spec.shapes.lengths)
             if spec.slots
         ]
-        self._keys = [*records, "row_mask"]
 
     def _layout(self, shapes: list[tuple[int, ...]], targets: np.ndarray) -> _Layout:
         sizes = [math.prod(shape) for shape in shapes]
@@ -171,14 +164,24 @@ class Collated:
     def _flat(self, first: int, stop: int) -> dict[str, tuple[_Layout, np.ndarray]]:
         """Each key's `[positions, ...]` for these steps."""
         pieces = slice(self._piece_edges[first], self._piece_edges[stop])
+        fetched = self._fetch(pieces.start, pieces.stop) if self._fetch else None
         flat = {}
-        for key in self._keys:
-            if key in self._small:
-                layout, values = self._small[key]
-                flat[key] = layout, values[layout.edges[first] : layout.edges[stop]]
+        for key in (*self._records, "row_mask"):
+            layout, values = self._layouts[key], self._records.get(key)
+            positions = layout.positions(first, stop)
+            if isinstance(values, Runs):
+                own = fetched if values.source is UNREAD else None
+                flat[key] = layout, values.padded(pieces, layout.targets, positions, own)
+            elif isinstance(values, Values):
+                texts = _texts(
+                    *(fetched or (values.buffer, 0)), values.starts[pieces], values.lengths[pieces]
+                )
+                flat[key] = (
+                    layout,
+                    _spread(len(positions), layout.targets[pieces] - positions.start, texts, b""),
+                )
             else:
-                layout, runs = self._large[key]
-                flat[key] = layout, runs.padded(pieces, layout.targets, layout.positions(first, stop))
+                flat[key] = layout, self._numbers[key][positions.start : positions.stop]
         for place, layout in enumerate(self._segments):
             positions = layout.positions(first, stop)
             arrays = [aligned_empty([len(positions)], np.int32) for _ in range(2)]
@@ -198,7 +201,12 @@ class Collated:
         return {name: aligned_copy(values).reshape(stack[name].shape) for name, values in shifted.items()}
 
 
-def _spread(layout: _Layout, values: np.ndarray | np.generic, filler: object) -> np.ndarray:
-    result = np.full(layout.edges[-1], filler, values.dtype)
-    result[layout.targets] = values
+def _spread(size: int, targets: np.ndarray, values: np.ndarray | np.generic, filler: object) -> np.ndarray:
+    result = np.full(size, filler, values.dtype)
+    result[targets] = values
     return result
+
+
+def _texts(buffer: np.ndarray, skipped: int, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    data, spans = buffer.data, zip((starts - skipped).tolist(), lengths.tolist())
+    return np.fromiter((bytes(data[start : start + size]) for start, size in spans), object, len(starts))

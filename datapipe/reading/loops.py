@@ -215,7 +215,7 @@ class _Reads:
 
     def _fit_chunks(self, batch_bytes: int) -> None:
         """A function of the user's may be slow or fail, so each of its batches is a chunk."""
-        batch_bytes = max(batch_bytes, 1)
+        batch_bytes = max(batch_bytes, self._batches.step_bytes, 1)
         self._chunk_steps = 1 if self._calls_user_code else max(_CHUNK_BYTES // batch_bytes, 1)
         chunk_bytes = self._chunk_steps * batch_bytes
         for_threads = min(self._threads, _MOST_AHEAD_BYTES // chunk_bytes) + 1

@@ -95,7 +95,7 @@ class Positions:
         runs = Runs.of(
             bytes_of(values), starts * values[:1, :1].nbytes, lengths, values.shape[1:], values.dtype, is_dna
         )
-        change(runs).write(slice(None), starts, 0, bytes_of(result), pads=False)
+        change(runs).write_over(result, starts)
         return result
 
 
