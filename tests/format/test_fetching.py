@@ -53,7 +53,9 @@ class FolderAsBucket(LocalStore):
 def bucket(monkeypatch):
     store = FolderAsBucket()
     monkeypatch.setattr(storage, "_object_store", lambda *_: store)
-    return store
+    yield store
+    # What a reader fetches ahead must not count in the next test.
+    wait_until(lambda: all(thread.name != "datapipe" for thread in threading.enumerate()))
 
 
 @pytest.fixture(scope="module")
