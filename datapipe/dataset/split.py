@@ -83,7 +83,9 @@ class StoredSplit(Part):
 
     @property
     def layout(self) -> StoredPart:
-        return StoredPart([shard.records for shard in self.files.shards], self.files.size)
+        return StoredPart(
+            [shard.records for shard in self.files.shards], self.files.size, is_shuffled=self.is_shuffled
+        )
 
     def by_blocks(self, edges: np.ndarray, lane_of_block: np.ndarray, host: Host) -> BlockReader:
         return BlockFetcher(self, edges, lane_of_block, host).read

@@ -17,6 +17,8 @@ from datapipe._core.hashing import derive, permutation
 from datapipe._core.ragged import offsets_of, ranks_in_runs, stable_order
 
 _SMALLEST_BLOCK_BYTES = 2 << 20
+# A request costs as much as a few megabytes. With this many lanes to mix, a window is made of fewer and larger blocks.
+_MIXING_LANES, _JOINED_BLOCK_BYTES = 8, 12 << 20
 # Many short lanes would add filler. So there are at most as many as shards, within these bounds.
 _USUAL_LANES = 64
 _MOST_LANES = 256
@@ -33,6 +35,7 @@ class StoredPart(NamedTuple):
     shard_records: Sequence[int]
     size: int  # in bytes
     overlap: int = 0  # how many later records share bytes with one, as windows of a series do
+    is_shuffled: bool = False  # so that one long run of records is as good a sample as several short ones
 
 
 def lane_count(parts: Sequence[StoredPart], batch_sizes: Sequence[int]) -> int:
@@ -71,7 +74,7 @@ class Lanes:
 
     Args:
         positions: where each record is stored, counted through all the parts. Only `loads` and `blocks` need it.
-        window: how many of a lane's blocks of one part are mixed at a time.
+        window: how many of a lane's blocks of one part are mixed at a time, unless they are joined to larger ones.
         loads: how many rows each record fills in an epoch. With them the lanes are *even*: they are cut by load,
             and in each epoch neighbours pass on the few rows by which they still differ. Without them each
             lane has equally many records, and keeps its rows.
@@ -102,12 +105,14 @@ class Lanes:
             stored_loads[positions] = loads
         self.edges = []
         self.lanes_by_part = []
+        self._windows = []
         for part, (start, stop) in zip(parts, pairwise(part_starts.tolist())):
             if stored_loads is None:
                 lane_edges = np.arange(self.count + 1) * (stop - start) // self.count
             else:
                 lane_edges = _equal_loads(stored_loads[start:stop], self.count)
-            edges = _block_edges(part, lane_edges)
+            edges, joined = _block_edges(part, lane_edges, window)
+            self._windows.append(window // joined)
             self.edges.append(edges)
             self.lanes_by_part.append(np.searchsorted(lane_edges, edges[:-1], side="right") - 1)
         self._lane_of_block = np.concatenate(self.lanes_by_part)
@@ -137,7 +142,7 @@ class Lanes:
                     turns.append(np.arange(blocks))
                 else:
                     turns.append(permutation(blocks, derive(key, part * self.count + lane)))
-        return np.concatenate(turns) // self.window
+        return np.concatenate(turns) // np.array(self._windows)[self._part_of_block]
 
     def arrange(self, rows: np.ndarray, blocks: np.ndarray, turns: np.ndarray) -> list[np.ndarray]:
         """The rows of each lane, in the order of their blocks' turns. Within a turn they keep their order."""
@@ -171,8 +176,8 @@ def _equal_loads(loads: np.ndarray, count: int) -> np.ndarray:
     return np.array([0, *inner, len(loads)])
 
 
-def _block_edges(part: StoredPart, lane_edges: np.ndarray) -> np.ndarray:
-    """No block crosses a shard or a lane."""
+def _block_edges(part: StoredPart, lane_edges: np.ndarray, window: int) -> tuple[np.ndarray, int]:
+    """No block crosses a shard or a lane. It also gives how many of a window's blocks it has joined to one."""
     shard_edges = offsets_of(np.array(part.shard_records))
     total = int(shard_edges[-1])
     # One block from each lane adds up to a shard, so that the window is in shards.
@@ -181,8 +186,12 @@ def _block_edges(part: StoredPart, lane_edges: np.ndarray) -> np.ndarray:
         _OVERLAPS_IN_BLOCK * part.overlap, _MOST_GROWN_BYTES * total // part.size // (len(lane_edges) - 1)
     )
     block_records = max(share_of_shard, for_overlap, _SMALLEST_BLOCK_BYTES * total // part.size, 1)
+    joined = 1
+    if part.is_shuffled and len(lane_edges) > _MIXING_LANES:
+        most = min(_JOINED_BLOCK_BYTES * total // part.size, max(part.shard_records)) // block_records
+        joined = max((count for count in range(1, min(most, window) + 1) if window % count == 0), default=1)
     starts = []
     for start, stop in pairwise(np.union1d(shard_edges, lane_edges).tolist()):
-        blocks = max((stop - start) // block_records, 1)
+        blocks = max(-(-((stop - start) // block_records) // joined), 1)
         starts += [start + (stop - start) * block // blocks for block in range(blocks)]
-    return np.array([*starts, total])
+    return np.array([*starts, total]), joined
