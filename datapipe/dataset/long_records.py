@@ -6,12 +6,12 @@ read in part because they are compressed, are kept in memory instead.
 """
 
 import os
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from datapipe._core.lru import LruCache
 from datapipe._core.notices import warn
 from datapipe._core.ragged import offsets_of
 from datapipe._core.threads import ForkSafeLock
@@ -68,27 +68,6 @@ LongRecord = dict[str, np.ndarray | ChecksumTable]
 """For each field, its plain bytes or a table to check them by."""
 
 
-class _Cache:
-    """Forgets the least recently used records once they take 4 GiB, or a quarter of the machine's memory."""
-
-    def __init__(self) -> None:
-        self._records: OrderedDict[Hashable, LongRecord] = OrderedDict()
-        self._bytes = 0
-        self.has_forgotten = False
-
-    def get(self, key: Hashable) -> LongRecord | None:
-        if key in self._records:
-            self._records.move_to_end(key)
-        return self._records.get(key)
-
-    def add(self, key: Hashable, record: LongRecord) -> None:
-        self._records[key] = record
-        self._bytes += _size_of(record)
-        while self._bytes > _BUDGET and len(self._records) > 1:
-            self._bytes -= _size_of(self._records.popitem(last=False)[1])
-            self.has_forgotten = True
-
-
 def _size_of(record: LongRecord) -> int:
     return _ENTRY_BYTES + sum(value.nbytes for value in record.values())
 
@@ -98,7 +77,7 @@ class LongRecordReader:
 
     def __init__(self, frames: FrameReader) -> None:
         self._frames = frames
-        self._cache = _Cache()
+        self._cache = LruCache[LongRecord](_BUDGET)
         self._lock = ForkSafeLock()
 
     def which_are_long(self, ids: np.ndarray, windows: Mapping[str, Window]) -> np.ndarray:
@@ -146,7 +125,7 @@ class LongRecordReader:
             for chunk in self._frames.chunks(positions, fields):
                 found = self._read_whole(positions[chunk], fields, limits, reader)
                 for record_id, record in zip(missing[chunk].tolist(), found):
-                    self._cache.add((record_id, shape), record)
+                    self._cache.add((record_id, shape), record, _size_of(record))
                     records[record_id] = record
             if was_enough and self._cache.has_forgotten:
                 self._warn_of_rereading(fields)

@@ -4,9 +4,9 @@ import functools
 import io
 import os
 import re
-from collections import OrderedDict
 from typing import Any
 
+from datapipe._core.lru import LruCache
 from datapipe._core.threads import ForkSafeLock
 from datapipe.errors import UsageError
 from datapipe.storage.store import LocalStore, ObjectStore, Stat, Store
@@ -24,9 +24,8 @@ _LOCAL = LocalStore()
 _making_clients = ForkSafeLock()
 _BLOCK = 64 << 10
 _MOST_AHEAD = 64
-_CACHED_BLOCKS = 1024
 # Shared by all files of the process, so that what was fetched to inspect a file serves its conversion too.
-_cache: OrderedDict[tuple[str, str, int], bytes] = OrderedDict()
+_cache = LruCache[bytes](64 << 20)
 _lock = ForkSafeLock()
 
 
@@ -107,9 +106,8 @@ class BlockFile(io.RawIOBase):
     def _from(self, first: int, needed_end: int) -> memoryview:
         """Bytes from the start of block `first`, at least that block's."""
         with _lock:
-            if self._key(first) in _cache:
-                _cache.move_to_end(self._key(first))
-                return memoryview(_cache[self._key(first)])
+            if (cached := _cache.get(self._key(first))) is not None:
+                return memoryview(cached)
             # Read ahead in proportion to the stretch just read, which bounds the waste where it ends.
             behind = 0
             while behind < 4 * _MOST_AHEAD and self._key(first - behind - 1) in _cache:
@@ -119,8 +117,6 @@ class BlockFile(io.RawIOBase):
                 end += 1
         data = self._store.read(self._path, first * _BLOCK, min(end * _BLOCK, self._size) - first * _BLOCK)
         with _lock:
-            for block in range(max(first, end - _CACHED_BLOCKS), end):
-                _cache[self._key(block)] = data[(block - first) * _BLOCK : (block - first + 1) * _BLOCK]
-            while len(_cache) > _CACHED_BLOCKS:
-                _cache.popitem(last=False)
+            for block, start in enumerate(range(0, len(data), _BLOCK), first):
+                _cache.add(self._key(block), data[start : start + _BLOCK], _BLOCK)
         return memoryview(data)
