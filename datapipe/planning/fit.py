@@ -28,10 +28,13 @@ NOTABLE_FILLER = 0.25
 _FEW_BATCHES = 3
 _MOST_HALVINGS = 3
 _MOST_CELLS = 8192  # of a grid with several axes
+_MOST_STARTS = 64
 _WORK_OF_STARTS = 1 << 22  # in cells times the square of the buckets
 _SMALLEST_WORK = 4096  # a smaller grid is no faster
 # One bucket holds the longest value of every field, and so most records of other splits, unless that costs more.
 _COST_OF_HOLDING_ALL = 1.005
+# With several lengths, a bucket may hold none of the records that are left, and keep a partial batch of its own.
+_COST_OF_PARTIAL_BATCH = 1.05
 _NOISE = 1e-12
 
 _Move = Callable[[np.ndarray, int], np.ndarray]
@@ -169,7 +172,8 @@ class Fitter:
         chosen = _cheapest_of_chain(self._cost_of(chain), self._counts[tuple(cells.T)], most_buckets)
         if np.array_equal(chain, cells) or most_buckets == 1:
             return chain[chosen]
-        self._starts = _WORK_OF_STARTS // (len(chosen) ** 2 * max(self._counts.size, _SMALLEST_WORK))
+        work = len(chosen) ** 2 * max(self._counts.size, _SMALLEST_WORK)
+        self._starts = min(_WORK_OF_STARTS // work, _MOST_STARTS)
         holding_all = self._improved(chain[chosen], self._moved, self._total)
         self._holds_all = False
         free = cells if len(cells) <= most_buckets else self._improved(holding_all, self._moved, self._total)
@@ -234,8 +238,10 @@ class Fitter:
         """
 
         def total_of(corners: np.ndarray) -> float:
-            room = round_up(self._topped_up_rows(corners, sizes), sizes[tuple(corners.T)])
-            return float((room * self._cost_of(corners)).sum())
+            rows = self._topped_up_rows(corners, sizes)
+            room = round_up(rows, sizes[tuple(corners.T)])
+            further_partial = max(np.count_nonzero(room > rows) - 1, 0)
+            return float((room * self._cost_of(corners)).sum() * _COST_OF_PARTIAL_BATCH**further_partial)
 
         return self._improved(self._corners, functools.partial(self._moved_for_top_up, sizes=sizes), total_of)
 
