@@ -18,7 +18,7 @@ The same with your own file:
   datapipe-gen yours.h5 -o dataset -f sequence=PATH,dna -f label=PATH
   datapipe plan dataset            # shapes, steps and padding
 
-  buckets = datapipe.Buckets.fit(datapipe.open_records("dataset").lengths)
+  buckets = datapipe.Buckets.fit(datapipe.open_records("dataset"))
   batches = datapipe.numpy_batches("dataset", batching=buckets)"""
 
 

@@ -45,7 +45,7 @@ def distribute(
 
     Example:
         strategy = tf.distribute.MirroredStrategy()
-        buckets = datapipe.Buckets.fit(lengths, batch_multiple=strategy.num_replicas_in_sync)
+        buckets = datapipe.Buckets.fit(records, batch_multiple=strategy.num_replicas_in_sync)
         for batch in datapipe.distribute(strategy, "reads", batching=buckets):
             strategy.run(train_step, (batch,))
     """

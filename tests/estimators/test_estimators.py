@@ -18,6 +18,7 @@ pytest.importorskip(
 )
 
 BUCKETS = Buckets([24, 64, 200], [24, 16, 8])
+TWO_LENGTHS = Buckets({"x": [64, 64, 200], "own": [4, 24, 56]}, [24, 16, 8])
 FIELDS = ["x", "per_base"]
 INFEED = {"bool", "int8", "uint8", "int32", "uint32", "int64", "bfloat16", "float32", "complex64"}
 
@@ -76,10 +77,10 @@ def tpu_config(tf, folder):
     )
 
 
-@pytest.mark.parametrize("batching", [None, BUCKETS], ids=["one shape", "folded buckets"])
+@pytest.mark.parametrize("batching", [None, TWO_LENGTHS], ids=["one shape", "folded buckets of two lengths"])
 def test_a_tpu_estimator_gets_one_static_shape_without_python(tf, reads, tmp_path, batching):
     path, values = reads
-    input_fn = datapipe.make_input_fn(path, label="y", batching=batching, fields=FIELDS)
+    input_fn = datapipe.make_input_fn(path, label="y", batching=batching, fields=[*FIELDS, "own"])
 
     def model_fn(features, labels, mode, params):
         for tensor in (*features.values(), labels):
@@ -207,7 +208,9 @@ def test_a_graph_gives_the_batches_that_eager_execution_gives(tf, reads):
     """In a TensorFlow 1 graph, `==` on tensors means something else."""
     steps = [datapipe.transforms.ReverseComplement(keep="own"), datapipe.transforms.Shift(2, keep="own")]
     schema = {"x": datapipe.Feature("uint8", [None]), "y": datapipe.Feature("int64")}
+    graphs = datapipe.Packing({"x": 512, "own": 128}, 2, indexes={"y": "x"})
     for options in (
+        {"batching": graphs, "fields": ["x", "own", "y"]},
         {"batching": datapipe.Packing(64, 8, gap=2, too_long="crop"), "transforms": steps},
         {"batching": BUCKETS, "schema": schema, "shuffle_window": 2},
     ):

@@ -66,6 +66,17 @@ def test_the_line_to_paste_gives_the_real_share_that_is_printed(cli, tmp_path, f
     assert len(batches) == report["topped_up"]["steps_per_epoch"]
 
 
+@pytest.mark.slow
+def test_two_lengths_are_drawn_and_every_field_has_its_real_share(reads, cli, tmp_path):
+    printed = cli("plan", reads[0], "--max-shapes", 3, "--plot", tmp_path / "plan.svg")[1]
+    batches = pasted(printed, reads[0])
+    assert len({(b["x"].shape, b["own"].shape) for b in batches}) == 3
+    for name in ("x", "binned", "own"):
+        share = sum(map(len, reads[1][name])) / sum(len(b[name]) * b[name].shape[1] for b in batches)
+        assert re.search(rf"^{name} +{share:.1%}", printed, re.MULTILINE)
+    assert "length of own" in (tmp_path / "plan.svg").read_text()
+
+
 def test_the_advice_for_a_few_short_records_is_not_mostly_filler(cli, tmp_path):
     folder = of_lengths(tmp_path / "d", range(20, 60))
     printed = cli("plan", folder)[1]
