@@ -180,7 +180,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.windows", description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
-    add("--bases", type=int, default=20_000_000, help="of the genome (default: 20 million)")
+    add("--bases", type=int, default=10_000_000, help="of the genome (default: 10 million)")
     add("--windows", type=int, default=100_000_000, help="in the part on many (default: 100 million)")
     add("--turns", type=int, default=3, help="how often each contestant runs (default: 3)")
     add("--seconds", type=float, default=1, help="of each turn (default: 1)")

@@ -275,7 +275,7 @@ class _Blocks:
     def _reset(self) -> None:
         self._process = os.getpid()
         self._queue = TaskQueue(1)
-        self._begun: dict[int, np.ndarray] = {}  # by epoch: whether each block has been used
+        self._loaded: dict[int, np.ndarray] = {}  # by epoch
 
     def read(
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
@@ -283,31 +283,36 @@ class _Blocks:
         stored = [name for name in names if name in self._part.steps.schema]
         if stored and len(ids):
             positions = ids + self._stored.shifts[self._part.sites.tile_of(ids)]
-            begun, upcoming = self._begin(self._edges.searchsorted(positions, side="right") - 1, order)
-            if len(begun):
-                self._load(begun, stored)
+            needed = np.unique(self._edges.searchsorted(positions, side="right") - 1)
+            is_loaded = self._progress(needed, order)
+            if len(new := needed[~is_loaded[needed]]):
+                self._load(new, stored)
+                is_loaded[new] = True  # only now, so that other threads wait for them and fetch no scraps
                 # If this fails, the read that needs the steps asks again, and raises.
-                self._queue.submit(self._load, upcoming, stored)
+                self._queue.submit(self._load, self._upcoming(new, is_loaded, order), stored)
         return self._part.read(ids, names, windows)
 
-    def _begin(self, blocks: np.ndarray, order: BlockOrder) -> tuple[np.ndarray, np.ndarray]:
-        """Those of these blocks that this pass uses for the first time, and what their lanes will use next."""
-        needed = np.unique(blocks)
+    def _progress(self, needed: np.ndarray, order: BlockOrder) -> np.ndarray:
+        """For each block, whether a read of this pass has loaded it."""
         with self._lock:
             if self._process != os.getpid():
                 self._reset()  # the thread that was loading is not in this process
-            if order.epoch not in self._begun:
+            if order.epoch not in self._loaded:
                 # Readers that run ahead straddle two epochs at most.
-                self._begun = {epoch: kept for epoch, kept in self._begun.items() if epoch == order.epoch - 1}
-            is_begun = self._begun.setdefault(order.epoch, np.zeros(len(order.turns), bool))
-            if order.turns[needed].max() < order.turns[is_begun].max(initial=0) - 1:
-                is_begun[:] = False  # the same epoch is read again, as for validation
-            new = needed[~is_begun[needed]]
-            is_begun[new] = True
-            turn_of_lane = np.full(self._lane_of_block.max() + 1, -2)
-            np.maximum.at(turn_of_lane, self._lane_of_block[new], order.turns[new])
-            ahead = order.turns - turn_of_lane[self._lane_of_block]
-            return new, np.flatnonzero(~is_begun & (order.reads > 0) & (ahead >= 0) & (ahead <= 1))
+                self._loaded = {
+                    epoch: kept for epoch, kept in self._loaded.items() if epoch == order.epoch - 1
+                }
+            is_loaded = self._loaded.setdefault(order.epoch, np.zeros(len(order.turns), bool))
+            if order.turns[needed].max() < order.turns[is_loaded].max(initial=0) - 1:
+                is_loaded[:] = False  # the same epoch is read again, as for validation
+            return is_loaded
+
+    def _upcoming(self, new: np.ndarray, is_loaded: np.ndarray, order: BlockOrder) -> np.ndarray:
+        """The other blocks of the same lanes' present and next window."""
+        turn_of_lane = np.full(self._lane_of_block.max() + 1, -2)
+        np.maximum.at(turn_of_lane, self._lane_of_block[new], order.turns[new])
+        ahead = order.turns - turn_of_lane[self._lane_of_block]
+        return np.flatnonzero(~is_loaded & (order.reads > 0) & (ahead >= 0) & (ahead <= 1))
 
     def _load(self, blocks: np.ndarray, names: Sequence[str]) -> None:
         lows, highs, starts = self._edges[blocks], self._edges[blocks + 1], self._stored.starts

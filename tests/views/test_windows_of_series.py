@@ -1,6 +1,7 @@
 """`records.windows` on stored series, against plain slicing."""
 
 import pickle
+import time
 
 import h5py
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import datapipe
 from datapipe import Field, UsageError
+from datapipe._core.threads import parallel_map
 from datapipe.dataset import steps, windows
 from datapipe.planning import lanes
 from datapipe.transforms import Jitter, Normalize
@@ -257,3 +259,12 @@ def test_a_store_gives_each_byte_about_once_an_epoch(bucket, tmp_path, monkeypat
     assert sorted(starts) == list(range(0, len(x) - 511, 128))
     assert 0.99 * size < bucket.bytes_read < 1.2 * size
     assert len(bucket.reads) < 150
+
+
+def test_threads_that_need_the_same_blocks_fetch_them_once(bucket, tmp_path, monkeypatch):  # noqa: F811
+    folder = write(tmp_path / "series", [{"x": np.arange(100_000)}])
+    load = steps.Steps.load
+    monkeypatch.setattr(steps.Steps, "load", lambda *arguments: (time.sleep(0.05), load(*arguments)))
+    batches = datapipe.numpy_batches(datapipe.open_records(f"s3://{folder}").windows(64), batching=64)
+    parallel_map(batches.__getitem__, range(4), threads=4)
+    assert bucket.bytes_read < 1.2 * sum(shard.stat().st_size for shard in folder.glob("*.tfrecord"))
