@@ -101,6 +101,18 @@ def _move_item(target: int, source: int, size: int) -> None:
         _memmove(target, source, size)
 
 
+@_compiled(_GIVEN_BYTES, _NUMBERS, _NUMBERS, _BYTES)
+def copy(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    """Fills `out[offsets[i] : offsets[i + 1]]` from `source[starts[i] :]`."""
+    _check(0, len(starts) + 1, len(offsets))
+    for i in range(len(starts)):
+        size = offsets[i + 1] - offsets[i]
+        _check(starts[i], size, len(source))
+        _check(offsets[i], size, len(out))
+        _prefetch(_address(source) + starts[min(i + 4, len(starts) - 1)])
+        _memmove(_address(out) + offsets[i], _address(source) + starts[i], size)
+
+
 @_compiled(_INT, _INT, _NUMBERS, _NUMBERS, _BYTES)
 def gather(write: int, process: int, addresses: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> bool:
     """Fills `out[offsets[i] : offsets[i + 1]]` from `addresses[i]`, and says whether all could be read.

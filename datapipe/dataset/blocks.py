@@ -8,12 +8,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from datapipe._core.arrays import aligned_bytes
+from datapipe._core.arrays import aligned_bytes, load_kernel
 from datapipe._core.hashing import derive, digest
 from datapipe._core.ragged import copy_runs, offsets_of
 from datapipe._core.shared_memory import SharedMemory
@@ -25,8 +24,6 @@ from datapipe.dataset.ranges import (
     RangeReader,
     Ranges,
     RemoteReader,
-    gather,
-    gather_pays,
     in_requests,
 )
 from datapipe.format.framing import Framing
@@ -252,20 +249,13 @@ class _RemoteBlocks:
         blocks, which = np.flatnonzero(is_needed), (is_needed.cumsum() - 1)[block_of_range]
         slot_at, tickets = self._cache.wait(blocks)
         sources, sizes = (slot_at - self._block_at[blocks])[which] + at, np.diff(ranges.offsets)
-        buffer = _copied(self._cache.data, sources, ranges.offsets)  # without a ticket, any slot's bytes
+        buffer = aligned_bytes(int(ranges.offsets[-1]))
+        load_kernel().copy(
+            self._cache.data, sources, ranges.offsets, buffer
+        )  # without a ticket, any slot's bytes
         rest = np.flatnonzero(~self._cache.holds(blocks, tickets)[which])
         if len(rest):
             rest = rest[np.argsort(at[rest])]  # so that neighbours share a request
             alone = Ranges(ranges.shards[rest], ranges.starts[rest], offsets_of(sizes[rest]))
             copy_runs(self._remote.read(alone), alone.offsets[:-1], buffer, ranges.offsets[rest], sizes[rest])
         return buffer
-
-
-def _copied(data: np.ndarray, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """The pieces of `data` from `starts` on, between `offsets`. Other threads run meanwhile."""
-    if gather_pays(offsets):
-        return gather(data.ctypes.data + starts, offsets)
-    buffer = aligned_bytes(int(offsets[-1]))
-    for start, (first, end) in zip(starts.tolist(), pairwise(offsets.tolist())):
-        buffer[first:end] = data[start : start + end - first]
-    return buffer

@@ -7,12 +7,10 @@ import numpy as np
 from datapipe._core.moments import MOMENTS
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.frames import FrameReader, Values
-from datapipe.dataset.ranges import in_requests
 from datapipe.format.extract import channels_of
-from datapipe.format.framing import crc32c
-from datapipe.format.manifest import DamageError, Extract, Section, altered, vanished
+from datapipe.format.manifest import DamageError, Extract, Section
 from datapipe.format.schema import Field
-from datapipe.storage import join, store_for
+from datapipe.storage import join
 
 _LEAST_READ_BYTES = 4096  # what reading a record costs, however small it is
 
@@ -77,16 +75,5 @@ class ExtractReader:
         path = join(self._frames.folder, extract.file.name)
         if section.size != size:
             raise DamageError(f"{path} does not describe the {section.field} of this split's records")
-        extract.file.check_size(self._frames.folder)
-        store, data = store_for(path), np.zeros(size, np.uint8)
         start = sum(earlier.size for earlier in extract.sections[: extract.sections.index(section)])
-        try:
-            store.map(
-                lambda part: store.read_into(path, start + part.start, data[part.start : part.stop]),
-                in_requests(0, size),
-            )
-        except FileNotFoundError:
-            raise vanished(path) from None
-        if crc32c(data.data) != section.crc32c:
-            raise DamageError(altered(path))
-        return data
+        return extract.file.read_array(self._frames.folder, range(start, start + size), section.crc32c)

@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from datapipe._core.ragged import Column, Ragged, bytes_of, copy_runs, offsets_of
-from datapipe.dataset.ranges import REQUEST_BYTES, LocalReader, RangeReader, Ranges
+from datapipe.dataset.ranges import LocalReader, RangeReader, Ranges
 from datapipe.format.framing import BadStreamError, Framing, first_mismatch, inflate
 from datapipe.format.index import Index, runs_within
 from datapipe.format.manifest import DamageError, Split
 from datapipe.format.schema import Field
 from datapipe.storage import is_remote, join
-from datapipe.storage.store import CONNECTIONS
+from datapipe.storage.store import CONNECTIONS, REQUEST_BYTES
 
 _LOCAL_CHUNK_BYTES = 4 << 20
 _REMOTE_CHUNK_BYTES = CONNECTIONS * REQUEST_BYTES

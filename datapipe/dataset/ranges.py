@@ -12,7 +12,7 @@ import mmap
 import os
 import resource
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple, Protocol
@@ -24,15 +24,18 @@ from datapipe._core.ragged import copy_runs, offsets_of
 from datapipe._core.threads import ForkSafeLock
 from datapipe.format.manifest import DamageError, Split, vanished
 from datapipe.storage import join, store_for
+from datapipe.storage.store import REQUEST_BYTES
 
 _FEWEST_PIECES = 8
 _LARGEST_MEAN_PIECE = 64 << 10
 _MOST_OPEN = 4096
 _mapping = ForkSafeLock()
-REQUEST_BYTES = 8 << 20
 _REMOTE_GAP_BYTES = 64 << 10  # fetching this much more is cheaper than another request
 _PAGE_BYTES = 4096
 _COLD_SHARE = 1 / 32  # of a read's pages: if more came from the disk, the next read is announced to it
+_BYTES_PER_SEEK = 64 << 10  # a disk reads about this much in a row in the time of one scattered page
+_ADVISED_AT_ONCE = 1024
+_MOST_SWEPT_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 _CAN_ADVISE = hasattr(os, "posix_fadvise") and hasattr(resource, "RUSAGE_THREAD")
 
 
@@ -221,6 +224,12 @@ class LocalReader:
         self._split = split
         self._owner = object()
         self._cold = _CAN_ADVISE
+        swept = split.shards if split.size <= _MOST_SWEPT_BYTES else ()
+        self._unswept = deque(
+            (number, start)
+            for number, shard in enumerate(swept)
+            for start in range(0, shard.size, REQUEST_BYTES)
+        )
         weakref.finalize(self, open_shards.release, self._owner).atexit = False
 
     def read(self, ranges: Ranges) -> np.ndarray:
@@ -260,11 +269,25 @@ class LocalReader:
 
     def _advise(self, ranges: Ranges) -> None:
         """Lets the disk work on all ranges at once."""
-        sizes = np.diff(ranges.offsets)
-        for shard, start, size in zip(ranges.shards.tolist(), ranges.starts.tolist(), sizes.tolist()):
-            handle = self._handle(shard)
-            if size:  # 0 would mean the rest of the file
-                os.posix_fadvise(handle.descriptor, start, size, os.POSIX_FADV_WILLNEED)
+        spans = list(zip(ranges.shards.tolist(), ranges.starts.tolist(), np.diff(ranges.offsets).tolist()))
+        are_scattered = ranges.offsets[-1] < _BYTES_PER_SEEK * len(spans)
+        for first in range(0, len(spans), _ADVISED_AT_ONCE):
+            before = _bytes_from_disk()
+            for shard, start, size in spans[first : first + _ADVISED_AT_ONCE]:
+                handle = self._handle(shard)
+                if size:  # 0 would mean the rest of the file
+                    os.posix_fadvise(handle.descriptor, start, size, os.POSIX_FADV_WILLNEED)
+            if are_scattered:
+                self._sweep(min((_bytes_from_disk() - before) // _PAGE_BYTES, _ADVISED_AT_ONCE))
+
+    def _sweep(self, seeks: int) -> None:
+        """Goes on bringing the shards into the page cache front to back, for about as long as these seeks took.
+
+        So a few records cost few bytes, and an epoch soon comes from memory. No order depends on it.
+        """
+        for _ in range(round(seeks * _BYTES_PER_SEEK / REQUEST_BYTES)):
+            with contextlib.suppress(IndexError):
+                self.cache(*self._unswept.popleft(), REQUEST_BYTES)
 
     def _map(self, ranges: Ranges) -> _Mapped | None:
         """None leaves the ranges to plain reads."""

@@ -15,6 +15,8 @@ from datapipe.format.manifest import DamageError, Split, StoredFile
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.storage import join, store_for
 
+_MOST_HEADER_BYTES = 1 << 17
+
 
 def row_dtype(schema: Schema) -> np.dtype:
     """`checksum` is the whole frame's; `file` and `row` say where in the source the record came from."""
@@ -45,8 +47,8 @@ def _mismatch(folder: str, index: StoredFile) -> DamageError:
 
 
 def _read_rows(folder: str, index: StoredFile, schema: Schema) -> np.ndarray:
-    data, dtype = index.read(folder), row_dtype(schema)
-    file = io.BytesIO(data)
+    data, dtype = index.read_array(folder), row_dtype(schema)
+    file = io.BytesIO(data[:_MOST_HEADER_BYTES].tobytes())
     try:
         npy.read_magic(file)
         shape, _, stored_dtype = npy.read_array_header_1_0(file)
@@ -55,6 +57,7 @@ def _read_rows(folder: str, index: StoredFile, schema: Schema) -> np.ndarray:
     size = len(data) - file.tell()
     if (shape, stored_dtype, size) != ((index.records,), dtype, index.records * dtype.itemsize):
         raise _mismatch(folder, index)
+    data.flags.writeable = False
     return np.frombuffer(data, dtype, offset=file.tell())
 
 

@@ -13,12 +13,15 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from datapipe._core import typed_json
 from datapipe._core.checks import did_you_mean
 from datapipe.errors import DataError, UsageError
 from datapipe.format.framing import crc32c
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema, check_name
 from datapipe.storage import join, store_for
+from datapipe.storage.store import REQUEST_BYTES
 
 REMEDY = "Copy the dataset again or convert it anew; `datapipe verify` lists all that is damaged."
 _READ_BYTES = 16 << 20
@@ -88,6 +91,22 @@ class StoredFile:
         path = join(folder, self.name)
         data = read_present(path, 0, self.size)
         if crc32c(data) != self.crc32c:
+            raise DamageError(altered(path))
+        return data
+
+    def read_array(self, folder: str, part: range | None = None, checksum: int | None = None) -> np.ndarray:
+        """The bytes of a large file, or of a part with its own checksum. A store gets several requests at once."""
+        self.check_size(folder)
+        path, part = join(folder, self.name), range(self.size) if part is None else part
+        store, data = store_for(path), np.zeros(len(part), np.uint8)
+        try:
+            store.map(
+                lambda at: store.read_into(path, part.start + at, data[at : at + REQUEST_BYTES]),
+                range(0, len(data), REQUEST_BYTES),
+            )
+        except FileNotFoundError:
+            raise vanished(path) from None
+        if crc32c(data.data) != (self.crc32c if checksum is None else checksum):
             raise DamageError(altered(path))
         return data
 

@@ -20,6 +20,7 @@ from datapipe._core.threads import parallel_map
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+REQUEST_BYTES = 8 << 20  # one connection is slow, so more than this is fetched in parts
 CONNECTIONS = 16  # of one `Store.map`
 POOLED_CONNECTIONS = 4 * CONNECTIONS  # several threads may each be in a `Store.map`
 _THROTTLED_SECONDS = 900  # a bucket takes minutes to scale up to a new rate of requests

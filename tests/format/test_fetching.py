@@ -1,5 +1,6 @@
 """Which bytes are asked of a store, and when."""
 
+import itertools
 import os
 import pickle
 import subprocess
@@ -215,6 +216,19 @@ def test_columns_are_right_across_chunks(tmp_path, monkeypatch, names):
         assert [value.tolist() for value in stored.column(name)] == [
             record[name].tolist() for record in records
         ]
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="only Linux tells what came from the disk")
+@pytest.mark.parametrize("fits", [True, False])
+def test_scattered_reads_of_a_cold_disk_bring_in_the_shards_if_they_fit(rows, monkeypatch, fits):
+    folder, size = rows
+    expected = list(datapipe.numpy_batches(folder, batching=1000))
+    swept = []
+    monkeypatch.setattr(ranges, "_bytes_from_disk", itertools.count(step=1 << 30).__next__)
+    monkeypatch.setattr(ranges, "_MOST_SWEPT_BYTES", size if fits else size - 1)
+    monkeypatch.setattr(ranges.LocalReader, "cache", lambda _, shard, *span: swept.append(shard))
+    assert_batches_equal(list(datapipe.numpy_batches(folder, batching=1000, epochs=2))[:3], expected)
+    assert sorted(swept) == list(range(SHARDS if fits else 0))
 
 
 @pytest.mark.parametrize("gap", [0, 5])
