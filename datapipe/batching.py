@@ -219,7 +219,8 @@ class Fitting:
             raise UsageError(f"too_long={too_long!r} needs a max_length to cut at.")
         self._too_long = too_long
         self._fields: tuple[str, ...] = ()  # buckets of the length field alone name no field
-        fields, times = self._fields, None
+        fields: tuple[str, ...] = ()
+        times = None
         name_of: Callable[[int], str] = str
         if isinstance(source, Records):
             records = record_set_of(source)

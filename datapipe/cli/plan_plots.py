@@ -81,7 +81,9 @@ def _draw_pairs(axes: Axes, lengths: np.ndarray, shapes: Shapes, pair: list[int]
         [matplotlib.colormaps["tab10"](bucket % 10) for bucket in range(count)] + [(0, 0, 0, 1)]
     )
     area = float(np.clip(12_000 / len(points[0]), 2, 16))
-    axes.scatter(*points, area, colors[shapes.bucket_of(sample)], alpha=0.5, linewidths=0, rasterized=True)
+    axes.scatter(
+        points[0], points[1], area, colors[shapes.bucket_of(sample)], alpha=0.5, linewidths=0, rasterized=True
+    )
     corners = np.array(shapes.lengths)[pair]
     for (x, y), color in zip(corners.T.tolist(), colors):
         axes.plot([0, x, x], [y, y, 0], color=color, linewidth=0.8)

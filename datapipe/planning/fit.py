@@ -240,7 +240,7 @@ class Fitter:
         def total_of(corners: np.ndarray) -> float:
             rows = self._topped_up_rows(corners, sizes)
             room = round_up(rows, sizes[tuple(corners.T)])
-            further_partial = max(np.count_nonzero(room > rows) - 1, 0)
+            further_partial = max(int(np.count_nonzero(room > rows)) - 1, 0)
             return float((room * self._cost_of(corners)).sum() * _COST_OF_PARTIAL_BATCH**further_partial)
 
         return self._improved(self._corners, functools.partial(self._moved_for_top_up, sizes=sizes), total_of)

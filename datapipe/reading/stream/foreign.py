@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -43,6 +44,7 @@ from datapipe.reading.stream.rounds import (
 from datapipe.reading.tf.tensors import Nest, checked, no_autograph, pad_ends, tf
 from datapipe.storage import join, locate, store_for
 
+_BESIDE_SHARDS = re.compile(r"\.(json|npy|extract(\.\d+)?\.bin)$")
 _HEADER_BYTES = 12
 _BLOCK_BYTES = 1 << 16
 _DTYPE_OF_LIST = {"int64_list": "int64", "float_list": "float32", "bytes_list": "string"}
@@ -148,7 +150,7 @@ def _matches(path: str, split: str) -> list[str]:
     elif tf.io.gfile.exists(path):
         return [path]
     for pattern in patterns:
-        files = [file for file in tf.io.gfile.glob(pattern) if not file.endswith((".json", ".npy"))]
+        files = [file for file in tf.io.gfile.glob(pattern) if not _BESIDE_SHARDS.search(file)]
         if files:
             return sorted(files, key=lambda file: (len(file), file))  # 2 comes before 10
     raise DataError(f"No file matches {' or '.join(patterns)}. Name a TFRecord file, a glob or their folder.")

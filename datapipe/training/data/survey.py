@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from datapipe.batching import Buckets
+from datapipe.batching import Buckets, shapes_of
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field
@@ -51,7 +51,7 @@ def training_batches(
     most = min(options["max_shapes"], max(len(records) // (2 * substeps), 1))
     shapes = _fit_shapes(records, field, options["max_length"], most, "crop")
     sizes = []
-    for length, count in zip(shapes.lengths, _counts(lengths, shapes)):
+    for length, count in zip(shapes_of(shapes).lengths[0], _counts(lengths, shapes)):
         fitting = max(options["tokens_per_batch"] // length // multiple, 1) * multiple
         # More rows than a bucket has records would only be filler.
         needed = _round_up(count, multiple * substeps) // substeps
@@ -67,7 +67,7 @@ def reading_batches(records: Records, field: str, max_length: int | None) -> Buc
     shapes = _fit_shapes(records, field, max_length, _SHAPES_PER_READ, "split")
     positions = _VALUES_PER_READ // (math.prod(found.unit_shape) if found.variable else 1)
     rows = len(records) if shapes.too_long == "error" else _VALUES_PER_READ
-    sizes = [min(max(positions // length, 1), rows) for length in shapes.lengths]
+    sizes = [min(max(positions // length, 1), rows) for length in shapes_of(shapes).lengths[0]]
     return _resized(records, field, shapes, sizes)
 
 
@@ -113,7 +113,7 @@ def _resized(records: Records, field: str, shapes: Buckets, sizes: list[int]) ->
 
 
 def _counts(lengths: np.ndarray, shapes: Buckets) -> list[int]:
-    buckets = np.searchsorted(shapes.lengths[:-1], lengths)
+    buckets = np.searchsorted(shapes_of(shapes).lengths[0][:-1], lengths)
     return np.maximum(np.bincount(buckets, minlength=len(shapes.lengths)), 1).tolist()
 
 
