@@ -34,7 +34,7 @@ class Vcf:
         contig_lengths: as the header gives them.
         placeholders: how many ALTs are `.` or `*`. The first says that there is no allele, and the second stands for
             a deletion that has a line of its own.
-        faults: for each line that cannot be used, the cause and a remedy. These lines are not among the sites.
+        faults: for each line that cannot be used, the cause and a remedy.
     """
 
     path: str
@@ -60,7 +60,8 @@ def read_vcf(path: str) -> Vcf:
     contig_lengths, faults = {}, {}
     numbers, sites = array("q"), array("q")
     ids, refs, alts = _Texts(), _Texts(), _Texts()
-    row, placeholders, had_more_columns = -1, 0, False
+    row, placeholders = -1, 0
+    had_more_columns, cut_line = False, None
     for line, text in text_lines(path):
         if "\0" in text:
             raise DataError(
@@ -73,12 +74,13 @@ def read_vcf(path: str) -> Vcf:
             _check_heading(cells, path, line)
             continue
         row += 1
+        cut_line = line if had_more_columns and len(cells) == 5 else None
+        had_more_columns = len(cells) > 5
         try:
-            position, alleles, left_out = _parse(cells, text, had_more_columns)
+            position, alleles, left_out = _parse(cells, text)
         except _BadLine as error:
             faults[line] = str(error)
             continue
-        had_more_columns = len(cells) > 5
         placeholders += left_out
         if alleles:
             for allele in alleles:
@@ -87,6 +89,11 @@ def read_vcf(path: str) -> Vcf:
             numbers.extend((chromosomes.setdefault(cells[0], len(chromosomes)), position - 1, line, row))
             ids.add(cells[2])
             refs.add(cells[3])
+    if cut_line:
+        faults[cut_line] = (
+            "this last line ends within ALT, and the one before it goes on, so the file may be cut short. Copy it "
+            "again, or complete the line"
+        )
     codes, starts, lines, rows = np.frombuffer(numbers, np.int64).reshape(-1, 4).T
     return Vcf(
         path,
@@ -125,17 +132,12 @@ def _check_heading(cells: list[str], path: str, line: int) -> None:
         )
 
 
-def _parse(cells: list[str], text: str, had_more_columns: bool) -> tuple[int, list[str], int]:
+def _parse(cells: list[str], text: str) -> tuple[int, list[str], int]:
     """The POS, the alternative alleles, and the number of placeholders."""
     if len(cells) < 5:
         raise _BadLine(
             f"{text[:60]!r} is not a line of a VCF file. Give CHROM, POS, ID, REF and ALT with tabs between them, or "
             "begin the line with '#'"
-        )
-    if len(cells) == 5 and had_more_columns:
-        raise _BadLine(
-            "it ends within ALT, and the lines before it go on, so the file may be cut short. Copy it again, or "
-            "complete the line"
         )
     position = whole_number(cells[1])
     if position is None or not 0 < position < MAX_POSITION:

@@ -21,6 +21,7 @@ from datapipe.storage import is_remote, join, store_for
 
 _BINS_AT_ONCE = 1 << 16
 _MOST_BASES = 2**32 - 1
+_MOST_CHROMOSOMES = 2**16 - 1  # with more, pybigtools writes a damaged list of them
 _MAGIC = 0x888FFC26  # a whole file ends with it
 
 
@@ -125,6 +126,11 @@ def writing_bigwigs(
     if max(lengths.values()) > _MOST_BASES:
         raise UsageError(
             f"A bigWig holds chromosomes of up to {_MOST_BASES:,} bases. Name only such ones in chroms."
+        )
+    if len(lengths) > _MOST_CHROMOSOMES:
+        raise UsageError(
+            f"These are {len(lengths):,} chromosomes, above the limit of {_MOST_CHROMOSOMES:,} for a bigWig. Name "
+            "fewer in chroms."
         )
     if not is_remote(folder):
         if os.path.isfile(folder):

@@ -3,6 +3,8 @@
 The yeast tracks follow the sequence, so that a model can learn them: they rise around a motif and with GC content.
 """
 
+import gzip
+
 import numpy as np
 
 from tests.genome.basenji_files import write_basenji_folder
@@ -61,5 +63,7 @@ def _write_yeast(folder, random):
             track[name] = np.repeat(10 * signal.round(2), STEP).astype(np.float32)
     write_fasta(folder / "yeast_R64.fa.gz", chromosomes)
     write_bed(folder / "yeast_Scc1.narrowPeak", peaks)
+    calls = [f"{name}\t{start + 201}\t.\tTT\tT,GT\t.\tPASS\t.\n" for name, start, *_ in peaks]
+    (folder / "yeast_calls.vcf.gz").write_bytes(gzip.compress("".join(calls).encode()))
     for name, values in tracks.items():
         write_bigwig(folder / f"yeast_{name}.bw", values)

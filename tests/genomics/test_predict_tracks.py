@@ -1,5 +1,6 @@
 """`genomics.predict_tracks`, with pyBigWig as the reader of both the sources and the results."""
 
+import gzip
 import os
 import resource
 import signal
@@ -192,6 +193,21 @@ def test_calls_that_would_give_wrong_files_are_refused(genome, paired, convert, 
     assert not os.listdir(tmp_path / "out")
 
 
+def test_what_no_bigwig_can_hold_is_refused_before_any_work(tmp_path):
+    for names, lengths, cause in [
+        (["a.bw"], {str(n): 1 for n in range(65_536)}, "above the limit of 65,535"),
+        (["a.bw"], {"chr1": 2**32}, "up to 4,294,967,295 bases"),
+        (["a.bw", "a.bw"], {"chr1": 1}, "is also that of another track"),
+        (["a" * 300], {"chr1": 1}, "is too long"),
+    ]:
+        with (
+            pytest.raises(UsageError, match=cause),
+            bigwigs.writing_bigwigs(str(tmp_path), names, lengths, 1),
+        ):
+            pytest.fail("it has begun")
+    assert not os.listdir(tmp_path)
+
+
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_genome(convert, tmp_path, monkeypatch):
     monkeypatch.setattr(tracks, "_ROUND_BYTES", 100_000)
@@ -226,13 +242,17 @@ def test_the_yeast_bigwigs_come_back(shared, convert, tmp_path, scaling):
         for (name, statistic), pair in zip(settings.items(), (1, 0, 2, 3, 4))
     ]
     flags = ["--tracks", write_table(tmp_path / "targets.txt", rows), "--bin", 32, "--scaling", scaling]
-    folder = convert(shared("genome/yeast_R64.fa.gz"), *flags, "--assign", "test=XVI")
     names = ["I", "II", "IV", "XVI"]  # the tracks lack the first
-    fit = genomics.predict_tracks(its_targets, folder, tmp_path / "out", 16384, 2048, chroms=names)
+    entries = gzip.decompress(shared("genome/yeast_R64.fa.gz").read_bytes()).decode().split(">")[1:]
+    (tmp_path / "yeast.fa").write_text(
+        "".join(f">{entry}" for entry in entries if entry.split(None, 1)[0] in names)
+    )
+    folder = convert(tmp_path / "yeast.fa", *flags, "--assign", "test=XVI")
+    fit = genomics.predict_tracks(its_targets, folder, tmp_path / "out", 16384, 2048)
     tolerance = 1e-5 if scaling == "exact" else 6e-3
     for row in rows:
         path = fit["files"][row["identifier"]]
         for name in names[1:]:
             expected = binned(bases_of(row["file"], name), 32)
-            np.testing.assert_allclose(bases_of(path, name), expected, tolerance, tolerance)
+            assert np.allclose(bases_of(path, name), expected, tolerance, tolerance), (path, name)
     assert list(fit["test"]["pearson"].values()) == pytest.approx([1] * 5)
