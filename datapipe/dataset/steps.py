@@ -20,9 +20,7 @@ from datapipe._core.threads import ForkSafeLock
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.part import Part
 from datapipe.dataset.record_set import RecordSet
-from datapipe.dataset.split import StoredSplit
 from datapipe.format.index import runs_within
-from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field
 from datapipe.format.series import Layout
 from datapipe.storage import is_remote
@@ -137,17 +135,6 @@ class Steps:
         self._lock = self._memory.lock if self._memory else ForkSafeLock()
         # Threads and workers take turns at a store, so that no two pay for the same piece.
         self._fetching = self._memory.long_lock if self._memory else contextlib.nullcontext()
-
-    @classmethod
-    def of_dataset(cls, folder: str) -> "Steps":
-        """All steps of a dataset of series, whatever their splits."""
-        manifest = read_manifest(folder)
-        splits = tuple(StoredSplit(folder, name, manifest) for name in manifest.splits)
-        layout = splits[0].series
-        assert layout is not None, "the caller checks that the dataset is one of series"
-        return cls(
-            RecordSet(splits), layout, np.concatenate([layout.pieces(name) for name in manifest.splits])
-        )
 
     @classmethod
     def of_series(cls, part: Part, keeps: bool = True) -> "Steps":

@@ -43,7 +43,7 @@ def prediction_file(out: str | os.PathLike[str], records: Records) -> Iterator["
     if path.suffix.lower() in _OTHER_FORMATS:
         raise UsageError(
             f"predict writes HDF5, and {out} is named as another format. End the name in .h5, or leave out out= and "
-            "save the arrays yourself."
+            "save the arrays yourself. For bigWigs, use datapipe.genomics.predict_tracks."
         )
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:

@@ -22,6 +22,7 @@ ALLOWED = {
     "beam_jobs": STORED | {"sources", "beam_jobs", "apache_beam"},
     "beam_jobs/stages": STORED | {"sources", "beam_jobs"},
     **dict.fromkeys(("reading", "transforms", "tpu_padding", "tpu"), READING),
+    "genomics": READING | {"genomics"},
     "training": READING | {"training"},
 }
 
