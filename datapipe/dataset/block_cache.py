@@ -7,6 +7,7 @@ worker that is killed blocks nobody.
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,13 @@ _SLOT = np.dtype(
 )
 Write = Callable[[int, bytes], None]
 """Takes a place in a block, and the bytes from there on."""
+
+
+class Room(NamedTuple):
+    """A reader needs at most `slots`, and a block keeps its own until `patience` reads in a row have not wanted it."""
+
+    slots: int
+    patience: int
 
 
 class BlockCache:
@@ -66,15 +74,14 @@ class BlockCache:
             self._slots["wanted_at"][slots[tickets > 0]] = self._counts["reads"]
         return blocks[tickets == 0]
 
-    def fill(self, block: int, patience: int, download: Callable[[Write], None]) -> None:
+    def fill(self, block: int, room: Room, download: Callable[[Write], None]) -> None:
         """Downloads a block, unless another thread or process has begun to, or there is no room.
 
         Args:
-            patience: a block that so many reads in a row have not wanted gives up its slot.
             download: writes the block's bytes with the function that it is given.
         """
         with self._memory.lock:
-            slot = None if self._find(np.array([block]))[1][0] else self._free_slot(patience)
+            slot = None if self._find(np.array([block]))[1][0] else self._free_slot(room)
             if slot is None:
                 return
             self._counts["tickets"] += 1
@@ -114,15 +121,15 @@ class BlockCache:
         slots = self._last_slots[blocks]
         return slots, np.where(self._slots["block"][slots] == blocks, self._slots["ticket"][slots], 0)
 
-    def _free_slot(self, patience: int) -> int | None:
+    def _free_slot(self, room: Room) -> int | None:
         """One that has been used before if it can be, since only those take memory."""
         used = self._slots[: self._counts["slots"]]
-        is_full = len(used) == len(self._slots)
-        idle = np.flatnonzero((used["filler"] == 0) & (used["wanted_at"] < self._counts["reads"] - patience))
-        if len(idle) and (is_full or len(used) * self._slot_bytes >= _LEAST_HELD_BYTES):
-            return int(idle[used["wanted_at"][idle].argmin()])
-        if is_full:
-            return None
+        if len(used) * self._slot_bytes >= _LEAST_HELD_BYTES or len(used) == len(self._slots):
+            is_idle = (used["filler"] == 0) & (used["wanted_at"] < self._counts["reads"] - room.patience)
+            if is_idle.any():
+                return int(np.where(is_idle, used["wanted_at"], self._counts["reads"]).argmin())
+            if len(used) >= min(room.slots, len(self._slots)):
+                return None
         self._counts["slots"] += 1
         return len(used)
 

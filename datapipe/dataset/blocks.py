@@ -4,6 +4,7 @@ Blocks of an object store go to the host's `BlockCache`. Those of local files ar
 are read from there like any other records. Either way all workers of a host share them.
 """
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,7 +18,7 @@ from datapipe._core.hashing import derive, digest
 from datapipe._core.ragged import copy_runs, offsets_of
 from datapipe._core.shared_memory import SharedMemory
 from datapipe._core.threads import ForkSafeLock, TaskQueue
-from datapipe.dataset.block_cache import BlockCache
+from datapipe.dataset.block_cache import BlockCache, Room
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.ranges import (
     LocalReader,
@@ -32,8 +33,9 @@ from datapipe.format.manifest import DamageError, Split
 from datapipe.storage.store import CONNECTIONS
 
 # The most that a host holds: the windows that are just over, in use and next, and room for workers that are apart.
-_HELD_WINDOWS, _SPARE_BYTES = 4, 1 << 30
-_IDLE_READS = 16  # of each worker: a block that none of them has wanted is no longer needed
+_HELD_WINDOWS, _SPARE_BYTES = 4, 4 << 30
+# Threads and workers read out of turn. A block is done with once so many reads in a row have not wanted it.
+_IDLE_READS, _IDLE_READS_OF_WORKER = 8, 4
 _STRAY_RECORDS = 2  # so few from a block that is not due, as for a rare bucket, are fetched without it
 _DISK_THREADS = 4
 _SPARSE_BYTES = 4 << 20  # stored for each window that an epoch takes
@@ -43,12 +45,12 @@ class Host(NamedTuple):
     """Who reads the blocks.
 
     Attributes:
-        index: among the hosts.
+        number: among the hosts.
         blocks_in_use: how many blocks it mixes at a time.
         memory: is shared by its workers.
     """
 
-    index: int
+    number: int
     blocks_in_use: int
     memory: SharedMemory
 
@@ -146,7 +148,7 @@ class BlockFetcher:
         self._blocks = _Blocks(index.shard_of(edges[:-1]), starts, stops - starts)
         self._keeper: _LocalBlocks | _RemoteBlocks
         if isinstance(split.reader, RemoteReader):
-            key = derive(split.fingerprint, digest(edges.tobytes()), host.index, host.blocks_in_use)
+            key = derive(split.fingerprint, digest(edges.tobytes()), host.number, host.blocks_in_use)
             most_bytes = _HELD_WINDOWS * host.blocks_in_use * int(self._blocks.sizes.max()) + _SPARE_BYTES
             cache = BlockCache(host.memory, key, self._blocks.sizes, most_bytes)
             self._keeper = _RemoteBlocks(self._blocks, split.reader, cache)
@@ -190,9 +192,12 @@ class BlockFetcher:
             strays = needed[(counts <= _STRAY_RECORDS) & ~np.isin(needed, due)]
             missing = self._keeper.want(np.concatenate([needed, due[~np.isin(due, needed)]]))
             self._fetches = {block: fetch for block, fetch in self._fetches.items() if not fetch.done()}
+            patience = _IDLE_READS + _IDLE_READS_OF_WORKER * order.workers
+            in_a_read = len(self._timetable.blocks) * (order.progress[1] - order.progress[0]) / order.workers
+            room = Room(2 * math.ceil(len(due) + patience * in_a_read), patience)
             for block in missing[~np.isin(missing, strays)].tolist():
                 if block not in self._fetches:
-                    self._fetches[block] = self._queue.submit(self._keeper.fetch, block, order.workers)
+                    self._fetches[block] = self._queue.submit(self._keeper.fetch, block, room)
             return [self._fetches[block] for block in needed.tolist() if block in self._fetches]
 
 
@@ -213,7 +218,7 @@ class _LocalBlocks:
         self._wanted = blocks
         return blocks[~self._is_fetched[blocks]]
 
-    def fetch(self, block: int, workers: int) -> None:
+    def fetch(self, block: int, room: Room) -> None:
         self.reader.cache(*(int(column[block]) for column in self._blocks))
         self._is_fetched[block] = True
 
@@ -237,10 +242,10 @@ class _RemoteBlocks:
     def reader(self) -> RangeReader:
         return self
 
-    def fetch(self, block: int, workers: int) -> None:
+    def fetch(self, block: int, room: Room) -> None:
         shards, starts, sizes = (column[block : block + 1] for column in self._blocks)
         download = partial(self._remote.fetch, Ranges(shards, starts, offsets_of(sizes)))
-        self._cache.fill(block, _IDLE_READS * workers, download)
+        self._cache.fill(block, room, download)
 
     def read(self, ranges: Ranges) -> np.ndarray:
         at = self._shard_at[ranges.shards] + ranges.starts

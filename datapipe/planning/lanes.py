@@ -83,6 +83,7 @@ class Lanes:
         count: the number of lanes.
         edges: for each part, the stored positions at which its blocks start, and its record count.
         lanes_by_part: for each part, the lane of each of its blocks.
+        windows: for each part, how many of a lane's blocks are mixed at a time.
         blocks: the block of each record. Blocks are counted through all the parts.
         block_count: how many there are.
     """
@@ -95,7 +96,6 @@ class Lanes:
         window: int,
         loads: np.ndarray | None = None,
     ) -> None:
-        self.window = window
         self.even = loads is not None
         self.count = lane_count(parts, batch_sizes)
         part_starts = offsets_of(np.array([sum(part.shard_records) for part in parts]))
@@ -105,14 +105,14 @@ class Lanes:
             stored_loads[positions] = loads
         self.edges = []
         self.lanes_by_part = []
-        self._windows = []
+        self.windows = []
         for part, (start, stop) in zip(parts, pairwise(part_starts.tolist())):
             if stored_loads is None:
                 lane_edges = np.arange(self.count + 1) * (stop - start) // self.count
             else:
                 lane_edges = _equal_loads(stored_loads[start:stop], self.count)
             edges, joined = _block_edges(part, lane_edges, window)
-            self._windows.append(window // joined)
+            self.windows.append(window // joined)
             self.edges.append(edges)
             self.lanes_by_part.append(np.searchsorted(lane_edges, edges[:-1], side="right") - 1)
         self._lane_of_block = np.concatenate(self.lanes_by_part)
@@ -142,7 +142,7 @@ class Lanes:
                     turns.append(np.arange(blocks))
                 else:
                     turns.append(permutation(blocks, derive(key, part * self.count + lane)))
-        return np.concatenate(turns) // np.array(self._windows)[self._part_of_block]
+        return np.concatenate(turns) // np.array(self.windows)[self._part_of_block]
 
     def arrange(self, rows: np.ndarray, blocks: np.ndarray, turns: np.ndarray) -> list[np.ndarray]:
         """The rows of each lane, in the order of their blocks' turns. Within a turn they keep their order."""

@@ -132,10 +132,12 @@ class PlannedReader:
 
     def _open_blocks(self, lanes: Lanes, memory: SharedMemory) -> list[BlockReader]:
         hosts = self._options.host_count
-        host = Host(self._options.host_index, round_up(lanes.count, hosts) // hosts * lanes.window, memory)
+        own_lanes = round_up(lanes.count, hosts) // hosts
         return [
-            part.by_blocks(edges, lane_of_block, host)
-            for part, edges, lane_of_block in zip(self._records.parts, lanes.edges, lanes.lanes_by_part)
+            part.by_blocks(edges, lane_of_block, Host(self._options.host_index, own_lanes * window, memory))
+            for part, edges, lane_of_block, window in zip(
+                self._records.parts, lanes.edges, lanes.lanes_by_part, lanes.windows
+            )
         ]
 
     def _planned(self, epoch: int, steps: np.ndarray) -> PlannedSteps:

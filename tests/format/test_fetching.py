@@ -19,6 +19,8 @@ from datapipe._core.shared_memory import SharedMemory
 from datapipe.dataset import block_cache, blocks, ranges
 from datapipe.dataset.ranges import Ranges
 from datapipe.format.schema import Field, Schema
+from datapipe.reading.batches import Batches
+from datapipe.reading.options import ReadOptions
 from datapipe.storage.store import LocalStore, Store
 from tests.format.handmade import MIXED, compressed, mixed_records, write_part
 from tests.support import assert_batches_equal, wait_until
@@ -71,7 +73,8 @@ def rows(tmp_path_factory):
 
 def test_a_pass_fetches_each_byte_once_and_holds_only_a_few_windows(bucket, rows, monkeypatch):
     monkeypatch.setattr(block_cache, "_LEAST_HELD_BYTES", 0)
-    monkeypatch.setattr(blocks, "_IDLE_READS", 1)
+    monkeypatch.setattr(blocks, "_IDLE_READS", 0)
+    monkeypatch.setattr(blocks, "_IDLE_READS_OF_WORKER", 1)
     monkeypatch.setattr("datapipe.reading.batches._MOST_THREADS", 1)
     folder, size = rows
     options = {"batching": 1, "shuffle_window": 1}
@@ -80,6 +83,20 @@ def test_a_pass_fetches_each_byte_once_and_holds_only_a_few_windows(bucket, rows
         bucket.reads.clear()
         assert_batches_equal(list(batches.epoch(epoch))[::50], list(local.epoch(epoch))[::50])
         assert least * size <= bucket.bytes_read <= size
+
+
+def test_workers_that_take_turns_fetch_each_byte_once_while_blocks_give_up_their_room(
+    bucket, rows, monkeypatch
+):
+    monkeypatch.setattr(block_cache, "_LEAST_HELD_BYTES", 0)
+    first = Batches(datapipe.open_records(f"s3://{rows[0]}"), ReadOptions(1, shuffle_window=1))
+    workers = [first, *(pickle.loads(pickle.dumps(first)) for _ in range(2))]
+    for start in range(0, 3000, 60):
+        for number, worker in enumerate(workers):
+            worker.read_group(range(start + number, start + 60, 3))
+    assert bucket.bytes_read == rows[1]
+    first[0]  # its block is gone
+    assert bucket.bytes_read > rows[1]
 
 
 def test_a_small_split_is_fetched_once_for_all_epochs(bucket, rows):
@@ -112,10 +129,10 @@ def test_another_program_shares_the_blocks_and_its_death_blocks_nobody():
     cache = block_cache.BlockCache(memory, 7, sizes, 1 << 20)
     program = """
 import pickle, sys
-from datapipe.dataset.block_cache import BlockCache
+from datapipe.dataset.block_cache import BlockCache, Room
 cache = BlockCache(*pickle.load(sys.stdin.buffer))
-cache.fill(0, 1, lambda write: write(0, bytes([9] * 5)))
-cache.fill(1, 1, lambda write: print(flush=True) or sys.stdin.read())
+cache.fill(0, Room(2, 1), lambda write: write(0, bytes([9] * 5)))
+cache.fill(1, Room(2, 1), lambda write: print(flush=True) or sys.stdin.read())
 """
     with subprocess.Popen(
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
