@@ -27,8 +27,8 @@ from datapipe.planning.shapes import Shapes
 from datapipe.reading.collate import Collated, PlacedPieces, unpadded
 from datapipe.reading.labels import features_of_first_row
 from datapipe.reading.options import ReadOptions
-from datapipe.reading.postprocess import KnownStatistics, Postprocessor, possible_folds
-from datapipe.reading.spec import BatchSpec, check_losses
+from datapipe.reading.postprocess import KnownStatistics, Postprocessor, possible_folds, stacked
+from datapipe.reading.spec import ArraySpec, BatchSpec, check_losses
 from datapipe.storage import is_remote
 
 # Beyond this many, threads mostly wait for the GIL.
@@ -355,6 +355,18 @@ class Batches:
         options = replace(self.spec.options, host_index=index, host_count=count)
         return Batches(self.records, options, self._statistics, self._memory)
 
+    @functools.cached_property
+    def begun_arrays(self) -> list[dict[str, ArraySpec]]:
+        """For each of `buckets`, the keys of a batch after the leading built-in transforms."""
+        return [
+            part.begun_arrays(bucket) for part in self.postprocessors for bucket in range(len(self.spec.rows))
+        ]
+
+    @functools.cached_property
+    def batch_bytes(self) -> int:
+        """Of the largest of those."""
+        return max(sum(array.nbytes for array in arrays.values()) for arrays in self.begun_arrays)
+
     def __getitem__(self, step: int) -> Any:
         """The batch of a step, counted from step 0 of epoch 0."""
         return self.finish(self.read_group(range(step, step + 1)), 0, 1)[0]
@@ -376,7 +388,8 @@ class Batches:
 
     def _finish(self, number: int, collated: Collated, epoch: int, first: int, stop: int) -> list[Any]:
         batches_of = self.postprocessors[number].batches_of
-        return [batch for _, stack in collated.stacks(first, stop) for batch in batches_of(stack, epoch)]
+        spans = collated.joined(first, stop)
+        return [batch for _, count, rows in spans for batch in batches_of(rows, count, epoch)]
 
     def _collate(self, number: int, fetched: Fetched, epoch: int) -> Collated:
         records = self.postprocessors[number].before_padding(fetched.records, epoch)
@@ -409,7 +422,7 @@ class Batches:
         return StepGroup(epoch, steps, readers.tolist(), collated)
 
     def stacks(self, steps: range) -> tuple[np.ndarray, dict[int, dict[str, np.ndarray]]]:
-        """For steps of one epoch: the place in `buckets` of each, and each bucket's stack after `begin`."""
+        """For steps of one epoch: the place in `buckets` of each, and each bucket's batches after `begin`."""
         epoch, first = divmod(steps.start, self.steps_per_epoch)
         within = slice(first, first + len(steps))
         buckets, stacks = np.zeros(len(steps), np.int64), {}
@@ -419,8 +432,8 @@ class Batches:
             own_buckets, first_bucket = reader.buckets(epoch, own_steps), number * len(self.spec.rows)
             buckets[chosen] = first_bucket + own_buckets
             fetched = reader.read(epoch, own_steps[own_buckets.argsort(kind="stable")])
-            for bucket, stack in self._collate(number, fetched, epoch).stacks(0, len(own_steps)):
-                stacks[first_bucket + bucket] = self.postprocessors[number].begin(stack, epoch)
+            for bucket, count, rows in self._collate(number, fetched, epoch).joined(0, len(own_steps)):
+                stacks[first_bucket + bucket] = stacked(self.postprocessors[number].begin(rows, epoch), count)
         return buckets, stacks
 
     def bucket_of(self, step: int) -> int:

@@ -6,7 +6,7 @@ a field of several batches, and Python does nothing for each batch but take its 
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -98,9 +98,8 @@ class Collated:
         self._spec, self._buckets, self._pieces = spec, buckets, pieces
         self._records, self._fetch = records, fetch
         per_row = [(rows,) for rows in spec.rows]
-        cells = self._layout(
-            [(rows, spec.slots) for rows in spec.rows] if spec.slots else per_row, pieces.places
-        )
+        per_record = [(rows, spec.slots) for rows in spec.rows] if spec.slots else per_row
+        cells = self._layout(per_record, pieces.places)
         rows = self._layout(per_row, pieces.places // spec.slots) if spec.slots else cells
         self._cells, self._rows = cells, rows
         self._piece_edges = pieces.places.searchsorted(cells.edges).tolist()
@@ -131,9 +130,8 @@ class Collated:
         spec, cells = self._spec, self._cells
         if not field.variable:
             width = values.shape[1:2]
-            return self._layout(
-                [(*shape, *width) for shape in cells.shapes], cells.targets * math.prod(width)
-            )
+            shapes = [(*shape, *width) for shape in cells.shapes]
+            return self._layout(shapes, cells.targets * math.prod(width))
         widths = spec.widths[field.name]
         if spec.slots and spec.is_aligned(field):
             return self._in_rows(spec.planned_place(field), widths[0], field.bin)
@@ -146,20 +144,23 @@ class Collated:
         targets = self._rows.targets * width + self._columns[:, place] // bin_size
         return self._layout([(*self._rows.shapes[0], width)], targets)
 
-    def stacks(self, first: int, stop: int) -> Iterator[tuple[int, Batch]]:
-        """For each run of these steps that have one bucket: that bucket, and each key's `[batches, ...]`."""
-        flat = self._flat(first, stop)
-        begin = first
+    def joined(self, first: int, stop: int) -> list[tuple[int, int, Batch]]:
+        """For each run of these steps in one bucket: the bucket, their count, and their rows as one batch."""
+        spans: list[tuple[int, int, int, Batch]] = []
+        end = first
         for bucket, steps in itertools.groupby(self._buckets[first:stop]):
-            count = len(list(steps))
-            stack = {}
-            for key, ((edges, _, shapes), values) in flat.items():
-                part = values[edges[begin] - edges[first] : edges[begin + count] - edges[first]]
-                stack[key] = part.reshape(count, *shapes[bucket], *values.shape[1:])
-            if self._spec.indexes:
-                stack |= self._indexes(stack, begin, begin + count)
-            yield bucket, stack
-            begin += count
+            begin, end = end, end + len(list(steps))
+            spans.append((bucket, begin, end, {}))
+        for key, ((edges, _, shapes), values) in self._flat(first, stop).items():
+            origin, inner = edges[first], values.shape[1:]
+            for bucket, begin, end, batch in spans:
+                rows, *others = shapes[bucket]
+                part = values[edges[begin] - origin : edges[end] - origin]
+                batch[key] = part.reshape((end - begin) * rows, *others, *inner) if others else part
+        if self._spec.indexes:
+            for _, begin, end, batch in spans:
+                batch |= self._indexes(batch, begin, end)
+        return [(bucket, end - begin, batch) for bucket, begin, end, batch in spans]
 
     def _flat(self, first: int, stop: int) -> dict[str, tuple[_Layout, np.ndarray]]:
         """Each key's `[positions, ...]` for these steps."""
@@ -173,13 +174,10 @@ class Collated:
                 own = fetched if values.source is UNREAD else None
                 flat[key] = layout, values.padded(pieces, layout.targets, positions, own)
             elif isinstance(values, Values):
-                texts = _texts(
-                    *(fetched or (values.buffer, 0)), values.starts[pieces], values.lengths[pieces]
-                )
-                flat[key] = (
-                    layout,
-                    _spread(len(positions), layout.targets[pieces] - positions.start, texts, b""),
-                )
+                buffer, skipped = fetched or (values.buffer, 0)
+                texts = _texts(buffer, values.starts[pieces] - skipped, values.lengths[pieces])
+                targets = layout.targets[pieces] - positions.start
+                flat[key] = layout, _spread(len(positions), targets, texts, b"")
             else:
                 flat[key] = layout, self._numbers[key][positions.start : positions.stop]
         for place, layout in enumerate(self._segments):
@@ -191,14 +189,13 @@ class Collated:
                 flat[key] = layout, values
         return flat
 
-    def _indexes(self, stack: Batch, first: int, stop: int) -> Batch:
+    def _indexes(self, batch: Batch, first: int, stop: int) -> Batch:
         pieces = slice(self._piece_edges[first], self._piece_edges[stop])
-        batch = {key: values.reshape(-1, *values.shape[2:]) for key, values in stack.items()}
         by_slot = np.zeros((2, batch["record_id"].size, len(self._spec.planned)), np.int64)
         slots = self._cells.targets[pieces] - self._cells.edges[first]
         by_slot[:, slots] = self._columns[pieces], self._pieces.lengths[pieces]
         shifted = shifted_indexes(batch, self._spec, *by_slot.reshape(2, *batch["record_id"].shape, -1))
-        return {name: aligned_copy(values).reshape(stack[name].shape) for name, values in shifted.items()}
+        return {name: aligned_copy(values) for name, values in shifted.items()}
 
 
 def _spread(size: int, targets: np.ndarray, values: np.ndarray | np.generic, filler: object) -> np.ndarray:
@@ -207,6 +204,6 @@ def _spread(size: int, targets: np.ndarray, values: np.ndarray | np.generic, fil
     return result
 
 
-def _texts(buffer: np.ndarray, skipped: int, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    data, spans = buffer.data, zip((starts - skipped).tolist(), lengths.tolist())
+def _texts(buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    data, spans = buffer.data, zip(starts.tolist(), lengths.tolist())
     return np.fromiter((bytes(data[start : start + size]) for start, size in spans), object, len(starts))

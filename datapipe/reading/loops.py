@@ -19,12 +19,11 @@ from datapipe.transforms.chain import calls_user_code
 
 NO_END = 2**62
 _START, _STOP, _SPAN, _DONE, _REPEATED_START, _REPEATED_STOP = range(6)
-# Transforms can make batches many times as large as they are stored. So they are finished in small chunks, and only a
-# few chunks ahead, which also keeps them in the processor's cache until they are used.
-_CHUNK_BYTES = 4 << 20
-_AHEAD_BYTES = 16 << 20
+# Transforms can make batches many times as large as they are stored. So they are finished in chunks, and only a few
+# chunks ahead. Smaller chunks spend more time in Python, and larger ones leave the processor's cache before their use.
+_CHUNK_BYTES = 8 << 20
 _MOST_AHEAD_BYTES = 512 << 20
-_MOST_CHUNKS_AHEAD = 16
+_MOST_SINGLE_BATCHES_AHEAD = 16
 
 
 class Loops:
@@ -63,9 +62,9 @@ class Loops:
 
     def note(self, steps: range, due: int) -> None:
         """The loop over `steps` asks for the step `due`, which is `steps.stop` at its end."""
-        coming = self.coming
+        start, stop = self.numbers[_START : _STOP + 1].tolist()
         is_look = due <= steps.start < steps.stop
-        if not is_look and coming.stop == steps.stop and steps.start <= coming.start <= due:
+        if not is_look and stop == steps.stop and steps.start <= start <= due:
             self.go_past(steps, due)
 
     def go_past(self, steps: range, due: int) -> None:
@@ -200,26 +199,30 @@ class _Reads:
         self._chunks: deque[Future[list[Any]]] = deque()
         self._ready: deque[Any] = deque()
         self._chunk_steps = self._chunks_ahead = 1  # until a batch has shown its size
-        self._calls_user_code = calls_user_code(batches.spec.options.transforms)
 
     def __del__(self) -> None:
         self._readers.is_closed = self._finishers.is_closed = True
 
     def take(self) -> Any:
         if not self._ready:
-            self._submit()
+            if not self._chunks:
+                self._submit()
             self._ready.extend(self._chunks.popleft().result())
-            self._fit_chunks(_bytes_in(self._ready[0]))
+            if self._chunks_ahead == 1:
+                self._fit_chunks(
+                    max(_bytes_in(self._ready[0]), self._batches.batch_bytes, self._batches.step_bytes)
+                )
             self._submit()
         return self._ready.popleft()
 
     def _fit_chunks(self, batch_bytes: int) -> None:
         """A function of the user's may be slow or fail, so each of its batches is a chunk."""
-        batch_bytes = max(batch_bytes, self._batches.step_bytes, 1)
-        self._chunk_steps = 1 if self._calls_user_code else max(_CHUNK_BYTES // batch_bytes, 1)
-        chunk_bytes = self._chunk_steps * batch_bytes
-        for_threads = min(self._threads, _MOST_AHEAD_BYTES // chunk_bytes) + 1
-        self._chunks_ahead = min(max(_AHEAD_BYTES // chunk_bytes, for_threads), _MOST_CHUNKS_AHEAD)
+        steps = -(-_CHUNK_BYTES // batch_bytes)
+        self._chunks_ahead = min(self._threads, max(_MOST_AHEAD_BYTES // (steps * batch_bytes), 1)) + 1
+        if calls_user_code(self._batches.spec.options.transforms):
+            self._chunks_ahead = max(self._chunks_ahead, min(steps, _MOST_SINGLE_BATCHES_AHEAD))
+        else:
+            self._chunk_steps = steps
 
     def _submit(self) -> None:
         self._submit_groups()

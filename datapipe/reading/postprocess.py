@@ -31,8 +31,8 @@ class Postprocessor:
     """Turns collated batches into what the user gets. Making one checks the transforms and labels.
 
     The leading built-in transforms run on many batches at once: in `before_padding` those that the kernel does while
-    it pads, and in `begin` the others. That takes a stack, which is several batches of one bucket with a first axis
-    that counts them. Each batch then goes through `complete`.
+    it pads, and in `begin` the others. That takes the rows of several batches of one bucket as one batch.
+    Each batch then goes through `complete`.
 
     Args:
         parts: those of each `dataset_id`, for the transforms that need their training statistics.
@@ -72,20 +72,17 @@ class Postprocessor:
         """Takes what `collate.unpadded` gives."""
         return self._chain.run(records, epoch, 0, self._chain.unpadded_steps)
 
-    def begin(self, stack: Batch, epoch: int) -> Batch:
+    def begin(self, joined: Batch, epoch: int) -> Batch:
         start, stop = self._chain.unpadded_steps, self._chain.rowwise_steps
-        if start == stop:
-            return stack
-        count, rows = stack["row_mask"].shape
-        joined = {key: values.reshape(count * rows, *values.shape[2:]) for key, values in stack.items()}
-        joined = self._chain.run(joined, epoch, start, stop)
-        return {key: values.reshape(count, rows, *values.shape[1:]) for key, values in joined.items()}
+        return self._chain.run(joined, epoch, start, stop) if start < stop else joined
 
-    def batches_of(self, stack: Batch, epoch: int) -> list[Any]:
-        """The final batches of a stack as it is collated."""
-        stack = self.begin(stack, epoch)
-        batches = [dict(zip(stack, arrays)) for arrays in zip(*stack.values())]
-        if not self._options.static_shapes and not stack["row_mask"].all():
+    def batches_of(self, joined: Batch, count: int, epoch: int) -> list[Any]:
+        """The final form of `count` batches, whose rows are as they were collated."""
+        joined = self.begin(joined, epoch)
+        batches = [joined]
+        if count > 1:
+            batches = [dict(zip(joined, arrays)) for arrays in zip(*stacked(joined, count).values())]
+        if not self._options.static_shapes and not joined["row_mask"].all():
             batches = [_shortened(batch) for batch in batches]
         return [self.complete(batch, epoch) for batch in batches] if self.needs_completing else batches
 
@@ -114,6 +111,13 @@ class Postprocessor:
         batch = self._chain.run(batch, epoch, start=step)
         batch.pop(REPEAT_KEY, None)
         return split_labels(batch, self._spec, self._options) if self._options.labels else batch
+
+
+def stacked(joined: Batch, count: int) -> Batch:
+    """The rows of `count` batches, with a first axis that counts those."""
+    return {
+        key: values.reshape(count, len(values) // count, *values.shape[1:]) for key, values in joined.items()
+    }
 
 
 def _shortened(batch: Batch) -> Batch:

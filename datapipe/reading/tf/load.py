@@ -129,16 +129,11 @@ class _Loader:
         self._options = batches.spec.options
         self._buckets_per_spec = len(batches.spec.rows)
         self._needs_completing = any(part.needs_completing for part in batches.postprocessors)
-        arrays = [
-            part.begun_arrays(bucket)
-            for part in batches.postprocessors
-            for bucket in range(self._buckets_per_spec)
-        ]
+        arrays = batches.begun_arrays
         self._shapes = [BucketShape.of(*bucket, specs) for bucket, specs in zip(batches.buckets, arrays)]
         self._keys = list(arrays[0])
         self._empty_stacks = [{key: _empty_stack(spec) for key, spec in specs.items()} for specs in arrays]
-        batch_bytes = max(sum(spec.nbytes for spec in specs.values()) for specs in arrays)
-        self._group_steps = min(batches.group_steps, max(_MOST_GROUP_BYTES // batch_bytes, 1))
+        self._group_steps = min(batches.group_steps, max(_MOST_GROUP_BYTES // batches.batch_bytes, 1))
         self._groups_per_epoch = math.ceil(batches.steps_per_epoch / self._group_steps)
 
     def dataset(self) -> tf.data.Dataset:
