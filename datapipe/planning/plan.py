@@ -117,13 +117,11 @@ class Plan:
         return derive(self._seed, epoch) if self._shuffle else None
 
     def _unpack(self, packed: Ragged, rows: np.ndarray) -> np.ndarray:
-        starts = packed.offsets[rows]
-        widths = np.where(rows >= 0, packed.offsets[rows + 1] - starts, 0)
-        slots = np.arange(self.slots or 0)
-        used = slots < widths[..., None]
-        table = np.full(used.shape, -1)
-        table[used] = packed.values[(starts[..., None] + slots)[used]]
-        return table
+        starts = packed.offsets[rows].reshape(-1)
+        widths = np.where(rows.reshape(-1) >= 0, packed.offsets[rows + 1].reshape(-1) - starts, 0)
+        slots, table = ranks_in_runs(widths), np.full((len(starts), self.slots or 0), -1)
+        table[np.arange(len(starts)).repeat(widths), slots] = packed.values[starts.repeat(widths) + slots]
+        return table.reshape(*rows.shape, -1)
 
     def _epoch(self, number: int) -> _EpochLayout:
         with self._lock:

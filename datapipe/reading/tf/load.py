@@ -23,8 +23,8 @@ _MOST_WAIT_SECONDS = 10
 # A thread is still in the interpreter for a moment after it has left the gate.
 _QUIET_SECONDS = 0.2
 _BATCHES_AHEAD = 4
-# One-hots make a batch 16 times as large. The allocator reuses blocks of this size, and maps larger ones anew.
-_MOST_GROUP_BYTES = 16 << 20
+# One-hots make a batch 16 times as large. Dealing a group costs tf.data about 2 ms, however small it is.
+_MOST_GROUP_BYTES = 32 << 20
 
 
 class _ExitGate:

@@ -13,6 +13,7 @@ from datapipe.reading.tf.tensors import checked, no_autograph, tf
 _ENDLESS_EPOCHS = 2**31
 # Where an epoch's steps are not known, nobody can tell how far a loop without end has come.
 _EPOCHS_OF_UNKNOWN_LOOP = 2**16
+_TICKS_AT_ONCE = 256
 _steps_ahead = contextvars.ContextVar("steps_ahead", default=0)
 
 
@@ -110,13 +111,15 @@ class _DatasetLoops:
             """Moves the next loop on, and gives the ticks until that is due again."""
             if not is_by_epoch:
                 self._go_to(stop if self._options.epochs else epoch + _EPOCHS_OF_UNKNOWN_LOOP)
-                return tf.data.Dataset.range(1).repeat()
+                return _ticks(-1)
             self._go_to(epoch + 1)
-            return tf.data.Dataset.range(
-                self._per_epoch - skipped * tf.cast(tf.equal(epoch, first), tf.int64)
-            )
+            return _ticks(self._per_epoch - skipped * tf.cast(tf.equal(epoch, first), tf.int64))
 
-        # A tick is taken before each batch, and after the last. That calls no function for each.
+        # A tick is taken before each batch, and after the last. That calls no function for each, as a map would.
         counting = tf.data.Dataset.range(first, stop + 1).flat_map(no_autograph(count))
-        ticks = tf.data.Dataset.range(look).concatenate(counting)
-        return tf.data.Dataset.zip((ticks, batches)).map(no_autograph(lambda _, batch: batch))
+        return tf.data.Dataset.choose_from_datasets([batches], _ticks(look).concatenate(counting))
+
+
+def _ticks(count: int | tf.Tensor) -> tf.data.Dataset:
+    """So many zeros, or with -1 no end of them."""
+    return tf.data.Dataset.from_tensor_slices(tf.zeros([_TICKS_AT_ONCE], tf.int64)).repeat().take(count)
