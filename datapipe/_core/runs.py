@@ -6,6 +6,7 @@ then writes each record once, in its final form.
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Runs:
 
     source: np.ndarray
     table: np.ndarray
-    shape: tuple[int | None, ...]
+    shape: tuple[Any, ...]
     dtype: np.dtype
     unit: int
     is_dna: bool = False

@@ -6,7 +6,7 @@ a field of several batches, and Python does nothing for each batch but take its 
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -77,7 +77,7 @@ class _Layout(NamedTuple):
 
     edges: list[int]
     targets: np.ndarray
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
 
     def positions(self, first: int, stop: int) -> range:
         return range(self.edges[first], self.edges[stop])
@@ -122,7 +122,7 @@ class Collated:
             if spec.slots
         ]
 
-    def _layout(self, shapes: list[tuple[int, ...]], targets: np.ndarray) -> _Layout:
+    def _layout(self, shapes: Sequence[tuple[int, ...]], targets: np.ndarray) -> _Layout:
         sizes = [math.prod(shape) for shape in shapes]
         return _Layout([0, *itertools.accumulate(sizes[bucket] for bucket in self._buckets)], targets, shapes)
 
