@@ -95,6 +95,7 @@ def _off_genome(vcf: Vcf, assembly: Assembly) -> dict[int, str]:
     }
     advice = renaming("the VCF file", "", spellings).rstrip(".")
     declared = {assembly.spelling_of(name): length for name, length in vcf.contig_lengths.items()}
+    declared.update(vcf.contig_lengths.items())
     causes, ends = [], []
     for name in names:
         end = assembly.lengths[assembly.numbers[name]] if name in assembly.numbers else 0

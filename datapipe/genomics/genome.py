@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from datapipe.dataset.part import Part
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records, open_records, record_set_of
 from datapipe.dataset.steps import Steps
@@ -29,7 +30,7 @@ def open_genome(folders: Sequence[Path], keeps: bool = True) -> Steps:
             raise UsageError(
                 f"{folder} does not hold a whole genome. Make one with datapipe genome, and leave out --length."
             )
-    parts = []
+    parts: list[Part] = []
     for split in manifest.splits:
         records = functools.reduce(Records.join, [open_records(folder, split) for folder in folders])
         parts += record_set_of(records).parts

@@ -24,7 +24,7 @@ from datapipe.storage import is_remote
 from datapipe.transforms.base import Batch
 
 _SOURCES_AT_ONCE = 1 << 16
-_COORDINATES = ("chrom", "series", "start", "end", "strand")
+_COORDINATES = ("chrom", "series", "start", "end", "strand", "position")
 _OTHER_FORMATS = (
     *(".bw", ".bigwig", ".wig", ".bed", ".bedgraph", ".bg", ".vcf", ".fa", ".fasta"),
     *(".npy", ".npz", ".pt", ".pkl", ".zarr", ".parquet", ".csv", ".tsv", ".txt", ".json", ".jsonl", ".gz"),
@@ -142,7 +142,7 @@ def predict(
         out: a local HDF5 file to write the results to, a batch at a time. It is replaced once all are written.
             Each result is a dataset under its key, or under `prediction`; a list is stored end to end, with
             `<name>_offsets`. Beside them are `record_id`, `source_file` and `source_row`, and any of the fields
-            `chrom`, `series`, `start`, `end` and `strand`.
+            `chrom`, `series`, `start`, `end`, `strand` and `position`.
         fields: the names of the fields to read. By default all but text, which devices cannot hold.
         transforms: as for `numpy_batches`. Positions are given as the function returns them, even if a transform
             has reversed them.

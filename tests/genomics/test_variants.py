@@ -3,6 +3,7 @@
 import gzip
 import pickle
 
+import h5py
 import numpy as np
 import pytest
 
@@ -78,6 +79,9 @@ def test_variants_are_a_view_like_any_other(small, tmp_path):
     turn = [ReverseComplement(probability=1)]
     turned = datapipe.predict(lambda batch: batch["alt"], view, batching=2, transforms=turn)
     assert dna.decode(turned) == ["GGACGT", "GTCCGT", "GGCCNN"]
+    datapipe.predict(lambda batch: batch["ref"], view, batching=2, out=tmp_path / "scores.h5")
+    with h5py.File(tmp_path / "scores.h5") as file:
+        assert (file["position"][:].tolist(), file["source_row"][:].tolist()) == ([4, 4, 2], [0, 0, 1])
     rows[0] = ("chr1", 4, "a", "T", "TCC,A")
     assert genomics.variants(small, write_vcf(tmp_path, rows), length=6).fingerprint != view.fingerprint
 
