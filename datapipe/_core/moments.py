@@ -61,7 +61,7 @@ class Sums:
 
     def _add_chunk(self, columns: slice, values: np.ndarray, real: np.ndarray | None) -> None:
         is_fine = values.itemsize > 2  # coarser numbers add up well enough from 0
-        numbers = values.astype(np.float32 if values.itemsize == 1 else np.float64)
+        numbers: np.ndarray = values.astype(np.float32 if values.itemsize == 1 else np.float64)
         if values.dtype == np.float16:  # which NumPy compares one by one
             values = numbers
         low, high = values.min(axis=0), values.max(axis=0)
