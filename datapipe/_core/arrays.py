@@ -51,7 +51,7 @@ def aligned_bytes(size: int) -> np.ndarray:
 def _keep(block: memoryview) -> None:
     _spare.append(block)
     with contextlib.suppress(IndexError):  # other threads have taken them all
-        while sum(map(len, _spare)) > _MOST_KEPT_BYTES:
+        while sum(map(len, _spare.copy())) > _MOST_KEPT_BYTES:
             _spare.popleft()
 
 

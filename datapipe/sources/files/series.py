@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -138,24 +139,32 @@ class FileSeries(Source):
         """No step can be skipped, since that would move all later ones."""
         first = task * self._task_pieces
         end = min(first + self._task_pieces, len(self._pieces))
+        runs = []  # the number of each file, and its pieces
         while first < end:
             number = int(self._first_pieces.searchsorted(first, side="right")) - 1
-            stop = min(end, int(self._first_pieces[number + 1]))
-            yield from self._read_pieces(number, first, stop)
-            first = stop
+            runs.append((number, range(first, min(end, int(self._first_pieces[number + 1])))))
+            first = runs[-1][1].stop
+        by_rate = []
+        for rows in self.rates:
+            spans = [(number, [self._rows_of(rows, number, pieces)]) for number, pieces in runs]
+            by_file = groupby(rows.read_rows(spans, skip_bad_records=None), lambda slab: slab.file_number)
+            by_rate.append(list(slabs) for _, slabs in by_file)
+        for (number, pieces), *slabs in zip(runs, *by_rate, strict=True):
+            yield from self._as_pieces(number, pieces.start, pieces.stop, slabs)
 
-    def _read_pieces(self, number: int, first: int, stop: int) -> Iterator[Slab]:
-        """Pieces of one file, which lie side by side in its rows."""
-        pieces = self._pieces[first:stop]
+    def _rows_of(self, rows: FileSource, number: int, run: range) -> range:
+        """Pieces of one file lie side by side in its rows."""
+        pieces, bin = self._pieces[run.start : run.stop], self.schema[rows.schema.names[0]].bin
         earlier = np.array(self.layout.lengths[self.first_series[number] : pieces[0]["series"]], np.int64)
+        start = int((-(-earlier // bin)).sum() + pieces[0]["start"] // bin)
+        return range(start, start + int((-((pieces["start"] - pieces["end"]) // bin)).sum()))
+
+    def _as_pieces(self, number: int, first: int, stop: int, by_rate: list[list[Slab]]) -> Iterator[Slab]:
+        pieces = self._pieces[first:stop]
         values: dict[str, np.ndarray] = {}
         changes: Counter[tuple[str, str]] = Counter()
         linked: set[str] = set()
-        for rows in self.rates:
-            bin = self.schema[rows.schema.names[0]].bin
-            start = int((-(-earlier // bin)).sum() + pieces[0]["start"] // bin)
-            count = int((-((pieces["start"] - pieces["end"]) // bin)).sum())
-            slabs = list(rows.read_rows([(number, [range(start, start + count)])], skip_bad_records=None))
+        for rows, slabs in zip(self.rates, by_rate):
             for name in rows.schema.names:
                 values[name] = np.concatenate([values_of(slab.columns[name]) for slab in slabs])
             for slab in slabs:
