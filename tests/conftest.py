@@ -101,5 +101,6 @@ def without_beam(monkeypatch):
         for stage in range(len(steps.stages)):
             for step in range(steps.count_steps(stage)):
                 steps.start(stage, step)
+        steps.wait()
 
     monkeypatch.setattr(LocalRunner, "_run_pipeline", run_steps)
