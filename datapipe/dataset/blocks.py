@@ -38,7 +38,7 @@ _HELD_WINDOWS, _SPARE_BYTES = 4, 4 << 30
 _IDLE_READS, _IDLE_READS_OF_WORKER = 8, 4
 _STRAY_RECORDS = 2  # so few from a block that is not due, as for a rare bucket, are fetched without it
 _DISK_THREADS = 4
-_SPARSE_BYTES = 4 << 20  # stored for each window that an epoch takes
+_SPARSE_BYTES = 4 << 20  # of blocks, that an epoch does not need, for each record or window that it takes
 
 
 class Host(NamedTuple):
@@ -167,8 +167,9 @@ class BlockFetcher:
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None, order: BlockOrder
     ) -> dict[str, Values]:
         """As `StoredSplit.read`. Safe in several threads, and after a fork."""
-        if windows and self._blocks.sizes[order.reads > 0].sum() > _SPARSE_BYTES * order.reads.sum():
-            # As when chromosomes are cropped: a request for each window is far cheaper than their blocks.
+        read_bytes = _SPARSE_BYTES + (0 if windows else self._split.files.size // self._split.files.records)
+        if self._blocks.sizes[order.reads > 0].sum() > read_bytes * order.reads.sum():
+            # As for a few records of many, or cropped chromosomes: a request for each is far cheaper than their blocks.
             return self._split.read(ids, names, windows)
         blocks = self._edges.searchsorted(self._split.index.positions.take(ids), side="right") - 1
         counts = np.bincount(blocks)
@@ -255,9 +256,8 @@ class _RemoteBlocks:
         slot_at, tickets = self._cache.wait(blocks)
         sources, sizes = (slot_at - self._block_at[blocks])[which] + at, np.diff(ranges.offsets)
         buffer = aligned_bytes(int(ranges.offsets[-1]))
-        load_kernel().copy(
-            self._cache.data, sources, ranges.offsets, buffer
-        )  # without a ticket, any slot's bytes
+        # A block without a ticket gives some other slot's bytes, which are replaced below.
+        load_kernel().copy(self._cache.data, sources, ranges.offsets, buffer)
         rest = np.flatnonzero(~self._cache.holds(blocks, tickets)[which])
         if len(rest):
             rest = rest[np.argsort(at[rest])]  # so that neighbours share a request

@@ -201,6 +201,14 @@ def test_cropping_a_huge_remote_record_fetches_it_once_even_with_a_window(bucket
     assert len(sequence) < bucket.bytes_read < 1.01 * len(sequence)
 
 
+def test_a_few_records_of_many_are_fetched_without_their_blocks(bucket, rows, monkeypatch):
+    monkeypatch.setattr(blocks, "_SPARSE_BYTES", 1000)
+    view = datapipe.open_records(f"s3://{rows[0]}").select([5, 1500, 2900])
+    (batch,) = datapipe.numpy_batches(view, batching=3)
+    assert sorted(batch["x"][:, 0]) == [5, 1500, 2900]
+    assert bucket.bytes_read == 3 * rows[1] // 3000
+
+
 def test_a_large_remote_record_is_fetched_in_parts(bucket, rows, monkeypatch):
     monkeypatch.setattr(ranges, "REQUEST_BYTES", 64)
     assert datapipe.open_records(f"s3://{rows[0]}")[9]["x"].tolist() == [9] * 50
