@@ -31,10 +31,14 @@ def _compiled(*arguments: Any) -> Callable[[Callable[..., Any]], Callable[..., A
     """Compiles at once, so that no thread is compiling when the process forks."""
 
     def compile_now(function: Callable[..., Any]) -> Callable[..., Any]:
+        # NUMBA_DISABLE_JIT is set to debug other code. Python could not run these loops.
+        is_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
         try:
             return numba.njit(arguments, nogil=True, cache=True)(function)
         except (RuntimeError, OSError):  # no folder can take the compiled code
             return numba.njit(arguments, nogil=True)(function)
+        finally:
+            numba.config.DISABLE_JIT = is_disabled
 
     return compile_now
 

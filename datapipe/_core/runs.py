@@ -74,9 +74,11 @@ class Runs:
         return Runs.of(ones, np.zeros_like(lengths), lengths, self.shape[1:2], np.dtype(bool))
 
     def cut(self, firsts: np.ndarray | int, width: int) -> "Runs":
-        """`width` positions of each record, from its first on. It must come before the other changes."""
-        starts = self.table[_START] + firsts * np.int64(self.unit)
-        return Runs.of(self.source, starts, width, (width, *self.shape[2:]), self.dtype, self.is_dna)
+        """`width` positions of each record, from its first on. It must come before any flip or shift."""
+        table = self.table.copy()
+        table[_START] += firsts * np.int64(self.unit)
+        table[_LENGTH] = table[_HIGH] = width
+        return replace(self, table=table, shape=(self.shape[0], width, *self.shape[2:]))
 
     def reversed(self, chosen: np.ndarray) -> "Runs":
         start, length, low, high, shift, flipped = self.table

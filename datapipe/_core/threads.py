@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_MOST_FORK_WAIT_SECONDS = 2
+_MOST_FORK_WAIT_SECONDS, _MOST_EXIT_WAIT_SECONDS = 2, 4
 _IDLE_SECONDS = 0.02  # to start a thread for each call would cost a fast reader a fifth of its speed
 
 
@@ -26,8 +26,8 @@ class TaskQueue:
     A forked child must make a queue of its own.
 
     Args:
-        awaited: whether an exit or a fork waits for the calls. Compiled code crashes if its memory is freed under it,
-            and a child hangs on any lock that a call held, such as that of an import.
+        awaited: whether an exit or a fork waits a moment for the calls. Compiled code crashes if its memory is freed
+            under it, and a child hangs on any lock that a call held, such as that of an import.
 
     Attributes:
         is_closed: set it to cancel the calls that have not begun.
@@ -60,6 +60,7 @@ class TaskQueue:
                     self._lock.wait(_IDLE_SECONDS)
                 if not self._waiting:
                     self._spare_threads += 1
+                    _awaited.pop(threading.current_thread(), None)
                     return
                 future, function, arguments = self._waiting.popleft()
             if self.is_closed:
@@ -73,25 +74,27 @@ class TaskQueue:
             del future, function, arguments  # so that a result's memory can serve again as soon as it is used
 
 
+def _wait_for_calls(seconds: float) -> None:
+    """A call that takes longer waits for the network, a user's function, or a lock that Ctrl-C has left taken."""
+    deadline = time.monotonic() + seconds
+    for thread in _awaited.copy():
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
 def _end_calls() -> None:
-    awaited = list(_awaited.items())
-    for _, queue in awaited:
+    for queue in _awaited.copy().values():
         queue.is_closed = True
-    for thread, _ in awaited:
-        thread.join()
+    _wait_for_calls(_MOST_EXIT_WAIT_SECONDS)
 
 
 def _wait_before_fork() -> None:
-    """A call that takes longer than this is waiting for the network, and holds no lock that the child needs."""
-    deadline = time.monotonic() + _MOST_FORK_WAIT_SECONDS
     if threading.current_thread() not in _awaited:
-        for thread in list(_awaited):
-            thread.join(max(deadline - time.monotonic(), 0))
+        _wait_for_calls(_MOST_FORK_WAIT_SECONDS)
 
 
-_awaited: weakref.WeakKeyDictionary[threading.Thread, TaskQueue] = weakref.WeakKeyDictionary()
+_awaited: dict[threading.Thread, TaskQueue] = {}
 atexit.register(_end_calls)
-os.register_at_fork(before=_wait_before_fork)
+os.register_at_fork(before=_wait_before_fork, after_in_child=_awaited.clear)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:

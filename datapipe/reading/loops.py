@@ -4,7 +4,7 @@ import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -207,13 +207,21 @@ class _Reads:
         if not self._ready:
             if not self._chunks:
                 self._submit()
-            self._ready.extend(self._chunks.popleft().result())
+            self._ready.extend(self._next_chunk())
             if self._chunks_ahead == 1:
                 self._fit_chunks(
                     max(_bytes_in(self._ready[0]), self._batches.batch_bytes, self._batches.step_bytes)
                 )
             self._submit()
         return self._ready.popleft()
+
+    def _next_chunk(self) -> list[Any]:
+        try:
+            return self._chunks.popleft().result()
+        except CancelledError:
+            if self._readers.is_closed or self._finishers.is_closed:
+                raise SystemExit from None  # the program is ending, and so does a daemon thread, in silence
+            raise
 
     def _fit_chunks(self, batch_bytes: int) -> None:
         """A function of the user's may be slow or fail, so each of its batches is a chunk."""

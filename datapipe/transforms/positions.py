@@ -83,13 +83,14 @@ class Positions:
         """The field's `values`, or others along it, with each record changed within its length."""
         if isinstance(values, Runs):
             return change(values)
-        # A transform may have cut the field and left its lengths.
-        lengths = np.minimum(self._record_lengths, self._width).reshape(-1)
-        starts = np.arange(len(values)) * self._width
+        width = values.shape[1]
+        # A transform may have cut the field, and left its lengths or its mask.
+        lengths = np.minimum(self._record_lengths, min(width, self._width)).reshape(-1)
+        starts = np.arange(len(values)) * width
         if self._packed:
             rows, columns = np.nonzero((self.numbers == 0) & (self._segments > 0))
             starts = np.zeros(self._record_lengths.shape, np.int64)
-            starts[rows, self._segments[rows, columns] - 1] = rows * self._width + columns
+            starts[rows, self._segments[rows, columns] - 1] = rows * width + columns
         starts, result = starts.reshape(-1), aligned_copy(values)
         is_dna = self._field.kind == "dna" and values.dtype == np.uint8
         runs = Runs.of(

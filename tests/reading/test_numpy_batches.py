@@ -125,6 +125,31 @@ def test_a_program_ends_without_waiting_for_batches_that_it_will_not_use(reads):
     assert run(PROGRAM, reads[0], 0.2).count("transformed") < 32
 
 
+ENDING_PROGRAM = """
+import os, sys, threading, datapipe
+os.environ["NUMBA_DISABLE_JIT"] = "1"
+sys.stderr, calls, is_stuck, is_reading = sys.stdout, [], threading.Event(), threading.Event()
+def hang(batch):
+    calls.append(1)
+    if len(calls) > 1:
+        is_stuck.set()
+        threading.Event().wait()
+    return batch
+def prefetch():
+    for _ in datapipe.numpy_batches(sys.argv[1], batching=4, transforms=[dict], epochs=None):
+        is_reading.set()
+batches = datapipe.numpy_batches(sys.argv[1], batching=4, transforms=[hang])
+next(batches)
+threading.Thread(target=prefetch, daemon=True).start()
+print(is_stuck.wait(60), is_reading.wait(60))
+"""
+
+
+@pytest.mark.slow
+def test_a_program_ends_in_silence_while_a_call_hangs_and_a_daemon_thread_reads(reads):
+    assert run(ENDING_PROGRAM, reads[0]) == "True True\n"
+
+
 def test_the_first_batch_comes_after_one_call_of_a_slow_transform(reads):
     calls, has_first = [], threading.Event()
 

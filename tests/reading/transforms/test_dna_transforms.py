@@ -171,6 +171,13 @@ def test_jitter_moves_sequence_and_targets_together_by_whole_bins(either_reader,
     assert min(offsets.values()) > 35
 
 
+def test_jitter_cuts_one_hots_too(windows):
+    path, columns = windows
+    batches = datapipe.numpy_batches(path, batching=16, transforms=[OneHot(), Jitter()])
+    for row, x, offset in rows_of(batches, "x", "record_offset"):
+        assert x.tolist() == (columns["x"][row, offset : offset + 32, None] == [1, 2, 3, 4]).tolist()
+
+
 def test_jitter_draws_the_same_window_whichever_fields_are_read(windows):
     both, one = (
         next(datapipe.numpy_batches(windows[0], batching=60, transforms=[Jitter()], fields=fields))

@@ -82,3 +82,16 @@ def test_a_run_outside_its_source_or_its_place_raises(starts, lengths, targets):
     runs = Runs.of(np.ones(10, np.uint8), np.array(starts), np.array(lengths), (None,), np.dtype(np.uint8))
     with pytest.raises(IndexError, match="outside"):
         runs.padded(slice(None), np.array(targets), range(8))
+
+
+def test_a_mask_moves_with_its_field_after_a_transform_has_cut_the_field(records):
+    def cut(batch):
+        return batch | {key: batch[key][:, :4] for key in ("x", "level")}
+
+    steps = [Shift(2), cut]
+    options = {"batching": 30, "fields": ["x", "level"]}
+    (before,) = datapipe.numpy_batches(records, transforms=steps, **options)
+    (after,) = datapipe.numpy_batches(
+        records, transforms=[*steps, ReverseComplement(probability=1)], **options
+    )
+    assert after["level_is_real"][:, :4].tolist() == before["level_is_real"][:, 3::-1].tolist()
