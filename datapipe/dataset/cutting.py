@@ -66,10 +66,7 @@ def windows_of(
             f"These are {count:,} windows, above the limit of {MOST_EPOCH_RECORDS:,} for an epoch. Use a greater "
             "stride, with margin= and Jitter for the shifts between."
         )
-    dataset_ids = records.dataset_ids
-    if dataset_ids is not None:
-        dataset_ids = tuple(number for number, size in zip(dataset_ids, records.part_sizes) if size)
-    windows = RecordSet(tuple(parts), dataset_ids=dataset_ids)
+    windows = records.with_parts(parts)
     check_held_out([windows])  # the pieces of a mixture had no places to check
     return windows
 
@@ -145,7 +142,7 @@ def _tiled(part: Part, layout: Layout, shape: WindowShape, stride: int | None) -
             f"stride={stride} is not a whole number of bins of {shape.bin}, and windows start on whole bins. Use "
             f"stride={strides}."
         )
-    stretches = layout.stretches[layout.stretches["split"] == layout.splits.index(part.name)]
+    stretches = layout.stretches_of(part.name)
     stretches = stretches[~np.isin(stretches["series"], layout.unplaced)]
     unmeasured = np.intersect1d(stretches["series"], [*layout.unmeasured, *layout.untiled]).astype(np.int64)
     stretches = stretches[~np.isin(stretches["series"], unmeasured)]

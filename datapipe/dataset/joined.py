@@ -135,7 +135,7 @@ class Joined(Part):
     def __init__(self, left: Part, right: Part, schema: Schema, right_ids: np.ndarray | None = None) -> None:
         super().__init__(schema, left.folder, left.name, left.manifest)
         self._left, self._right, self._right_ids = left, right, right_ids
-        self.holds_pieces, self.is_excerpt, self.overlaps = left.holds_pieces, left.is_excerpt, left.overlaps
+        self.holds_pieces, self.is_excerpt = left.holds_pieces, left.is_excerpt
 
     def __str__(self) -> str:
         return f"{self._left} joined with {self._right}"

@@ -12,7 +12,7 @@ from datapipe.dataset.joined import Columns, Joined, Recut
 from datapipe.dataset.part import Part
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.steps import Steps
-from datapipe.dataset.windows import Windows
+from datapipe.dataset.windows import Windows, windows_in
 from datapipe.errors import UsageError
 from datapipe.format.genomes import genome_settings, lookalike_strands
 from datapipe.format.schema import DTYPES, Field, Schema
@@ -136,6 +136,12 @@ def _joined_parts(
     left: Part, right: Part, ids: np.ndarray | None = None, right_ids: np.ndarray | None = None
 ) -> Part:
     """Record `ids[i]` of `left` is `right_ids[i]` of `right`. Without them, all records have the same ids in both."""
+    margins = [windows.shape.margin for windows in map(windows_in, (left, right)) if windows]
+    if len(set(margins)) > 1:
+        raise UsageError(
+            f"The margin is {margins[0]:,} in {left}, and {margins[1]:,} in {right}, so Jitter would move them apart. "
+            "Cut both with the same margin."
+        )
     mapping = None
     if (
         ids is not None
@@ -361,9 +367,7 @@ def _why_series_differ(left: Part, right: Part, ours: Layout, theirs: Layout) ->
     if ours.bin != theirs.bin:
         return f"the first has bins of {ours.bin:,}, and the second of {theirs.bin:,}. Convert both with the same bin"
     stretches = [
-        layout.stretches[layout.stretches["split"] == layout.splits.index(part.name)][
-            ["series", "start", "end"]
-        ]
+        layout.stretches_of(part.name)[["series", "start", "end"]]
         for part, layout in ((left, ours), (right, theirs))
     ]
     if stretches[0].tolist() != stretches[1].tolist():

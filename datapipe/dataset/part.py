@@ -30,13 +30,11 @@ class Part(ABC):
         is_view: whether it is anything but a stored split.
         is_excerpt: whether it is made from only some records of that split.
         holds_pieces: whether the records are pieces of series, from which windows must be cut before they are read.
-        overlaps: whether records share steps, and no field of a genome's coordinates says where.
     """
 
     is_view = True
     is_excerpt = False
     holds_pieces = False
-    overlaps = False
 
     def __init__(self, schema: Schema, folder: str, name: str, manifest: Manifest) -> None:
         self.schema = schema

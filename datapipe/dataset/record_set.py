@@ -272,6 +272,11 @@ class RecordSet:
         weights = None if self.weights is None else self.weights.take(indices)
         return replace(self, rows=rows, weights=weights)
 
+    def with_parts(self, parts: Sequence[Part]) -> "RecordSet":
+        """All records of these parts, which stand in for `used_parts` and take their `dataset_id`s."""
+        ids = self.dataset_ids and tuple(id for id, size in zip(self.dataset_ids, self.part_sizes) if size)
+        return RecordSet(tuple(parts), dataset_ids=ids)
+
     def unweighted(self) -> "RecordSet":
         """The same records, once each."""
         return replace(self, weights=None)

@@ -29,7 +29,7 @@ KEPT_BYTES = min(1 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE
 """The most that is kept of one split, unless a `shuffle_window` needs more."""
 _LONG_BYTES = 256 << 10
 _FEWEST_KEPT_PIECES = 1024  # larger ones would push each other out before their windows have come
-_LOCAL_FETCH_BYTES = 2 << 20
+_LOCAL_FETCH_BYTES = 8 << 20
 _REMOTE_FETCH_BYTES = 64 << 20
 
 
@@ -127,11 +127,9 @@ class Steps:
         self.step_count = int((highs - lows).sum())
         self._capacity = KEPT_BYTES if keeps else 0
         self._kept: dict[str, _Kept] = {}
-        self._is_on_store = is_on_store = any(
-            is_remote(folder) for part in records.used_parts for folder in part.folders
-        )
-        self._fetch_bytes = _REMOTE_FETCH_BYTES if is_on_store else _LOCAL_FETCH_BYTES
-        self._memory = (memory or SharedMemory()) if is_on_store and keeps else None
+        self._is_on_store = any(is_remote(folder) for part in records.used_parts for folder in part.folders)
+        self._fetch_bytes = _REMOTE_FETCH_BYTES if self._is_on_store else _LOCAL_FETCH_BYTES
+        self._memory = (memory or SharedMemory()) if self._is_on_store and keeps else None
         self._lock = self._memory.lock if self._memory else ForkSafeLock()
         # Threads and workers take turns at a store, so that no two pay for the same piece.
         self._fetching = self._memory.long_lock if self._memory else contextlib.nullcontext()

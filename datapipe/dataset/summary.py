@@ -240,9 +240,7 @@ class DatasetReport:
         lengths = {field.name: split.records.lengths_of(field.name) for field in variable}
         of_series = {}
         if self.layout:  # how long the pieces are says nothing of the data
-            stretches = self.layout.stretches[
-                self.layout.stretches["split"] == self.layout.splits.index(name)
-            ]
+            stretches = self.layout.stretches_of(name)
             lengths = {"stretches": stretches["end"] - stretches["start"]}
             of_series = {
                 "series": len(np.unique(stretches["series"])),

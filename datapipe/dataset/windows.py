@@ -1,6 +1,7 @@
 """Windows of series, as a part whose records are computed from where they lie."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,10 +15,11 @@ from datapipe._core.threads import ForkSafeLock, TaskQueue
 from datapipe.dataset.blocks import BlockOrder, BlockReader, Host
 from datapipe.dataset.frames import Values, Window
 from datapipe.dataset.part import Part, cut, values_of
+from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.steps import Steps
 from datapipe.errors import UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
-from datapipe.format.windows import TILES, WindowShape, turned
+from datapipe.format.windows import CHROM, END, SERIES, START, STRAND, TILES, WindowShape, turned
 from datapipe.planning.lanes import StoredPart
 
 _SHARD_BYTES = 64 << 20  # the steps that count as one shard, for `shuffle_window`
@@ -82,11 +84,9 @@ class Windows(Part):
         self.steps, self.shape, self.sites, self.note = steps, shape, sites, note
         self._base = base = steps.records.used_parts[0]
         self.is_excerpt = base.is_excerpt or steps.records.rows is not None
-        self.overlaps = sites.stride < shape.stored_length and not steps.layout.is_genome
         fields = [self._field_of(field) for field in steps.schema]
-        places = [Field("chrom", "text", "uint8", (None,)) if steps.layout.is_genome else _number("series")]
-        places += [_number("start"), _number("end")]
-        places += [] if sites.strands is None else [Field("strand", "array", "int8", ())]
+        places = [CHROM if steps.layout.is_genome else SERIES, START, END]
+        places += [] if sites.strands is None else [STRAND]
         for field in places:
             if field.name in steps.schema:
                 raise UsageError(
@@ -154,10 +154,6 @@ class Windows(Part):
             return origin
         return origin | {"row": int(starts[0]), "series": self.steps.layout.names[series[0]]}
 
-    @cached_property
-    def _names(self) -> Ragged:
-        return Ragged.of_bytes([name.encode() for name in self.steps.layout.names])
-
     def read(
         self, ids: np.ndarray, names: Sequence[str], windows: Mapping[str, Window] | None = None
     ) -> dict[str, Values]:
@@ -184,7 +180,7 @@ class Windows(Part):
         self, name: str, ids: np.ndarray, series: np.ndarray, starts: np.ndarray
     ) -> np.ndarray | Ragged:
         if name == "chrom":
-            return self._names[series]
+            return self.steps.layout.name_column[series]
         if name == "strand" and self.sites.strands is not None:
             return self.sites.strands[ids]
         return {"series": series, "start": starts, "end": starts + self.shape.span}[name]
@@ -232,13 +228,29 @@ class Windows(Part):
         return _Blocks(self, self._order, edges, lane_of_block).read
 
 
+def share_steps(records: RecordSet) -> bool:
+    """Whether these are windows of series, cut or stored, of which two have a step in common."""
+    if not all(field.name in records.schema for field in (SERIES, START, END)):
+        return False
+    inputs = defaultdict(list)
+    for part, _, ids in records.by_part():
+        if any(replace(part.schema[field.name], compressed=False) != field for field in (SERIES, START, END)):
+            return False
+        windows = windows_in(part)
+        flank = windows.shape.flank if windows else max(field.crop + field.margin for field in part.schema)
+        series, starts, ends = (np.asarray(part.column(ids, field.name)) for field in (SERIES, START, END))
+        inputs[part.folder, part.name].append([series, starts - flank, ends + flank])
+    for found in inputs.values():
+        spans = np.hstack(found)
+        series, starts, ends = spans[:, np.lexsort(spans[::-1])]
+        if ((series[1:] == series[:-1]) & (starts[1:] < ends[:-1])).any():
+            return True
+    return False
+
+
 def windows_in(part: Part) -> Windows | None:
     """The windows that a part is, or that it adds fields to."""
     return part.main if isinstance(part.main, Windows) else None
-
-
-def _number(name: str) -> Field:
-    return Field(name, "array", "int64", ())
 
 
 class _Order:

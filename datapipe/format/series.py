@@ -6,15 +6,14 @@ listed, and the place of any step is computed.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from datapipe._core import typed_json
-from datapipe._core.ragged import offsets_of, ranks_in_runs, round_up
+from datapipe._core.ragged import Ragged, offsets_of, ranks_in_runs, round_up
 from datapipe.errors import UsageError
 from datapipe.format.assembly import Assembly
 from datapipe.format.framing import Framing
@@ -28,19 +27,10 @@ STRETCH = np.dtype([("series", "<i8"), ("start", "<i8"), ("end", "<i8"), ("split
 
 # A record is read whole, so small pieces make windows cheap. These keep what they cost in space and memory low.
 _LEAST_PIECE_BYTES = 4096
+_LEAST_BYTES_FOR_A_STREAM = 8192  # beginning to inflate one takes as long as inflating a few KB
 _LEAST_TIMES_THE_FRAME = 20
 _MOST_PIECES = 1 << 21
 _MOST_GROWN_BYTES = 4 << 20
-
-
-class Run(NamedTuple):
-    """The steps from `start` to `end` of a series. The records `ids` of `split` hold them, from `origin` on."""
-
-    split: str
-    ids: range
-    origin: int
-    start: int
-    end: int
 
 
 @dataclass(frozen=True)
@@ -81,6 +71,11 @@ class Layout:
         """Where each series begins if all are laid end to end, and then the sum of their lengths."""
         return offsets_of(np.array(self.lengths, np.int64))
 
+    @cached_property
+    def name_column(self) -> Ragged:
+        """The names as text, to index with series' numbers."""
+        return Ragged.of_bytes([name.encode() for name in self.names])
+
     def assembly(self, path: str) -> Assembly:
         """The series as chromosomes, to look up the names in a file. `path` is for messages."""
         return Assembly(path, tuple(self.names), tuple(self.lengths))
@@ -101,41 +96,8 @@ class Layout:
         """Of each stretch."""
         return -(-(self.stored_ends - self.origins) // self.piece)
 
-    @cached_property
-    def first_ids(self) -> np.ndarray:
-        """Of each stretch's records, within its split."""
-        first_ids = np.empty(len(self.stretches), np.int64)
-        for split in range(len(self.splits)):
-            chosen = self.stretches["split"] == split
-            first_ids[chosen] = offsets_of(self.piece_counts[chosen])[:-1]
-        return first_ids
-
-    @cached_property
-    def _positions(self) -> np.ndarray:
-        return self.offsets[self.stretches["series"]] + self.stretches["start"]
-
-    def stretch_at(self, series: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The place in `stretches` of the one that holds each step, which must lie within its series."""
-        return self._positions.searchsorted(self.offsets[series] + steps, side="right") - 1
-
-    def piece_at(self, stretches: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The id of the record that holds each step in these stretches' splits, and the step's place in it."""
-        pieces, places = np.divmod(steps - self.origins[stretches], self.piece)
-        return self.first_ids[stretches] + pieces, places
-
-    def runs(self, series: int, start: int, end: int) -> Iterator[Run]:
-        """Where any range of a series is stored, whatever splits it crosses. Steps beyond its ends are left out.
-
-        The runs follow each other, and meet at whole bins.
-        """
-        start, end = max(start, 0), min(end, self.lengths[series])
-        while start < end:
-            stretch = self.stretch_at(np.array(series), np.array(start))
-            stop = min(end, int(self.stored_ends[stretch]))
-            (first, last), (place, _) = self.piece_at(stretch, np.array([start, stop - 1]))
-            split = self.splits[self.stretches["split"][stretch]]
-            yield Run(split, range(first, last + 1), start - int(place), start, stop)
-            start = stop
+    def stretches_of(self, split: str) -> np.ndarray:
+        return self.stretches[self.stretches["split"] == self.splits.index(split)]
 
     def pieces(self, split: str | None = None) -> np.ndarray:
         """A `STRETCH` for each record: of one split by id, or of all splits in the order of the series."""
@@ -150,7 +112,7 @@ class Layout:
 
     def with_windows(self, split: str) -> np.ndarray:
         """The stretches of a split in which windows may lie."""
-        stretches = self.stretches[self.stretches["split"] == self.splits.index(split)]
+        stretches = self.stretches_of(split)
         return stretches[~np.isin(stretches["series"], [*self.unmeasured, *self.unplaced])]
 
     def steps_by_split(self) -> dict[str, int]:
@@ -168,7 +130,8 @@ def steps_in_piece(schema: Schema, bin: int, total_steps: int) -> int:
     step_bytes = sum(field.unit_bytes / field.bin for field in schema)
     frame = Framing(schema).empty_size + row_dtype(schema).itemsize
     for_few_pieces = min(total_steps * step_bytes / _MOST_PIECES, _MOST_GROWN_BYTES)
-    least = max(_LEAST_PIECE_BYTES, _LEAST_TIMES_THE_FRAME * frame, for_few_pieces)
+    for_streams = _LEAST_BYTES_FOR_A_STREAM * sum(field.compressed for field in schema)
+    least = max(_LEAST_PIECE_BYTES, _LEAST_TIMES_THE_FRAME * frame, for_few_pieces, for_streams)
     steps = bin
     while steps * step_bytes < least:
         steps *= 2

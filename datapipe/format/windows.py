@@ -29,6 +29,9 @@ WINDOW = np.dtype(
 strand as 1, -1 or 0 for none."""
 TILES = np.dtype([("series", "<i8"), ("start", "<i8"), ("count", "<i8")])
 """Windows that follow each other at one stride. `start` is that of the first one's target span."""
+CHROM = Field("chrom", "text", "uint8", (None,))
+SERIES, START, END = (Field(name, "array", "int64", ()) for name in ("series", "start", "end"))
+STRAND = Field("strand", "array", "int8", ())
 NO_SPLIT = -1
 LEAST_GAP = 10
 _FAR = 1 << 60

@@ -22,6 +22,7 @@ from datapipe.errors import DataError, UsageError
 from datapipe.format.assembly import Assembly, renaming
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.format.vcf import Vcf, read_vcf
+from datapipe.format.windows import CHROM
 from datapipe.genomics.genome import Path, open_genome
 from datapipe.storage import locate
 
@@ -205,7 +206,7 @@ class Alleles(Part):
         fields = [
             Field("ref", "dna", "uint8", (length,)),
             Field("alt", "dna", "uint8", (length,), follows="ref"),  # so that transforms turn and shift both
-            Field("chrom", "text", "uint8", (None,)),
+            CHROM,
             Field("position", "array", "int64", ()),
             Field("id", "text", "uint8", (None,)),
         ]
@@ -213,7 +214,6 @@ class Alleles(Part):
         super().__init__(Schema.of(fields), base.folder, base.name, base.manifest)
         self._steps, self._length, self._vcf, self._note = steps, length, vcf, note
         self._chromosomes, self._alleles = chromosomes, alleles
-        self._names = Ragged.of_bytes([name.encode() for name in steps.layout.names])
 
     def __str__(self) -> str:
         return f"the variants of {self._vcf.path}"
@@ -254,7 +254,7 @@ class Alleles(Part):
         columns = {
             "ref": lambda: self._bases(sites, -(self._length // 2), self._length).reshape(-1, self._length),
             "alt": lambda: self._with_alleles(alleles, sites),
-            "chrom": lambda: self._names[self._chromosomes[sites]],
+            "chrom": lambda: self._steps.layout.name_column[self._chromosomes[sites]],
             "position": lambda: self._vcf.starts[sites] + 1,
             "id": lambda: self._vcf.ids[sites],
         }

@@ -12,7 +12,6 @@ from datapipe._core.hashing import derive, permutation, scramble
 from datapipe._core.notices import counted, warn
 from datapipe._core.ragged import offsets_of, ranks_in_runs, round_up
 from datapipe.dataset.part import Part
-from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.dataset.windows import Sites, Windows, windows_in
 from datapipe.errors import DataError, UsageError
@@ -64,10 +63,7 @@ def negatives(peaks: Records, ratio: float = 1, seed: int = 0) -> Records:
         taken = [part for part in parts if part.folder == windows.folder]
         count = max(round(ratio * len(ids)), 1)
         parts.append(_match(windows, ids, np.concatenate(spans), taken, count, derive(seed, windows.name)))
-    dataset_ids = records.dataset_ids
-    if dataset_ids is not None:
-        dataset_ids = tuple(number for number, size in zip(dataset_ids, records.part_sizes) if size)
-    return Records(RecordSet(tuple(parts), dataset_ids=dataset_ids))
+    return Records(records.with_parts(parts))
 
 
 def _windows_of(part: Part) -> Windows:
@@ -182,15 +178,25 @@ def _candidates(
 
 
 def _content(windows: Windows, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each window with its margins: the share of G and C among the known bases, and the share of N."""
-    length = windows.shape.stored_length
-    strong, unknown = np.zeros((2, len(ids)))
+    """Of each window: the share of G and C among its known bases, and the share of N in it with its margins.
+
+    A model sees the margins only through `Jitter`, so GC is the mean of that with and without them.
+    """
+    shape = windows.shape
+    gc, unknown = np.zeros((2, len(ids)))
     for places, found in windows.scan(["sequence"], ids):
-        bases = found["sequence"].buffer.reshape(-1, length)
-        strong[places] = (bases - np.uint8(_C) < 2).sum(axis=1, dtype=np.uint32)
-        if bases.max() == N:
-            unknown[places] = (bases == N).sum(axis=1, dtype=np.uint32)
-    return strong / np.maximum(length - unknown, 1), unknown / length
+        bases = found["sequence"].buffer.reshape(-1, shape.stored_length)
+        gc[places], unknown[places] = _shares(bases)
+        if shape.margin:
+            gc[places] = (gc[places] + _shares(bases[:, shape.margin : -shape.margin])[0]) / 2
+    return gc, unknown
+
+
+def _shares(bases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row: that of G and C among the known bases, and that of N."""
+    strong = (bases - np.uint8(_C) < 2).sum(axis=1, dtype=np.uint32)
+    unknown = (bases == N).sum(axis=1, dtype=np.uint32)
+    return strong / np.maximum(bases.shape[1] - unknown, 1), unknown / bases.shape[1]
 
 
 def _choose(gc: np.ndarray, wanted: np.ndarray, key: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from datapipe._core.extras import require
-from datapipe.errors import UsageError
+from datapipe.errors import DataError, UsageError
 from datapipe.storage import is_remote, join, store_for
 
 _BINS_AT_ONCE = 1 << 16
@@ -66,14 +66,15 @@ class BigWigs:
 
     def write(self, track: int) -> None:
         """pybigtools may only print what goes wrong, be it a full disk or an exception in what it iterates over."""
-        path, covered, failure = self.paths[track], 0, None
+        path, covered, is_read, failure = self.paths[track], 0, False, None
 
         def intervals() -> Iterator[tuple[str, int, int, float]]:
-            nonlocal covered, failure
+            nonlocal covered, is_read, failure
             try:
                 for name, starts, ends, values in self._runs(track):
                     covered += int((ends - starts).sum())
                     yield from zip(itertools.repeat(name), starts.tolist(), ends.tolist(), values.tolist())
+                is_read = True
             except (Exception, KeyboardInterrupt) as error:
                 failure = error
 
@@ -90,6 +91,11 @@ class BigWigs:
             is_whole = False
         if failure is not None:
             raise failure
+        if not covered and is_read:
+            raise DataError(
+                f"Every result for {os.path.basename(path)} is NaN, and a bigWig needs a value. A track's targets "
+                "are NaN on the chromosomes that it lacks: name others in chroms."
+            )
         if not is_whole:
             raise OSError(
                 f"{os.path.basename(path)} could not be written whole in {self._scratch}. Check that this disk and "

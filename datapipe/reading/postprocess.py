@@ -14,6 +14,7 @@ from datapipe.dataset.part import Part
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.records import open_records
 from datapipe.dataset.statistics import Statistics, side_by_side
+from datapipe.dataset.windows import windows_in
 from datapipe.errors import UsageError
 from datapipe.format.manifest import read_manifest
 from datapipe.reading.labels import split_labels
@@ -58,7 +59,7 @@ class Postprocessor:
         known = {} if statistics is None else statistics
         find = functools.partial(_training_statistics, parts, known) if parts else no_statistics
         has_windows = spec.shapes.too_long == "split"
-        setting = Setting(self._spec, statistics=find, folds=folds)
+        setting = Setting(self._spec, statistics=find, folds=folds, windowed=_windowed(parts))
         self._chain = Chain(options.transforms, setting, seed=options.seed, has_windows=has_windows)
         always = bool(options.labels) or REPEAT_KEY in spec.arrays(0)
         self.changes_batches = always or len(self._chain) > 0
@@ -148,6 +149,11 @@ def possible_folds(records: RecordSet) -> list[str]:
     wholly_read = [folder for (folder, _), mask in is_read.items() if mask.all()]
     partly_read = [folder for folder in trained_on if folder not in wholly_read]
     return partly_read + [f for f, names in other_splits.items() if len(names) > 1 and f not in trained_on]
+
+
+def _windowed(parts: Sequence[list[Part]]) -> frozenset[str]:
+    all_steps = [windows.steps for windows in map(windows_in, itertools.chain(*parts)) if windows]
+    return frozenset(field.name for steps in all_steps for field in steps.schema if steps.has_steps(field))
 
 
 def _training_statistics(

@@ -221,12 +221,14 @@ class Setting:
 
     Attributes:
         folds: gives the datasets whose training split may hold records that are held out from those being read.
+        windowed: the fields that are cut from series, whose first axis therefore counts steps.
     """
 
     fields: BatchFields
     earlier: tuple[Transform, ...] = ()
     statistics: TrainingStatistics = no_statistics
     folds: Callable[[], list[str]] = list
+    windowed: frozenset[str] = frozenset()
 
 
 class BuiltIn:

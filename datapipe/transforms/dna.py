@@ -273,9 +273,15 @@ class Jitter(BuiltIn):
     The batch gains `record_offset`, the window's start within the stored sequence, from 0 to twice the margin.
     Fields such as `start` and `end` stay those of the middle window: add `record_offset - margin` to them.
 
+    Args:
+        keep: fields that are as long as a window of a series, but have no value for each step, and stay as they are.
+
     Example:
         batches = datapipe.numpy_batches("yeast", batching=8, transforms=[Jitter(), ReverseComplement()])
     """
+
+    _: KW_ONLY
+    keep: Sequence[str] = ()
 
     _moves = _takes_runs = True
 
@@ -287,9 +293,24 @@ class Jitter(BuiltIn):
             )
         if setting.fields.packed:
             raise UsageError("Jitter cannot cut packed records. Pass a batch size or Buckets as batching.")
-        if self in setting.earlier:
+        if any(isinstance(earlier, Jitter) for earlier in setting.earlier):
             raise UsageError("Jitter is listed twice, and the first leaves no margin. List it once.")
+        self._check_none_is_left_behind(setting)
         return self
+
+    def _check_none_is_left_behind(self, setting: Setting) -> None:
+        """An array that was joined to windows does not say whether it lies along them."""
+        schema = setting.fields.schema
+        kept = [schema[name] for name in ([self.keep] if isinstance(self.keep, str) else self.keep)]
+        moved = [field for field in schema if field.margin and field.name in setting.windowed]
+        lengths = {field.unit_shape[0] - cut for field in moved for cut in (0, 2 * field.margin // field.bin)}
+        for field in setting.fields.read:
+            if not field.margin and field not in kept and field.shape and field.shape[0] in lengths - {1}:
+                raise UsageError(
+                    f"Jitter moves the windows, and cannot tell what to do with {field.name}, which is "
+                    f"{field.describe()}. If it lies along them, store it as a series or a track, and join that before "
+                    f"you cut the windows. If not, pass keep=[{field.name!r}]."
+                )
 
     def _apply(self, batch: Batch, fields: BatchFields, draw: Draw) -> Batch:
         xp = backend_of(batch["record_id"])
@@ -297,7 +318,7 @@ class Jitter(BuiltIn):
         changed = {}
         for field in fields.read:
             if field.margin and field.name in batch:
-                step = _whole_bins(field, fields.schema)
+                step = _whole_bins(fields.schema)
                 offsets = xp.cast(draws % (2 * field.margin // step + 1) * step, "int32")
                 width = _cut_width(field, batch)
                 changed[field.name] = cut_records(batch[field.name], offsets // field.bin, width)
@@ -322,10 +343,9 @@ class CutMargins(BuiltIn):
         return batch | changed
 
 
-def _whole_bins(field: Field, schema: Schema) -> int:
+def _whole_bins(schema: Schema) -> int:
     """The least move that keeps all bins whole. Fields that are not read count, so as not to change the draw."""
-    leader = field.follows or field.name
-    return math.lcm(*(other.bin for other in schema if other.follows == leader))
+    return math.lcm(*(field.bin for field in schema if field.margin))
 
 
 def _cut_width(field: Field, batch: Batch) -> int:

@@ -34,6 +34,7 @@ class Normalize(BuiltIn):
         std: likewise.
         axis: that of the channels, counted within one record: 0 for `[channels, height, width]`. By default the
             last. It is needed if the first fixed axis is the shorter one, unless the schema names the tracks.
+            The steps of a window do not count.
 
     Example:
         batches = datapipe.numpy_batches("jets", "test", batching=32, transforms=[Normalize("particles")])
@@ -64,7 +65,7 @@ class Normalize(BuiltIn):
             raise UsageError(
                 f"Normalize needs {sizes.name} to find the padding of {field.name}. List it in fields."
             )
-        axis = self._axis_of(field)
+        axis = self._axis_of(field, field.name in setting.windowed)
         means, stds = [self.mean], [self.std]
         if not is_given:
             if folds := setting.folds():
@@ -90,16 +91,17 @@ class Normalize(BuiltIn):
         step._measured = None if is_given else field.name
         return step
 
-    def _axis_of(self, field: Field) -> int:
+    def _axis_of(self, field: Field, is_window: bool) -> int:
         if self.axis is not None:
             return field.channel_axis(self.axis)
-        sizes = field.unit_shape
+        sizes = field.unit_shape[1:] if is_window else field.unit_shape
         is_by_channel = any(
             given is None or (np.ndim(given) == 1 and np.size(given) > 1) for given in (self.mean, self.std)
         )
         if is_by_channel and len(sizes) > 1 and sizes[0] < sizes[-1] and not field.tracks:
+            first = int(field.variable or is_window)
             raise UsageError(
-                f"{field.name} is {field.describe()}, so its channels may come first. Pass axis={int(field.variable)} "
+                f"{field.name} is {field.describe()}, so its channels may come first. Pass axis={first} "
                 f"to Normalize if it has {sizes[0]:,} channels, or axis=-1 if it has {sizes[-1]:,}."
             )
         return -1

@@ -48,7 +48,7 @@ def test_a_holdout_takes_the_last_steps_of_each_series_in_the_order_given(tmp_pa
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_layout_finds_any_range_across_records_splits_and_appends(tmp_path, seed, cli):
+def test_the_layout_says_what_each_piece_holds_across_records_splits_and_appends(tmp_path, seed, cli):
     random = np.random.default_rng(seed)
     bin = [1, 3, 50][seed]
     series = [random.random((length, 8)) for length in [*random.integers(1, 2000, 3), 0, 1500]]
@@ -58,16 +58,15 @@ def test_the_layout_finds_any_range_across_records_splits_and_appends(tmp_path, 
     datapipe.write(tables[:2], tmp_path, append=True, holdout={"test": 0.4}, quiet=True)
     layout, series = layout_of(tmp_path), series[2:] + series[:2]
     assert (layout.names, layout.lengths) == (list("01234"), list(map(len, series)))
-    records = {split: list(datapipe.open_records(tmp_path, split)) for split in layout.splits}
-    for number, x in enumerate(series):
-        for start, end in np.sort(random.integers(-5, len(x) + 5, (20, 2))).tolist():
-            found = [x[:0]]
-            for run in layout.runs(number, start, end):
-                pieces = [records[run.split][id] for id in run.ids]
-                assert all(np.array_equal(piece["y"], piece["x"][::bin, 0]) for piece in pieces)
-                steps = np.concatenate([piece["x"] for piece in pieces])
-                found.append(steps[run.start - run.origin : run.end - run.origin])
-            np.testing.assert_array_equal(np.concatenate(found), x[max(start, 0) : max(end, 0)])
+    for split in layout.splits:
+        places = layout.pieces(split).tolist()
+        for piece, (number, start, end, _) in zip(
+            datapipe.open_records(tmp_path, split), places, strict=True
+        ):
+            np.testing.assert_array_equal(piece["x"], series[number][start:end])
+            np.testing.assert_array_equal(piece["y"], series[number][start:end:bin, 0])
+    pieces = layout.pieces()
+    assert np.bincount(pieces["series"], pieces["end"] - pieces["start"]).tolist() == layout.lengths
     assert cli("verify", tmp_path, "--leakage")[0] == 0
 
 

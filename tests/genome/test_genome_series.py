@@ -19,13 +19,20 @@ def layout_of(folder):
 def whole_chromosomes(folder):
     """The sequence and the targets of each, put together from the records of all splits."""
     layout = layout_of(folder)
-    records = {split: list(datapipe.open_records(folder, split)) for split in layout.steps_by_split()}
-    for number, (name, length) in enumerate(zip(layout.names, layout.lengths)):
+    pieces = [
+        (place, record)
+        for split in layout.steps_by_split()
+        for place, record in zip(
+            layout.pieces(split).tolist(), datapipe.open_records(folder, split), strict=True
+        )
+    ]
+    pieces.sort(key=lambda piece: piece[0])
+    for number, name in enumerate(layout.names):
         bases, targets = "", []
-        for run in layout.runs(number, 0, length):
-            pieces, skipped = [records[run.split][id] for id in run.ids], run.start - run.origin
-            bases += "".join(dna.decode(piece["sequence"]) for piece in pieces)[skipped:]
-            targets += [row for piece in pieces for row in piece.get("targets", ())][skipped // layout.bin :]
+        for (series, start, *_), record in pieces:
+            if series == number:  # a bin that two stretches share is stored with both
+                bases = bases[:start] + dna.decode(record["sequence"])
+                targets[start // layout.bin :] = record.get("targets", ())
         yield name, bases, np.array(targets)
 
 

@@ -11,8 +11,8 @@ from tests.genome.files import bases_at, write_bed, write_bigwig, write_fasta
 LENGTH = 40_000
 
 
-def gc_of(view):
-    return np.isin(view.column("sequence"), dna.encode("GC")).mean(axis=1)
+def gc_of(view, cut=0):
+    return np.isin(view.column("sequence")[:, cut : -cut or None], dna.encode("GC")).mean(axis=1)
 
 
 def inputs_of(view, flank):
@@ -59,10 +59,9 @@ def test_negatives_match_gc_in_their_split_and_touch_no_peak_of_any_split(made):
         peaks = peaks.select(np.arange(0, len(peaks), 2))
         negatives = genomics.negatives(peaks, ratio=3)
         assert len(negatives) == 3 * len(peaks) and negatives.schema == peaks.schema
-        assert np.abs(np.sort(gc_of(negatives)) - np.sort(gc_of(peaks)).repeat(3)).mean() < 0.01
-        assert f"GC of {gc_of(negatives).mean():.3f} for the peaks' {gc_of(peaks).mean():.3f}" in repr(
-            negatives
-        )
+        ours, theirs = (np.sort(gc_of(view) + gc_of(view, 12)) / 2 for view in (negatives, peaks))
+        assert np.abs(ours - theirs.repeat(3)).mean() < 0.01
+        assert f"GC of {ours.mean():.3f} for the peaks' {theirs.mean():.3f}" in repr(negatives)
 
         inputs = inputs_of(negatives, 32)
         assert len(set(inputs)) == len(inputs) and {name for name, _, _ in inputs} <= {"chr1", "chr2"}
@@ -131,9 +130,10 @@ def test_on_the_yeast_peaks(shared, convert):
     tracks = ["--tracks", shared("genome/yeast_Scc1.bw"), "--bin", 4]
     folder = convert(shared("genome/yeast_R64.fa.gz"), *tracks, "--assign", "test=XVI")
     for split in ("train", "test"):
-        for margin in (0, 500):
-            peaks = datapipe.open_records(folder, split).windows(2114, crop=557, margin=margin, intervals=bed)
+        for length, crop, margin in ((2114, 557, 0), (1000, 0, 500)):
+            peaks = datapipe.open_records(folder, split).windows(length, None, crop, margin, bed)
             negatives = genomics.negatives(peaks)
             assert len(negatives) == len(peaks) > 100
-            assert abs(gc_of(negatives).mean() - gc_of(peaks).mean()) < 0.01
-            assert_apart(inputs_of(negatives, 557 + margin), rows)
+            for cut in {0, margin}:
+                assert abs(gc_of(negatives, cut).mean() - gc_of(peaks, cut).mean()) < 0.01
+            assert_apart(inputs_of(negatives, crop + margin), rows)

@@ -193,6 +193,14 @@ def test_calls_that_would_give_wrong_files_are_refused(genome, paired, convert, 
     assert not os.listdir(tmp_path / "out")
 
 
+def test_a_track_without_any_value_is_not_taken_for_a_full_disk(genome, convert, tmp_path):
+    partial = write_bigwig(tmp_path / "partial.bw", {"chr2": genome.coverage[1]["chr2"]})
+    folder = convert(genome.fasta, "--tracks", partial)
+    with pytest.raises(DataError, match=r"partial\.bw is NaN.* name others in chroms"):
+        genomics.predict_tracks(its_targets, folder, tmp_path / "out", length=800, chroms=["chr1"])
+    assert not os.listdir(tmp_path / "out")
+
+
 def test_what_no_bigwig_can_hold_is_refused_before_any_work(tmp_path):
     for names, lengths, cause in [
         (["a.bw"], {str(n): 1 for n in range(65_536)}, "above the limit of 65,535"),

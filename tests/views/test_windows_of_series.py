@@ -147,6 +147,35 @@ def test_normalize_counts_each_step_of_the_training_split_once(series):
     np.testing.assert_allclose(batch["x"][1], expected, atol=1e-5)
 
 
+def test_normalize_knows_the_steps_of_a_window_that_has_more_channels(series):
+    tables, folders = series
+    train = np.concatenate([table["x"][: len(table["x"]) * 3 // 4] for table in tables]).astype(float)
+    view = datapipe.open_records(folders[0]).windows(4)
+    batch = datapipe.numpy_batches(view, batching=1, shuffle=False, transforms=[Normalize("x")])[0]
+    np.testing.assert_allclose(batch["x"][0], (train[:4] - train.mean(axis=0)) / train.std(axis=0), atol=1e-5)
+
+
+def test_jitter_moves_joined_windows_together_if_only_one_side_has_bins(series, tmp_path):
+    tables, folders = series
+    other = write(tmp_path / "other", [{"z": table["x"][:, 0]} for table in tables], holdout={"valid": 0.25})
+    first, second = (datapipe.open_records(folder).windows(64, margin=8) for folder in (folders[0], other))
+    both = first.select(range(20, 0, -1)).join(second.select(range(20, 0, -1)).join({"n": range(20)}))
+    batch = datapipe.numpy_batches(both, batching=20, transforms=[Jitter()])[0]
+    np.testing.assert_array_equal(batch["z"], batch["x"][..., 0])
+    with pytest.raises(UsageError, match="same margin"):
+        first.select([0]).join(datapipe.open_records(other).windows(64, 8).select([1]))
+
+
+def test_jitter_does_not_leave_behind_a_joined_array_that_may_lie_along_the_windows(series):
+    view = datapipe.open_records(series[1][0]).windows(64, margin=8)
+    teacher = view.column("y")[:, 2:-2]
+    view = view.join({"teacher": teacher})
+    with pytest.raises(UsageError, match=r"keep=\['teacher'\]"):
+        datapipe.numpy_batches(view, batching=4, transforms=[Jitter()])
+    batch = datapipe.numpy_batches(view, batching=4, shuffle=False, transforms=[Jitter(keep="teacher")])[0]
+    np.testing.assert_array_equal(batch["teacher"], teacher[:4])
+
+
 def test_normalize_gives_a_series_of_single_numbers_one_mean(tmp_path):
     x = np.arange(100.0)
     view = datapipe.open_records(write(tmp_path / "series", [{"x": x}])).windows(10, margin=2)
@@ -171,8 +200,15 @@ def test_windows_can_be_stored_but_not_held_out_from_those_that_they_overlap(ser
     stored = datapipe.open_records(tmp_path / "stored")
     assert stored.schema == view.schema
     assert_records_equal(stored, list(sliced(tables, "valid", 72, 32, 4, 8)))
-    with pytest.raises(UsageError, match="overlap"):
-        datapipe.write(view, tmp_path / "leak", holdout={"test": 0.5}, quiet=True)
+    records = datapipe.open_records(folders[0], "valid")
+    two_strides = datapipe.mix([records.windows(72), records.windows(72, 80)])
+    for overlapping in (view, stored, two_strides, records.windows(72, crop=4)):
+        with pytest.raises(UsageError, match="overlap"):
+            datapipe.write(overlapping, tmp_path / "leak", holdout={"test": 0.5}, quiet=True)
+    apart = view.select(np.flatnonzero(view.column("series") == 0)[::3])
+    assert datapipe.write(apart, tmp_path / "apart", holdout={"test": 0.5}, quiet=True)["written"] == len(
+        apart
+    )
 
 
 def test_intervals_name_their_series(series, tmp_path):

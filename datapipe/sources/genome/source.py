@@ -15,7 +15,7 @@ from datapipe.errors import UsageError
 from datapipe.format.assembly import Assembly
 from datapipe.format.manifest import read_manifest
 from datapipe.format.schema import Field, Schema
-from datapipe.format.windows import turned
+from datapipe.format.windows import CHROM, END, START, STRAND, turned
 from datapipe.sources.genome.binning import Formula
 from datapipe.sources.genome.options import GenomeOptions
 from datapipe.sources.genome.plan import (
@@ -33,12 +33,7 @@ from datapipe.sources.series import by_split
 from datapipe.sources.slab import SkippedRecord, Slab, SlabNotes
 from datapipe.sources.source import Input, Source, Stamp, check_unchanged
 
-COORDINATES = (
-    Field("chrom", "text", "uint8", (None,)),
-    Field("start", "array", "int64", ()),
-    Field("end", "array", "int64", ()),
-)
-STRAND = Field("strand", "array", "int8", ())
+COORDINATES = (CHROM, START, END)
 # A task opens every track once, so it should not be small; and it holds its records, so it must not be large.
 _MAX_TASK_BYTES = 64 << 20
 _MAX_TASK_WINDOWS = 1 << 16

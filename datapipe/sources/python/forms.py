@@ -19,6 +19,7 @@ from datapipe._core.notices import notify
 from datapipe._core.ragged import offsets_of
 from datapipe.dataset.record_set import batch_layout
 from datapipe.dataset.records import Records, as_records, record_set_of
+from datapipe.dataset.windows import share_steps
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import MAX_RECORD_BYTES, Schema
 from datapipe.planning.sampler import Sampler
@@ -81,8 +82,8 @@ def has_repeats(records: PythonRecords) -> bool:
 
 
 def has_overlaps(records: PythonRecords) -> bool:
-    """Whether the records are windows that share steps, with no coordinates by which a holdout would know."""
-    return isinstance(records, Records) and any(part.overlaps for part in record_set_of(records).used_parts)
+    """Whether the records are windows that share steps. A holdout keeps those of a genome together itself."""
+    return isinstance(records, Records) and share_steps(record_set_of(records))
 
 
 def feed(writer: SpoolWriter, records: PythonRecords, seed: int) -> None:
