@@ -60,6 +60,13 @@ def windows_of(
         else:
             sites, note = _centred(part, layout, shape, locate(intervals))
         parts.append(Windows(steps, shape, sites, note))
+    for empty in parts:
+        # Of several splits of a dataset, such as folds, some may have no interval.
+        if not any(len(part) for part in parts if part.folder == empty.folder):
+            raise UsageError(
+                f"No interval of {intervals} has its window in {empty.steps.records.parts[0]}: {empty.note}. Open "
+                "another split, or use a smaller length."
+            )
     count = sum(map(len, parts))
     if count > MOST_EPOCH_RECORDS:
         raise UsageError(
@@ -200,10 +207,7 @@ def _centred(part: Part, layout: Layout, shape: WindowShape, path: str) -> tuple
         notes.append(f"{len(left_out) - unmeasured:,} that no stretch of one split holds")
     note = f"of {counted(len(bed), 'interval')}, left out are {' and '.join(notes)}" if notes else ""
     if not len(windows):
-        raise UsageError(
-            f"No interval of {path} has its window in {part}: {len(bed) - len(left_out):,} lie in other splits"
-            f"{note and f'; {note}'}. Open another split, or use a smaller length."
-        )
+        note = f"{len(bed) - len(left_out):,} lie in other splits{note and f'; {note}'}"
     strands = windows["strand"] if layout.is_genome else None
     sites = Sites.listed(windows["chromosome"], windows["start"], strands)
-    return replace(sites, file=path, rows=windows["row"].copy()), note
+    return replace(sites, bed=bed, rows=windows["row"].copy()), note

@@ -273,9 +273,10 @@ class RecordSet:
         return replace(self, rows=rows, weights=weights)
 
     def with_parts(self, parts: Sequence[Part]) -> "RecordSet":
-        """All records of these parts, which stand in for `used_parts` and take their `dataset_id`s."""
-        ids = self.dataset_ids and tuple(id for id, size in zip(self.dataset_ids, self.part_sizes) if size)
-        return RecordSet(tuple(parts), dataset_ids=ids)
+        """All records of these parts, each in place of one of `used_parts` and with its `dataset_id`."""
+        numbers = np.flatnonzero(self.part_sizes)[[len(part) > 0 for part in parts]]
+        ids = self.dataset_ids and tuple(self.dataset_ids[number] for number in numbers)
+        return RecordSet(tuple(filter(len, parts)), dataset_ids=ids)
 
     def unweighted(self) -> "RecordSet":
         """The same records, once each."""

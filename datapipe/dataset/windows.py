@@ -18,6 +18,7 @@ from datapipe.dataset.part import Part, cut, values_of
 from datapipe.dataset.record_set import RecordSet
 from datapipe.dataset.steps import Steps
 from datapipe.errors import UsageError
+from datapipe.format.bed import Bed
 from datapipe.format.schema import MAX_RECORD_BYTES, Field, Schema
 from datapipe.format.windows import CHROM, END, SERIES, START, STRAND, TILES, WindowShape, turned
 from datapipe.planning.lanes import StoredPart
@@ -33,13 +34,13 @@ class Sites:
     Attributes:
         tiles: `TILES`, none of them empty.
         strands: int8 for each window: 1, -1 or 0 for none. None if the windows have no such field.
-        file, rows: the file that lists the windows, if one does, and each one's row in it.
+        bed, rows: the file that lists the windows, if one does, and each one's row in it.
     """
 
     tiles: np.ndarray
     stride: int = 1
     strands: np.ndarray | None = None
-    file: str | None = None
+    bed: Bed | None = None
     rows: np.ndarray | None = None
 
     @classmethod
@@ -145,8 +146,8 @@ class Windows(Part):
 
     def source(self, record_id: int) -> dict[str, Any]:
         """The line of the intervals; or the record that it was cut from; or the row of its `start` in its file."""
-        if self.sites.rows is not None:
-            return {"file": self.sites.file, "row": int(self.sites.rows[record_id])}
+        if self.sites.bed is not None and self.sites.rows is not None:
+            return {"file": self.sites.bed.path, "row": int(self.sites.rows[record_id])}
         series, starts = self.sites.at(np.array([record_id]))
         (part,), (piece,) = self.steps.records.locate(self.steps.index_at(series, starts))
         origin = self.steps.records.parts[part].source(piece)

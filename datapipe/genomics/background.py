@@ -15,7 +15,6 @@ from datapipe.dataset.part import Part
 from datapipe.dataset.records import Records, record_set_of
 from datapipe.dataset.windows import Sites, Windows, windows_in
 from datapipe.errors import DataError, UsageError
-from datapipe.format.bed import read_bed
 from datapipe.format.windows import centre_windows, contigs_of, place_windows, tile
 
 _C = BASES.index("C") + 1  # and G is the next id
@@ -94,8 +93,7 @@ def _peak_spans(windows: Windows, ids: np.ndarray) -> np.ndarray:
         return np.stack([chromosomes, starts - shape.flank, starts + shape.span + shape.flank], axis=1)
 
     spans = [inputs(*windows.sites.at(ids))]
-    if windows.sites.file is not None:
-        bed = read_bed(windows.sites.file, with_summits=True)
+    if (bed := windows.sites.bed) is not None:
         placed = place_windows(layout, centre_windows(bed, layout.assembly(windows.folder), shape), shape)
         spans.append(inputs(placed["chromosome"], placed["start"]))
         spans.append(np.stack([placed["chromosome"], bed.starts, bed.ends], axis=1))

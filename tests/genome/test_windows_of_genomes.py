@@ -142,6 +142,15 @@ def test_intervals_that_do_not_suit_the_genome_are_refused_with_the_cause(genome
             records.windows(100, intervals=write_bed(tmp_path / "peaks.bed", [row]))
 
 
+def test_of_several_splits_some_may_have_no_interval(genome, convert, tmp_path):
+    folder = convert("genome", genome.fasta, "--assign", "valid=chr2")
+    bed = write_bed(tmp_path / "peaks.bed", [("chr2", 900, 901)])
+    view = datapipe.open_records(folder, ["train", "valid"]).windows(100, intervals=bed)
+    (batch,) = datapipe.numpy_batches(view, batching=1)
+    assert dna.decode(batch["sequence"]) == [bases_at(genome.chromosomes["chr2"], 850, 950)]
+    assert batch["dataset_id"].tolist() == [1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("intervals", [None, "yeast_TSSs.bed"])
 def test_windows_of_yeast_equal_the_stored_ones_and_the_values_of_pybigwig(

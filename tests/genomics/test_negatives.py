@@ -75,6 +75,7 @@ def test_negatives_match_gc_in_their_split_and_touch_no_peak_of_any_split(made):
 
 def test_the_seed_and_the_ratio_choose_the_negatives(made):
     peaks = peaks_of(made, ["fold0", "fold1"])
+    made[3].unlink()  # the peaks are those that were read
     first, again, other = (genomics.negatives(peaks, seed=seed) for seed in (0, 0, 1))
     assert first.fingerprint == again.fingerprint
     assert len(set(inputs_of(first, 0)) & set(inputs_of(other, 0))) < 0.8 * len(first)
