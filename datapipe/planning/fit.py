@@ -24,7 +24,7 @@ from datapipe.planning.top_up import Kinds
 USUAL_TOKENS = 65536
 NOTABLE_FILLER = 0.25
 
-# With fewer batches in a bucket than this for each length, topping up adds much padding.
+# With fewer batches in a bucket than this, topping up adds much padding. Each further length multiplies the number.
 _FEW_BATCHES = 3
 _MOST_HALVINGS = 3
 _MOST_CELLS = 8192  # of a grid with several axes
@@ -124,7 +124,7 @@ class Fitter:
         tokens, rows = max(usual, least), self._rows(self._corners)
         for _ in range(_MOST_HALVINGS):
             batches = rows / self._batch_sizes(self._longest[tuple(self._corners.T)], tokens)
-            if len(rows) > 1 and batches.mean() < _FEW_BATCHES * self._counts.ndim:
+            if len(rows) > 1 and batches.mean() < _FEW_BATCHES**self._counts.ndim:
                 tokens = max(tokens // 2, least)
         while tokens > least and self.fit(tokens, top_up).filler > NOTABLE_FILLER:
             tokens = max(tokens // 2, least)

@@ -212,12 +212,20 @@ def _choose(
         )
     field, stride = matches[0]
     for other, other_stride in matches[1:]:
-        if other_stride == stride and (other.follows or other.name) != (field.follows or field.name):
+        is_another_length = (other.follows or other.name) != (field.follows or field.name)
+        if is_another_length and (other_stride == stride or _keeps_bins_apart(other, other_stride, batches)):
+            bins = "" if other_stride == stride else f" in bins of {other_stride}"
             raise UsageError(
-                f"{name} is as long as both {field.name} and {other.name}. Say which it runs along, as in "
+                f"{name} is as long as both {field.name} and {other.name}{bins}. Say which it runs along, as in "
                 f"per_position={{{name!r}: {field.name!r}}}."
             )
     return ByPosition(name, first, batches, field, stride)
+
+
+def _keeps_bins_apart(field: Field, stride: int, batches: Batches) -> bool:
+    """Whether no bin of so many positions can hold two records, as it may in a packed row."""
+    spec = batches.spec
+    return not spec.packed or spec.shapes.alignments[spec.planned_place(field)] % (field.bin * stride) == 0
 
 
 def _fields_along(

@@ -150,7 +150,7 @@ def predict(
             "auto" is 4 for `gs://` and `s3://`, and otherwise None.
         per_position: which results have positions along their second axis: True, False, or the keys of those that
             do. It is needed where that axis is as long as a padded field and no second bucket shows why. If several
-            fields are that long, a dict gives the field for each key.
+            fields or their bins are that long, a dict gives the field for each key.
 
     Returns:
         An array, a list of arrays, or a dict of these if `function` returns a dict. None with `out`.

@@ -121,11 +121,11 @@ class BatchSpec(BatchFields):
                 f"{cropped[0].name} leaves {cropped[0].crop:,} positions uncovered at each end of its record, so "
                 'it cannot be packed or cut. Use Buckets with too_long="error" or "drop", or leave it out of fields.'
             )
-        for limit, alignment in zip(self.shapes.limits, self.shapes.alignments):
+        for name, limit, alignment in zip(self.planned, self.shapes.limits, self.shapes.alignments):
             if cuts and limit % alignment:
                 raise UsageError(
-                    f"A length of {limit} would cut through bins of {alignment} positions. "
-                    f"Use a multiple of {alignment}."
+                    f"For {name}, a length of {limit} would cut through bins of {alignment} positions. Use a "
+                    f"multiple of {alignment}, also as the length_multiple of Buckets.fit."
                 )
         for name in self.planned[1:] if self.packed else ():
             for key in self.segment_keys(name):

@@ -80,18 +80,19 @@ def test_max_length_holds_for_every_field_or_for_those_that_it_names(tmp_path):
 
 
 @pytest.mark.parametrize(("shapes", "most"), [(8, [0.13, 0.16]), (30, [0.08, 0.08])])
-def test_librispeech_pads_no_more_than_documented(shared, shapes, most):
+@pytest.mark.parametrize("order", [1, -1], ids=["frames first", "letters first"])
+def test_librispeech_pads_no_more_than_documented(shared, shapes, most, order):
     lines = [line.split("\t") for line in shared("librispeech_pairs.lst").read_text().splitlines()]
     utterances = {
         line[at]: (round(float(line[at + 1]) * 100), len(line[at + 2])) for line in lines for at in (0, 3)
     }
-    lengths = np.array(list(utterances.values())).T
+    lengths = np.array(list(utterances.values())).T[::order]
     fitter = Fitter(lengths, None, shapes, 8, None, 1)
     fit = fitter.fit(fitter.tokens_within(65536, top_up=True), top_up=True)
     buckets = Buckets(dict(zip("ab", fit.lengths)), fit.batch_sizes, top_up=True)
     steps = epoch(plan_of(lengths, buckets), 0)
     positions = sum(fit.lengths[:, bucket] * len(table) for bucket, table in steps)
-    assert (1 - lengths.sum(axis=1) / positions <= most).all()
+    assert (1 - lengths.sum(axis=1) / positions <= most[::order]).all()
 
 
 def random_plan(seed, **options):

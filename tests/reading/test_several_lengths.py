@@ -100,7 +100,9 @@ def test_buckets_by_another_field_cut_that_one(pairs):
     folder, columns = pairs
     records = datapipe.open_records(folder)
     buckets = Buckets.fit(records, 2, 64, max_length=8, too_long="split", by="target")
-    found = datapipe.predict(lambda b: b["target"], records, batching=buckets, per_position=True)
+    found = datapipe.predict(
+        lambda b: b["target"], records, batching=buckets, fields=["target"], per_position=True
+    )
     assert lists(found) == lists(columns["target"])
 
 
@@ -164,6 +166,19 @@ def test_predict_cuts_each_result_by_its_own_field(pairs, batching):
     assert {key: lists(values) for key, values in found.items()} == {k: lists(v) for k, v in columns.items()}
     with pytest.raises(UsageError, match="as long as both source and target"):
         datapipe.predict(lambda b: b["target"], folder, batching=PACKING)
+
+
+def test_predict_does_not_take_a_pooled_result_for_the_field_that_is_as_long(pairs):
+    folder, columns = pairs
+    options = {"batching": Buckets({"source": [64], "target": [32]}, [8]), "fields": ["source", "target"]}
+
+    def pooled(batch):
+        return {"y": batch["source"][:, ::2]}
+
+    with pytest.raises(UsageError, match="as long as both target and source in bins of 2"):
+        datapipe.predict(pooled, folder, per_position=True, **options)
+    found = datapipe.predict(pooled, folder, per_position={"y": "source"}, **options)
+    assert lists(found["y"]) == [value[::2].tolist() for value in columns["source"]]
 
 
 def stored_graphs(folder, wrong=None):
