@@ -16,8 +16,12 @@ from pathlib import Path
 from benchmarks import quality_data
 from benchmarks import quality_flows as flows
 from benchmarks import quality_gans as gans
+from benchmarks import quality_table as table
 
 CHECKS = {
+    "flow-table": functools.partial(table.table_model, "flow"),
+    "wgan-table": functools.partial(table.table_model, "wgan"),
+    "first-step": table.first_step,
     "flow-showers": flows.showers,
     "flow-counted-showers": functools.partial(flows.showers, simulate=quality_data.counted_showers),
     "flow-density": flows.known_density,
@@ -28,7 +32,8 @@ CHECKS = {
     "flow-dna": flows.flow_dna,
     "wgan-digits": gans.wgan_digits,
     "wgan-digits-28": functools.partial(gans.wgan_digits, side=28),
-    "wgan-showers": gans.wgan_showers,
+    "wgan-showers": functools.partial(gans.showers, "wgan"),
+    "wgan-shower-images": functools.partial(gans.showers, "wgan", shape=(5, 8)),
     "wgan-signal": gans.wgan_signal,
     "wgan": gans.wgan,
     "wgan-no-landmarks": functools.partial(gans.wgan, landmarks=0),
@@ -37,6 +42,7 @@ CHECKS = {
     "acgan-float16": functools.partial(gans.acgan, precision="mixed_float16"),
     "acgan-floats": functools.partial(gans.acgan, floats=True),
     "acgan-condition": gans.acgan_condition,
+    "acgan-shower-images": functools.partial(gans.showers, "acgan", shape=(5, 8)),
     "buckets": gans.buckets,
 }
 
@@ -47,7 +53,7 @@ def main() -> None:
     )
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"default: all of {', '.join(CHECKS)}")
     parser.add_argument(
-        "--data", type=Path, default="../shared/data", help="holds the public digits and nanopore files"
+        "--data", type=Path, default="../shared/data", help="holds the public digits, muon and nanopore files"
     )
     parser.add_argument("--steps", type=int, help="in place of each model's default")
     parser.add_argument("--keep", type=Path, help="leave the datasets, runs and plots in this folder")

@@ -92,10 +92,15 @@ def wgan_digits(
     }
 
 
-def wgan_showers(folder: Path, public: Path, steps: int | None, **options: Any) -> dict[str, Any]:
+def showers(
+    model: str, folder: Path, public: Path, steps: int | None, shape: tuple[int, ...] = (40,), **options: Any
+) -> dict[str, Any]:
+    """As vectors, or as images of layers by rings."""
     splits = {"train": data.showers(30_000, seed=0), "test": data.showers(10_000, seed=1)}
-    run = trained("wgan", splits, folder, steps, condition="energy", **options)
-    return {"steps": run.step, **judge_showers(splits["test"], run.sample(like="test")["samples"])}
+    shaped = {name: split | {"x": split["x"].reshape(-1, *shape)} for name, split in splits.items()}
+    run = trained(model, shaped, folder, steps, condition="energy", **options)
+    samples = run.sample(like="test")["samples"]
+    return {"steps": run.step, **judge_showers(splits["test"], samples.reshape(len(samples), -1))}
 
 
 def wgan_signal(folder: Path, public: Path, steps: int | None, **options: Any) -> dict[str, Any]:

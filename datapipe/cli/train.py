@@ -15,6 +15,7 @@ _FLAG_FORMS: dict[Any, dict[str, Any]] = {
     float: {"type": float, "metavar": "X"},
     bool: {"action": "store_true", "default": None},
     tuple: {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
+    dict: {"action": "append", "metavar": "NAME=HOW"},
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 _active: contextvars.ContextVar["Noise | None"] = contextvars.ContextVar("noise", default=None)
+_KEY, _NUMBER = tf.TensorSpec([2], tf.uint32), tf.TensorSpec([], tf.int64)
 
 
 class Noise:
@@ -29,9 +30,11 @@ class Noise:
     """
 
     def __init__(self, seed: Sequence[Any], rows: Any) -> None:
-        self._key = (_word(0x243F6A88), _word(0x85A308D3))
+        self._key = tf.constant([0x243F6A88, 0x85A308D3], tf.uint32)
         for part in seed:
-            self._key = _fold(self._key, part)
+            self._key = _next_key(
+                self._key, tf.cast(part, tf.int64) if tf.is_tensor(part) else as_int64(part)
+            )
         self._rows = tf.convert_to_tensor(rows)
         self._draws = 0
 
@@ -47,11 +50,8 @@ class Noise:
             high: The upper bound.
         """
         self._draws += 1
-        first, second = _fold(_fold(self._key, self._draws), self._rows)
-        places = tf.cast(tf.range(math.prod(shape)), tf.uint32)
-        bits = _mix(_mix(places[None] + first[:, None]) ^ second[:, None])
-        # 23 bits, so that the middle of each interval is exact in float32.
-        unit = (tf.cast(tf.cast(_shift(bits, 9), tf.int32), tf.float32) + 0.5) * 2.0**-23
+        rows, places = tf.cast(self._rows, tf.int64), tf.range(math.prod(shape), dtype=tf.int32)
+        unit = _hashed(self._key, as_int64(self._draws), rows, places)
         return tf.reshape(low + (high - low) * unit, [tf.size(self._rows), *shape])
 
     def normal(self, shape: Sequence[Any] = ()) -> tf.Tensor:
@@ -91,6 +91,24 @@ def as_int64(number: int) -> tf.Tensor:
     return tf.constant((int(number) + 2**63) % 2**64 - 2**63, tf.int64)
 
 
+# A hash has a hundred ops. These two functions trace them once, and not again for each draw of each step.
+@tf.function(input_signature=[_KEY, _NUMBER], autograph=False)
+def _next_key(key: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+    return tf.stack(_fold(tf.unstack(key), part))
+
+
+@tf.function(
+    input_signature=[_KEY, _NUMBER, tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.int32)],
+    autograph=False,
+)
+def _hashed(key: tf.Tensor, draw: tf.Tensor, rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """`float32 [rows, places]` between 0 and 1."""
+    first, second = _fold(_fold(tf.unstack(key), draw), rows)
+    bits = _mix(_mix(tf.cast(places, tf.uint32)[None] + first[:, None]) ^ second[:, None])
+    # 23 bits, so that the middle of each interval is exact in float32.
+    return (tf.cast(tf.cast(_shift(bits, 9), tf.int32), tf.float32) + 0.5) * 2.0**-23
+
+
 def _word(value: int) -> tf.Tensor:
     return tf.constant(value, tf.uint32)
 
@@ -106,11 +124,8 @@ def _mix(words: tf.Tensor) -> tf.Tensor:
     return words ^ _shift(words, 16)
 
 
-def _fold(key: tuple[tf.Tensor, tf.Tensor], value: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """A new 64-bit key from an old one and an integer of up to 64 bits."""
-    if not tf.is_tensor(value):
-        value = as_int64(value)
-    value = tf.cast(value, tf.int64)
+def _fold(key: Sequence[tf.Tensor], value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A new 64-bit key from an old one and an int64."""
     low = tf.cast(tf.bitwise.bitwise_and(value, 0xFFFFFFFF), tf.uint32)
     high = tf.cast(tf.bitwise.bitwise_and(tf.bitwise.right_shift(value, 32), 0xFFFFFFFF), tf.uint32)
     first = _mix(key[0] + low) ^ key[1]

@@ -166,8 +166,12 @@ class Trainer:
         # A layer that the first batch did not reach must not set this off again when the run resumes.
         if not layers or self.steps_done:
             return
-        if self._replicas > 1:
+        if has_workers(self.strategy):
             batch = tf.function(functools.partial(_global_batch, self.strategy), autograph=False)(batch)
+        else:
+            batch = {
+                key: tf.concat(self.strategy.experimental_local_results(x), 0) for key, x in batch.items()
+            }
         batch = {key: value[:: len(self.schedule.substeps)] for key, value in batch.items()}
         rows = len(next(iter(batch.values())))
         noise = Noise([self.seed, -1], tf.range(rows))
@@ -188,7 +192,7 @@ def _replicas_rows(tensor: tf.Tensor, context: tf.distribute.experimental.ValueC
 
 
 def _global_batch(strategy: tf.distribute.Strategy, batch: Batch) -> dict[str, tf.Tensor]:
-    """The rows of all replicas. They travel widened, as collectives take few dtypes."""
+    """The rows of all workers. They travel widened, as collectives take few dtypes."""
     result = {}
     for key, value in sorted(batch.items()):
         dtype = strategy.experimental_local_results(value)[0].dtype

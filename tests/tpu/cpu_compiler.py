@@ -8,8 +8,11 @@ import os
 import sys
 import types
 
-# The programs never run, so their machine code need not be optimized.
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+# The programs never run, so their machine code need not be optimized, and the quickest way to make it will do.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false"
+)
 
 import jax
 

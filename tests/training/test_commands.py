@@ -172,7 +172,7 @@ def test_validation_draws_a_curve_stops_early_and_names_the_best_step(tf, tmp_pa
     command(f"{words} --learning-rate 0.02 --checkpoint-every 5 --validate valid --patience 2")
     printed = capsys.readouterr()
     assert "Training flow on the CPU." in printed.err
-    assert "Preprocessing: 1 plain." in printed.err
+    assert "\n  x  plain\n" in printed.err
     (events,) = (run / "tensorboard").iterdir()
     curve = {
         event.step: float(tf.make_ndarray(value.tensor))
@@ -210,12 +210,13 @@ def test_a_remote_dataset_is_read_in_blocks_and_its_run_resumes_on_the_same_batc
 @pytest.mark.parametrize(
     ("name", "values", "expected"),
     [
-        ("flow", normal(40, 3), {"layout": "vector", "coupling": "spline"}),
-        ("flow", normal(40, 6, 5), {"layout": "vector", "coupling": "spline"}),
+        ("flow", normal(40, 3), {"layout": "vector", "coupling": "autoregressive"}),
+        ("flow", normal(40, 6, 7), {"layout": "vector", "coupling": "spline"}),
         ("flow", (normal(40, 6, 5) > 0).astype(np.uint8), {"layout": "image", "coupling": "affine"}),
         ("flow", autoregressive(40, 64), {"layout": "sequence", "coupling": "spline"}),
         ("flow", list(autoregressive(8, 5000).astype(np.int16)), {"max_length": 1024, "coupling": "spline"}),
-        ("wgan", normal(40, 6, 5), {"layout": "image", "noise_size": 32}),
+        ("wgan", normal(40, 6, 5), {"layout": "image", "noise_size": 32, "direct_noise": 1}),
+        ("wgan", (normal(40, 6, 5) > 0).astype(np.uint8), {"layout": "image", "direct_noise": 0}),
         ("wgan", list(normal(40, 6, 5)), {"layout": "sequence", "max_length": None, "noise_size": 8}),
     ],
 )
@@ -303,6 +304,11 @@ def test_survey_finds_the_range_the_classes_and_their_conditions(data):
         ("train wgan DATA -o NEW --field name", 2, "learn DNA or real numbers, and name is text"),
         ("train wgan DATA -o NEW --field image --landmarks 2", 2, "image is seen as an image"),
         ("train wgan DATA -o NEW --field bases --preprocess sparse", 2, "is for numbers"),
+        ("train wgan DATA -o NEW --field bases --direct-noise 1", 2, "is for numbers"),
+        ("train wgan DATA -o NEW --field image --pixel-range 0 1 --column 0=none", 2, "does not scale"),
+        ("train flow DATA -o NEW --field bases --coupling autoregressive", 2, "is for vectors"),
+        ("train flow DATA -o NEW --field ratio --column levels", 2, "as in --column 3=levels"),
+        ("train flow DATA -o NEW --field ratio --column 1=levels", 2, "ratio has no such column"),
         ("train flow DATA -o NEW --field ratio --layout image", 2, "so it is no image"),
         ("train flow DATA -o NEW --field ratio --preprocess positive", 2, "which is not positive"),
         ("train flow DATA -o NEW --field ratio --condition bases", 2, "cannot be the condition"),
@@ -330,6 +336,7 @@ def test_survey_finds_the_range_the_classes_and_their_conditions(data):
         ("sample FLOW -o NEW.npz --like test -n 3", 2, "Leave those out"),
         ("score FLOW -o NEW.png", 2, "End the name with .npz, .h5"),
         ("evaluate FLOW --plot NEW.txt", 2, "End the name with .png"),
+        ("evaluate FLOW --derived mass", 2, "as in physics.py:mass"),
         ("export FLOW --to savedmodel", 2, "with -o"),
         ("export FLOW --to savedmodel -o DATA", 2, "is no SavedModel"),
         ("evaluate FLOW --dataset DATA", 2, "There is no field"),

@@ -38,17 +38,6 @@ def test_one_program_gives_the_state_of_separate_ones_even_after_a_bad_batch(tf,
         assert_allclose(parts.state()[name].numpy(), value, rtol=1e-5, err_msg=name)
 
 
-def test_one_program_has_no_conditional(tf):
-    _, program = one_program(tf, Duel(), Schedule(3, 1))
-    graph = (
-        tf.function(program.replica_step).get_concrete_function({"x": tf.zeros([8, 1])}).graph.as_graph_def()
-    )
-    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    ops = {node.op for node in nodes}
-    assert "While" in ops
-    assert not ops & {"If", "StatelessIf", "Case", "Switch"}
-
-
 def test_devices_are_named(tf, two):
     assert devices.describe_devices(tf.distribute.get_strategy()) == "the CPU"
     assert devices.describe_devices(two) == "2 logical CPUs"

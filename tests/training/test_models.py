@@ -1,6 +1,7 @@
 """The built-in models on batches in memory."""
 
 import contextlib
+import itertools
 import math
 
 import numpy as np
@@ -48,13 +49,26 @@ def images(tf, count=6, shape=(8, 8, 1)):
     return {key: tf.constant(value) for key, value in (values | {"row_mask": np.ones(count, bool)}).items()}
 
 
+SHAPES = {
+    "scalar": ([1], 0),
+    "vector": ([5], 0),
+    "longer vector": ([11], 0),
+    "small image": ([3, 2, 2], 0),
+    "large odd image": ([9, 11, 3], 0),
+    "masked sequence": ([None, 2], 5),
+}
+
+
 @pytest.mark.parametrize(
-    ("shape", "length"),
-    [([1], 0), ([5], 0), ([11], 0), ([3, 2, 2], 0), ([9, 11, 3], 0), ([None, 2], 5)],
-    ids=["scalar", "vector", "longer vector", "small image", "large odd image", "masked sequence"],
+    ("kind", "record"),
+    [
+        *itertools.product(["affine", "spline"], SHAPES),
+        ("autoregressive", "scalar"),
+        ("autoregressive", "vector"),
+    ],
 )
-@pytest.mark.parametrize("kind", ["affine", "spline"])
-def test_flow_inverts_and_its_log_determinant_is_the_jacobians(tf, kind, shape, length):
+def test_flow_inverts_and_its_log_determinant_is_the_jacobians(tf, kind, record):
+    shape, length = SHAPES[record]
     x, classes = normal(1, *[size or 8 for size in shape]), tf.constant([[0.0, 1.0]])
     real = tf.sequence_mask([length], 8) if length else None
     x[:, length or 99 :] = 0
@@ -91,7 +105,7 @@ def test_a_spline_rises_everywhere_and_inverts_even_at_its_steepest(tf):
     ).all()
 
 
-@pytest.mark.parametrize("coupling", ["affine", "spline"])
+@pytest.mark.parametrize("coupling", ["affine", "spline", "autoregressive"])
 def test_flows_density_integrates_to_one_in_the_datas_own_units(tf, coupling):
     examples = normal(500, 2) * [30, 0.1] + [1000, 0]
     flow = model_of("flow", spec_of([2], "float32"), examples, coupling=coupling)
@@ -225,6 +239,35 @@ def test_a_gan_is_sized_from_the_schema_and_its_grid_keeps_its_noise(tf, name, s
     assert samples.shape == (2, *shape)
     assert -3 <= samples.min() < samples.max() <= 5
     assert_array_equal(model.preview(), model.preview())
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("flow", [6]), ("wgan", [6]), ("wgan", [2, 3]), ("acgan", [2, 3]), ("acgan", [2, 3, 5])],
+    ids=["flow", "wgan", "wgan of images", "acgan", "acgan with channels first"],
+)
+def test_samples_keep_each_values_zeros_bounds_and_levels(tf, name, shape):
+    rng = RNG(0)
+    hits = (0.5 + rng.lognormal(size=500)) * (rng.random(500) < 0.4)
+    table = np.c_[hits, rng.beta(2, 2, 500), rng.choice([-1, 1], 500), rng.poisson(6, 500), normal(500, 28)]
+    examples = table[:, : math.prod(shape)].reshape(-1, *shape).astype(np.float32)
+    model = model_of(name, spec_of(shape, "float32", classes=[3, 7]), examples)
+    samples = model.sample(noise(400), tf.tile(tf.eye(2), [200, 1]), tf.ones(400, tf.bool)).numpy()
+    hit, share, charge, count = samples.reshape(400, -1).T[:4]
+    assert 0.4 < np.mean(hit == 0) < 0.8
+    assert hit[hit != 0].min() >= 0.5
+    assert 0 <= share.min() < share.max() <= 1
+    assert set(charge) == {-1, 1}
+    assert_array_equal(count, np.abs(count.round()))
+
+
+def test_a_large_image_has_a_treatment_for_each_channel(tf):
+    examples = np.stack([normal(20, 17, 16) > 0, normal(20, 17, 16).clip(0)], -1).astype(np.float32)
+    model = model_of("wgan", spec_of([17, 16, 2], "float32"), examples)
+    assert [column.kind for column in model.spec.columns] == ["levels", "sparse"]
+    samples = model.sample(noise(8), tf.zeros([8, 0]), None).numpy()
+    assert set(samples[..., 0].ravel()) <= {0, 1}
+    assert samples[..., 1].min() == 0
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 """Runs that every later release must open, sample from and resume. Never write them again.
 
-Those of format 1 have 20 steps on `dataset`, and those of formats 2 and 3 on `dataset-2`. Only `wgan-vectors` is of
-format 3. Each `expected.npz` holds the run's first 4 samples. Some also hold `resumed`, which no test reads, since it
-depends on the order of the batches.
+Those of format 1 have 20 steps on `dataset`, and those of format 2 on `dataset-2`. Of format 3, `wgan-vectors` has
+20 on `dataset-2`, and `flow-table` and `wgan-table` on the table of `test_tables.py`.
+Each `expected.npz` holds the run's first 4 samples. Some also hold `resumed`, which no test reads, since
+it depends on the order of the batches.
 """
 
 import json
@@ -22,9 +23,7 @@ pytestmark = pytest.mark.slow
 STORED = Path(__file__).parent / "stored_runs"
 
 
-@pytest.mark.parametrize(
-    "name", ["acgan", "wgan", "flow", "flow-dna", "flow-showers", "wgan-signal", "wgan-vectors"]
-)
+@pytest.mark.parametrize("name", sorted(file.parent.name for file in STORED.glob("*/expected.npz")))
 def test_stored_run_gives_its_samples(name):
     expected, found = np.load(STORED / name / "expected.npz"), load_run(STORED / name).sample(4)
     assert set(found) == set(expected) - {"resumed"}

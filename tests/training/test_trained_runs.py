@@ -144,7 +144,7 @@ def test_the_best_checkpoint_is_used_unless_the_last_is_asked_for(cli, tmp_path)
 
 WITHOUT_DATAPIPE = """
 import sys
-sys.modules["datapipe"] = None
+sys.modules["datapipe"] = sys.modules["keras"] = sys.modules["jax"] = None
 import numpy as np, tensorflow as tf
 for folder in sys.argv[1:]:
     model = tf.saved_model.load(folder)
@@ -157,7 +157,7 @@ for folder in sys.argv[1:]:
 
 
 def test_a_saved_model_gives_the_same_samples_without_datapipe(cli, tmp_path):
-    names = ["flow-showers", "wgan-signal", "flow-dna", "acgan"]
+    names = ["flow-showers", "wgan-signal", "flow-dna", "acgan", "flow-table"]
     for name in names:
         assert cli("export", STORED / name, "--to", "savedmodel", "-o", tmp_path / name)[0] == 0
     subprocess.run([sys.executable, "-c", WITHOUT_DATAPIPE, *names], cwd=tmp_path, check=True)

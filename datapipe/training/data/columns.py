@@ -4,12 +4,17 @@ A column is one value of a vector, or one channel of a sequence or an image.
 """
 
 import collections
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from datapipe._core.checks import did_you_mean
+from datapipe._core.notices import printable
 from datapipe.errors import UsageError
+from datapipe.training.data.grids import Grid, grid_of, has_levels
 
 PLAIN = "none"
 POSITIVE = "positive"
@@ -18,13 +23,19 @@ HEAVY_TAILED = "heavy-tailed"
 SPARSE = "sparse"
 SIGNED_SPARSE = "signed-sparse"
 CONSTANT = "constant"
+LEVELS = "levels"
 CHOICES = ("auto", PLAIN, POSITIVE, BOUNDED, HEAVY_TAILED, SPARSE)
+TREATMENTS = (
+    f"levels; or one of {', '.join(CHOICES)} and bounded:LOW:HIGH; or one of whole, grid:STEP and continuous; or "
+    "one of each, with a comma between"
+)
 
 # An end of the range is a bound if its outermost values lie within this share of the interquartile range.
 _EDGE_VALUES, _EDGE_WIDTH, _FEWEST_FOR_EDGES = 10, 0.1, 200
-# The central 99.8% of a normal distribution span 4.6 interquartile ranges.
-_HEAVY_SPAN = 8.0
-_MAX_GRID_POINTS = 1 << 20
+# The central 99.8% of a normal distribution span 4.6 interquartile ranges, and its standard deviation is 0.74.
+_HEAVY_SPAN, _HEAVY_DEVIATION = 8.0, 1.5
+_MOST_ASKED_LEVELS = 256
+_MOST_LISTED_COLUMNS, _MOST_LISTED_LEVELS, _MOST_LISTED_RUNS = 32, 8, 12
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Column:
     | sparse | `log1p((x - low) / scale)`, then from `knots` to `scores`; zeros are spread below the first |
     | signed-sparse | `asinh(x / scale)` with a gap opened at 0, over which zeros are spread |
     | constant | noise |
+    | levels | each level is spread over the stretch of a normal distribution that has its share |
 
     Attributes:
         low: The smallest value that a sample may have, apart from a sparse column's zeros. None for no limit.
@@ -49,8 +61,10 @@ class Column:
         mean: Of the mapped values.
         deviation: Their standard deviation.
         correlation: In a sequence, that of each mapped value with the one before it.
-        knots: Of a sparse column: rising values of its logarithm, between which the density is about even.
+        knots: Rising values of the map, between which it is stretched evenly.
         scores: For each knot, the point that as much of a normal distribution lies below as of the column.
+        levels: All the values of a column of levels, rising.
+        shares: How much of the column each level is.
     """
 
     kind: str
@@ -65,10 +79,64 @@ class Column:
     correlation: float = 0.0
     knots: list[float] = field(default_factory=lambda: [0.0])
     scores: list[float] = field(default_factory=lambda: [0.0])
+    levels: list[float] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What the user asks for a column.
+
+    Attributes:
+        kind: One of `CHOICES`, or "levels".
+        bounds: Limits that all values are known to keep.
+        step: Of the grid, 0 for none, or None to take it from the data.
+        point: A point of that grid, or None to take it from the data.
+        option: The flag that asked for it, for messages.
+    """
+
+    kind: str = "auto"
+    bounds: Sequence[float] | None = None
+    step: float | None = None
+    point: float | None = None
+    option: str = "--preprocess"
+
+    @classmethod
+    def parse(cls, name: str, text: str) -> "Treatment":
+        """From the words of `--column`, such as "positive,whole" or "bounded:0:1"."""
+        option = f"--column {name}={text}"
+        found: list[dict[str, Any]] = []
+        for part in text.split(","):
+            word, *rest = part.strip().split(":")
+            try:
+                numbers = [float(number) for number in rest]
+            except ValueError:
+                numbers = [math.nan]
+            if word in (*CHOICES, LEVELS) and not numbers:
+                found.append({"kind": word})
+            elif word == BOUNDED and len(numbers) == 2 and -math.inf < numbers[0] < numbers[1] < math.inf:
+                found.append({"kind": word, "bounds": numbers})
+            elif word == "whole" and not numbers:
+                found.append({"step": 1.0, "point": 0.0})
+            elif word == "continuous" and not numbers:
+                found.append({"step": 0.0})
+            elif word == "grid" and len(numbers) == 1 and 0 < numbers[0] < math.inf:
+                found.append({"step": numbers[0]})
+            else:
+                raise UsageError(f"{option}: {part!r} is no treatment. Use {TREATMENTS}.")
+        keywords = {key: value for part in found for key, value in part.items()}
+        if len(keywords) < sum(map(len, found)) or (keywords.get("kind") == LEVELS and len(found) > 1):
+            raise UsageError(f"{option}: these do not go together. Use {TREATMENTS}.")
+        return cls(**keywords, option=option)
 
 
 def choose_columns(
-    values: np.ndarray, field: str, choice: str = "auto", bounds: Sequence[float] | None = None
+    values: np.ndarray,
+    field: str,
+    choice: str = "auto",
+    bounds: Sequence[float] | None = None,
+    overrides: Mapping[str, str] | None = None,
+    names: Sequence[str] | None = None,
 ) -> list[Column]:
     """A map for each column of `values`, `[positions, columns]`, which is still to be standardised.
 
@@ -77,52 +145,133 @@ def choose_columns(
         field: Their name, for messages.
         choice: One of `CHOICES`.
         bounds: Limits that the user knows all values to keep.
+        overrides: The words of `--column`, by a column's name or number. They replace `choice` and `bounds`.
+        names: Of the columns, if they have any.
     """
-    _check_choice(values, field, choice, bounds)
-    step, grid_point = 1.0, 0.0
-    if values.dtype.kind == "f":
-        step, grid_point = (0.0, 0.0) if choice == PLAIN else _grid_of(values)
-    # A detector's threshold is the same for all cells, and most of them have too few hits to show it.
+    if bounds and choice not in ("auto", BOUNDED):
+        raise UsageError(f"--bounds does not go with --preprocess {choice}. Leave one of them out.")
+    treatments = [Treatment(choice, bounds, 0.0 if choice == PLAIN else None)] * values.shape[1]
+    for name, text in (overrides or {}).items():
+        treatments[_place_of(name, names, len(treatments), field)] = Treatment.parse(name, text)
+    # Most cells of a detector have too few hits to show the threshold and the grid that all of them share.
     smallest = float(values.min(where=values > 0, initial=values.max()))
+    common_grid = grid_of(np.unique(values))
     columns = []
-    for place in range(values.shape[1]):
-        ordered = np.sort(values[:, place]).astype(np.float64)
-        column = _column(ordered, choice, bounds, smallest, step)
-        if column.kind != CONSTANT:
-            column = replace(column, step=step, grid_point=grid_point)
-        columns.append(column)
+    for name, treatment, own in zip(column_names(field, names, len(treatments)), treatments, values.T):
+        _check_treatment(own, name, treatment)
+        columns.append(_column(np.sort(own), name, treatment, smallest, common_grid))
     return columns
 
 
-def describe_columns(columns: Sequence[Column]) -> str:
-    """Words such as "38 sparse, 2 positive"."""
-    counts = collections.Counter("plain" if column.kind == PLAIN else column.kind for column in columns)
-    words = [f"{count:,} {kind}" for kind, count in counts.most_common()]
-    step = max(column.step for column in columns)
-    if step:
-        words.append(f"in steps of {step:.6g}")
-    return ", ".join(words)
+def column_names(field: str, names: Sequence[str] | None, count: int) -> list[str]:
+    """What messages and plots call each column."""
+    if names:
+        return [printable(name) for name in names]
+    return [field] if count == 1 else [f"{field}[{place}]" for place in range(count)]
 
 
-def _check_choice(values: np.ndarray, field: str, choice: str, bounds: Sequence[float] | None) -> None:
-    low, high = float(values.min()), float(values.max())
-    if bounds and choice not in ("auto", BOUNDED):
-        raise UsageError(f"--bounds does not go with --preprocess {choice}. Leave one of them out.")
-    if choice == POSITIVE and low <= 0:
-        remedy = SPARSE if low == 0 else "auto"
-        raise UsageError(f"{field} holds {low:g}, which is not positive. Use --preprocess {remedy}.")
+def describe_columns(columns: Sequence[Column], names: Sequence[str]) -> list[str]:
+    """A line for each column; or, if there are many, for each treatment with the numbers of its columns."""
+    if len(columns) <= _MOST_LISTED_COLUMNS:
+        width = max(map(len, names))
+        return [f"{name:{width}}  {_words(column) + _limits(column)}" for name, column in zip(names, columns)]
+    places = collections.defaultdict(list)
+    for place, column in enumerate(columns):
+        places[_words(column)].append(place)
+    return [f"{len(own):,} {words}: {_runs(own)}" for words, own in places.items()]
+
+
+def _words(column: Column) -> str:
+    kind = "plain" if column.kind == PLAIN else column.kind
+    if column.step == 1 and column.grid_point.is_integer():
+        return f"{kind}, whole numbers"
+    return f"{kind}, on a grid of {column.step:.6g}" if column.step else kind
+
+
+def _limits(column: Column) -> str:
+    if column.kind == CONSTANT:
+        return f" {column.low:g}"
+    if column.kind == LEVELS and len(column.levels) <= _MOST_LISTED_LEVELS:
+        return " " + ", ".join(f"{level:.7g}" for level in column.levels)
+    words = f", {len(column.levels)} of them" if column.kind == LEVELS else ""
+    limits = [
+        f"{word} {limit:g}"
+        for word, limit in (("from", column.low), ("up to", column.high))
+        if limit is not None
+    ]
+    return f"{words}, {'0 or ' * (column.kind == SPARSE)}{' '.join(limits)}" if limits else words
+
+
+def _runs(places: list[int]) -> str:
+    """Words such as "0-3, 7"."""
+    runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs[:_MOST_LISTED_RUNS]]
+    return ", ".join(words) + " and more" * (len(runs) > _MOST_LISTED_RUNS)
+
+
+def _place_of(name: str, names: Sequence[str] | None, count: int, field: str) -> int:
+    """A column goes by its number, and by what `describe_columns` calls it."""
+    known = list(names or column_names(field, None, count))
+    if name in known:
+        return known.index(name)
+    if name.isdecimal() and int(name) < count:
+        return int(name)
+    raise UsageError(
+        f"--column {name}: {field} has no such column.{did_you_mean(name, names or [])} Give "
+        f"{'a name of one, or ' if names else ''}a number from 0 to {count - 1}."
+    )
+
+
+def _check_treatment(values: np.ndarray, name: str, treatment: Treatment) -> None:
+    low, high, bounds = float(values.min()), float(values.max()), treatment.bounds
+    for_all = treatment.option == Treatment.option
+    if treatment.kind == POSITIVE and low <= 0:
+        remedy = f"{'--preprocess ' * for_all}{SPARSE if low == 0 else 'auto'}"
+        raise UsageError(f"{name} holds {low:g}, which is not positive. Use {remedy}.")
     if bounds and (np.float32(low) < np.float32(bounds[0]) or np.float32(high) > np.float32(bounds[1])):
+        option = f"--bounds {bounds[0]:g} {bounds[1]:g}" if for_all else treatment.option
+        raise UsageError(f"{name} runs from {low:g} to {high:g}, beyond {option}. Widen the bounds.")
+    if treatment.kind == LEVELS and len(np.unique(values)) > _MOST_ASKED_LEVELS:
         raise UsageError(
-            f"{field} runs from {low:g} to {high:g}, beyond --bounds {bounds[0]:g} {bounds[1]:g}. Widen them."
+            f"{treatment.option}: {name} has {len(np.unique(values)):,} different values, and the most levels are "
+            f"{_MOST_ASKED_LEVELS}. Use whole or grid:STEP."
         )
 
 
 def _column(
-    ordered: np.ndarray, choice: str, bounds: Sequence[float] | None, smallest: float, step: float
+    ordered: np.ndarray, name: str, treatment: Treatment, smallest: float, common_grid: Grid | None
 ) -> Column:
+    distinct, counts = np.unique(ordered, return_counts=True)
     least, most = float(ordered[0]), float(ordered[-1])
     if least == most:
         return Column(CONSTANT, least, most, scale=abs(least) or abs(smallest) or 1.0)
+    if treatment.step:
+        grid = Grid.through(distinct, treatment.step, treatment.point)
+        if grid is None:
+            raise UsageError(f"{treatment.option}: not all values of {name} lie on that grid. Use auto.")
+    elif treatment.step == 0:
+        grid = Grid(1.0, 0.0) if ordered.dtype.kind != "f" else None
+    else:
+        grid = grid_of(distinct) or common_grid
+    unasked = (treatment.kind, treatment.bounds, treatment.step) == ("auto", None, None)
+    if treatment.kind == LEVELS or (unasked and has_levels(distinct, counts, grid)):
+        levels, shares = distinct.astype(np.float64).tolist(), (counts / len(ordered)).tolist()
+        return Column(LEVELS, least, most, scale=float(np.diff(levels).min()), levels=levels, shares=shares)
+
+    hits = ordered[ordered > 0]
+    if len(hits) >= _FEWEST_FOR_EDGES:
+        smallest = float(hits[0])
+    if grid is None:
+        return _mapped_column(ordered.astype(np.float64), treatment.kind, treatment.bounds, smallest, 0.0)
+    column = _mapped_column(ordered.astype(np.float64), treatment.kind, treatment.bounds, smallest, grid.step)
+    low, high = grid.within(column.low, column.high)
+    return replace(column, low=low, high=high, step=grid.step, grid_point=grid.point)
+
+
+def _mapped_column(
+    ordered: np.ndarray, choice: str, bounds: Sequence[float] | None, smallest: float, step: float
+) -> Column:
+    least, most = float(ordered[0]), float(ordered[-1])
     median, spread = float(np.median(ordered)), _spread(ordered)
     if choice in (PLAIN, HEAVY_TAILED):
         return Column(choice, origin=median, scale=spread)
@@ -167,7 +316,9 @@ def _bounded(low: float, high: float) -> Column:
 def _unbounded(ordered: np.ndarray, low: float | None, high: float | None) -> Column:
     first, median, last = np.quantile(ordered, [0.001, 0.5, 0.999]).tolist()
     spread = _spread(ordered)
-    return Column(HEAVY_TAILED if last - first > _HEAVY_SPAN * spread else PLAIN, low, high, median, spread)
+    # A few wild values would rule the standard deviation, and so squeeze all others together.
+    heavy = last - first > _HEAVY_SPAN * spread or ordered.std() > _HEAVY_DEVIATION * spread
+    return Column(HEAVY_TAILED if heavy else PLAIN, low, high, median, spread)
 
 
 def _spread(ordered: np.ndarray) -> float:
@@ -187,20 +338,3 @@ def _bounds_of(ordered: np.ndarray) -> tuple[float | None, float | None]:
     low = least if ordered[_EDGE_VALUES] - least < width else None
     high = most if most - ordered[-1 - _EDGE_VALUES] < width else None
     return low, high
-
-
-def _grid_of(values: np.ndarray) -> tuple[float, float]:
-    """The step and a point of the grid that floats lie on, as scaled counts do, or zeros.
-
-    A density on a grid has no bound, and samples between its points would be easy to tell from real values.
-    """
-    distinct = np.unique(values).astype(np.float64)
-    if not 1 < len(distinct) <= values.size // 4:
-        return 0.0, 0.0
-    gaps = np.diff(distinct)
-    steps = np.round(gaps / gaps[gaps < 1.5 * gaps.min()].mean()).sum()
-    step = (distinct[-1] - distinct[0]) / steps
-    places = (distinct - distinct[0]) / step
-    if steps > _MAX_GRID_POINTS or np.abs(places - np.round(places)).max() > 0.01:
-        return 0.0, 0.0
-    return float(step), float(distinct[np.abs(distinct).argmin()])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from datapipe.training.data.columns import Column
+from datapipe.training.data.columns import Column, column_names
 from datapipe.training.layers.blocks import ImageGrid
 
 MAX_CONDITION_SIZE = 1024
@@ -120,6 +120,7 @@ class DataSpec:
             one-hot vector's value is the place of its 1.
         condition: The continuous condition.
         columns: The preprocessing of each value of a vector, or else of each channel. None if there is none.
+        names: Of the places along the last axis, if the field has any.
     """
 
     field: str
@@ -135,6 +136,14 @@ class DataSpec:
     classes: list[int]
     condition: ConditionSpec | None = None
     columns: list[Column] | None = None
+    names: list[str] | None = None
+
+    def names_for(self, count: int) -> list[str] | None:
+        """The field's names, if they are those of so many columns."""
+        return self.names if self.names and len(self.names) == count and not self.channels_first else None
+
+    def column_names(self, count: int) -> list[str]:
+        return column_names(self.field, self.names_for(count), count)
 
     @property
     def condition_field(self) -> str | None:
@@ -172,6 +181,11 @@ class DataSpec:
         if self.layout == IMAGE and self.image_shape is not None:
             return self.image_shape
         return [math.prod(self.sizes)]
+
+    @property
+    def is_table(self) -> bool:
+        """Whether a record is a row of values that have no order in space or time."""
+        return self.layout != SEQUENCE and self.image_shape is None
 
     @property
     def whole_numbers(self) -> bool:

@@ -222,6 +222,7 @@ def survey(
         label=label,
         classes=sorted(contexts.classes),
         condition=contexts.condition_spec(),
+        names=None if found.tracks is None else list(found.tracks),
     )
     if spec.has_lengths:
         spec = replace(spec, lengths=_length_quantiles(records.lengths_of(field), max_length))

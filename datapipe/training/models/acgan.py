@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from datapipe.training.data.spec import DataSpec
 from datapipe.training.layers import JoinCondition, MaskedBatchNorm
-from datapipe.training.models.model import Model, PixelScale
+from datapipe.training.models.model import Model, gan_coder
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import DISCRIMINATOR, GENERATOR, roles
@@ -113,11 +113,11 @@ class Normed(keras.layers.Layer):
 
 
 class Generator(keras.Model):
-    """Noise and context to an image from -1 to 1."""
+    """Noise and context to a float32 image, which runs from -1 to 1 if it is `bounded`."""
 
-    def __init__(self, shape: list[int], width: int) -> None:
+    def __init__(self, shape: list[int], width: int, bounded: bool) -> None:
         super().__init__()
-        self.image_shape = shape
+        self.image_shape, self.bounded = shape, bounded
         levels = _levels(*shape[:2])
         channels = [width * 2 ** min(level, 3) for level in range(levels, 0, -1)]
         self.seed_shape = [-(-size // 2**levels) for size in shape[:2]] + channels[:1]
@@ -137,7 +137,8 @@ class Generator(keras.Model):
         x = tf.reshape(x, [-1, *self.seed_shape])
         for layer in self.ups:
             x = layer(x, real=real, training=training)
-        return tf.tanh(tf.cast(self.last(x)[:, : self.image_shape[0], : self.image_shape[1]], tf.float32))
+        images = tf.cast(self.last(x)[:, : self.image_shape[0], : self.image_shape[1]], tf.float32)
+        return tf.tanh(images) if self.bounded else images
 
 
 class Discriminator(keras.Model):
@@ -181,10 +182,11 @@ class ACGAN(Model):
 
     def __init__(self, spec: DataSpec, options: Mapping[str, Any]) -> None:
         self.spec, self.options = spec, options
-        self._pixels = PixelScale(spec, options["pixel_range"])
-        generator = Generator(spec.network_shape, options["width"])
+        self._coder = gan_coder(spec, options)
+        self.noisy_typicality = self._coder.uses_noise
+        generator = Generator(spec.network_shape, options["width"], bounded=spec.columns is None)
         discriminator = Discriminator(spec.network_shape, options["width"], len(spec.classes))
-        fakes = generator(tf.zeros([1, options["noise_size"] + spec.context_size]))
+        fakes = generator(tf.zeros([1, self.latent_size + spec.context_size]))
         discriminator(fakes, tf.zeros([1, spec.context_size - len(spec.classes)]))
         slow, fast = options["discriminator_learning_rate"], options["learning_rate"]
         updates = {
@@ -199,7 +201,7 @@ class ACGAN(Model):
     def losses(self, batch: Batch, noise: Noise, substep: str) -> Mapping[str, tf.Tensor]:
         real, context, smoothing = batch["row_mask"], self.context_of(batch), self.options["label_smoothing"]
         classes, condition = self._parts_of(context)
-        both = (self._images(batch), self._generate(noise, context, real, training=True))
+        both = (self._images(batch, noise), self._generate(noise, context, real, training=True))
         # One pass for both. Normalised apart, fakes could be brighter or noisier without the discriminator
         # seeing it.
         images = tf.concat([self._jitter(half, noise) for half in both], 0)
@@ -220,7 +222,7 @@ class ACGAN(Model):
         return losses
 
     def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        return self.to_records(self._pixels.from_unit(self._generate(noise, context, None, training=False)))
+        return self.to_records(self._coder.decode(self._generate(noise, context, None, training=False)))
 
     def metrics(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
         if self.spec.label is None:
@@ -229,7 +231,7 @@ class ACGAN(Model):
         classes, condition = self._parts_of(context)
         fakes = self._generate(noise, context, None, training=False)
         metrics = {}
-        for name, images in (("real", self._images(batch)), ("fake", fakes)):
+        for name, images in (("real", self._images(batch, noise)), ("fake", fakes)):
             _, class_logits = self.discriminator(images, condition)
             guesses = tf.one_hot(tf.argmax(class_logits, 1), classes.shape[1])
             metrics[f"class_accuracy_{name}"] = tf.reduce_sum(guesses * classes, 1)
@@ -237,20 +239,22 @@ class ACGAN(Model):
 
     def typicality(self, batch: Batch, noise: Noise) -> tf.Tensor:
         _, condition = self._parts_of(self.context_of(batch))
-        return self.discriminator(self._images(batch), condition)[0]
+        return self.discriminator(self._images(batch, noise), condition)[0]
 
     def _parts_of(self, context: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The one-hot classes and the scaled condition. Either may have no columns."""
         return context[:, : len(self.spec.classes)], context[:, len(self.spec.classes) :]
 
-    def _images(self, batch: Batch) -> tf.Tensor:
-        return self._pixels.to_unit(self.from_records(batch[self.spec.field]))
+    def _images(self, batch: Batch, noise: Noise) -> tf.Tensor:
+        return self._coder.encode(self.from_records(batch[self.spec.field]), noise)[0]
 
     def _generate(
         self, noise: Noise, context: tf.Tensor, real: tf.Tensor | None, training: bool
     ) -> tf.Tensor:
-        inputs = tf.concat([self.latent(noise, [self.options["noise_size"]]), context], 1)
-        return self.generator(inputs, real=real, training=training)
+        return self.fakes_from(
+            noise,
+            lambda latent: self.generator(tf.concat([latent, context], 1), real=real, training=training),
+        )
 
     def _jitter(self, images: tf.Tensor, noise: Noise) -> tf.Tensor:
         """Fakes are jittered like real images, so that the generator does not learn the jitter."""

@@ -1,7 +1,8 @@
 """The invertible network of the flow: couplings and splines with an exact log-determinant.
 
 A coupling keeps half of the values as they are, and maps each of the others by parameters that a network makes from
-the kept half and the context. Every coupling starts as the identity.
+the kept half and the context. An autoregressive one maps every value, given all those before it. Every coupling starts
+as the identity.
 
 The spline is the rational-quadratic one of Durkan, Bekasov, Murray and Papamakarios, "Neural Spline Flows" (2019).
 Parameters are float32 `[count, *x.shape]`, so that sums over bins run along whole rows of memory. When all are 0, the
@@ -255,6 +256,71 @@ class VectorCoupling(keras.layers.Layer):
         return tf.gather(tf.concat([kept, changed], 1), self.order, axis=1)
 
 
+class AutoregressiveCoupling(keras.layers.Layer):
+    """A spline coupling for short vectors, in which each value has a small network of its own.
+
+    That sees the context and the values before its own; in every other coupling, those after it. Two such couplings
+    learn a table's relations better than six that keep a half. Drawing a sample takes a turn for each value.
+    """
+
+    def __init__(self, size: int, number: int, width: int, dropout: float) -> None:
+        super().__init__(autocast=False)
+        self.size, self.width, self.backwards = size, width, number % 2 == 1
+        self.drop = ReplicaDropout(dropout) if dropout else None
+
+    def build(self, x_shape: Any, context_shape: Any) -> None:
+        before = np.tri(self.size, k=-1, dtype=np.float32)
+        context = np.ones([self.size, context_shape[1]], np.float32)
+        self.seen = np.concatenate([before.T if self.backwards else before, context], 1)[:, None]
+        sizes = [self.seen.shape[2], self.width, self.width, PARAMETER_COUNTS["spline"]]
+        # He's initialisation, for the inputs that a network sees on average.
+        limits = [math.sqrt(6 / (self.size / 2 + context_shape[1])), math.sqrt(6 / self.width), 0.0]
+        self.kernels, self.biases = [], []
+        for number, (inputs, outputs, limit) in enumerate(zip(sizes, sizes[1:], limits)):
+            uniform = keras.initializers.RandomUniform(-limit, limit)
+            self.kernels.append(self._weight(f"kernel_{number}", [self.size, outputs, inputs], uniform))
+            self.biases.append(self._weight(f"bias_{number}", [self.size, outputs, 1], "zeros"))
+
+    def call(self, x: tf.Tensor, context: tf.Tensor, real: Any = None, training: bool = False) -> Any:
+        parameters = self._parameters(x, context, self._networks(), training)
+        y, log_slopes = map_forward(tf.transpose(x), parameters)
+        return tf.transpose(y), tf.transpose(log_slopes)
+
+    def invert(self, y: tf.Tensor, context: tf.Tensor, real: Any) -> tf.Tensor:
+        layers = self._networks()
+
+        def solve(turn: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            place = self.size - 1 - turn if self.backwards else turn
+            own = [(kernel[place][None], bias[place][None]) for kernel, bias in layers]
+            value = map_inverse(y[:, place][None], self._parameters(x, context, own, training=False))
+            return turn + 1, tf.ensure_shape(
+                tf.where(tf.range(self.size) == place, value[0][:, None], x), y.shape
+            )
+
+        return tf.while_loop(lambda turn, _: turn < self.size, solve, (0, tf.zeros_like(y)))[1]
+
+    def _weight(self, name: str, shape: list[int], initializer: Any) -> keras.Variable:
+        return self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
+
+    def _networks(self) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        """The kernel and the bias of each layer, with a network for each value along their first axis."""
+        first, *others = map(tf.convert_to_tensor, self.kernels)
+        return list(zip([first * self.seen, *others], map(tf.convert_to_tensor, self.biases)))
+
+    def _parameters(self, x: tf.Tensor, context: tf.Tensor, layers: list[Any], training: bool) -> tf.Tensor:
+        """`[count, networks, rows]`."""
+        *hidden_layers, (last_kernel, last_bias) = layers
+        hidden = tf.cast(tf.transpose(tf.concat([x, context], 1)), self.compute_dtype)
+        for kernel, bias in hidden_layers:
+            # Where all networks have the same input, `einsum` makes one matrix product of theirs.
+            formula = "noi,ir->nor" if len(hidden.shape) == 2 else "noi,nir->nor"
+            hidden = tf.einsum(formula, tf.cast(kernel, hidden.dtype), hidden) + tf.cast(bias, hidden.dtype)
+            hidden *= tf.sigmoid(hidden)
+            if self.drop is not None:
+                hidden = tf.transpose(self.drop(tf.transpose(hidden), training=training))
+        return tf.transpose(last_kernel @ tf.cast(hidden, tf.float32) + last_bias, [1, 0, 2])
+
+
 class ContextScaling(keras.layers.Layer):
     """Shifts and scales each value of a vector, or each channel, by the context alone.
 
@@ -281,9 +347,9 @@ class CouplingStack(keras.Model):
 
     Args:
         shape: `[values]`, `[None, channels]` for sequences, or `[height, width, channels]`.
-        kind: "affine" or "spline".
+        kind: "affine", "spline" or, for vectors, "autoregressive".
         depth: The number of couplings.
-        width: Channels of their networks; dense ones have four times as many units.
+        width: Channels of their networks; dense ones have four times as many units, unless each value has its own.
         dropout: The rate within those networks.
         scale_by_context: Start with a `ContextScaling`.
     """
@@ -297,7 +363,9 @@ class CouplingStack(keras.Model):
         self.deviation = self.add_weight(name="deviation", initializer="ones", **fixed)
         couplings: list[keras.Layer] = [ContextScaling(shape[-1], width)] if scale_by_context else []
         for number in range(depth):
-            if kind == "spline" and len(shape) == 1:
+            if kind == "autoregressive":
+                couplings.append(AutoregressiveCoupling(shape[0], number, width, dropout))
+            elif kind == "spline" and len(shape) == 1:
                 couplings.append(VectorCoupling(shape[0], number, width, dropout))
             else:
                 couplings.append(GatedCoupling(shape, number, kind, width, dropout))

@@ -114,12 +114,12 @@ class Flow(Model):
         self.noisy_typicality = self._coder.uses_noise
         self._shape = [None, 2] if spec.dna else spec.network_shape
         kind, rate = options["coupling"], options["learning_rate"]
-        scale_by_context = spec.condition is not None or (kind == "spline" and spec.label is not None)
+        scale_by_context = spec.condition is not None or (kind != "affine" and spec.label is not None)
         stack = CouplingStack(
             self._shape, kind, options["depth"], options["width"], options["dropout"], scale_by_context
         )
         stack(tf.zeros([1, *[size or 8 for size in self._shape]]), tf.zeros([1, spec.context_size]))
-        if kind == "spline":
+        if kind != "affine":
             rate = keras.optimizers.schedules.InverseTimeDecay(rate, _DECAY_STEPS, 1.0)
         update = Update(GENERATOR, self.adam(rate, 0.9), {GENERATOR: "bits_per_dim"})
         super().__init__(stack, None, {"likelihood": update})

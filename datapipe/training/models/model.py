@@ -2,13 +2,14 @@
 
 import abc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from datapipe.training.data.preprocessor import Preprocessor
 from datapipe.training.data.spec import IMAGE, SEQUENCE, DataSpec, picture
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Objective
@@ -37,7 +38,7 @@ class Model(Objective):
 
     @abc.abstractmethod
     def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        """Records of the field's own shape: base ids, or `float32` in the data's own units. Padding is 0."""
+        """Records of the field's own shape: base ids, or floats in the data's own units. Padding is 0."""
 
     @abc.abstractmethod
     def metrics(self, batch: Batch, noise: Noise) -> Mapping[str, tf.Tensor]:
@@ -110,6 +111,25 @@ class Model(Objective):
         """A GAN's input noise: standard normal, or uniform from -1 to 1."""
         return noise.normal(shape) if self.options["noise"] == "normal" else noise.uniform(shape, -1.0, 1.0)
 
+    @property
+    def latent_size(self) -> int:
+        """The noise values that a GAN's generator gets for a vector or an image."""
+        direct = math.prod(self.spec.sizes) if self.options["direct_noise"] else 0
+        return direct + self.options["noise_size"]
+
+    def fakes_from(self, noise: Noise, generator: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """A GAN's vectors or images. `generator` takes `[rows, latent_size]`.
+
+        With direct noise it corrects a noise value for each column, which it sees. So each column starts out
+        distributed as its preprocessed values are, and the fakes fill all dimensions, as real records do.
+        """
+        latent = self.latent(noise, [self.latent_size])
+        fakes = generator(latent)
+        if scale := self.options["direct_noise"]:
+            direct = latent[:, : math.prod(self.spec.sizes)]
+            fakes += scale * tf.reshape(direct, [-1, *self.spec.network_shape])
+        return fakes
+
     def adam(self, learning_rate: Any, beta_1: float, beta_2: float = 0.999) -> keras.optimizers.Optimizer:
         clip = self.options["clip_norm"] or None
         return keras.optimizers.Adam(learning_rate, beta_1, beta_2, global_clipnorm=clip)
@@ -133,19 +153,26 @@ class Model(Objective):
 
 
 class PixelScale:
-    """Maps a range of pixel values to the -1 to 1 of a generator's tanh, and back."""
+    """Maps a range of pixel values to the -1 to 1 of a generator's tanh, and back, as a `Preprocessor` would."""
+
+    uses_noise = False
 
     def __init__(self, spec: DataSpec, pixel_range: Sequence[float] | None) -> None:
         low, high = pixel_range or (spec.low, spec.high)
         self._middle, self._radius = (high + low) / 2, (high - low) / 2 or 1.0
         self._whole_numbers = spec.whole_numbers
 
-    def to_unit(self, pixels: tf.Tensor) -> tf.Tensor:
-        return tf.clip_by_value((tf.cast(pixels, tf.float32) - self._middle) / self._radius, -1, 1)
+    def encode(self, pixels: tf.Tensor, noise: Noise) -> tuple[tf.Tensor, None]:
+        return tf.clip_by_value((tf.cast(pixels, tf.float32) - self._middle) / self._radius, -1, 1), None
 
-    def from_unit(self, unit: tf.Tensor) -> tf.Tensor:
+    def decode(self, unit: tf.Tensor) -> tf.Tensor:
         pixels = self._middle + self._radius * unit
         return tf.round(pixels) if self._whole_numbers else pixels
+
+
+def gan_coder(spec: DataSpec, options: Mapping[str, Any]) -> Preprocessor | PixelScale:
+    """What makes a GAN's records into the values that its networks work on, and its fakes into records."""
+    return PixelScale(spec, options["pixel_range"]) if spec.columns is None else Preprocessor(spec.columns)
 
 
 class SampleDrawer:

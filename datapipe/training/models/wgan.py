@@ -8,11 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from datapipe.training.data.preprocessor import Preprocessor
 from datapipe.training.data.spec import DataSpec
 from datapipe.training.layers import JoinCondition, ResidualBlock
 from datapipe.training.layers.masking import zero_padding
-from datapipe.training.models.model import Model, PixelScale
+from datapipe.training.models.model import Model, gan_coder
 from datapipe.training.noise import Noise
 from datapipe.training.objective import Batch, Update
 from datapipe.training.schedule import DISCRIMINATOR, GENERATOR, roles
@@ -31,7 +30,7 @@ _RECORD_NOISE = 4
 
 
 class WGAN(Model):
-    """A subclass gives the networks, and says how records and fakes are shown to the critic.
+    """A subclass gives the networks. Both work on preprocessed numbers, so samples keep the data's limits and zeros.
 
     The critic is called with `(x, context, real)`. It gives a float32 score for each position of a sequence,
     `[rows, length, 1]` with zeros on padding, or else `[rows, 1]`.
@@ -50,14 +49,20 @@ class WGAN(Model):
             for role, rate in rates.items()
         }
         super().__init__(generator, critic, updates)
+        self._coder = gan_coder(self.spec, self.options)
+        self.noisy_typicality = self._coder.uses_noise
 
-    @abc.abstractmethod
     def encode(self, batch: Batch, noise: Noise) -> tf.Tensor:
         """The batch's records as the critic sees them."""
+        x, _ = self._coder.encode(self.from_records(batch[self.spec.field]), noise)
+        return zero_padding(x, self.real_of(batch))
 
     @abc.abstractmethod
     def generate(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
         """Fakes as the critic sees them."""
+
+    def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+        return self.to_records(zero_padding(self._coder.decode(self.generate(noise, context, real)), real))
 
     def losses(self, batch: Batch, noise: Noise, substep: str) -> Mapping[str, tf.Tensor]:
         real, context = self.real_of(batch), self.context_of(batch)
@@ -122,31 +127,21 @@ class DenseStack(keras.Model):
 
 
 class VectorWGAN(WGAN):
-    """Both networks work on preprocessed values, so samples keep the data's limits and its exact zeros."""
+    """Both networks are dense."""
 
     # In few dimensions the best critic must be flat in places, and cannot turn round if its slope is held at 1.
     two_sided = False
 
     def __init__(self, spec: DataSpec, options: Mapping[str, Any]) -> None:
-        assert spec.columns is not None
         self.spec, self.options = spec, options
-        self._preprocessor = Preprocessor(spec.columns)
-        self.noisy_typicality = self._preprocessor.uses_noise
-        generator = DenseStack(len(spec.columns), 4 * options["width"], options["depth"])
+        generator = DenseStack(spec.network_shape[0], 4 * options["width"], options["depth"])
         critic = DenseStack(1, 4 * options["width"], options["depth"])
         context = tf.zeros([1, spec.context_size])
-        critic(generator(tf.zeros([1, options["noise_size"]]), context), context)
+        critic(generator(tf.zeros([1, self.latent_size]), context), context)
         super().__init__(generator, critic)
 
-    def encode(self, batch: Batch, noise: Noise) -> tf.Tensor:
-        x, _ = self._preprocessor.encode(self.from_records(batch[self.spec.field]), noise)
-        return zero_padding(x, batch["row_mask"])
-
     def generate(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        return self.generator(self.latent(noise, [self.options["noise_size"]]), context)
-
-    def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        return self.to_records(self._preprocessor.decode(self.generate(noise, context, real)))
+        return self.fakes_from(noise, lambda latent: self.generator(latent, context))
 
 
 class Pyramid:
@@ -186,11 +181,11 @@ def _convolution(filters: int, **options: Any) -> keras.Layer:
 
 
 class ImageGenerator(keras.Model):
-    """Noise and context to a float32 image from -1 to 1."""
+    """Noise and context to a float32 image, which runs from -1 to 1 if it is `bounded`."""
 
-    def __init__(self, pyramid: Pyramid, width: int) -> None:
+    def __init__(self, pyramid: Pyramid, width: int, bounded: bool) -> None:
         super().__init__()
-        self.pyramid = pyramid
+        self.pyramid, self.bounded = pyramid, bounded
         self.start_shape = [*pyramid.coarsest, 2 * width]
         self.first = keras.layers.Dense(math.prod(self.start_shape))
         self.blocks = [
@@ -202,7 +197,8 @@ class ImageGenerator(keras.Model):
         x = tf.reshape(self.first(tf.concat([latent, context], 1)), [-1, *self.start_shape])
         for block in self.blocks:
             x = block(x)
-        return tf.tanh(tf.cast(self.pyramid.to_images(self.last(tf.nn.relu(x))), tf.float32))
+        images = tf.cast(self.pyramid.to_images(self.last(tf.nn.relu(x))), tf.float32)
+        return tf.tanh(images) if self.bounded else images
 
 
 class ImageCritic(keras.Model):
@@ -229,25 +225,19 @@ class ImageCritic(keras.Model):
 
 
 class ImageWGAN(WGAN):
-    """Pixels are scaled from the data's range to that of a tanh."""
+    """Both networks are residual pyramids."""
 
     def __init__(self, spec: DataSpec, options: Mapping[str, Any]) -> None:
         self.spec, self.options = spec, options
-        self._pixels = PixelScale(spec, options["pixel_range"])
         pyramid = Pyramid(spec.network_shape, options["depth"])
-        generator, critic = ImageGenerator(pyramid, options["width"]), ImageCritic(pyramid, options["width"])
+        generator = ImageGenerator(pyramid, options["width"], bounded=spec.columns is None)
+        critic = ImageCritic(pyramid, options["width"])
         context = tf.zeros([1, spec.context_size])
-        critic(generator(tf.zeros([1, options["noise_size"]]), context), context)
+        critic(generator(tf.zeros([1, self.latent_size]), context), context)
         super().__init__(generator, critic)
 
-    def encode(self, batch: Batch, noise: Noise) -> tf.Tensor:
-        return self._pixels.to_unit(self.from_records(batch[self.spec.field]))
-
     def generate(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        return self.generator(self.latent(noise, [self.options["noise_size"]]), context)
-
-    def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        return self.to_records(self._pixels.from_unit(self.generate(noise, context, real)))
+        return self.fakes_from(noise, lambda latent: self.generator(latent, context))
 
 
 class Stack(keras.Model):
@@ -319,22 +309,11 @@ class DnaWGAN(SequenceWGAN):
 
 
 class SignalWGAN(SequenceWGAN):
-    """Both networks work on preprocessed values, so samples keep the data's limits and its slow drift."""
+    """The preprocessing takes the slow drift out of the records, and puts it into the samples."""
 
     def __init__(self, spec: DataSpec, options: Mapping[str, Any]) -> None:
-        assert spec.columns is not None
-        self._preprocessor = Preprocessor(spec.columns)
-        self.noisy_typicality = self._preprocessor.uses_noise
-        super().__init__(spec, options, len(spec.columns), _RECORD_NOISE)
-
-    def encode(self, batch: Batch, noise: Noise) -> tf.Tensor:
-        x, _ = self._preprocessor.encode(self.from_records(batch[self.spec.field]), noise)
-        return zero_padding(x, self.real_of(batch))
+        super().__init__(spec, options, spec.network_shape[1], _RECORD_NOISE)
 
     def generate(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
         inputs = self._generator_input(noise, real, noise_scale=1.0)
         return self.generator(inputs, tf.concat([context, self.latent(noise, [_RECORD_NOISE])], 1), real)
-
-    def sample(self, noise: Noise, context: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        values = self._preprocessor.decode(self.generate(noise, context, real))
-        return self.to_records(zero_padding(values, real))

@@ -139,6 +139,7 @@ class Pairs:
         generated: The same of the samples.
         labels: The class value of each pair, if the model has a label.
         conditions: Its flat condition, if the model has one.
+        contexts: Its label and its condition as the model sees them.
     """
 
     spec: DataSpec
@@ -147,6 +148,7 @@ class Pairs:
     generated: list[np.ndarray] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
     conditions: list[np.ndarray] = field(default_factory=list)
+    contexts: list[np.ndarray] = field(default_factory=list)
     _values: int = 0
 
     def __len__(self) -> int:
@@ -167,7 +169,9 @@ class Pairs:
             return
         batch = _as_tensors(rows)
         noise = Noise([0, _PAIR_NOISE], len(self) + np.arange(len(records)))
-        samples = as_stored(model.sample(noise, model.context_of(batch), model.real_of(batch)), spec).numpy()
+        context = model.context_of(batch)
+        samples = as_stored(model.sample(noise, context, model.real_of(batch)), spec).numpy()
+        self.contexts += list(context.numpy())
         for kept, values in ((self.real, records), (self.generated, samples)):
             if spec.layout == SEQUENCE:
                 kept += [row[:length] for row, length in zip(values, lengths_in(rows, spec.field))]
@@ -198,7 +202,7 @@ def _features_of(
         describe = _dna_features if spec.dna else _signal_features
         parts = [np.array([describe(record) for record in records])]
     else:
-        parts = [_fixed_features(np.array(records, np.float64))]
+        parts = [fixed_features(np.array(records, np.float64))]
     if labels is not None:
         parts.append(labels[:, None])
     if conditions is not None:
@@ -226,7 +230,8 @@ def kmer_shares(bases: np.ndarray, k: int) -> np.ndarray:
     return np.bincount(codes, minlength=4**k) / len(windows)
 
 
-def _fixed_features(records: np.ndarray) -> np.ndarray:
+def fixed_features(records: np.ndarray) -> np.ndarray:
+    """What the classifier sees of vectors or images."""
     flat = records.reshape(len(records), -1)
     summaries = [flat.sum(1), flat.std(1), np.mean(flat == 0, 1), *np.quantile(flat, _QUANTILES, axis=1)]
     for axis in range(1, records.ndim):
@@ -262,29 +267,48 @@ def _evenly(size: int, most: int) -> np.ndarray:
 def classifier_auc(real: np.ndarray, generated: np.ndarray) -> float | None:
     """The area under the ROC curve of gradient-boosted trees that tell the two apart, or None for too few pairs.
 
-    It is 0.5 if they cannot, and 1 if they always can. Trees that learnt on one half of the pairs judge the other.
-    A pair stays in one half: its rows share a condition, and trees that knew one would guess the other wrong.
+    It is 0.5 if they cannot, and 1 if they always can.
+    """
+    return auc_of(classifier_verdicts(real, generated))
+
+
+def classifier_verdicts(real: np.ndarray, generated: np.ndarray) -> np.ndarray | None:
+    """The log-odds that each row is real, for those of `real` and then of `generated`. None for too few pairs.
+
+    Trees that learnt on one half of the pairs judge the other. A pair stays in one half: its rows share a condition,
+    and trees that knew one would guess the other wrong.
     """
     if len(real) < _FEWEST_PAIRS:
         return None
-    ensemble, metrics = require("sklearn.ensemble", "train"), require("sklearn.metrics", "train")
+    ensemble = require("sklearn.ensemble", "train")
     features = np.concatenate([real, generated])
-    is_real = np.repeat([True, False], len(real))
-    halves = np.tile(np.arange(len(real)) % 2, 2)
-    areas = []
+    is_real, first_half = _sides_and_halves(len(real))
+    verdicts = np.zeros(len(features))
     # OpenMP's threads spin while they wait, which on a busy machine is many times slower than one thread.
     with require("threadpoolctl", "train").threadpool_limits(1, "openmp"):
-        for half in (0, 1):
-            learnt, judged = halves != half, halves == half
+        for judged in (first_half, ~first_half):
             trees = ensemble.HistGradientBoostingClassifier(
                 max_leaf_nodes=15,
                 min_samples_leaf=min(len(real) // 10, 20),
                 early_stopping=False,
                 random_state=0,
             )
-            trees.fit(features[learnt], is_real[learnt])
-            areas.append(metrics.roc_auc_score(is_real[judged], trees.decision_function(features[judged])))
-    return float(np.mean(areas))
+            trees.fit(features[~judged], is_real[~judged])
+            verdicts[judged] = trees.decision_function(features[judged])
+    return verdicts
+
+
+def auc_of(verdicts: np.ndarray | None) -> float | None:
+    """The mean over the two halves, each of which other trees have judged."""
+    if verdicts is None:
+        return None
+    area = require("sklearn.metrics", "train").roc_auc_score
+    is_real, first_half = _sides_and_halves(len(verdicts) // 2)
+    return float(np.mean([area(is_real[half], verdicts[half]) for half in (first_half, ~first_half)]))
+
+
+def _sides_and_halves(pairs: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.repeat([True, False], pairs), np.tile(np.arange(pairs) % 2 == 0, 2)
 
 
 def energy_distance(real: np.ndarray, generated: np.ndarray) -> float:

@@ -24,7 +24,8 @@ class Option:
 
     Attributes:
         help: What it means.
-        kind: `int`, `float`, `bool`, `tuple` for a pair of numbers, or the choices of a string.
+        kind: `int`, `float`, `bool`, `tuple` for a pair of numbers, `dict` for words by column, or the choices of
+            a string.
         defaults: By model. A model that is missing here does not take the option. `setup.defaults_for` changes
             some of them to suit the data.
         zero: Whether a number may be 0. No number may be negative.
@@ -83,8 +84,13 @@ OPTIONS = {
         ("vector", "sequence", "image"),
         _wgan_and_flow(None),
     ),
-    "preprocess": Option("the invertible map of each value", columns.CHOICES, _wgan_and_flow("auto")),
-    "bounds": Option("limits that all values keep, and so all samples", tuple, _wgan_and_flow(None)),
+    "preprocess": Option("the invertible map of each value", columns.CHOICES, _all("auto")),
+    "bounds": Option("limits that all values keep, and so all samples", tuple, _all(None)),
+    "column": Option(
+        f"treat the column with this name or number so; repeat it for others. HOW is {columns.TREATMENTS}",
+        dict,
+        _all(None),
+    ),
     "width": Option("channels of the narrowest hidden layer", int, _all(32)),
     "depth": Option("residual blocks of each network, or couplings of the flow", int, {"wgan": 2, "flow": 6}),
     "learning_rate": Option(
@@ -109,6 +115,13 @@ OPTIONS = {
     "noise_size": Option(
         "noise values for each record (default: 32), or each position (8)", int, _gans(None)
     ),
+    "direct_noise": Option(
+        "the scale of the noise that each value starts from, and the generator corrects (default: 1 where each "
+        "value is a column, or else 0)",
+        float,
+        _gans(None),
+        zero=True,
+    ),
     "landmarks": Option(
         "random positions marked for the generator in each sequence", int, {"wgan": 1}, zero=True
     ),
@@ -116,7 +129,10 @@ OPTIONS = {
         "taken from the targets of real images and of classes", float, {"acgan": 0.0}, zero=True, below=1
     ),
     "pixel_range": Option(
-        "the darkest and brightest value of images (default: the data's)", tuple, _gans(None)
+        "scale images from this range to that of a tanh (default: the data's range for pixels of whole numbers, "
+        "while other images are preprocessed)",
+        tuple,
+        _gans(None),
     ),
     "brightness": Option(
         "the largest random shift, as a share of the pixel range", float, {"acgan": 0.0}, zero=True, below=1
@@ -126,8 +142,9 @@ OPTIONS = {
     ),
     "penalty_weight": Option("of the gradient penalty", float, {"wgan": 10.0}, zero=True),
     "coupling": Option(
-        "the map of a coupling (default: affine for DNA and pixels, or else spline)",
-        ("spline", "affine"),
+        "the map of a coupling (default: affine for DNA and pixels, autoregressive for short vectors, "
+        "or else spline)",
+        ("autoregressive", "spline", "affine"),
         {"flow": None},
     ),
     "dropout": Option(
@@ -212,4 +229,22 @@ def _choice(name: str, option: Option, value: Any) -> Any:
     return value
 
 
-_CHECKS: dict[Any, Callable[[str, Option, Any], Any]] = {int: _whole, float: _number, tuple: _range}
+def _by_column(name: str, _: Option, value: Any) -> dict[str, str]:
+    """From a dict, or from the command's "NAME=HOW" words."""
+    if isinstance(value, list | tuple) and all(isinstance(word, str) and "=" in word for word in value):
+        value = dict(word.rsplit("=", 1) for word in value)
+    if not isinstance(value, Mapping) or not all(isinstance(how, str) for how in value.values()):
+        raise UsageError(
+            f"{name} takes a column and its treatment, as in {name} 3=levels or column={{3: 'levels'}}, not {value!r}."
+        )
+    for column, how in value.items():
+        columns.Treatment.parse(str(column), how)
+    return {str(column): how for column, how in value.items()}
+
+
+_CHECKS: dict[Any, Callable[[str, Option, Any], Any]] = {
+    int: _whole,
+    float: _number,
+    tuple: _range,
+    dict: _by_column,
+}

@@ -1,18 +1,20 @@
 """The picture of `datapipe evaluate --plot`: real records against generated ones."""
 
+import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator
 
 from datapipe.errors import UsageError
 from datapipe.storage import locate, store_for
 from datapipe.training.data.spec import SEQUENCE, DataSpec, picture
 from datapipe.training.runs.evaluation import Pairs, kmer_shares, totals_of
+from datapipe.training.runs.quantities import Quantity, columns_of, telling_pairs
 
 _FORMATS = (".png", ".svg", ".pdf")
 _STYLES: dict[str, dict[str, Any]] = {
@@ -21,6 +23,9 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 _BINS, _CONDITION_BINS = 50, 10
 _IMAGES, _SIGNALS, _STRIPS, _SHOWN_POSITIONS = 32, 4, 40, 400
+_SHOWN_COLUMNS, _SHOWN_PAIRS, _SHOWN_POINTS, _SHOWN_LEVELS = 48, 6, 2500, 24
+# The figure's width, and the height of a row of small panels, in inches.
+_WIDTH, _ROW_HEIGHT, _PANELS_IN_ROW = 15, 2.3, 6
 
 Sides = dict[str, Sequence[np.ndarray]]
 
@@ -34,28 +39,149 @@ def plot_format(path: str | os.PathLike[str]) -> str:
     return suffix[1:]
 
 
-def write_comparison(path: str | os.PathLike[str], pairs: Pairs, title: str) -> None:
-    """Above: values, totals, and totals against the condition. Below: a profile, and examples of each."""
+def write_comparison(
+    path: str | os.PathLike[str],
+    pairs: Pairs,
+    derived: Sequence[Quantity],
+    verdicts: np.ndarray | None,
+    title: str,
+) -> None:
+    """Draws the derived quantities, and then a table's columns and their pairs, or an overview of other records.
+
+    `verdicts` are from `classifier_verdicts`.
+    """
+    sections = _sections(pairs, derived, verdicts)
+    heights = [_ROW_HEIGHT * section.rows + 0.4 for section in sections]
+    figure = Figure(figsize=(_WIDTH, sum(heights) + 0.4), layout="constrained")
+    figure.suptitle(title, fontsize="x-large", parse_math=False)
+    parts = figure.subfigures(len(sections), squeeze=False, height_ratios=heights)[:, 0]
+    for part, section in zip(parts, sections):
+        part.suptitle(section.heading, x=0.005, horizontalalignment="left", fontweight="bold")
+        section.draw(part)
+    figure.axes[0].legend(frameon=False)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    target = locate(path)
+    with store_for(target).create(target) as file:
+        figure.savefig(file, format=plot_format(path), dpi=100)
+
+
+class _Section(NamedTuple):
+    heading: str
+    rows: float
+    draw: Callable[[SubFigure], None]
+
+
+def _sections(pairs: Pairs, derived: Sequence[Quantity], verdicts: np.ndarray | None) -> list[_Section]:
+    spec, sections = pairs.spec, []
+    if derived:
+        sections.append(_quantities_section("Derived quantities", derived, in_row=3))
+    if not spec.is_table:
+        return [*sections, _Section("Records", 3.3, lambda part: _draw_overview(part, pairs, examples=True))]
+    columns = columns_of(pairs)
+    shown = columns[:_SHOWN_COLUMNS]
+    if spec.context_size or len(shown) < len(columns):
+        sections.append(_Section("Records", 1.4, lambda part: _draw_overview(part, pairs, examples=False)))
+    heading = "Each column" if len(shown) == len(columns) else f"{len(shown)} of the {len(columns):,} columns"
+    sections.append(_quantities_section(f"{heading}, worst first", shown, _PANELS_IN_ROW))
+    if verdicts is not None and len(shown) > 1:
+        telling = telling_pairs(shown, verdicts, _SHOWN_PAIRS)
+        heading = "The pairs that the classifier found most telling: real above, generated below"
+        sections.append(_Section(heading, 2, lambda part: _draw_pairs(part, telling)))
+    return sections
+
+
+def _quantities_section(heading: str, quantities: Sequence[Quantity], in_row: int) -> _Section:
+    in_row = min(in_row, max(len(quantities), 3))
+    rows = math.ceil(len(quantities) / in_row)
+
+    def draw(part: SubFigure) -> None:
+        for place, quantity in enumerate(quantities):
+            _draw_quantity(part.add_subplot(rows, in_row, place + 1), quantity)
+
+    return _Section(
+        f"{heading}. D is the Kolmogorov-Smirnov distance", rows * (1.3 if in_row == 3 else 1), draw
+    )
+
+
+def _draw_quantity(axes: Axes, quantity: Quantity) -> None:
+    by_side, lines = quantity.finite, [f"{quantity.name}: D = {quantity.distance:.3f}"]
+    levels = np.unique(by_side["real"])
+    if len(levels) <= min(_SHOWN_LEVELS, len(by_side["real"]) // 2):
+        _draw_levels(axes, by_side, levels)
+    else:
+        zeros = [np.mean(values == 0) for values in (quantity.real, quantity.generated)]
+        if max(zeros) > 0.01 and not (levels == levels.round()).all():
+            lines.append("zeros: {:.1%} real, {:.1%} gen.".format(*zeros))
+            by_side = {side: values[values != 0] for side, values in by_side.items()}
+        if all(map(len, by_side.values())):
+            _draw_histograms(
+                axes, by_side, cut=0.005, bins=min(_BINS, max(math.isqrt(len(by_side["real"])), 10))
+            )
+    missing = [np.mean(~np.isfinite(values)) for values in (quantity.real, quantity.generated)]
+    if any(missing):
+        lines.append("not finite: {:.1%} real, {:.1%} gen.".format(*missing))
+    axes.set_title("\n".join(lines), fontsize="medium", parse_math=False)
+    axes.set_ylabel("")
+
+
+def _draw_levels(axes: Axes, by_side: dict[str, np.ndarray], levels: np.ndarray) -> None:
+    """The share of each level that the real records have, and of all other values."""
+    places = np.arange(len(levels) + 1)
+    for (side, values), offset in zip(by_side.items(), (-0.2, 0.2)):
+        counts = [*(np.sum(values == level) for level in levels), np.sum(~np.isin(values, levels))]
+        shares = np.divide(counts, max(len(values), 1))
+        axes.bar(places + offset, shares, 0.4, color=_STYLES[side]["color"], label=side)
+    labels = [*(f"{level:g}" for level in levels), "other"]
+    axes.set_xticks(places, labels, rotation=90 * (len(levels) > 5), fontsize="small")
+
+
+def _draw_pairs(part: SubFigure, telling: Sequence[tuple[Quantity, Quantity]]) -> None:
+    grid = part.add_gridspec(2, _PANELS_IN_ROW)
+    for place, pair in enumerate(telling):
+        above = part.add_subplot(grid[0, place])
+        below = part.add_subplot(grid[1, place], sharex=above, sharey=above)
+        x, y = map(_points_of, pair)
+        for axes, side in ((above, "real"), (below, "generated")):
+            axes.scatter(
+                x[side], y[side], 3, _STYLES[side]["color"], alpha=0.5, linewidths=0, rasterized=True
+            )
+            axes.set_xlabel(pair[0].name, parse_math=False)
+            axes.set_ylabel(pair[1].name, parse_math=False)
+        above.set(xlim=_view_of(x["real"]), ylim=_view_of(y["real"]))
+
+
+def _points_of(column: Quantity) -> dict[str, np.ndarray]:
+    """The first values. Those of a few levels are scattered, or they would all hide each other."""
+    levels = np.unique(column.real)
+    scatter = 0.3 * np.diff(levels).min() if 1 < len(levels) <= _SHOWN_LEVELS else 0.0
+    offsets = np.random.default_rng(list(column.name.encode())).uniform(-scatter, scatter, len(column.real))
+    return {
+        "real": (column.real + offsets)[:_SHOWN_POINTS],
+        "generated": (column.generated + offsets)[:_SHOWN_POINTS],
+    }
+
+
+def _view_of(values: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(values, [0.01, 0.99])
+    margin = 0.1 * (high - low) or 1.0
+    return low - margin, high + margin
+
+
+def _draw_overview(part: SubFigure, pairs: Pairs, examples: bool) -> None:
+    """Values, totals, totals against the condition, a profile, and perhaps examples of each side."""
     spec = pairs.spec
     sides: Sides = {"real": pairs.real, "generated": pairs.generated}
-    figure = Figure(figsize=(14, 8), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    (values, totals, trend), (profile, *examples) = figure.subplots(2, 3)
+    values, totals, trend, profile, *others = part.subplots(*((2, 3) if examples else (1, 4))).ravel()
     _draw_values(values, sides, spec)
     by_side = {side: totals_of(records, spec) for side, records in sides.items()}
     _draw_histograms(totals, by_side)
     totals.set(title=f"The {_total_name(spec)} of each record", xlabel=_total_name(spec))
     _draw_trend(trend, by_side, pairs)
     _draw_profile(profile, sides, spec)
-    for axes, (side, records) in zip(examples, sides.items()):
+    for axes, (side, records) in zip(others, sides.items()):
         _draw_examples(axes, records, pairs.real, spec, _STYLES[side]["color"])
         axes.set_title(f"{side.capitalize()} examples")
-    values.legend(frameon=False)
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-    target = locate(path)
-    with store_for(target).create(target) as file:
-        figure.savefig(file, format=plot_format(path), dpi=100)
 
 
 def _total_name(spec: DataSpec) -> str:
@@ -80,19 +206,23 @@ def _use_log_scale(axes: Axes, low: float, high: float) -> None:
         axes.xaxis.set_minor_formatter("")
 
 
-def _draw_histograms(axes: Axes, by_side: dict[str, np.ndarray]) -> None:
+def _draw_histograms(
+    axes: Axes, by_side: dict[str, np.ndarray], cut: float = 0.0002, bins: int = _BINS
+) -> None:
+    """The share `cut` of the values at each end counts in the outermost bin."""
     both = np.concatenate(list(by_side.values())).astype(np.float64)
     if _spans_decades(by_side["real"]) and both.min() >= 0:
-        low, high = np.quantile(both[both > 0], [0.0002, 1])
-        edges = np.geomspace(low, high, _BINS + 1)
+        by_side = {side: values[values > 0] for side, values in by_side.items()}
+        low, high = np.quantile(both[both > 0], [cut, 1 - cut])
+        edges = np.geomspace(low, high, bins + 1)
         _use_log_scale(axes, low, high)
     elif np.ptp(both) < 2 * _BINS and (both == both.round()).all():
         edges = np.arange(both.min() - 0.5, both.max() + 1)
     else:
-        low, high = np.quantile(both, [0.0002, 0.9998])
-        edges = np.histogram_bin_edges(both, _BINS, (low, high))
+        edges = np.histogram_bin_edges(both, bins, tuple(np.quantile(both, [cut, 1 - cut])))
     for side, values in by_side.items():
-        axes.stairs(np.histogram(values, edges)[0] / len(values), edges, linewidth=1.5, **_STYLES[side])
+        counts = np.histogram(np.clip(values.astype(np.float64), edges[0], edges[-1]), edges)[0]
+        axes.stairs(counts / (len(both) / 2), edges, linewidth=1.5, **_STYLES[side])
     axes.set_ylabel("share")
 
 
@@ -203,33 +333,13 @@ def _draw_examples(
         for number, record in enumerate(records[:_SIGNALS]):
             axes.plot(_first_channel(record) + number * gap, color=colour, linewidth=0.7)
         axes.set(xlabel="position", ylabel=f"{spec.field}, each raised by {gap:.3g}")
-    elif spec.image_shape is not None:
+    else:
         grid = picture(np.array(records[:_IMAGES]), spec, columns=8)
         axes.imshow(
             grid[..., 0] if grid.shape[2] == 1 else grid, "gray", vmin=0, vmax=1, interpolation="nearest"
         )
         axes.set_axis_off()
-    else:
-        _draw_vectors(axes, records, np.array(real, np.float64).reshape(len(real), -1), colour)
 
 
 def _first_channel(record: np.ndarray) -> np.ndarray:
     return record.reshape(len(record), -1)[:_SHOWN_POSITIONS, 0].astype(np.float64)
-
-
-def _draw_vectors(axes: Axes, records: Sequence[np.ndarray], real: np.ndarray, colour: str) -> None:
-    vectors = np.array(records, np.float64).reshape(len(records), -1)
-    if vectors.shape[1] in (2, 3):
-        axes.scatter(vectors[:2000, 0], vectors[:2000, 1], s=2, color=colour)
-        # Unseen, these give both sides the same limits.
-        axes.scatter(*real[:2000, :2].T, alpha=0)
-        axes.set(xlabel="first value", ylabel="second value")
-        return
-    logarithmic = _spans_decades(real)
-    low, high = np.quantile(real[real > 0] if logarithmic else real, [0.01, 0.999])
-    norm = "log" if logarithmic else "linear"
-    shown = axes.imshow(
-        vectors[:_STRIPS], norm=norm, vmin=low, vmax=high, aspect="auto", interpolation="nearest"
-    )
-    axes.figure.colorbar(shown, ax=axes)
-    axes.set(xlabel="place in the record", ylabel="record")

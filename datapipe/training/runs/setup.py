@@ -32,6 +32,8 @@ from datapipe.training.runs.model_options import ADJUSTABLE, DEFAULT_STEPS, flag
 _LONGEST_WHOLE_SIGNAL, _SIGNAL_WINDOW = 4096, 1024
 # Up to this size a spline flow takes an image as a vector, so that each value has its own preprocessing.
 _LARGEST_FLAT_IMAGE = 512
+_LONGEST_AUTOREGRESSION = 32
+_TREATING = ["preprocess", "bounds", "column"]
 _ROWS = 64
 _AFRESH = "or pass --overwrite or another -o to start afresh"
 
@@ -135,9 +137,10 @@ def describe_choices(config: RunConfig) -> list[str]:
         seen_as += f", by {options['coupling']} couplings"
     lines = [f"Learning {spec.field} as {seen_as}."]
     if spec.columns is not None:
-        lines.append(
-            f"Preprocessing: {describe_columns(spec.columns)}. --preprocess and --bounds override it."
-        )
+        lines.append("Treatment of each column, which --column overrides:")
+        lines += [
+            f"  {line}" for line in describe_columns(spec.columns, spec.column_names(len(spec.columns)))
+        ]
     if spec.condition is not None:
         lines.append(f"Condition: {spec.condition.describe()}.")
     return lines
@@ -150,6 +153,8 @@ def _wording(name: str, value: Any) -> str:
         return f"without {flag(name)}"
     if value is True:
         return f"with {flag(name)}"
+    if isinstance(value, dict):
+        return "with " + " ".join(f"{flag(name)} {column}={how}" for column, how in value.items())
     values = value if isinstance(value, list) else [value]
     return f"with {flag(name)} {' '.join(map(str, values))}"
 
@@ -251,22 +256,31 @@ def complete_spec(
 ) -> DataSpec:
     """The surveyed `spec` with its layout and preprocessing."""
     if examples is None:
-        _refuse(given, ["preprocess", "bounds", "pixel_range"], f"numbers, and {spec.field} is DNA")
+        _refuse(given, [*_TREATING, "pixel_range", "direct_noise"], f"numbers, and {spec.field} is DNA")
+        _check_coupling(spec, given, f"{spec.field} is DNA")
         return spec
     spec = replace(spec, layout=_layout(model, spec, examples, given))
     seen_as = f"{spec.field} is seen as {'an' if spec.layout == IMAGE else 'a'} {spec.layout}"
     if spec.layout != SEQUENCE:
         _refuse(given, ["landmarks"], f"sequences, and {seen_as}")
+    else:
+        _refuse(given, ["direct_noise"], f"vectors and images, and {seen_as}")
     if spec.layout != IMAGE:
         _refuse(given, ["pixel_range"], f"images, and {seen_as}")
-    elif model != "flow":
-        _refuse(given, ["preprocess", "bounds"], f"a flow, or a wgan of vectors or sequences, and {seen_as}")
+    _check_coupling(spec, given, seen_as)
+    if "pixel_range" in given:
+        _refuse(given, _TREATING, "images that --pixel-range does not scale")
         return spec
-    # An affine flow has its own map for pixels.
-    pixels = spec.few_levels and spec.layout != SEQUENCE and not {"preprocess", "bounds"} & given.keys()
-    if model == "flow" and pixels and _coupling(spec, given) == "affine":
+    # An affine flow has its own map for pixels, and so has a GAN of images.
+    pixels = spec.few_levels and spec.layout != SEQUENCE and not given.keys() & _TREATING
+    if pixels and (_coupling(spec, given) == "affine" if model == "flow" else spec.layout == IMAGE):
         return spec
-    return _with_columns(spec, examples, given.get("preprocess", "auto"), given.get("bounds"))
+    return _with_columns(model, spec, examples, given)
+
+
+def _check_coupling(spec: DataSpec, given: Mapping[str, Any], seen_as: str) -> None:
+    if given.get("coupling") == "autoregressive" and spec.layout != VECTOR:
+        raise UsageError(f"--coupling autoregressive is for vectors, and {seen_as}. Leave it out.")
 
 
 def defaults_for(model: str, spec: DataSpec, record_count: int, given: Mapping[str, Any]) -> Defaults:
@@ -279,20 +293,31 @@ def defaults_for(model: str, spec: DataSpec, record_count: int, given: Mapping[s
             rows = max(2048 // spec.sizes[0], 2)
     if model != "flow":
         options["noise_size"] = 8 if spec.layout == SEQUENCE else 32
+    by_value = spec.layout != SEQUENCE and len(spec.columns or []) == math.prod(spec.sizes)
+    if model != "flow":
+        options["direct_noise"] = float(by_value)
+    if model == "acgan" and by_value:
+        options |= {"discriminator_learning_rate": 1e-3, "width": 16}
+        rows = 128
     if model == "wgan" and spec.layout == IMAGE:
         options |= {"learning_rate": 1e-3, "discriminator_learning_rate": 1e-3}
         rows, steps = 32, 1500
     if model == "wgan" and spec.layout == VECTOR:
-        options |= {"learning_rate": 2e-4, "discriminator_learning_rate": 1e-3}
-        rows, steps = 128, 4000
+        options |= {"learning_rate": 1e-3, "penalty_weight": 0.1, "average_decay": 0.997}
+        rows, steps = 128, 5000
     if model == "flow":
         options |= {"coupling": _coupling(spec, given), "dropout": 0.5}
     if options.get("coupling") == "spline":
-        options["dropout"], rows, steps = _spline_defaults(spec, record_count, rows, steps)
+        options["dropout"], rows, steps = _spline_defaults(spec, record_count, rows, steps, epochs=40)
+    if options.get("coupling") == "autoregressive":
+        options["dropout"], rows, steps = _spline_defaults(spec, record_count, rows, steps, epochs=60)
+        options |= {"depth": 2, "learning_rate": 1e-2}
     return Defaults(options, rows, steps)
 
 
-def _spline_defaults(spec: DataSpec, record_count: int, rows: int, steps: int) -> tuple[float, int, int]:
+def _spline_defaults(
+    spec: DataSpec, record_count: int, rows: int, steps: int, epochs: int
+) -> tuple[float, int, int]:
     """The dropout, rows and steps. Splines soon learn a small split by heart, so that gets few steps."""
     if spec.layout == SEQUENCE:
         return 0.1, rows, steps
@@ -302,8 +327,7 @@ def _spline_defaults(spec: DataSpec, record_count: int, rows: int, steps: int) -
     rows = 256 if size <= 64 else 128 if size <= 128 else _ROWS
     if record_count < 10 * rows:
         rows = _ROWS
-    forty_epochs = int(round(40 * record_count / rows, -2))
-    steps = min(max(forty_epochs, 300), 4000)
+    steps = min(max(int(round(epochs * record_count / rows, -2)), 300), 4000)
     records_per_value = record_count / size
     dropout = 0.0 if records_per_value >= 200 else 0.1 if records_per_value >= 50 else 0.3
     return dropout, rows, steps
@@ -311,7 +335,8 @@ def _spline_defaults(spec: DataSpec, record_count: int, rows: int, steps: int) -
 
 def _coupling(spec: DataSpec, given: Mapping[str, Any]) -> str:
     pixels = spec.few_levels and spec.layout != SEQUENCE and spec.condition is None
-    return given.get("coupling", "affine" if spec.dna or pixels else "spline")
+    short = spec.layout == VECTOR and math.prod(spec.sizes) <= _LONGEST_AUTOREGRESSION
+    return given.get("coupling", "affine" if spec.dna or pixels else "autoregressive" if short else "spline")
 
 
 def _layout(model: str, spec: DataSpec, examples: Examples, given: Mapping[str, Any]) -> str:
@@ -328,25 +353,33 @@ def _layout(model: str, spec: DataSpec, examples: Examples, given: Mapping[str, 
     if looks_like_signal(examples.values):
         return SEQUENCE
     small = math.prod(spec.sizes) <= _LARGEST_FLAT_IMAGE
-    return VECTOR if model == "flow" and small and _coupling(spec, given) == "spline" else spec.layout
+    return VECTOR if model == "flow" and small and _coupling(spec, given) != "affine" else spec.layout
 
 
-def _with_columns(spec: DataSpec, examples: Examples, choice: str, bounds: list[float] | None) -> DataSpec:
+def _with_columns(model: str, spec: DataSpec, examples: Examples, given: Mapping[str, Any]) -> DataSpec:
+    choice = given.get("preprocess", "auto")
     values, lengths = examples.values, examples.lengths
     if spec.layout == SEQUENCE and lengths is None:
         lengths = np.full(len(values), values.shape[1])
     if spec.layout == IMAGE and spec.channels_first:
         values = np.moveaxis(values, 1, -1)
-    values = values.reshape(-1, spec.network_shape[-1])
+    # The cells of a small detector differ, so each is a column for a GAN too, as it is for a flow.
+    by_value = model != "flow" and spec.layout == IMAGE and math.prod(spec.sizes) <= _LARGEST_FLAT_IMAGE
+    count = math.prod(spec.sizes) if by_value else spec.network_shape[-1]
+    values = values.reshape(-1, count)
     if values.dtype == bool:
         values = values.astype(np.uint8)
-    columns = choose_columns(values, spec.field, choice, bounds)
+    columns = choose_columns(
+        values, spec.field, choice, given.get("bounds"), given.get("column"), spec.names_for(count)
+    )
     if choice == "none" and not spec.whole_numbers and (values == values.round()).all():
         warn(
             f"{spec.field} holds whole numbers stored as floats, whose density has no bound. For bits per "
             "dimension that mean something, leave out --preprocess none."
         )
-    return replace(spec, columns=standardized(columns, values, lengths))
+    # A flow's splines learn a column's shape themselves, and a GAN does so badly.
+    normal = model != "flow" and spec.layout != SEQUENCE and choice != "none"
+    return replace(spec, columns=standardized(columns, values, lengths, normal))
 
 
 def _refuse(given: Mapping[str, Any], names: list[str], reason: str) -> None:

@@ -1,5 +1,7 @@
 """A trained built-in model: what `datapipe sample`, `evaluate`, `score` and `export` use."""
 
+import contextlib
+import dataclasses
 import math
 import os
 from typing import Any
@@ -10,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from datapipe._core.checks import check_int
 from datapipe.dataset.records import Records, open_records
-from datapipe.errors import DataError, UsageError
+from datapipe.errors import DataError, DatapipeError, UsageError
 from datapipe.storage import locate, store_for
 from datapipe.training.checkpoints import Checkpoints, weight_paths, weights_by_name
 from datapipe.training.data.spec import ConditionSpec, DataSpec
@@ -22,15 +24,19 @@ from datapipe.training.runs.config import FILE, RunConfig
 from datapipe.training.runs.evaluation import (
     MetricMeans,
     Pairs,
+    auc_of,
     check_context,
     check_like_training,
     checked_rows,
     classifier_auc,
+    classifier_verdicts,
     pair_features,
     record_scores,
 )
+from datapipe.training.runs.mixture import mixture_samples, suits_mixture
 from datapipe.training.runs.outputs import write_saved_model
 from datapipe.training.runs.plot import plot_format, write_comparison
+from datapipe.training.runs.quantities import Derived, auc_with, columns_of, derived_of
 
 _VALUES_PER_CALL = 1 << 16
 _JUDGED_PAIRS = 10_000
@@ -129,6 +135,7 @@ class Run:
         *,
         path: str | os.PathLike[str] | None = None,
         plot: str | os.PathLike[str] | None = None,
+        derived: Derived | None = None,
     ) -> dict[str, Any]:
         """Measures the model on every record of a split, and compares samples with up to 10,000 of them.
 
@@ -136,15 +143,30 @@ class Run:
             split: Best one that the model has not learnt from.
             path: The dataset; by default the one that the model was trained on.
             plot: A .png, .svg or .pdf file, in which to draw real against generated records.
+            derived: Gives quantities to compare, such as a mass. It gets `float64 [records, *shape]` (a list if the
+                length varies; base ids for DNA), and returns a dict with one number for each record under each name.
 
         Returns:
             `model`, `step`, `split` and `records`. Then `bits_per_dim` for a flow (per base for DNA),
             `critic_distance` for a wgan, or `class_accuracy_real` and `class_accuracy_fake` for an acgan with a
-            label. Last, `classifier_auc`: 0.5 if an independent classifier cannot tell samples from real records,
+            label. Then `classifier_auc`: 0.5 if an independent classifier cannot tell samples from real records,
             1 if it always can, and None for a split of fewer than 20 records.
+
+            For vectors and images of up to 512 values, `gaussian_mixture_auc` is the same for a mixture that is fitted
+            to the training split, or None if that is gone. For a table, `column_distances` has each column's
+            Kolmogorov-Smirnov distance, the worst first.
+
+            With `derived`, `classifier_auc_with_derived` is of a classifier that sees those quantities too. By their
+            names, `derived` has the `distance`, and for `real` and `generated` the `median`, the
+            `interquartile_range` and how many values are `not_finite`.
+
+        Example:
+            report = run.evaluate("test", plot="table.png", derived=lambda x: {"gap": x[:, 0] - x[:, 1]})
         """
         if plot is not None:
             plot_format(plot)
+        if derived is not None and not callable(derived):
+            raise UsageError(f"derived must be a function of the records, not a {type(derived).__name__}.")
         records = self._open(split, path)
         metrics, pairs = MetricMeans(self._model), Pairs(self._spec, _JUDGED_PAIRS)
         for rows in checked_rows(records, self._spec, self._config.options):
@@ -157,12 +179,26 @@ class Run:
             raise DataError(
                 f"{place_of(records)}: {self._spec.field} is empty in every record. Evaluate another."
             )
-        auc = classifier_auc(*pair_features(pairs))
+        quantities = [] if derived is None else derived_of(derived, pairs)
+        features = pair_features(pairs)
+        verdicts = classifier_verdicts(*features)
+        report: dict[str, Any] = {
+            "model": self.model,
+            "step": self.step,
+            "split": split,
+            "records": len(records),
+        }
+        report |= {**metrics.means(), "classifier_auc": auc_of(verdicts)}
+        if suits_mixture(self._spec):
+            report["gaussian_mixture_auc"] = None if verdicts is None else self._mixture_auc(pairs, path)
+        if self._spec.is_table:
+            report["column_distances"] = {column.name: column.distance for column in columns_of(pairs)}
+        if quantities:
+            report["classifier_auc_with_derived"] = auc_with(quantities, *features)
+            report["derived"] = {quantity.name: quantity.summary() for quantity in quantities}
         if plot is not None:
-            title = f"The {self.model} at step {self.step:,} against {len(pairs):,} records of {split}"
-            write_comparison(plot, pairs, title if auc is None else f"{title}: classifier AUC {auc:.3f}")
-        report = {"model": self.model, "step": self.step, "split": split, "records": len(records)}
-        return {**report, **metrics.means(), "classifier_auc": auc}
+            write_comparison(plot, pairs, quantities, verdicts, _title(report, len(pairs)))
+        return report
 
     def score(
         self, split: str = "test", *, path: str | os.PathLike[str] | None = None
@@ -196,6 +232,25 @@ class Run:
         """
         return write_saved_model(self._model, locate(folder))
 
+    def _mixture_auc(self, pairs: Pairs, path: str | os.PathLike[str] | None) -> float | None:
+        records = self._training_records(path)
+        if records is None:
+            return None
+        rows = checked_rows(records, self._spec, self._config.options)
+        samples = mixture_samples(self._model, rows, np.array(pairs.contexts))
+        if samples is None:
+            return None
+        return classifier_auc(*pair_features(dataclasses.replace(pairs, generated=list(samples))))
+
+    def _training_records(self, path: str | os.PathLike[str] | None) -> Records | None:
+        """Those that the model learnt, if they are in `path` or still where they were."""
+        for folder in [self._config.dataset] if path is None else [path, self._config.dataset]:
+            with contextlib.suppress(DatapipeError):
+                records = open_records(folder, self._config.split)
+                if records.fingerprint == self._config.fingerprint:
+                    return records
+        return None
+
     def _open(self, split: str, path: str | os.PathLike[str] | None) -> Records:
         if not isinstance(split, str):
             raise UsageError(f"A split is one name, such as 'test', not {split!r}.")
@@ -210,6 +265,15 @@ class Run:
 def spec_of(run: Run) -> DataSpec:
     """What the commands need of a run, and users do not."""
     return run._spec
+
+
+def _title(report: dict[str, Any], pairs: int) -> str:
+    title = f"The {report['model']} at step {report['step']:,} against {pairs:,} records of {report['split']}"
+    if report["classifier_auc"] is not None:
+        title += f": classifier AUC {report['classifier_auc']:.3f}"
+    if report.get("gaussian_mixture_auc") is not None:
+        title += f" (a Gaussian mixture: {report['gaussian_mixture_auc']:.3f}; 0.5 is best)"
+    return title
 
 
 def _given_inputs(
