@@ -94,7 +94,7 @@ def test_under_tpu_strategy_a_step_is_one_replicated_program(tf, data, tmp_path,
     monkeypatch.setattr(strategy, "run", recorded)
     monkeypatch.setattr(training, "make_strategy", lambda *_, **__: strategy)
     model, *flags = MODELS[name].split()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="No OpKernel .* 'TPUReplicatedInput'"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"No OpKernel .* 'TPUReplicatedInput'"):
         main(["train", model, str(data), "-o", str(tmp_path), "--tpu", "local", "--width", "2", *flags])
 
     (graph,) = graphs

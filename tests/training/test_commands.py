@@ -216,6 +216,7 @@ def test_a_remote_dataset_is_read_in_blocks_and_its_run_resumes_on_the_same_batc
         ("flow", autoregressive(40, 64), {"layout": "sequence", "coupling": "spline"}),
         ("flow", list(autoregressive(8, 5000).astype(np.int16)), {"max_length": 1024, "coupling": "spline"}),
         ("wgan", normal(40, 6, 5), {"layout": "image", "noise_size": 32, "direct_noise": 1}),
+        ("wgan", normal(40, 9, 8), {"layout": "image", "direct_noise": 0}),
         ("wgan", (normal(40, 6, 5) > 0).astype(np.uint8), {"layout": "image", "direct_noise": 0}),
         ("wgan", list(normal(40, 6, 5)), {"layout": "sequence", "max_length": None, "noise_size": 8}),
     ],

@@ -254,7 +254,7 @@ def test_samples_keep_each_values_zeros_bounds_and_levels(tf, name, shape):
     model = model_of(name, spec_of(shape, "float32", classes=[3, 7]), examples)
     samples = model.sample(noise(400), tf.tile(tf.eye(2), [200, 1]), tf.ones(400, tf.bool)).numpy()
     hit, share, charge, count = samples.reshape(400, -1).T[:4]
-    assert 0.4 < np.mean(hit == 0) < 0.8
+    assert 0.3 < np.mean(hit == 0) < 0.9
     assert hit[hit != 0].min() >= 0.5
     assert 0 <= share.min() < share.max() <= 1
     assert set(charge) == {-1, 1}

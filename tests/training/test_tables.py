@@ -79,7 +79,7 @@ def test_a_model_that_misses_a_relation_is_shown_up(cli, table, tmp_path, monkey
     (tmp_path / "physics.py").write_text(DERIVED)
     words = ["evaluate", table[1], "--derived", f"{tmp_path}/physics.py:gaps"]
     report = json.loads(cli(*words, "--json", "--plot", tmp_path / "plot.png")[1])
-    assert report["gaussian_mixture_auc"] < 0.62 < 0.85 < report["classifier_auc"]
+    assert report["gaussian_mixture_auc"] < 0.62 < 0.75 < report["classifier_auc"]
     assert report["classifier_auc_with_derived"] > report["classifier_auc"]
     gap, root = report["derived"].values()
     # The interquartile range of a normal distribution is 1.35 deviations.

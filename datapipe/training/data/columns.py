@@ -34,6 +34,7 @@ TREATMENTS = (
 _EDGE_VALUES, _EDGE_WIDTH, _FEWEST_FOR_EDGES = 10, 0.1, 200
 # The central 99.8% of a normal distribution span 4.6 interquartile ranges, and its standard deviation is 0.74.
 _HEAVY_SPAN, _HEAVY_DEVIATION = 8.0, 1.5
+_FEWEST_FOR_THRESHOLD = 30
 _MOST_ASKED_LEVELS = 256
 _MOST_LISTED_COLUMNS, _MOST_LISTED_LEVELS, _MOST_LISTED_RUNS = 32, 8, 12
 
@@ -153,7 +154,7 @@ def choose_columns(
     treatments = [Treatment(choice, bounds, 0.0 if choice == PLAIN else None)] * values.shape[1]
     for name, text in (overrides or {}).items():
         treatments[_place_of(name, names, len(treatments), field)] = Treatment.parse(name, text)
-    # Most cells of a detector have too few hits to show the threshold and the grid that all of them share.
+    # Many cells of a detector have too few hits to show the threshold and the grid that all of them share.
     smallest = float(values.min(where=values > 0, initial=values.max()))
     common_grid = grid_of(np.unique(values))
     columns = []
@@ -259,24 +260,28 @@ def _column(
         return Column(LEVELS, least, most, scale=float(np.diff(levels).min()), levels=levels, shares=shares)
 
     hits = ordered[ordered > 0]
-    if len(hits) >= _FEWEST_FOR_EDGES:
+    if len(hits) >= _FEWEST_FOR_THRESHOLD:
         smallest = float(hits[0])
+    if grid is not None:
+        smallest = max(smallest, grid.first_positive())
+    column = _mapped_column(ordered.astype(np.float64), treatment.kind, treatment.bounds, smallest, grid)
     if grid is None:
-        return _mapped_column(ordered.astype(np.float64), treatment.kind, treatment.bounds, smallest, 0.0)
-    column = _mapped_column(ordered.astype(np.float64), treatment.kind, treatment.bounds, smallest, grid.step)
-    low, high = grid.within(column.low, column.high)
+        return column
+    low = None if column.low is None else grid.at_or_above(column.low)
+    high = None if column.high is None else grid.at_or_below(column.high)
     return replace(column, low=low, high=high, step=grid.step, grid_point=grid.point)
 
 
 def _mapped_column(
-    ordered: np.ndarray, choice: str, bounds: Sequence[float] | None, smallest: float, step: float
+    ordered: np.ndarray, choice: str, bounds: Sequence[float] | None, smallest: float, grid: Grid | None
 ) -> Column:
+    step = 0.0 if grid is None else grid.step
     least, most = float(ordered[0]), float(ordered[-1])
     median, spread = float(np.median(ordered)), _spread(ordered)
     if choice in (PLAIN, HEAVY_TAILED):
         return Column(choice, origin=median, scale=spread)
     if choice == POSITIVE:
-        return _positive(ordered, step)
+        return _positive(ordered, grid)
     if choice == BOUNDED:
         return _bounded(*(bounds or (least, most)))
 
@@ -292,20 +297,20 @@ def _mapped_column(
     if low is not None and high is not None:
         return _bounded(low, high)
     if least > 0 and np.quantile(ordered, 0.01) < median / 4:
-        return _positive(ordered, step)
+        return _positive(ordered, grid)
     if low is None and least >= 0:
         # So far from zero a logarithm would not help, but samples must still not be negative.
-        return _unbounded(ordered, low=_positive(ordered, step).low, high=high)
+        return _unbounded(ordered, low=_positive(ordered, grid).low, high=high)
     if low is not None:
         return Column(POSITIVE, low, origin=low - max(spread / 100, step), scale=spread)
     return _unbounded(ordered, low, high)
 
 
-def _positive(ordered: np.ndarray, step: float) -> Column:
+def _positive(ordered: np.ndarray, grid: Grid | None) -> Column:
     least, median = float(ordered[0]), float(np.median(ordered))
-    if step:
-        low = least % step or min(step, least)
-        return Column(POSITIVE, low, origin=min(low - step, 0.0), scale=median)
+    if grid is not None:
+        low = min(grid.first_positive(), least)
+        return Column(POSITIVE, low, origin=min(low - grid.step, 0.0), scale=median)
     return Column(POSITIVE, max(least / 1000, float(np.finfo(np.float32).tiny)), scale=median)
 
 

@@ -4,7 +4,6 @@ A density on such values has no bound, and samples between them would be easy to
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,15 +35,17 @@ class Grid(NamedTuple):
                 return cls(step, start)
         return None
 
-    def within(self, low: float | None, high: float | None) -> tuple[float | None, float | None]:
-        """The limits, moved inwards to the nearest points unless they are points."""
-        return self._inwards(low, math.ceil), self._inwards(high, math.floor)
+    def at_or_above(self, limit: float) -> float:
+        """The first point from `limit` on. A limit that is a point but for rounding gives that point."""
+        allowed = _TOLERANCE + min(_resolution(np.array([limit], np.float32)) / self.step, 0.1)
+        place = math.ceil((limit - self.point) / self.step - allowed)
+        return self.point + (place / (1 / self.step) if self.step < 1 else place * self.step)
 
-    def _inwards(self, limit: float | None, rounded: Callable[[float], int]) -> float | None:
-        if limit is None:
-            return None
-        place = (limit - self.point) / self.step
-        return limit if abs(place - round(place)) < 0.1 else self.point + rounded(place) * self.step
+    def at_or_below(self, limit: float) -> float:
+        return 0.0 - Grid(self.step, -self.point).at_or_above(-limit)
+
+    def first_positive(self) -> float:
+        return self.at_or_above(2 * _TOLERANCE * self.step)
 
 
 def grid_of(distinct: np.ndarray) -> Grid | None:

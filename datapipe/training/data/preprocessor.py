@@ -143,7 +143,7 @@ def _padded(rows: Sequence[Sequence[float]], value: float) -> np.ndarray:
 class LevelSpreader:
     """Spreads each level of a column over the stretch of a normal distribution that has its share.
 
-    So a model that does nothing draws each level as often as the data holds it.
+    So a model that does nothing draws each level about as often as the data holds it.
     """
 
     def __init__(self, columns: Sequence[Column]) -> None:
@@ -223,9 +223,10 @@ class Preprocessor:
         if self._has_knots.any():
             stretched, log_slope = self._quantile_map.forward(mapped)
             mapped, terms = tf.where(self._has_knots, stretched, mapped), terms + log_slope
-        # Held-out values may lie beyond the limits. They get a low density, not none.
+        # Held-out values may lie beyond the limits. They get a low density, not none. A grid's limits are points
+        # that were computed, which a stored value may miss by its rounding.
         beyond = tf.where(zero, 0.0, tf.abs(values - inside))
-        terms += tf.where(beyond > 0, _OUTSIDE - 2 * tf.math.log1p(beyond / self._scale), 0.0)
+        terms += tf.where(beyond > self._step / 8, _OUTSIDE - 2 * tf.math.log1p(beyond / self._scale), 0.0)
         # A NaN must not pass for the limit that it may have been clipped to.
         terms += 0 * values
         mapped = (mapped - self._mean) / self._deviation
@@ -253,14 +254,10 @@ class Preprocessor:
 
     def encode_all(self, values: np.ndarray) -> np.ndarray:
         """The mapped values of any number of positions, `[positions, columns]`, with fixed noise."""
-        parts = zip(self.in_parts(values), self.in_parts(np.arange(len(values))))
-        return np.concatenate(
-            [self.encode(part.astype(np.float32), Noise([0], rows))[0] for part, rows in parts]
-        )
-
-    def in_parts(self, positions: np.ndarray) -> list[np.ndarray]:
-        """Few enough for one call each: a map takes memory for each value and each of its pieces."""
-        return np.array_split(positions, math.ceil(len(positions) * len(self._kinds) / _VALUES_PER_CALL))
+        parts = [
+            self.encode(values[rows].astype(np.float32), Noise([0], rows))[0] for rows in in_parts(values)
+        ]
+        return np.concatenate(parts)
 
     def _spans(self, values: tf.Tensor) -> bool:
         """Whether the columns are those of all axes of a record, and not only of its last."""
@@ -338,6 +335,11 @@ class Preprocessor:
         """`[length, columns]`. Nothing predicts the first position."""
         first = tf.equal(tf.range(tf.shape(x)[1]), 0)[:, None]
         return tf.where(first, 1.0, np.sqrt(1 - self._correlation**2))
+
+
+def in_parts(values: np.ndarray) -> list[np.ndarray]:
+    """The numbers of the rows, in parts for one call each: a map takes memory for each value and each of its pieces."""
+    return np.array_split(np.arange(len(values)), min(math.ceil(values.size / _VALUES_PER_CALL), len(values)))
 
 
 def _on_grid(values: tf.Tensor, step: np.ndarray, point: np.ndarray) -> tf.Tensor:

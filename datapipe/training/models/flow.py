@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from datapipe.training.data.preprocessor import Preprocessor
+from datapipe.training.data.preprocessor import Preprocessor, in_parts
 from datapipe.training.data.spec import SEQUENCE, DataSpec
 from datapipe.training.layers.masking import zero_padding
 from datapipe.training.models.couplings import CouplingStack, sum_rows
@@ -127,8 +127,11 @@ class Flow(Model):
     def prepare(self, examples: np.ndarray) -> None:
         if self.spec.layout == SEQUENCE:
             return
-        noise = Noise([self.options["seed"], _PREPARING_NOISE], np.arange(len(examples)))
-        x = self._coder.encode(self.from_records(examples), noise)[0].numpy().astype(np.float64)
+        parts = []
+        for rows in in_parts(examples):
+            noise = Noise([self.options["seed"], _PREPARING_NOISE], rows)
+            parts.append(self._coder.encode(self.from_records(examples[rows]), noise)[0])
+        x = np.concatenate(parts, dtype=np.float64)
         deviation = x.std(0)
         self.generator.mean.assign(x.mean(0))
         # A constant has no scale of its own, and its density has no bound.

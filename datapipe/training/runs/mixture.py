@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from datapipe._core.extras import require
 from datapipe.training.data.columns import choose_columns
-from datapipe.training.data.preprocessor import Preprocessor, standardized
+from datapipe.training.data.preprocessor import Preprocessor, in_parts, standardized
 from datapipe.training.data.spec import SEQUENCE, DataSpec
 from datapipe.training.data.survey import Rows
 from datapipe.training.models.model import Model, as_stored
@@ -39,7 +39,7 @@ def mixture_samples(model: Model, training_rows: Iterable[Rows], contexts: np.nd
     preprocessor = Preprocessor(standardized(choose_columns(values, spec.field), values, None, normal=True))
     mixture = _fitted(np.column_stack([known, preprocessor.encode_all(values)]).astype(np.float64))
     drawn = _draw(mixture, contexts.astype(np.float64)).astype(np.float32)
-    parts = [preprocessor.decode(part) for part in preprocessor.in_parts(drawn)]
+    parts = [preprocessor.decode(drawn[rows]) for rows in in_parts(drawn)]
     return as_stored(
         model.to_records(tf.reshape(tf.concat(parts, 0), [-1, *spec.network_shape])), spec
     ).numpy()

@@ -33,6 +33,8 @@ _LONGEST_WHOLE_SIGNAL, _SIGNAL_WINDOW = 4096, 1024
 # Up to this size a spline flow takes an image as a vector, so that each value has its own preprocessing.
 _LARGEST_FLAT_IMAGE = 512
 _LONGEST_AUTOREGRESSION = 32
+# A generator must be able to take its direct noise out again, which needs hidden layers well wider than that.
+_MOST_DIRECT_NOISE = 64
 _TREATING = ["preprocess", "bounds", "column"]
 _ROWS = 64
 _AFRESH = "or pass --overwrite or another -o to start afresh"
@@ -293,18 +295,23 @@ def defaults_for(model: str, spec: DataSpec, record_count: int, given: Mapping[s
             rows = max(2048 // spec.sizes[0], 2)
     if model != "flow":
         options["noise_size"] = 8 if spec.layout == SEQUENCE else 32
-    by_value = spec.layout != SEQUENCE and len(spec.columns or []) == math.prod(spec.sizes)
+    direct = (
+        spec.layout != SEQUENCE and spec.columns is not None and math.prod(spec.sizes) <= _MOST_DIRECT_NOISE
+    )
     if model != "flow":
-        options["direct_noise"] = float(by_value)
-    if model == "acgan" and by_value:
+        options["direct_noise"] = float(direct)
+    if model == "acgan" and direct:
         options |= {"discriminator_learning_rate": 1e-3, "width": 16}
         rows = 128
     if model == "wgan" and spec.layout == IMAGE:
         options |= {"learning_rate": 1e-3, "discriminator_learning_rate": 1e-3}
         rows, steps = 32, 1500
-    if model == "wgan" and spec.layout == VECTOR:
+    if model == "wgan" and spec.layout == VECTOR and direct:
         options |= {"learning_rate": 1e-3, "penalty_weight": 0.1, "average_decay": 0.997}
         rows, steps = 128, 5000
+    elif model == "wgan" and spec.layout == VECTOR:
+        options |= {"learning_rate": 2e-4, "discriminator_learning_rate": 1e-3}
+        rows, steps = 128, 4000
     if model == "flow":
         options |= {"coupling": _coupling(spec, given), "dropout": 0.5}
     if options.get("coupling") == "spline":
