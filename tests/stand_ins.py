@@ -12,7 +12,7 @@ from tests.converting.stand_ins import write_stand_ins as write_recipe_stand_ins
 from tests.genome.basenji_files import tfrecord_of
 from tests.genome.stand_ins import write_stand_ins as write_genome_stand_ins
 from tests.support import write_h5
-from tests.training.stand_ins import write_showers
+from tests.training.stand_ins import write_muons, write_showers
 from tests.views.stand_ins import write_stand_ins as write_view_stand_ins
 
 
@@ -21,6 +21,7 @@ def write_stand_ins(folder):
     write_synthetic_reads(folder / "reads.h5")
     write_genome_stand_ins(folder)
     write_recipe_stand_ins(folder)
+    write_muons(folder)
     write_showers(folder)
     write_view_stand_ins(folder)
     for write in (_reads, _one_hots, _signals, _digits, _tables, _baskerville):

@@ -40,5 +40,5 @@ def test_acgan_learns_which_half_of_an_image_each_class_lights(tmp_path):
     halves = np.float32([[1, 1, 0, 0], [0, 0, 1, 1]])
     splits = {"train": {"x": halves[LABELS, None] + 0.1 * normal(512, 4, 4), "y": LABELS}}
     options = {"joint": True, "learning_rate": 0.005, "discriminator_learning_rate": 0.005, "batch_size": 32}
-    drawn = trained("acgan", splits, tmp_path, label="y", steps=200, width=8, **options).sample(200)
+    drawn = trained("acgan", splits, tmp_path, label="y", steps=200, width=4, **options).sample(200)
     assert np.mean((drawn["samples"] > 0.5) == halves[drawn["labels"], None]) > 0.9

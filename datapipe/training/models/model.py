@@ -121,7 +121,7 @@ class Model(Objective):
         """A GAN's vectors or images. `generator` takes `[rows, latent_size]`.
 
         With direct noise it corrects a noise value for each column, which it sees. So each column starts out
-        distributed as its preprocessed values are, and the fakes fill all dimensions, as real records do.
+        spread as widely as its preprocessed values are, and the fakes fill all dimensions, as real records do.
         """
         latent = self.latent(noise, [self.latent_size])
         fakes = generator(latent)

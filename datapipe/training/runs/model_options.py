@@ -116,8 +116,8 @@ OPTIONS = {
         "noise values for each record (default: 32), or each position (8)", int, _gans(None)
     ),
     "direct_noise": Option(
-        "the scale of the noise that each value starts from, and the generator corrects (default: 1 for up to 64 "
-        "values that are no pixels, or else 0)",
+        "the scale of the noise that each value starts from, and the generator corrects (default: 1 for vectors "
+        "and sparse images of up to 64 values, or else 0)",
         float,
         _gans(None),
         zero=True,

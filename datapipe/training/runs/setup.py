@@ -14,7 +14,7 @@ from datapipe.dataset.records import Records
 from datapipe.errors import DataError, UsageError
 from datapipe.format.schema import Field, Schema
 from datapipe.reading.batches import window_for_store
-from datapipe.training.data.columns import choose_columns, describe_columns
+from datapipe.training.data.columns import SPARSE, choose_columns, describe_columns
 from datapipe.training.data.preprocessor import standardized
 from datapipe.training.data.spec import IMAGE, MAX_CONDITION_SIZE, SEQUENCE, VECTOR, DataSpec
 from datapipe.training.data.survey import (
@@ -295,9 +295,7 @@ def defaults_for(model: str, spec: DataSpec, record_count: int, given: Mapping[s
             rows = max(2048 // spec.sizes[0], 2)
     if model != "flow":
         options["noise_size"] = 8 if spec.layout == SEQUENCE else 32
-    direct = (
-        spec.layout != SEQUENCE and spec.columns is not None and math.prod(spec.sizes) <= _MOST_DIRECT_NOISE
-    )
+    direct = _suits_direct_noise(spec)
     if model != "flow":
         options["direct_noise"] = float(direct)
     if model == "acgan" and direct:
@@ -320,6 +318,15 @@ def defaults_for(model: str, spec: DataSpec, record_count: int, given: Mapping[s
         options["dropout"], rows, steps = _spline_defaults(spec, record_count, rows, steps, epochs=60)
         options |= {"depth": 2, "learning_rate": 1e-2}
     return Defaults(options, rows, steps)
+
+
+def _suits_direct_noise(spec: DataSpec) -> bool:
+    """Convolutions hardly take it out again, so an image gets it only if most cells are noise where they are zero."""
+    if spec.layout == SEQUENCE or spec.columns is None or math.prod(spec.sizes) > _MOST_DIRECT_NOISE:
+        return False
+    return spec.layout == VECTOR or 2 * sum(column.kind == SPARSE for column in spec.columns) > len(
+        spec.columns
+    )
 
 
 def _spline_defaults(
@@ -384,8 +391,9 @@ def _with_columns(model: str, spec: DataSpec, examples: Examples, given: Mapping
             f"{spec.field} holds whole numbers stored as floats, whose density has no bound. For bits per "
             "dimension that mean something, leave out --preprocess none."
         )
-    # A flow's splines learn a column's shape themselves, and a GAN does so badly.
-    normal = model != "flow" and spec.layout != SEQUENCE and choice != "none"
+    # A flow's splines learn a column's shape themselves, and a GAN does so badly. An image keeps the gap between its
+    # dark and its bright values, without which strokes get holes.
+    normal = model != "flow" and spec.layout == VECTOR and choice != "none"
     return replace(spec, columns=standardized(columns, values, lengths, normal))
 
 

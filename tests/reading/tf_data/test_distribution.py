@@ -124,11 +124,10 @@ def test_a_view_with_several_labels_and_a_weight_is_shared_among_replicas(tf, wo
 @pytest.mark.parametrize(
     ("on_tpu", "options"), [(True, {}), (False, {"fold": True}), (True, {"fold": True, "label": "y"})]
 )
-def test_text_is_kept_from_a_tpu_and_from_folded_batches(tf, workers, reads, monkeypatch, on_tpu, options):
-    """No TPUStrategy can be made without a TPU, so a mirrored one passes for it."""
-    if on_tpu:
-        monkeypatch.setattr(tf.distribute, "TPUStrategy", tf.distribute.MirroredStrategy)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def test_text_is_kept_from_a_tpu_and_from_folded_batches(tf, workers, reads, on_tpu, options):
+    from tests.tpu.fake_tpu import fake_tpu_strategy
+
+    strategy = fake_tpu_strategy() if on_tpu else tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with pytest.warns(UserWarning, match="name is left out"):
         dataset = datapipe.distribute(strategy, reads[0], batching=workers.BUCKETS, **options)
     first, _ = strategy.experimental_local_results(next(iter(dataset)))
