@@ -251,7 +251,9 @@ def test_samples_keep_each_values_zeros_bounds_and_levels(tf, name, shape):
     hits = (0.5 + rng.lognormal(size=500)) * (rng.random(500) < 0.4)
     table = np.c_[hits, rng.beta(2, 2, 500), rng.choice([-1, 1], 500), rng.poisson(6, 500), normal(500, 28)]
     examples = table[:, : math.prod(shape)].reshape(-1, *shape).astype(np.float32)
-    model = model_of(name, spec_of(shape, "float32", classes=[3, 7]), examples)
+    # Without direct noise, an untrained generator's samples would hardly vary.
+    options = {} if name == "flow" else {"direct_noise": 1.0}
+    model = model_of(name, spec_of(shape, "float32", classes=[3, 7]), examples, **options)
     samples = model.sample(noise(400), tf.tile(tf.eye(2), [200, 1]), tf.ones(400, tf.bool)).numpy()
     hit, share, charge, count = samples.reshape(400, -1).T[:4]
     assert 0.3 < np.mean(hit == 0) < 0.9
