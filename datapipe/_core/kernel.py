@@ -105,16 +105,17 @@ def _move_item(target: int, source: int, size: int) -> None:
         _memmove(target, source, size)
 
 
-@_compiled(_GIVEN_BYTES, _NUMBERS, _NUMBERS, _BYTES)
-def copy(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
-    """Fills `out[offsets[i] : offsets[i + 1]]` from `source[starts[i] :]`."""
-    _check(0, len(starts) + 1, len(offsets))
+@_compiled(_GIVEN_BYTES, _NUMBERS, _BYTES, _NUMBERS, _NUMBERS)
+def copy(
+    source: np.ndarray, starts: np.ndarray, out: np.ndarray, targets: np.ndarray, sizes: np.ndarray
+) -> None:
+    """Copies `sizes[i]` bytes from `source[starts[i] :]` to `out[targets[i] :]`."""
+    _check(0, len(starts), min(len(targets), len(sizes)))
     for i in range(len(starts)):
-        size = offsets[i + 1] - offsets[i]
-        _check(starts[i], size, len(source))
-        _check(offsets[i], size, len(out))
+        _check(starts[i], sizes[i], len(source))
+        _check(targets[i], sizes[i], len(out))
         _prefetch(_address(source) + starts[min(i + 4, len(starts) - 1)])
-        _memmove(_address(out) + offsets[i], _address(source) + starts[i], size)
+        _memmove(_address(out) + targets[i], _address(source) + starts[i], sizes[i])
 
 
 @_compiled(_INT, _INT, _NUMBERS, _NUMBERS, _BYTES)

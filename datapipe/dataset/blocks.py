@@ -257,7 +257,7 @@ class _RemoteBlocks:
         sources, sizes = (slot_at - self._block_at[blocks])[which] + at, np.diff(ranges.offsets)
         buffer = aligned_bytes(int(ranges.offsets[-1]))
         # A block without a ticket gives some other slot's bytes, which are replaced below.
-        load_kernel().copy(self._cache.data, sources, ranges.offsets, buffer)
+        load_kernel().copy(self._cache.data, sources, buffer, ranges.offsets, sizes)
         rest = np.flatnonzero(~self._cache.holds(blocks, tickets)[which])
         if len(rest):
             rest = rest[np.argsort(at[rest])]  # so that neighbours share a request

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datapipe._core.arrays import aligned_bytes, load_kernel
 from datapipe._core.base_ids import N
 from datapipe._core.hashing import derive
 from datapipe._core.ragged import copy_runs, offsets_of, ranks_in_runs, round_up
@@ -44,13 +45,7 @@ class _Cuts(NamedTuple):
         return _Cuts(self.sources[chosen], self.targets[chosen], self.sizes[chosen])
 
     def copy(self, buffer: np.ndarray, piece_starts: np.ndarray, result: np.ndarray) -> None:
-        """Cuts that follow each other on both sides are copied as one."""
-        sources, targets, sizes = piece_starts + self.sources, self.targets, self.sizes
-        goes_on = (np.diff(sources) == sizes[:-1]) & (np.diff(targets) == sizes[:-1])
-        if goes_on.any():
-            firsts = np.flatnonzero(np.append(True, ~goes_on))
-            sources, targets, sizes = sources[firsts], targets[firsts], np.add.reduceat(sizes, firsts)
-        copy_runs(buffer, sources, result, targets, sizes)
+        load_kernel().copy(buffer, piece_starts + self.sources, result, self.targets, self.sizes)
 
 
 class _Kept:
@@ -90,7 +85,7 @@ class _Kept:
                 wrapping = edges.searchsorted(round_end, side="right") - 1
                 edges[wrapping:] += round_end - edges[wrapping]
             addresses, self._end[0] = edges[:-1], edges[-1]
-        copy_runs(values.buffer, values.starts, self.buffer, addresses % capacity, sizes)
+        load_kernel().copy(values.buffer, values.starts, self.buffer, addresses % capacity, sizes)
         self._addresses[pieces] = addresses + 1
 
 
@@ -227,7 +222,7 @@ class Steps:
             edges = offsets_of(sizes)
             lows, highs = (at.clip(0, sizes[spans]) for at in (piece_at, piece_at + piece_sizes[pieces]))
             cuts[name] = _Cuts(np.where(lows < highs, lows - piece_at, 0), edges[spans] + lows, highs - lows)
-            results[name] = Values(np.empty(edges[-1], np.uint8), edges[:-1], sizes // unit)
+            results[name] = Values(aligned_bytes(int(edges[-1])), edges[:-1], sizes // unit)
             if passes_ends:
                 results[name].buffer.fill(N if field.kind == "dna" else 0)
         for group in self._read_together(names, crop):
