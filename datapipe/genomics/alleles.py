@@ -40,7 +40,7 @@ class Variants(Records):
         self.skipped = skipped
 
 
-def variants(folder: Path, vcf: Path, length: int, *, skip_bad_records: bool = False) -> Variants:
+def variants(folder: Path, vcf: Path, length: int = 2114, *, skip_bad_records: bool = False) -> Variants:
     """A view with a record for each alternative allele of a VCF file, in the file's order.
 
     A record has `ref` and `alt`, which are DNA of `length`, and `chrom`, `position` and `id` as in the file. Both
@@ -53,7 +53,7 @@ def variants(folder: Path, vcf: Path, length: int, *, skip_bad_records: bool = F
     Args:
         folder: a genome that was converted without `--length`. Variants may lie in any of its splits.
         vcf: the file, plain or compressed. It needs no header, index or order, and only five columns.
-        length: the bases of each window, as the model takes them.
+        length: the bases of each window, as the model takes them. The default is BPNet's.
         skip_bad_records: leave out the lines that cannot be used. The view's `skipped` then gives the cause for each
             line number. A file that seems to be of another assembly is refused even so.
 

@@ -211,7 +211,8 @@ def _count_steps(name: str, table: _Table, texts: set[str]) -> dict[str, int]:
         if count is None:
             raise UsageError(
                 f"{key} of the series {name} is a single {type(values).__name__}, and not an array with a row for "
-                "each step. Give each series as one dict of such arrays."
+                "each step. Give each series as one dict of such arrays, and repeat a value of a whole series with "
+                "np.full(steps, value)."
             )
         rows[key] = count
     return rows
