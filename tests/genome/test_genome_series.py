@@ -112,6 +112,14 @@ def test_options_of_windows_need_a_length(refusal, genome, flags):
     assert f"{flags[0]} concerns windows" in refusal(genome.fasta, *flags, status=2)
 
 
+def test_pieces_are_larger_where_each_must_be_inflated(cli, genome, tmp_path):
+    for name, flags, piece in (("plain", ["--no-compress"], 1024), ("compressed", [], 4096)):
+        assert (
+            cli("genome", genome.fasta, "-o", tmp_path / name, "--tracks", genome.bigwigs[0], *flags)[0] == 0
+        )
+        assert layout_of(tmp_path / name).piece == piece  # at 5 bytes a base, the first with 4 KiB and 16 KiB
+
+
 def test_nothing_is_appended_to_a_whole_genome(make, genome, cli):
     made = make(genome.fasta)
     assert "records.join" in cli("genome", genome.fasta, "-o", made.path, "--append")[1]

@@ -181,4 +181,4 @@ def test_public_eqtls_are_right_on_hg38_and_their_swapped_copy_is_refused(shared
     assert len(rows) == 8
     assert windows_of(view) == [edited(bases, int(row[1]), row[3], row[4], 2114) for row in rows]
     with pytest.raises(DataError, match=r"line 2: the REF is A, and the genome has G .* swapped"):
-        genomics.variants(folder, shared("genome/eqtl_flip.vcf"), length=2114)
+        genomics.variants(folder, shared("genome/eqtl_flip.vcf"))
