@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from datapipe import training
 
 NAMES = ("pt1", "eta1", "phi1", "Q1", "dxy1", "iso1", "pt2", "eta2", "phi2", "Q2", "dxy2", "iso2")
 SEEDS = (0, 1, 2)
+# zuko learns from so many copies of the table, each with other noise in place of the charges and the zeros.
+_COPIES = 8
 
 
 def muon_pairs(public: Path) -> dict[str, np.ndarray]:
@@ -57,27 +59,57 @@ def table_model(
             **_judge(run.sample(len(splits["train"]))["samples"], splits["train"]),
         }
         if model == "flow":
-            result |= {f"zuko_{name}": value for name, value in zuko_peer(splits, seconds, seed).items()}
+            for peer, treat in ZUKO_TREATMENTS.items():
+                result |= {f"{peer}_{name}": x for name, x in zuko_peer(splits, treat, seconds, seed).items()}
         results.append(result)
     real = {f"real_{name}": value for name, value in _judge(splits["test"], splits["train"]).items()}
     return {name: [round(result[name], 3) for result in results] for name in results[0]} | real
 
 
-def zuko_peer(
-    splits: dict[str, np.ndarray], cpu_seconds: float, seed: int, **settings: Any
-) -> dict[str, float]:
-    """It gets our flow's treatment of each column, and is judged by the classifier of `evaluate`."""
-    from benchmarks.peers.zuko_flow import spline_flow_samples
+def _as_a_physicist_would(table: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """The preprocessed table, and the way back: logarithms, noise for the charges and zeros, and a standardisation."""
+    pt, charge, dxy, iso = (
+        [NAMES.index(f"{name}{muon}") for muon in "12"] for name in ("pt", "Q", "dxy", "iso")
+    )
+    x, uniform = table.copy(), np.random.default_rng(0).random((2, len(table), 2))
+    smallest = table[:, iso].min(where=table[:, iso] > 0, initial=np.inf)
+    x[:, pt], x[:, dxy] = np.log(x[:, pt]), np.arcsinh(x[:, dxy] / 0.1)
+    x[:, charge] += 2 * uniform[0] - 1
+    x[:, iso] = np.where(x[:, iso] > 0, np.log(np.maximum(x[:, iso], smallest) / smallest), -2 * uniform[1])
+    mean, deviation = x.mean(0), x.std(0)
+
+    def back(mapped: np.ndarray) -> np.ndarray:
+        y = (mapped * deviation + mean).astype(np.float64)
+        y[:, pt], y[:, dxy] = np.exp(y[:, pt]), 0.1 * np.sinh(y[:, dxy])
+        y[:, charge] = np.where(y[:, charge] > 0, 1, -1)
+        y[:, iso] = np.where(y[:, iso] > 0, smallest * np.exp(y[:, iso]), 0)
+        return y
+
+    return (x - mean) / deviation, back
+
+
+def _as_our_flow_does(table: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
     from datapipe.training.data.columns import choose_columns
     from datapipe.training.data.preprocessor import Preprocessor, standardized
+
+    once = table[: len(table) // _COPIES]
+    preprocessor = Preprocessor(standardized(choose_columns(once, "x"), once, None))
+    return preprocessor.encode_all(table), lambda mapped: preprocessor.decode(mapped).numpy()
+
+
+ZUKO_TREATMENTS = {"zuko": _as_a_physicist_would, "zuko_with_our_treatment": _as_our_flow_does}
+
+
+def zuko_peer(
+    splits: dict[str, np.ndarray], treat: Callable[..., Any], cpu_seconds: float, seed: int
+) -> dict[str, float]:
+    """It is judged by the classifier of `evaluate`."""
+    from benchmarks.peers.zuko_flow import spline_flow_samples
     from datapipe.training.runs.evaluation import classifier_auc, fixed_features
 
     train, test = splits["train"], splits["test"]
-    preprocessor = Preprocessor(standardized(choose_columns(train, "x"), train, None))
-    # Eight copies, each with other noise in place of the charges and the zeros.
-    mapped = preprocessor.encode_all(np.tile(train, [8, 1]))
-    drawn = spline_flow_samples(mapped, len(train), cpu_seconds, seed, **settings)
-    samples = preprocessor.decode(drawn).numpy()
+    mapped, back = treat(np.tile(train, [_COPIES, 1]))
+    samples = back(spline_flow_samples(mapped, len(train), cpu_seconds, seed))
     auc = classifier_auc(fixed_features(test.astype(float)), fixed_features(samples[: len(test)]))
     return {"classifier_auc": auc, **_judge(samples, train)}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import quality_data, quality_flows, quality_gans
+from benchmarks import quality_data, quality_flows, quality_gans, quality_table
 
 pytestmark = pytest.mark.usefixtures("tf")
 
@@ -35,6 +35,13 @@ def test_wgan_plants_the_motif_where_a_markov_chain_cannot(tmp_path):
     assert found["with_motif"] >= 0.5 > found["markov_with_motif"]
     assert found["distinct"] == 1
     assert min(found["motif_places_by_quarter"]) > 50
+
+
+def test_flow_keeps_the_charges_of_muons_and_beats_a_gaussian_mixture(tmp_path, public):
+    found = quality_table.table_model("flow", tmp_path, public, steps=500, seeds=[0])
+    assert found["unit_charges"] == found["zuko_unit_charges"] == [1]
+    assert found["classifier_auc"] < found["gaussian_mixture_auc"]
+    assert found["nearest_training_record"][0] > 0.9 * found["real_nearest_training_record"]
 
 
 def test_flow_gets_the_response_and_the_zeros_of_showers(tmp_path):

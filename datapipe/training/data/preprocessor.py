@@ -135,7 +135,7 @@ def _look_up(x: tf.Tensor, cuts: np.ndarray, *tables: np.ndarray, dtype: Any = n
     return [tf.reduce_sum(tf.where(within, table.astype(dtype), dtype(0)), -1) for table in tables]
 
 
-def _padded(rows: Sequence[Sequence[float]], value: float) -> np.ndarray:
+def _padded(rows: Sequence[Sequence[float] | np.ndarray], value: float) -> np.ndarray:
     longest = max(map(len, rows))
     return np.array([[*row, *[value] * (longest - len(row))] for row in rows], np.float64)
 

@@ -29,8 +29,8 @@ def suits_mixture(spec: DataSpec) -> bool:
 def mixture_samples(model: Model, training_rows: Iterable[Rows], contexts: np.ndarray) -> np.ndarray | None:
     """A record for each of `contexts`, from a mixture that is fitted to records and their contexts together.
 
-    The mixture gets a GAN's default preprocessing, whatever the model got. So its samples keep the limits, zeros and
-    levels too, and it is the same for all models of the data. Returns None if there are too few training records.
+    The mixture gets the default preprocessing of a wgan of vectors, whatever the model got. So its samples keep the
+    limits, zeros and levels too, and it is the same for all models. Returns None for too few training records.
     """
     spec = model.spec
     values, known = _gathered(model, training_rows)

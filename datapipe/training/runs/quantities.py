@@ -39,14 +39,11 @@ class Quantity:
     def summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = {"distance": self.distance}
         for side, values in self.finite.items():
-            first, median, third = (
-                np.quantile(values, [0.25, 0.5, 0.75]).tolist() if len(values) else [None] * 3
-            )
-            summary[side] = {
-                "median": median,
-                "interquartile_range": None if median is None else third - first,
-                "not_finite": len(self.real) - len(values),
-            }
+            own: dict[str, Any] = {"median": None, "interquartile_range": None}
+            if len(values):
+                first, median, third = np.quantile(values, [0.25, 0.5, 0.75]).tolist()
+                own = {"median": median, "interquartile_range": third - first}
+            summary[side] = own | {"not_finite": len(self.real) - len(values)}
         return summary
 
 

@@ -245,7 +245,7 @@ class Run:
     def _training_records(self, path: str | os.PathLike[str] | None) -> Records | None:
         """Those that the model learnt, if they are in `path` or still where they were."""
         for folder in [self._config.dataset] if path is None else [path, self._config.dataset]:
-            with contextlib.suppress(DatapipeError):
+            with contextlib.suppress(DatapipeError, OSError):
                 records = open_records(folder, self._config.split)
                 if records.fingerprint == self._config.fingerprint:
                     return records
