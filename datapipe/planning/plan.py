@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from datapipe._core.hashing import derive, permutation, scramble
-from datapipe._core.ragged import Ragged, ranks_in_runs
+from datapipe._core.ragged import Ragged, offsets_of, ranks_in_runs
 from datapipe._core.threads import ForkSafeLock
 from datapipe.planning.lanes import Lanes
 from datapipe.planning.pieces import Pieces
@@ -167,7 +168,13 @@ class Plan:
         if key is None:
             first_rows = np.concatenate([table[:, 0] for table in tables])
             return np.argsort(first_rows, kind="stable")
-        return permutation(self.steps_per_epoch, derive(key, "steps"))
+        order = permutation(self.steps_per_epoch, derive(key, "steps"))
+        # A bucket's partial batch comes after its others, where frameworks expect a short one.
+        for table, (first, stop) in zip(tables, pairwise(offsets_of(batches).tolist())):
+            if len(table) and table[-1, -1] < 0:
+                steps = np.flatnonzero((order >= first) & (order < stop))
+                order[steps[order[steps].argmax()]], order[steps[-1]] = order[steps[-1]], stop - 1
+        return order
 
 
 def _rows_of_host(table: np.ndarray, host_index: int, host_count: int) -> np.ndarray:

@@ -116,3 +116,11 @@ def test_the_hashes_are_the_published_ones():
     assert scramble(np.array([1, 2]), 0).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     assert sorted(permutation(1000, 5)) == list(range(1000))
     assert abs((draw(np.arange(100_000), 3, 12345) < 2**31).mean() - 0.5) < 0.01
+
+
+@pytest.mark.parametrize("epoch_number", range(4))
+def test_the_partial_batch_of_each_bucket_is_its_last(epoch_number):
+    plan = plan_of([8] * 43 + [16] * 22, Buckets([8, 16], [4, 5], top_up=False))
+    steps = epoch(plan, epoch_number)
+    sizes = [[int((rows >= 0).sum()) for bucket, rows in steps if bucket == wanted] for wanted in (0, 1)]
+    assert sizes == [[4] * 10 + [3], [5] * 4 + [2]]

@@ -167,15 +167,15 @@ def _named(names: list[str], columns: list[Any]) -> dict[str, Any]:
 
 def _slices_of(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """A few MB at a time, since an array on disk is slow to read row by row and may not fit in memory."""
-    columns = readable_columns(columns)
     count = _common_rows(columns)
     if not count:
         return
     check_count(count)
-    sizes = {name: _row_bytes(values, count) for name, values in columns.items()}
+    sizes = {name: _row_bytes(_from_pandas(values), count) for name, values in columns.items()}
     row_bytes = max(sum(sizes.values()), 1)
     if row_bytes > MAX_RECORD_BYTES:
         raise DataError(f"Record 0, field {max(sizes, key=sizes.__getitem__)}: {too_large(row_bytes)}.")
+    columns = readable_columns(columns)
     rows = min(max(SLAB_BYTES // row_bytes, 1), _MOST_ROWS_AT_ONCE)
     read_rows = rows_at_once(columns, row_bytes, least=rows)
     for start in range(0, count, read_rows):
