@@ -188,14 +188,15 @@ def _marks(paths: list[str]) -> list[str | None]:
     def mark(path: str) -> str | None:
         try:
             store = store_for(path)
-            stat = store.stat(path)
-            if stat is None:
-                return None
-            first = store.read(path, 0, _MARKED_BYTES)
-            is_all = stat.size <= _MARKED_BYTES
-            last = first if is_all else store.read(path, stat.size - _MARKED_BYTES, _MARKED_BYTES)
-        except (OSError, UsageError):  # it lies in a cloud that is out of this user's reach
+            first = last = store.read(path, 0, _MARKED_BYTES)
+            size = len(first)
+            if size == _MARKED_BYTES:
+                stat = store.stat(path)
+                if stat is None:
+                    return None
+                size, last = stat.size, store.read(path, max(stat.size - _MARKED_BYTES, 0), _MARKED_BYTES)
+        except (OSError, UsageError):  # it is gone, or lies in a cloud that is out of this user's reach
             return None
-        return f"{digest(stat.size.to_bytes(8) + first + last):016x}"
+        return f"{digest(size.to_bytes(8) + first + last):016x}"
 
     return parallel_map(mark, paths, _FILES_AT_ONCE)

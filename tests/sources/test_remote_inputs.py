@@ -114,7 +114,7 @@ def test_small_files_are_fetched_side_by_side_and_a_change_meanwhile_is_noticed(
     bucket.delay, bucket.count, bucket.most_flying = 0.03, 0, 0
     slabs = source.read(0)
     assert [next(slabs).columns["x"].item() for _ in range(16)] == list(range(16))
-    assert bucket.count == 2 * 16
+    assert bucket.count == 16
     assert bucket.most_flying > 1
     bucket.objects["3.h5"] = hdf5_bytes(x=[1, 2, 3])
     with pytest.raises(DataError, match=r"3\.h5 changed or vanished"):

@@ -1,6 +1,7 @@
 """The source made of files: its tasks, and the slabs that it makes of what a reader gives."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -223,9 +224,12 @@ def _place(records: RawRecords, spec: FieldSpec, record: int) -> str:
 
 
 def _get_ready(file: SourceFile) -> None:
-    check_unchanged(file.stamps)
+    """A small remote file goes into the cache of blocks. The check after reading it then suffices."""
     if is_remote(file.path) and file.stat.size <= _PREFETCHED_BYTES:
-        BlockFile(file.path, file.stat).read(file.stat.size)  # into the cache of blocks
+        with contextlib.suppress(OSError):  # reading it will say what is wrong
+            BlockFile(file.path, file.stat).read(file.stat.size)
+    else:
+        check_unchanged(file.stamps)
 
 
 def _opened_as_described(file: SourceFile, blocks: Iterator[RawRecords]) -> Iterator[RawRecords]:
