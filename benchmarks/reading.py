@@ -132,8 +132,12 @@ def measure(workloads, folder, share, turns, seconds, peers, other_checkout):
     for workload in workloads:
         records = int(workload.records * share * _SHARE)
         source, copies = source_file(workload, records, folder), folder / f"{workload.name}-{records}"
-        if not (copies / "datapipe").exists():
-            converting.convert(workload, source, copies / "datapipe")
+        folders = {ROOT: copies}
+        if other_checkout:  # which may not read the newest format
+            folders[other_checkout] = copies / other_checkout.name
+        for checkout, own in folders.items():
+            if not (own / "datapipe").exists():
+                converting.convert(workload, source, own / "datapipe", checkout)
         write_copies(workload, source, copies, peers)
         bucketed = workload.name == "reads"
         ours = [name for name in OURS if bucketed or name not in ("packing", "stream")]
@@ -144,18 +148,18 @@ def measure(workloads, folder, share, turns, seconds, peers, other_checkout):
         processes = [(forking, ROOT), ([name for name in names if name not in forking], ROOT)]
         if other_checkout:
             processes.append(([name for name in ours if " " not in name], other_checkout))
-        turn = ["-m", "benchmarks.reading", workload.name, copies, seconds]
         rates, first_batches = defaultdict(list), defaultdict(list)
         for number in range(turns):
             order = -1 if number % 2 else 1
             for contestants, checkout in processes[::order]:
                 of = "" if checkout == ROOT else f" of {checkout.name}"
+                turn = ["-m", "benchmarks.reading", workload.name, folders[checkout], seconds]
                 printed = run(*turn, *contestants[::order], checkout=checkout)[1] if contestants else "[]"
                 for name, augmented, *figures in json.loads(printed.splitlines()[-1]):
                     rates[name + of, augmented].append(figures)
                 if "numpy_batches" in contestants:
                     first_batches[of].append(
-                        run("-c", FIRST_BATCH, copies / "datapipe", checkout=checkout)[0]
+                        run("-c", FIRST_BATCH, folders[checkout] / "datapipe", checkout=checkout)[0]
                     )
         _print_table(workload, rates)
         for of, times in first_batches.items():
