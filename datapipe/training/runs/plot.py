@@ -12,6 +12,7 @@ from matplotlib.ticker import LogLocator
 
 from datapipe.errors import UsageError
 from datapipe.storage import locate, store_for
+from datapipe.training.data.grids import has_levels
 from datapipe.training.data.spec import SEQUENCE, DataSpec, picture
 from datapipe.training.runs.evaluation import Pairs, kmer_shares, totals_of
 from datapipe.training.runs.quantities import Quantity, columns_of, telling_pairs
@@ -106,8 +107,8 @@ def _quantities_section(heading: str, quantities: Sequence[Quantity], in_row: in
 
 def _draw_quantity(axes: Axes, quantity: Quantity) -> None:
     by_side, lines = quantity.finite, [f"{quantity.name}: D = {quantity.distance:.3f}"]
-    levels = np.unique(by_side["real"])
-    if len(levels) <= min(_SHOWN_LEVELS, len(by_side["real"]) // 2):
+    levels, counts = np.unique(by_side["real"], return_counts=True)
+    if 0 < len(levels) <= _SHOWN_LEVELS and has_levels(levels, counts, None):
         _draw_levels(axes, by_side, levels)
     else:
         zeros = [np.mean(values == 0) for values in (quantity.real, quantity.generated)]
@@ -121,7 +122,7 @@ def _draw_quantity(axes: Axes, quantity: Quantity) -> None:
     missing = [np.mean(~np.isfinite(values)) for values in (quantity.real, quantity.generated)]
     if any(missing):
         lines.append("not finite: {:.1%} real, {:.1%} gen.".format(*missing))
-    axes.set_title("\n".join(lines), fontsize="medium", parse_math=False)
+    axes.set_title("\n".join(lines), fontsize=9, parse_math=False)
     axes.set_ylabel("")
 
 
@@ -200,7 +201,7 @@ def _spans_decades(values: np.ndarray) -> bool:
 def _use_log_scale(axes: Axes, low: float, high: float) -> None:
     """For the x axis. Over a decade or two, Matplotlib's own labels run into each other."""
     axes.set_xscale("log")
-    if high < 1000 * low:
+    if high < 100 * low:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
