@@ -108,7 +108,7 @@ def _our_counterparts(name, rates):
     if name == "memory_map":
         return ["numpy_batches", "load", "floor"]
     if name == "numpy_batches":
-        return ["packing"] if ("packing", False) in rates else []
+        return [ours for ours in ("floor", "packing") if (ours, False) in rates]
     if name in CONTESTANTS:
         return ["numpy_batches"]
     return [name.split()[0]]  # the same reader, of another commit
