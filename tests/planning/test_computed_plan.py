@@ -24,7 +24,7 @@ def on_few_records(monkeypatch):
     monkeypatch.setattr(computed, "LEAST_RECORDS", 1)
     monkeypatch.setattr(lanes, "_SMALLEST_BLOCK_BYTES", 1)
     monkeypatch.setattr(windows, "_SHARD_BYTES", 2000)
-    monkeypatch.setattr("datapipe.reading.batches.Plan", None)
+    monkeypatch.setattr("datapipe.reading.planned.Plan", None)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 17, 1000, 4097])
