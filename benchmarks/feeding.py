@@ -113,7 +113,7 @@ def _train(trainer, inputs):
 
 def measure(trainer, workers, dataset, batching, seconds):
     """Records per second, the share of the time spent in `next`, and how much slower than without reading."""
-    transforms = [ReverseComplement(), Shift(MAX_SHIFT), OneHot()]
+    transforms = [ReverseComplement(keep=["y"]), Shift(MAX_SHIFT), OneHot()]
     options = {"batching": batching, "transforms": transforms}
     first_of_shape = {}
     for batch in datapipe.numpy_batches(dataset, **options):
