@@ -33,7 +33,7 @@ _REMOTE_WINDOW = 4
 
 
 class StepGroup(NamedTuple):
-    """Steps of one epoch that have been read and checked.
+    """Steps of one epoch that are laid out. Local records are read and checked only when their steps are finished.
 
     Attributes:
         readers: the reader of each step, as its place in `Batches.specs`.

@@ -193,9 +193,8 @@ class _Reads:
         self._readers = TaskQueue(self._threads, awaited=True)
         self._finishers = TaskQueue(self._threads, awaited=True)
         self._unread = steps
-        self._groups: deque[tuple[range, Future[StepGroup]]] = (
-            deque()
-        )  # with the places that no chunk has yet
+        # Each group with the places of its steps that no chunk has yet.
+        self._groups: deque[tuple[range, Future[StepGroup]]] = deque()
         self._chunks: deque[Future[list[Any]]] = deque()
         self._ready: deque[Any] = deque()
         self._chunk_steps = self._chunks_ahead = 1  # until a batch has shown its size

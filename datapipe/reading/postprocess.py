@@ -41,8 +41,7 @@ class Postprocessor:
         statistics: those that are known already. Any that it has to work out are added.
 
     Attributes:
-        changes_batches: false if batches are final as they are collated.
-        needs_completing: false if they are final after `begin`.
+        needs_completing: false if batches are final after `begin`.
     """
 
     def __init__(
@@ -62,7 +61,6 @@ class Postprocessor:
         setting = Setting(self._spec, statistics=find, folds=folds, windowed=_windowed(parts))
         self._chain = Chain(options.transforms, setting, seed=options.seed, has_windows=has_windows)
         always = bool(options.labels) or REPEAT_KEY in spec.arrays(0)
-        self.changes_batches = always or len(self._chain) > 0
         self.needs_completing = always or len(self._chain) > self._chain.rowwise_steps
 
     def __call__(self, batch: Batch, epoch: Array) -> Any:
@@ -107,8 +105,6 @@ class Postprocessor:
         return self._from_step(self._chain.rowwise_steps, batch, epoch)
 
     def _from_step(self, step: int, batch: Batch, epoch: Array) -> Any:
-        if not self.changes_batches:
-            return batch
         batch = self._chain.run(batch, epoch, start=step)
         batch.pop(REPEAT_KEY, None)
         return split_labels(batch, self._spec, self._options) if self._options.labels else batch
